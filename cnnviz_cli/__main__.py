@@ -1,0 +1,3 @@
+from cnnviz_cli.cli.app import main
+
+main()

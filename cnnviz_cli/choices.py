@@ -1,0 +1,11 @@
+"""The fixed vocabularies of the options. No imports, so that `--help` stays instant."""
+
+from typing import Literal
+
+Preprocess = Literal["raw", "unit", "signed", "imagenet", "caffe"]
+Runtime = Literal["auto", "tensorflow"]
+Fit = Literal["stretch", "crop", "pad"]
+Product = Literal["overlay", "heatmap", "panel", "npy"]
+Scale = Literal["channel", "layer"]
+FilterMethod = Literal["fourier", "pixel"]
+Resampling = Literal["bicubic", "bilinear"]

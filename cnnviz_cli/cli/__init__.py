@@ -1,0 +1,1 @@
+"""Options in, one workflow call, results out. The only package that prints."""

@@ -1,0 +1,1 @@
+"""What each command computes, as functions over arrays and a Probe."""

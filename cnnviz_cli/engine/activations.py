@@ -1,0 +1,35 @@
+"""A layer's output as pictures of its channels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cnnviz_cli.arrays import Bytes, Floats
+from cnnviz_cli.choices import Scale
+
+
+def standardised(values: Floats, axes: tuple[int, ...] | None = None) -> Bytes:
+    """Mean 128 and deviation 64, clipped to a byte. A constant comes out as 128."""
+    exact = values.astype(np.float64)
+    varies = np.ptp(exact, axis=axes, keepdims=True) > 0
+    centred = (exact - exact.mean(axis=axes, keepdims=True)) * varies
+    deviation = np.where(varies, exact.std(axis=axes, keepdims=True), 1)
+    levels: Bytes = np.clip(centred / deviation * 64 + 128, 0, 255).astype(np.uint8)
+    return levels
+
+
+def tiles(activation: Floats, scale: Scale = "channel") -> Bytes:
+    """Height × width × channels of colour-map levels. A dead channel stays at 0."""
+    levels = standardised(activation, (0, 1) if scale == "channel" else None)
+    levels[..., dead_channels(activation)] = 0
+    return levels
+
+
+def dead_channels(activation: Floats) -> list[int]:
+    return [int(channel) for channel in np.flatnonzero(~activation.any(axis=(0, 1)))]
+
+
+def strongest(activation: Floats, among: Sequence[int], count: int) -> list[int]:
+    """The channels with the highest mean, best first."""
+    means = activation.mean(axis=(0, 1))
+    return sorted(among, key=lambda channel: -means[channel])[:count]

@@ -1,0 +1,23 @@
+"""Heatmaps measured against a mask, or against each other."""
+
+import numpy as np
+
+from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.engine.explain import Heatmap
+from cnnviz_cli.images.geometry import Box, averaged, within
+
+MEASURING_SIDE = 512
+
+
+def focus(heatmap: Heatmap, mask: Floats, size: Size, seen: Box) -> float:
+    """The share of the heat on the picture that falls on the mask."""
+    small = within(size, MEASURING_SIDE)
+    heat = heatmap.on(small, seen.rescaled(size, small))
+    return float((heat * averaged(mask, small)).sum() / (heat.sum() or 1))
+
+
+def shift(before: Floats, after: Floats) -> float:
+    """The share of the heat that has to move to turn one map into the other: 0 to 1."""
+    if not before.any() or not after.any():
+        return float(before.any() != after.any())
+    return float(np.abs(before / before.sum() - after / after.sum()).sum() / 2)

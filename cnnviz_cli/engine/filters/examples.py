@@ -1,0 +1,82 @@
+"""Where in a photo a filter or a class responds most."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnnviz_cli.arrays import Floats
+from cnnviz_cli.engine.explain import explain
+from cnnviz_cli.engine.filters.objective import Objective
+from cnnviz_cli.engine.question import Question, Subject
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box, peak
+from cnnviz_cli.runtime.probe import Probe
+
+# Of the input's side. Early filters see a few pixels, too few to recognise anything by.
+SMALLEST_CROP = 1 / 8
+CLASS_CROP = 1 / 2
+FIELD_WEIGHT = 0.9
+
+
+@dataclass(frozen=True)
+class Response:
+    activation: float
+    box: tuple[int, int, int, int]  # in pixels of the upright photo
+
+
+def filter_responses(
+    probe: Probe, photo: Photo, layer: str, indices: Sequence[int], field: float
+) -> list[Response]:
+    """Each filter's strongest cell, boxed by `field` pixels of the model's input."""
+    (maps,) = probe.activations(photo.pixels, [layer])
+    seen = photo.box.part(probe.model.description.stem.view)
+    # Zero padding makes the outermost cells fire on the frame itself, in every photo alike.
+    inner = np.full(maps.shape, -np.inf, np.float32)
+    edge = 1 if min(maps.shape[:2]) > 4 else 0
+    rows, columns = (slice(edge, length - edge) for length in maps.shape[:2])
+    inner[rows, columns] = maps[rows, columns]
+    return [
+        Response(float(inner[..., i].max()), _box(photo, peak(inner[..., i], seen, photo.size), field))
+        for i in indices
+    ]
+
+
+def class_responses(probe: Probe, photo: Photo, layer: str, indices: Sequence[int]) -> list[Response]:
+    """Each class's logit, boxed around its Grad-CAM peak."""
+    subject = Subject(probe, photo.pixels, layer)
+    middle = (photo.size.width // 2, photo.size.height // 2)
+    centres = [explain(Question(subject, i)).peak(photo.size, photo.box) or middle for i in indices]
+    return [
+        Response(float(subject.through.logits[i]), _box(photo, centre, CLASS_CROP * max(subject.size)))
+        for i, centre in zip(indices, centres, strict=True)
+    ]
+
+
+def receptive_field(objective: Objective) -> float:
+    """The side, in pixels, of the square that holds nine tenths of a central cell's gradient."""
+    rng = np.random.default_rng(0)
+    rows, columns, channels = objective.gradient.shape
+    weights = np.zeros((1, rows, columns, channels), np.float32)
+    weights[0, rows // 2, columns // 2] = rng.standard_normal(channels)
+    description = objective.probe.model.description
+    noise = rng.uniform(0, 255, (1, *objective.size[::-1], description.channels))
+    energy = np.square(objective.gradient.run(noise, weights)[1][0], dtype=np.float64).sum(axis=2)
+    side = max(_width(energy.sum(axis=0)), _width(energy.sum(axis=1))) if energy.any() else 0
+    return max(side, SMALLEST_CROP * max(description.input_size))
+
+
+def _width(profile: Floats) -> int:
+    tail = (1 - FIELD_WEIGHT) / 4  # at each end of each axis
+    start, end = np.searchsorted(np.cumsum(profile) / profile.sum(), [tail, 1 - tail])
+    return int(end - start + 1)
+
+
+def _box(photo: Photo, centre: tuple[int, int], side: float) -> tuple[int, int, int, int]:
+    """A square of the model's input, moved inside the photo rather than cut."""
+    rows, columns, _ = photo.pixels.shape
+    width = min(side * photo.box.width / columns, photo.size.width)
+    height = min(side * photo.box.height / rows, photo.size.height)
+    left = min(max(centre[0] - width / 2, 0), photo.size.width - width)
+    top = min(max(centre[1] - height / 2, 0), photo.size.height - height)
+    return Box(left, top, left + width, top + height).pixels_within(photo.size)

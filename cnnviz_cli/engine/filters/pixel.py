@@ -1,0 +1,51 @@
+"""The classic recipe: normalised gradient steps on the pixels themselves."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cnnviz_cli.arrays import Floats
+from cnnviz_cli.engine.activations import standardised
+from cnnviz_cli.engine.filters.objective import Objective
+from cnnviz_cli.engine.filters.result import Pattern
+from cnnviz_cli.models.model import Model
+
+CROP_SHARE = 25 / 200
+# The recipe's noise and step suit a network whose inputs span about this much from black to white.
+SENSIBLE_SPANS = (0.5, 10)
+
+
+def ascend_pixels(
+    objective: Objective, indices: Sequence[int], steps: int, rate: float, seed: int
+) -> list[Pattern]:
+    centre, spread = _units(objective.probe.model)
+    width, height = objective.size
+    shape = (height, width, objective.probe.model.description.channels)
+    noise = [np.random.default_rng([seed, index]).uniform(0.4, 0.6, shape) for index in indices]
+    images = np.array(noise, np.float32)
+    weights = objective.weights(indices)
+    moved = np.zeros(len(indices), bool)
+    for _ in range(steps):
+        gradients = objective.gradient.run(images * spread + centre, weights)[1] * spread
+        # In doubles: the squares of a deep layer's small gradients underflow in singles.
+        lengths = np.sqrt(np.square(gradients, dtype=np.float64).sum(axis=(1, 2, 3)))
+        moved |= lengths > 0
+        images += gradients * (rate / np.where(lengths > 0, lengths, 1))[:, None, None, None]
+    values = objective.values(images * spread + centre, weights)
+    top, left = int(height * CROP_SHARE), int(width * CROP_SHARE)
+    return [
+        Pattern(index, standardised(image)[top : height - top, left : width - left], value, not alive)
+        for index, image, value, alive in zip(indices, images, values, moved, strict=True)
+    ]
+
+
+def _units(model: Model) -> tuple[Floats, Floats]:
+    """pixel = unit × spread + centre, in the units that the first convolution receives.
+
+    Where those are unscaled, as VGG's are, −1…1 stands in.
+    """
+    recipe, stem = model.recipe, model.description.stem
+    centre, spread = np.array(recipe.centre, np.float32), np.array(recipe.spread, np.float32)
+    if not SENSIBLE_SPANS[0] <= 255 * stem.gain / spread.mean() <= SENSIBLE_SPANS[1]:
+        return np.array([127.5], np.float32), np.array([127.5], np.float32)
+    return centre - spread * (stem.offset / stem.gain), spread / stem.gain

@@ -1,0 +1,13 @@
+"""What either kind of ascent gives back."""
+
+from dataclasses import dataclass
+
+from cnnviz_cli.arrays import Bytes
+
+
+@dataclass(frozen=True)
+class Pattern:
+    index: int
+    picture: Bytes  # height × width × 1 or 3, RGB
+    activation: float
+    dead: bool  # no gradient ever reached the picture, so it is only the starting noise

@@ -1,0 +1,31 @@
+"""The table of explanation methods, which the command line, its help and the tests all read.
+
+Functions are given by name so that `--help` can list them without importing NumPy.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Method:
+    function: str  # in cnnviz_cli.engine; takes a Question and gives a 2-D map of evidence
+    # What the map's cells are: the layer's, a coarse grid over the input, or the input's pixels.
+    cells: Literal["layer", "grid", "pixels"] = "layer"
+    passes: int = 0  # through the network, roughly, beyond the one that all methods share
+    needs_relu: bool = False
+
+
+SCORECAM_CHANNELS = 64
+
+METHODS = {
+    "gradcam": Method("cams:gradcam"),
+    "gradcam++": Method("cams:gradcam_plus_plus"),
+    "hirescam": Method("cams:hirescam"),
+    "layercam": Method("cams:layercam"),
+    "xgradcam": Method("cams:xgradcam"),
+    "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS),
+    "guided": Method("pixel_maps:guided_gradcam", "pixels", 1, needs_relu=True),
+    "integrated-gradients": Method("pixel_maps:integrated_gradients", "pixels", 65),
+    "occlusion": Method("perturbation:occlusion", "grid", 100),
+}

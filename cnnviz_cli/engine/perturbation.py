@@ -1,0 +1,59 @@
+"""Methods that alter the picture and watch the logit, with no gradient."""
+
+import itertools
+
+import numpy as np
+
+from cnnviz_cli.arrays import Floats
+from cnnviz_cli.engine.activations import strongest
+from cnnviz_cli.engine.cams import weighted_sum
+from cnnviz_cli.engine.question import Question
+
+GRID_CELLS = 12
+WINDOW_CELLS = 3
+GREY = 127.5
+
+
+def scorecam(question: Question) -> Floats:
+    """Wang et al., 2020, Algorithm 1, on the strongest channels.
+
+    Each channel, enlarged and stretched to 0–1, masks the picture. The weights are the softmax
+    over channels of the class's logit, in which the paper's baseline term cancels.
+    """
+    subject, activation = question.subject, question.activation
+    varying = np.flatnonzero(np.ptp(activation, axis=(0, 1)))
+    if not varying.size:
+        return np.zeros(activation.shape[:2])
+    channels = strongest(activation, varying.tolist(), subject.scorecam_channels)
+
+    def masked(channel: int) -> Floats:
+        mask = subject.on_input(activation[..., channel] - activation[..., channel].min())
+        mask -= mask.min()
+        return subject.pixels * (mask / (mask.max() or 1))[..., None]
+
+    logits = subject.logits_of(map(masked, channels), "scorecam")[:, question.index]
+    weights = np.exp(logits.astype(np.float64) - logits.max())
+    return weighted_sum(activation[..., channels], weights / weights.sum())
+
+
+def occlusion(question: Question) -> Floats:
+    """Zeiler and Fergus, 2014: a cell's mean fall in the logit, over the grey windows that hide it."""
+    subject = question.subject
+    cells = min(GRID_CELLS, *subject.size)
+    span = max(1, cells * WINDOW_CELLS // GRID_CELLS)
+    xs, ys = (np.linspace(0, side, cells + 1).round().astype(int) for side in subject.size)
+    corners = list(itertools.product(range(cells - span + 1), repeat=2))
+
+    def hidden(row: int, column: int) -> Floats:
+        pixels = subject.pixels.copy()
+        pixels[ys[row] : ys[row + span], xs[column] : xs[column + span]] = GREY
+        return pixels
+
+    # The whole picture goes the same way, so that rounding cannot pass for a fall.
+    variants = itertools.chain([subject.pixels], itertools.starmap(hidden, corners))
+    whole, *logits = subject.logits_of(variants, "occlusion")[:, question.index]
+    falls, counts = np.zeros((cells, cells)), np.zeros((cells, cells))
+    for (row, column), logit in zip(corners, logits, strict=True):
+        falls[row : row + span, column : column + span] += whole - logit
+        counts[row : row + span, column : column + span] += 1
+    return falls / counts

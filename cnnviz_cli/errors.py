@@ -1,0 +1,29 @@
+"""The failures that users are meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CnnvizError(Exception):
+    """Ends the run. The message names the thing, the cause and the way out."""
+
+
+class ImageError(CnnvizError):
+    """One image cannot be used; a batch goes on with the rest."""
+
+
+def did_you_mean(typed: str, choices: Iterable[str]) -> str:
+    """A sentence of near matches with a leading space, or nothing."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    wanted = typed.casefold()
+    near = difflib.get_close_matches(wanted, by_folded, n=3, cutoff=0.7)
+    near += [name for name in by_folded if wanted and wanted in name and name not in near]
+    return f" Did you mean {', '.join(by_folded[name] for name in near[:3])}?" if near else ""
+
+
+def brief(error: BaseException) -> str:
+    """A library's error as one short line."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(". ") if lines else type(error).__name__

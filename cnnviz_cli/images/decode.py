@@ -1,0 +1,86 @@
+"""Any supported picture as upright 8-bit RGB."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from cnnviz_cli.errors import ImageError, brief
+from cnnviz_cli.images.deep import ValueRange, is_deep, to_8_bits
+
+MAX_PIXELS = 256_000_000
+# Pillow knows more, some by running other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
+HUGE_PIXELS = 50_000_000
+_one_huge_picture_at_a_time = threading.Lock()
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow warns from here, and refuses at twice this
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Image.Image]:
+    """The picture with only its header read. Whatever fails inside becomes an ImageError."""
+    too_large = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first."
+    if not os.path.isfile(path):  # noqa: PTH113 - never raises, whatever the name
+        raise ImageError("not a regular file." if os.path.exists(path) else "no such file.")  # noqa: PTH110
+    try:
+        with _identify(path) as image:
+            pixels = image.width * image.height
+            if pixels > MAX_PIXELS:
+                raise ImageError(f"{image.width}×{image.height} is {too_large}")
+            with _one_huge_picture_at_a_time if pixels > HUGE_PIXELS else nullcontext():
+                yield image
+    except ImageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"it is {too_large}") from error
+    except UnidentifiedImageError as error:
+        raise ImageError(
+            "not a picture that cnnviz can read (JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC; "
+            "floats only as grey TIFF)."
+        ) from error
+    except Exception as error:  # decoders raise many kinds
+        raise ImageError(f"cannot read the picture: {brief(error)}.") from error
+
+
+def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
+    with open_picture(path) as image:
+        if is_deep(image):
+            return _on_white(to_8_bits(image, path, value_range))
+        _widen_transparent_grey(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _on_white(image)
+
+
+def _identify(path: Path) -> Image.Image:
+    Image.preinit()
+    try:
+        # The common formats first: the other decoders take a tenth of a second to import.
+        return Image.open(path, formats=FORMATS[:2])
+    except UnidentifiedImageError:
+        from pi_heif import register_heif_opener
+
+        register_heif_opener()
+        return Image.open(path, formats=(*FORMATS, "HEIF"))
+
+
+def _widen_transparent_grey(image: Image.Image) -> None:
+    """Pillow widens 2-bit and 4-bit grey to 8 bits, but not the value that means transparent."""
+    if image.format == "PNG" and "transparency" in image.info:
+        factor = {"L;2": 85, "L;4": 17}.get(str(image.tile[0].args))  # type: ignore[attr-defined]
+        if factor and image.info["transparency"] * factor <= 255:
+            image.info["transparency"] *= factor
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        flat = Image.new("RGB", image.size, "white")
+        flat.paste(layer, mask=layer)
+        return flat
+    flat = image.convert("RGB")
+    flat.info.clear()  # EXIF and profiles must not travel into pictures that get published
+    return flat

@@ -1,0 +1,1 @@
+"""Models as plain data: where they come from, their layers, inputs and classes."""

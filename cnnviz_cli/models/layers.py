@@ -1,0 +1,97 @@
+"""Finding the layers that someone typed, and choosing layers when they typed none."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from cnnviz_cli.errors import CnnvizError, did_you_mean
+from cnnviz_cli.models.catalogue import XCEPTION_LAYER
+from cnnviz_cli.models.description import Layer
+from cnnviz_cli.models.model import Model
+
+MOST_DRAWN_BY_DEFAULT = 12
+
+
+def find_map(model: Model, typed: str) -> Layer:
+    """A feature map by its full path, or by the end of it where that is unique."""
+    layers = model.description.layers
+    matches = _named(layers, typed)
+    if len(matches) > 1:
+        paths = ", ".join(layer.name for layer in matches)
+        raise CnnvizError(f"Several layers are named '{typed}'. Give one of: {paths}.")
+    if not matches:
+        hint = did_you_mean(typed, [layer.name for layer in layers])
+        if not hint:
+            hint = did_you_mean(typed, [layer.name.rpartition("/")[2] for layer in layers])
+        if model.source.entry and model.name != "xception" and XCEPTION_LAYER.fullmatch(typed):
+            hint = " Xception has one: add --model xception."
+        raise CnnvizError(f"{model.name} has no layer '{typed}'.{hint} `cnnviz layers` lists them.")
+    layer = matches[0]
+    if not layer.is_map:
+        raise CnnvizError(
+            f"Layer '{layer.name}' is not a feature map: its output has shape {layer.shape}, with "
+            "no height and width. `cnnviz layers` shows each layer's shape."
+        )
+    return layer
+
+
+def cam_layer(model: Model, typed: str | None) -> Layer:
+    name = typed if typed is not None else model.head.default_layer
+    if name is None:
+        raise CnnvizError(
+            f"{model.name} has no convolutional feature map larger than 1×1 to explain."
+        )
+    layer = find_map(model, name)
+    if not layer.is_spatial:
+        raise CnnvizError(
+            f"Layer '{layer.name}' is a 1×1 feature map, which cannot show where. "
+            f"Choose an earlier layer, such as {model.head.default_layer}."
+        )
+    if model.head.name not in layer.heads:
+        raise CnnvizError(
+            f"Layer '{layer.name}' does not lead to the head '{model.head.name}'. "
+            f"Choose one that does, such as {model.head.default_layer}."
+        )
+    return layer
+
+
+def activation_layers(model: Model, patterns: Sequence[str]) -> list[Layer]:
+    """In the network's order. Each pattern is a name, a glob or `all`."""
+    maps = [layer for layer in model.description.layers if layer.is_map]
+    working = [layer for layer in maps if layer.role in ("convolution", "pooling")]
+    if not working and (not patterns or "all" in patterns):
+        raise CnnvizError(f"{model.name} has no convolution or pooling layer to draw.")
+    if not patterns:
+        if len(working) <= MOST_DRAWN_BY_DEFAULT:
+            return working
+        resolutions = {layer.shape[:2] for layer in working if layer.is_spatial}
+        last = {x.shape[:2]: x for x in maps if x.role not in ("group", "layout")}
+        return [x for x in maps if x.shape[:2] in resolutions and last[x.shape[:2]] is x]
+    chosen: set[Layer] = set()
+    for pattern in patterns:
+        if pattern == "all":
+            chosen.update(working)
+        elif _named(model.description.layers, pattern) or not set(pattern) & set("*?["):
+            chosen.add(find_map(model, pattern))
+        elif matches := [x for x in maps if fnmatchcase(x.name, pattern) or fnmatchcase(x.name, f"*/{pattern}")]:
+            chosen.update(matches)
+        else:
+            raise CnnvizError(
+                f"No feature map of {model.name} matches '{pattern}'. `cnnviz layers` lists them."
+            )
+    return [layer for layer in maps if layer in chosen]
+
+
+def filter_layer(model: Model, typed: str | None) -> Layer:
+    """By default the middle convolution, which is past edges and short of whole objects."""
+    name = typed if typed is not None else model.source.entry and model.source.entry.filter_layer
+    if name is not None:
+        return find_map(model, name)
+    convolutions = [x for x in model.description.layers if x.role == "convolution" and x.is_spatial]
+    if not convolutions:
+        raise CnnvizError(f"{model.name} has no convolution, so it has no filters to draw.")
+    return convolutions[len(convolutions) // 2]
+
+
+def _named(layers: Sequence[Layer], typed: str) -> list[Layer]:
+    exact = [layer for layer in layers if layer.name == typed]
+    return exact or [layer for layer in layers if layer.name.endswith(f"/{typed}")]

@@ -1,0 +1,116 @@
+"""A described network together with the user's choices: head, pixel scaling and labels."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.choices import Preprocess, Resampling
+from cnnviz_cli.errors import CnnvizError, did_you_mean
+from cnnviz_cli.models.description import Description, Head
+from cnnviz_cli.models.labels import Labels, imagenet_labels
+from cnnviz_cli.models.recipes import RECIPES, Recipe
+from cnnviz_cli.models.source import Source
+
+
+@dataclass(frozen=True)
+class Model:
+    """Choices are checked when first needed, so `layers` never asks how pixels are scaled."""
+
+    source: Source
+    digest: str
+    description: Description
+    chosen_head: str | None = None
+    chosen_preprocess: Preprocess | None = None
+    chosen_labels: Labels | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def optional_head(self) -> Head | None:
+        """None where the model has no head, or several that are equally likely."""
+        heads = self.description.heads
+        if self.chosen_head is not None:
+            by_name = {head.name: head for head in heads}
+            if self.chosen_head not in by_name:
+                raise CnnvizError(
+                    f"{self.name} has no head '{self.chosen_head}'."
+                    f"{did_you_mean(self.chosen_head, by_name)} Its heads: {self._heads_listed}."
+                )
+            return by_name[self.chosen_head]
+        classifiers = [head for head in heads if head.kind != "regression"]
+        certain = [head for head in classifiers if not head.assumed]
+        candidates = certain or classifiers or heads
+        return candidates[0] if len(candidates) == 1 else None
+
+    @cached_property
+    def head(self) -> Head:
+        head = self.optional_head
+        if head is None and self.description.heads:
+            raise CnnvizError(
+                f"{self.name} has several outputs. Choose one with --head: {self._heads_listed}."
+            )
+        if head is None:
+            raise CnnvizError(
+                f"{self.name} has no classifier head: it puts out features, not scores. "
+                "`activations` and `filters` work without one."
+            )
+        labels = self.chosen_labels
+        if head.assumed and head.units == 1 and labels and len(labels.names) == 2:
+            return replace(head, kind="binary", assumed=False)
+        return head
+
+    @cached_property
+    def labels(self) -> Labels:
+        count = self.head.class_count
+        if self.chosen_labels:
+            if len(self.chosen_labels.names) != count:
+                raise CnnvizError(
+                    f"--labels has {len(self.chosen_labels.names)} labels, "
+                    f"but {self.name} has {count} class{'es' * (count != 1)}. Give one for each."
+                )
+            return self.chosen_labels
+        if self.source.entry and count == 1000:
+            return imagenet_labels()
+        word = "output" if self.head.kind == "regression" else "class"
+        return Labels(tuple(f"{word} {index}" for index in range(count)))
+
+    @cached_property
+    def preprocess(self) -> Preprocess:
+        if self.chosen_preprocess:
+            if RECIPES[self.chosen_preprocess].needs_colour and self.description.channels == 1:
+                raise CnnvizError(
+                    f"--preprocess {self.chosen_preprocess} is for colour, and {self.name} takes "
+                    "one channel. Choose raw, unit or signed."
+                )
+            return self.chosen_preprocess
+        if self.source.entry:
+            return self.source.entry.preprocess
+        if self.description.stem.scales_pixels:
+            return "raw"
+        choices = "".join(f"\n  {name:9}{recipe.meaning}" for name, recipe in RECIPES.items())
+        raise CnnvizError(
+            f"{self.name} does not scale 0-255 pixels itself, and a guess would give plausible "
+            f"but wrong results. Say how they were scaled in training with --preprocess:{choices}"
+        )
+
+    @property
+    def recipe(self) -> Recipe:
+        return RECIPES[self.preprocess]
+
+    @property
+    def resampling(self) -> Resampling:
+        """Whichever the weights were trained with."""
+        return "bicubic" if self.source.entry else "bilinear"
+
+    def working_bytes(self, size: Size) -> int:
+        """A generous bound on the memory that one image's forward and backward pass take."""
+        values = sum(math.prod(layer.shape) for layer in self.description.layers)
+        return math.ceil(8 * values * math.prod(size) / math.prod(self.description.input_size)) + 1
+
+    @property
+    def _heads_listed(self) -> str:
+        heads = self.description.heads
+        return ", ".join(f"{h.name} ({h.kind}, {h.units} units)" for h in heads) or "none"

@@ -1,0 +1,47 @@
+"""How 0–255 RGB pixels become a network's input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnnviz_cli.arrays import Floats
+from cnnviz_cli.choices import Preprocess
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """(pixel − centre) / spread, with one value for all channels or one each in RGB order."""
+
+    meaning: str
+    centre: tuple[float, ...] = (0,)
+    spread: tuple[float, ...] = (1,)
+    bgr: bool = False
+
+    @property
+    def needs_colour(self) -> bool:
+        return len(self.centre) == 3
+
+    def apply(self, pixels: Floats) -> Floats:
+        scaled = (pixels - np.array(self.centre, np.float32)) / np.array(self.spread, np.float32)
+        return np.ascontiguousarray(scaled[..., ::-1] if self.bgr else scaled, np.float32)
+
+    def pull_back(self, gradient: Floats) -> Floats:
+        """Turn a gradient at the network's input into one at the pixels."""
+        return (gradient[..., ::-1] if self.bgr else gradient) / np.array(self.spread, np.float32)
+
+
+RECIPES: dict[Preprocess, Recipe] = {
+    "raw": Recipe("0 to 255: the pixels as they are"),
+    "unit": Recipe("0 to 1: divided by 255, as rescale=1./255 does", spread=(255,)),
+    "signed": Recipe(
+        "-1 to 1: Teachable Machine, MobileNet, Inception, Xception", (127.5,), (127.5,)
+    ),
+    "imagenet": Recipe(
+        "ImageNet's mean and deviation: DenseNet, models from PyTorch",
+        (123.675, 116.28, 103.53),
+        (58.395, 57.12, 57.375),
+    ),
+    "caffe": Recipe(
+        "BGR minus ImageNet's mean: VGG, Keras's ResNet50", (123.68, 116.779, 103.939), bgr=True
+    ),
+}

@@ -1,0 +1,1 @@
+"""The Probe, and the two ways of running the programs behind it."""

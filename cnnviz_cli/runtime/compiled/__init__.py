@@ -1,0 +1,1 @@
+"""LiteRT programs and their cache."""

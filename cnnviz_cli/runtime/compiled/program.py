@@ -1,0 +1,52 @@
+"""Running converted programs, without TensorFlow."""
+
+import queue
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ai_edge_litert.interpreter import Interpreter
+
+from cnnviz_cli.arrays import Floats
+
+
+class CompiledProgram:
+    """An interpreter serves one thread at a time, so each stage keeps as many as were needed."""
+
+    batches = False
+
+    def __init__(self, stages: Sequence[bytes], threads: Callable[[], int]) -> None:
+        self._stages = stages
+        self._threads = threads
+        self._idle: list[queue.SimpleQueue[_Runner]] = [queue.SimpleQueue() for _ in stages]
+        first = self._take(0)
+        self.input_shapes = first.input_shapes
+        self._idle[0].put(first)
+
+    def run(self, stage: int, inputs: Sequence[Floats], wanted: int | None = None) -> list[Floats]:
+        runner = self._take(stage)
+        try:
+            return runner.run(inputs, wanted)
+        finally:
+            self._idle[stage].put(runner)
+
+    def _take(self, stage: int) -> "_Runner":
+        try:
+            return self._idle[stage].get_nowait()
+        except queue.Empty:
+            return _Runner(self._stages[stage], self._threads())
+
+
+class _Runner:
+    def __init__(self, content: bytes, threads: int) -> None:
+        self._interpreter: Any = Interpreter(model_content=content, num_threads=threads)
+        self._interpreter.allocate_tensors()
+        inputs = self._interpreter.get_input_details()
+        self.input_shapes = [tuple(map(int, tensor["shape"][1:])) for tensor in inputs]
+        self._inputs = [tensor["index"] for tensor in inputs]
+        self._outputs = [tensor["index"] for tensor in self._interpreter.get_output_details()]
+
+    def run(self, inputs: Sequence[Floats], wanted: int | None) -> list[Floats]:
+        for index, value in zip(self._inputs, inputs, strict=True):
+            self._interpreter.set_tensor(index, value)
+        self._interpreter.invoke()
+        return [self._interpreter.get_tensor(index) for index in self._outputs[:wanted]]

@@ -1,0 +1,46 @@
+"""The keras.applications families."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.source import weights_on_disk
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+
+
+def build_application(entry: Entry, size: Size, weights: Path | None) -> Any:
+    model = _builder(entry)(weights=None, input_shape=(size.height, size.width, 3))
+    if weights:
+        model.load_weights(weights)
+        if entry.name.startswith("efficientnetb"):
+            _restore_efficientnet_scaling(model)
+    return model
+
+
+def download_weights(entry: Entry) -> Path:
+    """Keras knows the address and the checksum, and fetches the file only while building."""
+    _builder(entry)(weights="imagenet", input_shape=(entry.side, entry.side, 3))
+    path = weights_on_disk(entry)
+    if path is None:
+        raise FileNotFoundError("Keras could not keep the file; set KERAS_HOME to a writable folder")
+    return path
+
+
+def _builder(entry: Entry) -> Any:
+    keras.config.set_image_data_format("channels_last")
+    return getattr(keras.applications, str(entry.application))
+
+
+def _restore_efficientnet_scaling(model: Any) -> None:
+    """ImageNet weights need a division that Keras adds only when it downloads them itself."""
+    layer = next(x for x in model.layers if isinstance(x, keras.layers.Normalization))
+    mean, variance, count = layer.get_weights()
+    if np.allclose(mean, IMAGENET_MEAN, atol=1e-3):
+        layer.set_weights([mean, variance * IMAGENET_DEVIATION, count])
+        layer.finalize_state()

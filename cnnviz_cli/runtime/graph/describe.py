@@ -1,0 +1,106 @@
+"""From a trace to the model's description."""
+
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from cnnviz_cli.arrays import Floats
+from cnnviz_cli.models.description import Description, Head, Layer, Role
+from cnnviz_cli.runtime.graph.frozen import node_name
+from cnnviz_cli.runtime.graph.heads import Logits, find_logits, loss_of
+from cnnviz_cli.runtime.graph.stem import measure_stem
+from cnnviz_cli.runtime.graph.trace import Tap, Trace
+
+ROLES: dict[Role, str] = {
+    "convolution": r"(Separable|Depthwise)?Conv2D(Transpose)?|LocallyConnected2D",
+    "pooling": r"(Adaptive)?(Max|Average)Pooling2D",
+    "layout": r"ZeroPadding2D|Cropping2D|Reshape|Permute|Transpose|ExpandDims",
+}
+
+
+def describe(trace: Trace, loss: Any) -> tuple[Description, dict[str, Logits]]:
+    shapes, samples = _shapes_and_samples(trace)
+    logits = {
+        name: found
+        for position, (name, tensor) in enumerate(trace.outputs.items())
+        if (found := find_logits(trace.graph, tensor, samples[name], loss_of(loss, name, position)))
+    }
+    feeding = {name: trace.graph.upstream([found.tensor]) for name, found in logits.items()}
+    layers = tuple(
+        Layer(
+            name,
+            trace.taps[name].type,
+            shape,
+            _role(trace.taps[name]),
+            tuple(head for head in logits if trace.taps[name].tensor in feeding[head]),
+        )
+        for name, shape in shapes.items()
+    )
+    heads = []
+    for name, found in logits.items():
+        default = _default_layer(trace, [layer for layer in layers if name in layer.heads])
+        heads.append(
+            Head(
+                name,
+                found.kind,
+                found.units,
+                default,
+                bypassed=default is not None and _is_bypassed(trace, default, found.tensor),
+                has_relu=any(trace.graph.node(t).op in ("Relu", "Relu6") for t in feeding[name]),
+                assumed=found.assumed,
+            )
+        )
+    description = Description(trace.size, trace.channels, measure_stem(trace), layers, tuple(heads))
+    return description, logits
+
+
+def _shapes_and_samples(trace: Trace) -> tuple[dict[str, tuple[int, ...]], dict[str, Floats]]:
+    """Each layer's shape and each output's value, for one image."""
+    depends = trace.graph.downstream(trace.input, through_shapes=False)
+    taps = [tap for tap in trace.taps.values() if node_name(tap.tensor) in depends]
+    shape = (1, trace.size.height, trace.size.width, trace.channels)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=_unoptimised()) as session:
+        images = tf.compat.v1.placeholder(tf.float32, shape)
+        names = [*(tap.tensor for tap in taps), *trace.outputs.values()]
+        tensors = trace.graph.instantiate({trace.input: images}, names)
+        sizes, values = session.run(
+            ([tf.shape(tensor) for tensor in tensors[: len(taps)]], tensors[len(taps) :]),
+            {images: np.random.default_rng(0).random(shape)},
+        )
+    shapes = {
+        tap.name: tuple(map(int, size[[2, 3, 1]] if tap.channels_first and len(size) == 4 else size[1:]))
+        for tap, size in zip(taps, sizes, strict=True)
+        if len(size) > 1
+    }
+    return shapes, {name: np.atleast_1d(v)[0] for name, v in zip(trace.outputs, values, strict=True)}
+
+
+def _unoptimised() -> Any:
+    """For a graph that runs once, optimising costs more than it saves."""
+    config = tf.compat.v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
+def _role(tap: Tap) -> Role:
+    if tap.is_group:
+        return "group"
+    return next((role for role, types in ROLES.items() if re.fullmatch(types, tap.type)), "other")
+
+
+def _default_layer(trace: Trace, feeding: list[Layer]) -> str | None:
+    """The last map larger than 1×1, under the name of the layer that made it, not of a Dropout."""
+    maps = [layer for layer in feeding if layer.is_spatial and layer.role not in ("group", "layout")]
+    if not any(layer.role == "convolution" for layer in feeding) or not maps:
+        return None
+    last = trace.taps[maps[-1].name].tensor
+    return next(layer.name for layer in maps if trace.taps[layer.name].tensor == last)
+
+
+def _is_bypassed(trace: Trace, layer: str, logits: str) -> bool:
+    values = trace.graph.downstream(trace.input, through_shapes=False)
+    walls = {f"{name}:0" for name in trace.graph.nodes if name not in values}
+    return trace.input in trace.graph.upstream([logits], {trace.taps[layer].tensor, *walls})

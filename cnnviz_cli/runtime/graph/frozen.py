@@ -1,0 +1,149 @@
+"""A TensorFlow graph with its weights as constants, and walks over it."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import convert_to_constants, op_def_registry
+
+HALF_OR_BYTE = (tf.float16, tf.bfloat16, tf.uint8)
+HARMLESS_STATEFUL = ("If", "While", "StatefulPartitionedCall", "CheckNumerics")
+
+
+def node_name(tensor: str) -> str:
+    return tensor.partition(":")[0]
+
+
+def freeze(function: Any) -> tuple["FrozenGraph", str, list[str]]:
+    """A traced function as a graph, with the names of its input and outputs."""
+    captures = function.graph.captures
+    variables = [inner for _, inner in captures if inner.dtype == tf.resource]
+    if any(op.type != "ReadVariableOp" for inner in variables for op in inner.consumers()):
+        # Weights used inside a loop need TensorFlow's own freezing, which takes seconds longer.
+        function, graph_def = convert_to_constants.convert_variables_to_constants_v2_as_graph(
+            function, lower_control_flow=False
+        )
+    else:
+        values = {}
+        for outer, inner in captures:
+            if inner.dtype != tf.resource:
+                values[inner.op.name] = outer
+                continue
+            for op in inner.consumers():
+                values[op.name] = tf.raw_ops.ReadVariableOp(resource=outer, dtype=op.outputs[0].dtype)
+        graph_def = function.graph.as_graph_def()
+        for node in graph_def.node:
+            if (value := values.get(node.name)) is not None:
+                node.ClearField("input")
+                node.ClearField("attr")
+                node.op = "Const"
+                node.attr["dtype"].type = value.dtype.as_datatype_enum
+                node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value.numpy()))
+    graph = FrozenGraph(graph_def)
+    return graph, function.inputs[0].name, [graph.origin(t.name) for t in function.outputs]
+
+
+class FrozenGraph:
+    """Tensors go by TensorFlow's names, always in the `node:index` form."""
+
+    def __init__(self, graph_def: Any) -> None:
+        self._versions = graph_def.versions
+        self._library = graph_def.library
+        self.nodes: dict[str, Any] = {node.name: node for node in graph_def.node}
+        for node in self.nodes.values():
+            # Control edges only ordered the reads of variables, which are gone.
+            inputs = [name for name in node.input if not name.startswith("^")]
+            node.input[:] = [name if ":" in name else f"{name}:0" for name in inputs]
+            # Shapes would pin the input size; custom gradients stayed behind in the trace.
+            for stale in ("_output_shapes", "_gradient_op_type", "_class"):
+                node.attr.pop(stale, None)
+            _promote_to_float32(node)
+        for node in self.nodes.values():
+            node.input[:] = [self.origin(name) for name in node.input]
+
+    def node(self, tensor: str) -> Any:
+        return self.nodes[node_name(tensor)]
+
+    def origin(self, tensor: str) -> str:
+        """The tensor that this one merely copies."""
+        node = self.node(tensor)
+        if node.op in ("Identity", "IdentityN", "StopGradient", "EnsureShape") or (
+            node.op == "Cast" and node.attr["SrcT"].type == node.attr["DstT"].type
+        ):
+            return self.origin(node.input[int(tensor.partition(":")[2])])
+        return tensor
+
+    def impure_operation(self, tensors: Iterable[str]) -> str | None:
+        """Something on the way to these tensors that is random or touches the outside world."""
+        for op in sorted({self.node(tensor).op for tensor in self.upstream(tensors)}):
+            definition = op_def_registry.get(op)
+            if definition and definition.is_stateful and op not in HARMLESS_STATEFUL:
+                return str(op)
+        return None
+
+    def upstream(self, tensors: Iterable[str], stop_at: Collection[str] = ()) -> set[str]:
+        """These tensors and all that they are computed from."""
+        seen: set[str] = set()
+        waiting = list(tensors)
+        while waiting:
+            tensor = waiting.pop()
+            if tensor not in seen:
+                seen.add(tensor)
+                if tensor not in stop_at:
+                    waiting.extend(self.node(tensor).input)
+        return seen
+
+    def downstream(self, tensor: str, through_shapes: bool = True) -> set[str]:
+        """The names of the nodes that are computed from a tensor, its own included."""
+        consumers: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            if through_shapes or node.op != "Shape":
+                for name in node.input:
+                    consumers.setdefault(node_name(name), []).append(node.name)
+        seen: set[str] = set()
+        waiting = [node_name(tensor)]
+        while waiting:
+            name = waiting.pop()
+            if name not in seen:
+                seen.add(name)
+                waiting.extend(consumers.get(name, ()))
+        return seen
+
+    def instantiate(
+        self, feeds: Mapping[str, Any], outputs: list[str], gradients: Mapping[str, str] = {}
+    ) -> list[Any]:
+        """Copy what `outputs` need into the current graph, with new tensors in place of `feeds`.
+
+        `gradients` gives types of operation another registered gradient.
+        """
+        needed = {node_name(t) for t in self.upstream(outputs, feeds) if t not in feeds}
+        part = tf.compat.v1.GraphDef(versions=self._versions, library=self._library)
+        used = {}
+        for name, node in self.nodes.items():
+            if name not in needed:
+                continue
+            copy = part.node.add()
+            copy.CopyFrom(node)
+            if node.op in gradients:
+                copy.attr["_gradient_op_type"].s = gradients[node.op].encode()
+            used.update({tensor: feeds[tensor] for tensor in node.input if tensor in feeds})
+        computed = [name for name in outputs if name not in feeds]
+        found = dict(feeds)
+        if computed:
+            found.update(zip(computed, tf.import_graph_def(part, used, computed), strict=True))
+        return [found[name] for name in outputs]
+
+
+def _promote_to_float32(node: Any) -> None:
+    """Half precision underflows gradients and does not convert; bytes have no gradient."""
+    for key, value in node.attr.items():
+        if value.HasField("type") and tf.as_dtype(value.type) in HALF_OR_BYTE:
+            value.type = tf.float32.as_datatype_enum
+            if node.op == "Const" and key == "dtype":
+                tensor = node.attr["value"].tensor
+                tensor.CopyFrom(tf.make_tensor_proto(tf.make_ndarray(tensor).astype("float32")))
+        elif value.list.type:
+            value.list.type[:] = [
+                tf.float32.as_datatype_enum if tf.as_dtype(kind) in HALF_OR_BYTE else kind
+                for kind in value.list.type
+            ]

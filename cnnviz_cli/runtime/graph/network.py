@@ -1,0 +1,52 @@
+"""A loaded network: its description, and its jobs as TensorFlow programs."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import tensorflow as tf
+
+from cnnviz_cli.arrays import Floats
+from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.graph.describe import describe
+from cnnviz_cli.runtime.graph.loading import load
+from cnnviz_cli.runtime.graph.stages import Stage, StageBuilder
+from cnnviz_cli.runtime.graph.trace import trace
+from cnnviz_cli.runtime.jobs import Job
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+class Network:
+    def __init__(self, source: Source) -> None:
+        # Recent GPUs otherwise round float32 products to ten bits.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        for gpu in tf.config.list_physical_devices("GPU"):
+            with suppress(RuntimeError):  # too late if the caller has used the GPU already
+                tf.config.experimental.set_memory_growth(gpu, True)
+        model, loss = load(source)
+        self._trace = trace(model, source)
+        self.description, self._logits = describe(self._trace, loss)
+
+    def stages(self, job: Job, portable: bool) -> list[Stage]:
+        return StageBuilder(self._trace, self._logits, portable).build(job)
+
+    def program(self, job: Job) -> "GraphProgram":
+        return GraphProgram(self.stages(job, portable=False))
+
+
+class GraphProgram:
+    def __init__(self, stages: list[Stage]) -> None:
+        self._stages = stages
+        self._sessions = [tf.compat.v1.Session(graph=stage.graph) for stage in stages]
+        self.input_shapes = [tuple(tensor.shape[1:]) for tensor in stages[0].inputs]
+        self.batches: bool = stages[0].inputs[0].shape[0] is None
+
+    def run(self, stage: int, inputs: Sequence[Floats], wanted: int | None = None) -> list[Floats]:
+        feeds = dict(zip(self._stages[stage].inputs, inputs, strict=True))
+        try:
+            return list(self._sessions[stage].run(self._stages[stage].outputs[:wanted], feeds))
+        except tf.errors.OpError as error:
+            raise CnnvizError(f"TensorFlow could not run the model: {brief(error)}.") from error

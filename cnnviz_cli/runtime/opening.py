@@ -1,0 +1,34 @@
+"""The way in: from a model's name or path to a Probe."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.choices import Preprocess, Runtime
+from cnnviz_cli.models.labels import read_labels
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.source import Source, locate
+from cnnviz_cli.runtime.backend import Backend
+from cnnviz_cli.runtime.probe import Probe
+
+
+def open_probe(
+    model: str | Path = "resnet50",
+    *,
+    weights: str | None = None,
+    labels: Path | None = None,
+    head: str | None = None,
+    input_size: Size | None = None,
+    preprocess: Preprocess | None = None,
+    runtime: Runtime = "auto",
+    offline: bool = False,
+    trust_model: bool = False,
+    notify: Callable[[str], None] = lambda message: None,
+) -> Probe:
+    """The arguments are the command line's options of the same names."""
+    names = read_labels(labels) if labels else None
+    entry, path = locate(str(model), weights, offline, notify)
+    name = entry.name if entry else str(model)
+    source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
+    backend = Backend(source, runtime, notify)
+    return Probe(Model(source, backend.digest, backend.description, head, preprocess, names), backend)

@@ -1,0 +1,1 @@
+"""Each command from paths to records and files, without a terminal."""
