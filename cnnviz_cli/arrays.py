@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 Bytes = NDArray[np.uint8]
+Mask = NDArray[np.bool_]
 
 
 class Size(NamedTuple):

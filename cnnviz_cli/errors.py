@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TypeVar
+
+Choice = TypeVar("Choice", bound=str)
 
 
 class CnnvizError(Exception):
@@ -12,6 +15,10 @@ class ImageError(CnnvizError):
     """One image cannot be used; a batch goes on with the rest."""
 
 
+class NotFiniteError(ImageError):
+    """The model gave NaN or infinity for this image."""
+
+
 def did_you_mean(typed: str, choices: Iterable[str]) -> str:
     """A sentence of near matches with a leading space, or nothing."""
     by_folded = {choice.casefold(): choice for choice in choices}
@@ -19,6 +26,16 @@ def did_you_mean(typed: str, choices: Iterable[str]) -> str:
     near = difflib.get_close_matches(wanted, by_folded, n=3, cutoff=0.7)
     near += [name for name in by_folded if wanted and wanted in name and name not in near]
     return f" Did you mean {', '.join(by_folded[name] for name in near[:3])}?" if near else ""
+
+
+def require_choice(option: str, typed: str, choices: Iterable[Choice]) -> Choice:
+    by_name = {str(choice): choice for choice in choices}
+    if typed.lower() not in by_name:
+        raise CnnvizError(
+            f"Unknown {option} '{typed}'.{did_you_mean(typed, by_name)} "
+            f"Choose from {', '.join(by_name)}."
+        )
+    return by_name[typed.lower()]
 
 
 def brief(error: BaseException) -> str:

@@ -24,7 +24,9 @@ def available_memory() -> int:
     """Bytes that can be taken without swapping."""
     available = ASSUMED_MEMORY
     with suppress(OSError, IndexError):
-        available = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+        available = 1024 * int(
+            Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        )
     with suppress(OSError, ValueError):
         available = min(available, int((CGROUP / "memory.max").read_text()))
     return available

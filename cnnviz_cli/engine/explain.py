@@ -8,13 +8,13 @@ import numpy as np
 from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.question import Question
-from cnnviz_cli.errors import CnnvizError, did_you_mean
+from cnnviz_cli.errors import CnnvizError, require_choice
 from cnnviz_cli.images.geometry import Box, averaged, enlarge, peak, within
 from cnnviz_cli.models.model import Model
 
 # Positive values this far below the map's negative ones are rounding, not evidence.
 ROUNDING = 1e-6
-# A few extreme pixels would otherwise push the rest of a pixel-level map to the bottom of the scale.
+# A few extreme pixels would push the rest of a pixel-level map to the bottom of the scale.
 PIXEL_CEILING_PERCENTILE = 99.5
 LARGEST_SUMMARY = 32
 
@@ -45,11 +45,7 @@ class Heatmap:
 
 
 def check_method(model: Model, name: str) -> None:
-    if name not in METHODS:
-        raise CnnvizError(
-            f"Unknown method '{name}'.{did_you_mean(name, METHODS)} Choose from {', '.join(METHODS)}."
-        )
-    if METHODS[name].needs_relu and not model.head.has_relu:
+    if METHODS[require_choice("--method", name, METHODS)].needs_relu and not model.head.has_relu:
         raise CnnvizError(
             f"--method {name} changes how ReLUs pass gradients, and {model.name} has no ReLU. "
             "integrated-gradients gives a pixel-level map on any model."

@@ -28,7 +28,9 @@ class Curves:
 
     @property
     def areas(self) -> tuple[float, float]:
-        insertion, deletion = np.trapezoid([self.insertion, self.deletion], dx=1 / STEPS)
+        insertion, deletion = (
+            np.trapezoid(curve, dx=1 / STEPS) for curve in (self.insertion, self.deletion)
+        )
         return round(float(insertion), 4), round(float(deletion), 4)
 
 
@@ -61,7 +63,8 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
     assert probabilities is not None
     none, whole, *between = probabilities[:, question.index]
     return Curves(
-        np.array([none, *between[: STEPS - 1], whole]), np.array([whole, *between[STEPS - 1 :], none])
+        np.array([none, *between[: STEPS - 1], whole]),
+        np.array([whole, *between[STEPS - 1 :], none]),
     )
 
 

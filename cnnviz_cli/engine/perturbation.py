@@ -37,7 +37,7 @@ def scorecam(question: Question) -> Floats:
 
 
 def occlusion(question: Question) -> Floats:
-    """Zeiler and Fergus, 2014: a cell's mean fall in the logit, over the grey windows that hide it."""
+    """Zeiler and Fergus, 2014: the logit's mean fall under the grey windows that hide a cell."""
     subject = question.subject
     cells = min(GRID_CELLS, *subject.size)
     span = max(1, cells * WINDOW_CELLS // GRID_CELLS)

@@ -56,7 +56,10 @@ def attributions(question: Question) -> Floats:
     total = ends / 2 + along(np.arange(1, steps) / steps)[1]
     while True:
         shares = subject.pixels * total / steps
-        if abs(shares.sum() - (end - start)) <= COMPLETENESS * abs(end - start) or steps >= MOST_STEPS:
+        if (
+            abs(shares.sum() - (end - start)) <= COMPLETENESS * abs(end - start)
+            or steps >= MOST_STEPS
+        ):
             return shares
         total += along((np.arange(steps) + 0.5) / steps)[1]
         steps *= 2

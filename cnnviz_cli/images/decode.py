@@ -20,12 +20,16 @@ _one_huge_picture_at_a_time = threading.Lock()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow warns from here, and refuses at twice this
 
 
+def require_file(path: Path) -> None:
+    if not os.path.isfile(path):
+        raise ImageError("not a regular file." if os.path.exists(path) else "no such file.")
+
+
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
     """The picture with only its header read. Whatever fails inside becomes an ImageError."""
     too_large = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first."
-    if not os.path.isfile(path):  # noqa: PTH113 - never raises, whatever the name
-        raise ImageError("not a regular file." if os.path.exists(path) else "no such file.")  # noqa: PTH110
+    require_file(path)
     try:
         with _identify(path) as image:
             pixels = image.width * image.height

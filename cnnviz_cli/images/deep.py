@@ -21,7 +21,9 @@ class ValueRange(NamedTuple):
 
 
 def is_deep(image: Image.Image) -> bool:
-    return image.mode[0] in "IF" or bool(re.search(";16[BLN]$", _raw_mode(image)) and image.format != "BMP")
+    return image.mode[0] in "IF" or bool(
+        re.search(";16[BLN]$", _raw_mode(image)) and image.format != "BMP"
+    )
 
 
 def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) -> Image.Image:
@@ -53,7 +55,7 @@ def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:
         order = sys.byteorder[0].upper() if raw_mode[-1] == "N" else raw_mode[-1]
         high = _upright(image)
         low = _decoded_as(path, raw_mode[:-1] + {"B": "L", "L": "B"}[order])
-    return high.astype(np.uint16) << 8 | low
+    return np.asarray(high.astype(np.uint16) << 8 | low)
 
 
 def _natural_range(samples: NDArray[Any]) -> ValueRange:
@@ -65,7 +67,8 @@ def _natural_range(samples: NDArray[Any]) -> ValueRange:
         return ValueRange(0, 1)
     if samples.dtype.kind == "i" and (lowest or highest):
         raise ImageError(
-            f"it holds signed or 32-bit values from {lowest} to {highest}, with no usual range. {ask}."
+            f"it holds signed or 32-bit values from {lowest} to {highest}, "
+            f"with no usual range. {ask}."
         )
     if 0 < highest <= TWELVE_BITS:
         raise ImageError(
@@ -84,7 +87,9 @@ def _raw_mode(image: Image.Image) -> str:
 def _decoded_as(path: Path, raw_mode: str) -> NDArray[Any]:
     with Image.open(path) as image:
         image.tile = [
-            tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
+            tile._replace(
+                args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode
+            )
             for tile in image.tile
         ]
         return _upright(image)

@@ -33,7 +33,7 @@ def find_images(arguments: Iterable[str], ignore: Callable[[Path], bool]) -> lis
     """Files are taken as they are; folders are searched, leaving out what `ignore` accepts."""
     found: list[Found] = []
     for argument in arguments:
-        if not os.path.isdir(argument):  # noqa: PTH112 - Path("") is the current folder
+        if not os.path.isdir(argument):  # Path("") is the current folder
             found.append(Found(argument, PurePath(argument).name))
             continue
         inside = list(_walk(argument, "", set(), ignore))
@@ -58,7 +58,7 @@ def _walk(
         path = Path(entry.path)
         if entry.name.startswith("."):
             continue
-        if os.path.isdir(path):  # noqa: PTH112 - never raises, whatever a link points to
+        if os.path.isdir(path):  # never raises, whatever a link points to
             if not ignore(path):
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real}, ignore)
         elif path.suffix.lower() in EXTENSIONS and not ignore(path):

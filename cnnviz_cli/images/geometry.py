@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.arrays import Floats, Mask, Size
 
 
 class Box(NamedTuple):
@@ -49,7 +49,7 @@ class Box(NamedTuple):
 
 
 def enlarge(cells: Floats, box: Box, size: Size) -> Floats:
-    """A map that covers `box`, on a picture of `size`: bilinear, half-pixel centres, 0 elsewhere."""
+    """A map that covers `box`, on a picture of `size`: bilinear, half-pixel centres, else 0."""
     left, top, right, bottom = box.pixels_within(size)
     rows, columns = cells.shape
     xs = np.clip((np.array([left, right]) - box.left) / box.width, 0, 1) * columns
@@ -58,7 +58,7 @@ def enlarge(cells: Floats, box: Box, size: Size) -> Floats:
         (right - left, bottom - top), Image.Resampling.BILINEAR, (xs[0], ys[0], xs[1], ys[1])
     )
     whole = np.zeros((size.height, size.width), np.float32)
-    whole[top:bottom, left:right] = part
+    whole[top:bottom, left:right] = np.asarray(part)
     return whole
 
 
@@ -75,7 +75,7 @@ def averaged(cells: Floats, size: Size) -> Floats:
 def peak(cells: Floats, box: Box, size: Size) -> tuple[int, int]:
     """The pixel at the centre of the hottest cell that touches the picture."""
 
-    def along(start: float, extent: float, count: int, length: int) -> tuple[Floats, Floats]:
+    def along(start: float, extent: float, count: int, length: int) -> tuple[Floats, Mask]:
         edges = start + extent * np.arange(count + 1) / count
         centres = np.clip((edges[:-1] + edges[1:]) / 2, 0, length - 1)
         return centres, (edges[1:] > 0) & (edges[:-1] < length)

@@ -5,7 +5,7 @@ from pathlib import Path, PurePath
 import numpy as np
 from PIL import Image, ImageOps
 
-from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.arrays import Floats, Mask, Size
 from cnnviz_cli.errors import ImageError
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.deep import is_deep, read_samples
@@ -24,7 +24,7 @@ class MaskFolder:
                 self._by_stem.setdefault(stem.parts, []).append(mask.path)
 
     def find(self, image: Found) -> Path | None:
-        """The mask with the image's relative name. A file given singly may match more of its path."""
+        """The mask with the image's relative name. A lone file may match more of its path."""
         parts = image.path.with_suffix("").parts
         known = len(PurePath(image.relative).parts)
         depths = [known] if known > 1 else range(len(parts), 0, -1)
@@ -39,7 +39,9 @@ def read_mask(path: Path, image_size: Size) -> Floats:
     """1 on the object and 0 elsewhere, at the mask's own size."""
     try:
         with open_picture(path) as mask:
-            marked = read_samples(mask, path)[..., :3].any(axis=2) if is_deep(mask) else _marked(mask)
+            marked = (
+                read_samples(mask, path)[..., :3].any(axis=2) if is_deep(mask) else _marked(mask)
+            )
     except ImageError as error:
         raise ImageError(f"its mask {path}: {error}") from error
     height, width = marked.shape
@@ -47,10 +49,10 @@ def read_mask(path: Path, image_size: Size) -> Floats:
         raise ImageError(
             f"it is {image_size} but its mask {path} is {width}×{height}, another shape."
         )
-    return marked.astype(np.float32)
+    return np.asarray(marked, np.float32)
 
 
-def _marked(mask: Image.Image) -> np.typing.NDArray[np.bool_]:
+def _marked(mask: Image.Image) -> Mask:
     ImageOps.exif_transpose(mask, in_place=True)
     rgba = np.asarray(mask.convert("RGBA"))
     opaque = rgba[..., 3] > 0
@@ -59,5 +61,5 @@ def _marked(mask: Image.Image) -> np.typing.NDArray[np.bool_]:
         return opaque  # painted in black on a transparent layer
     # Compression leaves faint ripples around the edge.
     floor = level.max() // 4 if mask.format in LOSSY_FORMATS else 0
-    marked: np.typing.NDArray[np.bool_] = level > floor
+    marked: Mask = level > floor
     return marked

@@ -62,8 +62,22 @@ _ENTRIES = [
         for n, side in enumerate((224, 240, 260, 300, 380, 456, 528, 600))
     ),
     *(
-        Entry(f"efficientnetv2{n}", side, "raw", f"efficientnetv2-{n}.h5", f"EfficientNetV2{n.upper()}")
-        for n, side in {"b0": 224, "b1": 240, "b2": 260, "b3": 300, "s": 384, "m": 480, "l": 480}.items()
+        Entry(
+            f"efficientnetv2{n}",
+            side,
+            "raw",
+            f"efficientnetv2-{n}.h5",
+            f"EfficientNetV2{n.upper()}",
+        )
+        for n, side in {
+            "b0": 224,
+            "b1": 240,
+            "b2": 260,
+            "b3": 300,
+            "s": 384,
+            "m": 480,
+            "l": 480,
+        }.items()
     ),
     *(
         Entry(f"convnext{n.lower()}", 224, "raw", f"convnext_{n.lower()}.h5", f"ConvNeXt{n}")

@@ -57,7 +57,7 @@ class Head:
         """The weights on the head's units that give one class's logit."""
         if self.kind == "binary":
             return np.array([1 if index else -1], np.float32)
-        return (np.arange(self.units) == index).astype(np.float32)
+        return np.eye(1, self.units, index, np.float32).ravel()
 
     def probabilities(self, logits: Floats) -> Floats | None:
         if self.kind == "regression":
@@ -86,6 +86,7 @@ class Stem:
 class Description:
     input_size: Size
     channels: int
+    weight_bytes: int
     stem: Stem
     layers: tuple[Layer, ...]
     heads: tuple[Head, ...]
@@ -98,6 +99,7 @@ class Description:
         return cls(
             Size(*data["input_size"]),
             data["channels"],
+            data["weight_bytes"],
             Stem(**frozen(data["stem"])),
             tuple(Layer(**frozen(layer)) for layer in data["layers"]),
             tuple(Head(**head) for head in data["heads"]),

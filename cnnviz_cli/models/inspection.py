@@ -89,7 +89,9 @@ def _read(path: Path) -> ModelFile | str:
         return PYTORCH
     if not start:
         return DAMAGED
-    return BY_SUFFIX.get(path.suffix.lower(), "is not a Keras model (.keras, .h5 or a Keras folder)")
+    return BY_SUFFIX.get(
+        path.suffix.lower(), "is not a Keras model (.keras, .h5 or a Keras folder)"
+    )
 
 
 def _from_members(names: set[str], root: Path | zipfile.Path) -> ModelFile | str:
@@ -115,7 +117,9 @@ def _from_hdf5(path: Path) -> ModelFile | str:
         version = file.attrs.get("keras_version", "2")
         version = version.decode() if isinstance(version, bytes) else str(version)
         loss = json.loads(file.attrs.get("training_config", "{}")).get("loss")
-        return ModelFile("h5", version.startswith("2"), json.loads(file.attrs["model_config"]), loss)
+        return ModelFile(
+            "h5", version.startswith("2"), json.loads(file.attrs["model_config"]), loss
+        )
 
 
 def _stored_code(model: ModelFile) -> Iterator[str]:

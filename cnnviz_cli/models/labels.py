@@ -44,7 +44,9 @@ class Labels:
             or [i for i, names in enumerate(self.synonyms) if folded in map(_fold, names)]
         )
         if len(matches) > 1:
-            both = " and ".join(f"{i} ({self.wordnet_ids[i]})" if self.wordnet_ids else str(i) for i in matches)
+            both = " and ".join(
+                f"{i} ({self.wordnet_ids[i]})" if self.wordnet_ids else str(i) for i in matches
+            )
             raise CnnvizError(f"'{text}' names classes {both}. Give the index instead.")
         if not matches:
             raise CnnvizError(

@@ -72,7 +72,9 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Layer]:
             chosen.update(working)
         elif _named(model.description.layers, pattern) or not set(pattern) & set("*?["):
             chosen.add(find_map(model, pattern))
-        elif matches := [x for x in maps if fnmatchcase(x.name, pattern) or fnmatchcase(x.name, f"*/{pattern}")]:
+        elif matches := [
+            x for x in maps if fnmatchcase(x.name, pattern) or fnmatchcase(x.name, f"*/{pattern}")
+        ]:
             chosen.update(matches)
         else:
             raise CnnvizError(
@@ -83,7 +85,8 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Layer]:
 
 def filter_layer(model: Model, typed: str | None) -> Layer:
     """By default the middle convolution, which is past edges and short of whole objects."""
-    name = typed if typed is not None else model.source.entry and model.source.entry.filter_layer
+    entry = model.source.entry
+    name = entry.filter_layer if entry and typed is None else typed
     if name is not None:
         return find_map(model, name)
     convolutions = [x for x in model.description.layers if x.role == "convolution" and x.is_spatial]

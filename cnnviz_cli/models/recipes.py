@@ -22,12 +22,26 @@ class Recipe:
         return len(self.centre) == 3
 
     def apply(self, pixels: Floats) -> Floats:
-        scaled = (pixels - np.array(self.centre, np.float32)) / np.array(self.spread, np.float32)
-        return np.ascontiguousarray(scaled[..., ::-1] if self.bgr else scaled, np.float32)
+        scaled = (_rows(pixels) - _tiled(self.centre, pixels)) / _tiled(self.spread, pixels)
+        return np.ascontiguousarray(self._in_order(scaled.reshape(pixels.shape)), np.float32)
 
     def pull_back(self, gradient: Floats) -> Floats:
         """Turn a gradient at the network's input into one at the pixels."""
-        return (gradient[..., ::-1] if self.bgr else gradient) / np.array(self.spread, np.float32)
+        return (_rows(self._in_order(gradient)) / _tiled(self.spread, gradient)).reshape(
+            gradient.shape
+        )
+
+    def _in_order(self, pixels: Floats) -> Floats:
+        return pixels[..., ::-1] if self.bgr else pixels
+
+
+def _rows(pixels: Floats) -> Floats:
+    """NumPy is several times quicker along whole rows than along three channels."""
+    return pixels.reshape(-1, pixels.shape[-2] * pixels.shape[-1])
+
+
+def _tiled(per_channel: tuple[float, ...], pixels: Floats) -> Floats:
+    return np.broadcast_to(np.array(per_channel, np.float32), pixels.shape[-2:]).ravel()
 
 
 RECIPES: dict[Preprocess, Recipe] = {

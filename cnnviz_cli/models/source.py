@@ -32,7 +32,7 @@ class Source:
     @property
     def short_name(self) -> str:
         """A name that is safe to publish: never a path."""
-        return self.entry.name if self.entry else Path(os.path.abspath(self.name)).name  # noqa: PTH100
+        return self.entry.name if self.entry else Path(os.path.abspath(self.name)).name
 
     def digest(self, hash_file: Callable[[Path], str]) -> str:
         """Of the content alone, so it survives a move or a touch."""
@@ -76,7 +76,9 @@ def locate(
 
 def weights_on_disk(entry: Entry) -> Path | None:
     if entry.application:
-        path = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models" / entry.weights
+        path = (
+            Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models" / entry.weights
+        )
         return path if path.is_file() else None
     # The hub documents this layout. Its own look-up takes as long to import as a whole repeat run.
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -87,7 +89,9 @@ def weights_on_disk(entry: Entry) -> Path | None:
 
 
 def _download(entry: Entry, offline: bool, notify: Callable[[str], None]) -> Path:
-    wanted = entry.weights if entry.application else f"{HUB_FILE} from huggingface.co/{entry.weights}"
+    wanted = (
+        entry.weights if entry.application else f"{HUB_FILE} from huggingface.co/{entry.weights}"
+    )
     supply = f"fetch {wanted} elsewhere and pass it with --weights FILE."
     if offline:
         raise CnnvizError(

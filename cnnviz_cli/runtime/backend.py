@@ -3,6 +3,7 @@
 import platform
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, cached_property
 from importlib.util import find_spec
@@ -10,14 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cnnviz_cli import machine
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.choices import Runtime
 from cnnviz_cli.digests import digest_of, file_digest
 from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.compiled.cache import Cache, Entry
-from cnnviz_cli.runtime.jobs import Job, Program, UnsupportedSizeError
+from cnnviz_cli.runtime.jobs import Job, Program, Sampler, UnsupportedSizeError
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.graph.network import Network
@@ -25,9 +25,6 @@ if TYPE_CHECKING:
 # About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
 LONG_JOB_PASSES = 1000
 LIBRARIES = ("tensorflow", "keras", "tf_keras", "ai_edge_litert")
-
-# Makes a lifelike input of a given shape, to check a new conversion with.
-Sampler = Callable[[tuple[int, ...]], Floats]
 
 
 class Backend:
@@ -65,7 +62,9 @@ class Backend:
         if compiled := self.compiled(job, sample):
             return compiled
         with self._lock:
-            return self._graph_program(job)
+            if job not in self._graph_programs:
+                self._graph_programs[job] = self._network.program(job)
+            return self._graph_programs[job]
 
     def compiled(self, job: Job, sample: Sampler) -> Program | None:
         """None where the job has to run on TensorFlow."""
@@ -74,30 +73,27 @@ class Backend:
                 self._compiled_programs[job] = self._compiled(job, sample)
             return self._compiled_programs[job] if self._compiles else None
 
-    def _graph_program(self, job: Job) -> Program:
-        if job not in self._graph_programs:
-            self._graph_programs[job] = self._network.program(job)
-        return self._graph_programs[job]
-
     def _compiled(self, job: Job, sample: Sampler) -> Program | None:
         from cnnviz_cli.runtime.compiled.program import CompiledProgram
 
-        def build() -> Entry:
-            self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
-            network = self._network  # a model that does not load is no failure to convert
-            from cnnviz_cli.runtime.graph.convert import convert
+        entry = self._cached(job, lambda: self._convert(job, sample))
+        if entry and entry.blobs:
+            with suppress(ValueError):  # another process has just cleared the cache
+                return CompiledProgram(entry.blobs, lambda: self._threads)
+        return None
 
-            try:
-                reference = self._graph_program(job)
-                return Entry({}, convert(network, job, reference, sample(reference.input_shapes[0])))
-            except (UnsupportedSizeError, MemoryError):
-                raise
-            except Exception as error:  # the converter raises many kinds
-                self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
-                return Entry({"failure": brief(error)})
+    def _convert(self, job: Job, sample: Sampler) -> Entry:
+        self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
+        network = self._network  # a model that does not load is no failure to convert
+        from cnnviz_cli.runtime.graph.convert import convert
 
-        entry = self._cached(job, build)
-        return CompiledProgram(entry.blobs, lambda: self._threads) if entry and entry.blobs else None
+        try:
+            return Entry({}, convert(network, job, sample))
+        except (UnsupportedSizeError, MemoryError):
+            raise
+        except Exception as error:  # the converter raises many kinds
+            self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
+            return Entry({"failure": brief(error)})
 
     def _cached(self, subject: Job | str, build: Callable[[], Entry]) -> Entry | None:
         """None where nothing can be kept, so that building would be wasted."""
@@ -112,7 +108,11 @@ class Backend:
                 return None
             if (entry := self._cache.load(key)) is None:
                 entry = build()
-                failure = f" (runs on TensorFlow: {entry.data['failure']})" if "failure" in entry.data else ""
+                failure = (
+                    f" (runs on TensorFlow: {entry.data['failure']})"
+                    if "failure" in entry.data
+                    else ""
+                )
                 self._cache.store(key, entry, source.short_name, f"{subject}{failure}")
             return entry
 
@@ -131,7 +131,11 @@ class Backend:
 def _versions() -> str:
     """Of all that shapes a program. Our own code goes by content, as a checkout has no version."""
     package = Path(__file__).parents[1]
-    code = [file_digest(path) for part in ("models", "runtime") for path in sorted((package / part).rglob("*.py"))]
+    code = [
+        file_digest(path)
+        for part in ("models", "runtime")
+        for path in sorted((package / part).rglob("*.py"))
+    ]
     # The folders' names hold the versions, and cost far less to read than importlib.metadata.
     installed = [
         sorted(info.name for info in Path(spec.origin).parents[1].glob(f"{name}*.dist-info"))

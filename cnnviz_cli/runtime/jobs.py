@@ -1,6 +1,6 @@
 """The programs that a Probe asks for, and the contract of whatever runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -60,6 +60,8 @@ class InputGradient:
 
 
 Job = Scores | Activations | LayerGradient | InputGradient
+# Makes a lifelike input of a given shape, to check a new conversion with.
+Sampler = Callable[[tuple[int, ...]], Floats]
 
 
 class UnsupportedSizeError(CnnvizError):

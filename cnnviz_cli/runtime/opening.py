@@ -31,4 +31,6 @@ def open_probe(
     name = entry.name if entry else str(model)
     source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
     backend = Backend(source, runtime, notify)
-    return Probe(Model(source, backend.digest, backend.description, head, preprocess, names), backend)
+    return Probe(
+        Model(source, backend.digest, backend.description, head, preprocess, names), backend
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnviz_cli import machine
 from cnnviz_cli.arrays import Floats, Size
-from cnnviz_cli.errors import ImageError
+from cnnviz_cli.errors import NotFiniteError
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.jobs import Activations, InputGradient, Job, LayerGradient, Program, Scores
@@ -47,14 +47,18 @@ class Probe:
         head = self.model.head
         # Scores come from Grad-CAM's program: one conversion and one cache entry serve both.
         layer = self._scoring_layer or head.default_layer
-        shared = self.backend.compiled(LayerGradient(head.name, layer), self._sample) if layer else None
+        shared = (
+            self.backend.compiled(LayerGradient(head.name, layer), self._sample) if layer else None
+        )
         program = shared or self._program(Scores(head.name))
         (units,) = self._run(program, [self.model.recipe.apply(pixels)], wanted=1)
         return head.logits(_finite(units))
 
     def activations(self, image: Floats, layers: Sequence[str]) -> list[Floats]:
         program = self._program(Activations(tuple(layers)))
-        return [_finite(maps[0]) for maps in self._run(program, [self.model.recipe.apply(image[None])])]
+        return [
+            _finite(maps[0]) for maps in self._run(program, [self.model.recipe.apply(image[None])])
+        ]
 
     def through(self, image: Floats, layer: str) -> LayerPass:
         head = self.model.head
@@ -88,13 +92,19 @@ class Probe:
     def _sample(self, shape: tuple[int, ...]) -> Floats:
         return self.model.recipe.apply(np.random.default_rng(0).uniform(0, 255, (1, *shape)))
 
-    def _run(self, program: Program, inputs: list[Floats], wanted: int | None = None) -> list[Floats]:
+    def _run(
+        self, program: Program, inputs: list[Floats], wanted: int | None = None
+    ) -> list[Floats]:
         step, parts = self._batch_size(program), []
         for start in range(0, len(inputs[0]), step):
             batch = [array[start : start + step] for array in inputs]
             parts.append(program.run(0, batch, wanted))
             self.on_passes(len(batch[0]))
-        return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts, strict=True)]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else [np.concatenate(part) for part in zip(*parts, strict=True)]
+        )
 
     def _batch_size(self, program: Program) -> int:
         """As many images as fit in half the free memory, with a batch under way on every core."""
@@ -108,7 +118,7 @@ class Probe:
 
 def _finite(values: Floats) -> Floats:
     if not np.isfinite(values).all():
-        raise ImageError(
+        raise NotFiniteError(
             "the model gives NaN or infinite values. Check its weights and --preprocess."
         )
     return values

@@ -37,18 +37,24 @@ def filter_responses(
     rows, columns = (slice(edge, length - edge) for length in maps.shape[:2])
     inner[rows, columns] = maps[rows, columns]
     return [
-        Response(float(inner[..., i].max()), _box(photo, peak(inner[..., i], seen, photo.size), field))
+        Response(
+            float(inner[..., i].max()), _box(photo, peak(inner[..., i], seen, photo.size), field)
+        )
         for i in indices
     ]
 
 
-def class_responses(probe: Probe, photo: Photo, layer: str, indices: Sequence[int]) -> list[Response]:
+def class_responses(
+    probe: Probe, photo: Photo, layer: str, indices: Sequence[int]
+) -> list[Response]:
     """Each class's logit, boxed around its Grad-CAM peak."""
     subject = Subject(probe, photo.pixels, layer)
     middle = (photo.size.width // 2, photo.size.height // 2)
     centres = [explain(Question(subject, i)).peak(photo.size, photo.box) or middle for i in indices]
     return [
-        Response(float(subject.through.logits[i]), _box(photo, centre, CLASS_CROP * max(subject.size)))
+        Response(
+            float(subject.through.logits[i]), _box(photo, centre, CLASS_CROP * max(subject.size))
+        )
         for i, centre in zip(indices, centres, strict=True)
     ]
 

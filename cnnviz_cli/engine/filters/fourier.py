@@ -27,8 +27,12 @@ def ascend_spectrum(
         warps = [Warp.random(objective.size, climber.rng) for climber in climbers]
         seen = np.stack([warp.apply(p) for warp, p in zip(warps, pictures, strict=True)])
         gradients = objective.gradient.run(seen, weights)[1]
-        for climber, picture, warp, gradient in zip(climbers, pictures, warps, gradients, strict=True):
-            climber.climb(spectrum.pull_back(picture, warp.pull_back(gradient)), rate * schedule(step / steps))
+        for climber, picture, warp, gradient in zip(
+            climbers, pictures, warps, gradients, strict=True
+        ):
+            climber.climb(
+                spectrum.pull_back(picture, warp.pull_back(gradient)), rate * schedule(step / steps)
+            )
     finished = np.stack([spectrum.pixels(climber.parameters) for climber in climbers]).round()
     values = objective.values(finished, weights)
     return [
@@ -55,7 +59,9 @@ class _Climber:
     def climb(self, gradient: Floats, rate: float) -> None:
         if not gradient.any():
             if not self.steps:
-                self.parameters = WAKING_NOISE * self.rng.standard_normal(gradient.shape, np.float32)
+                self.parameters = WAKING_NOISE * self.rng.standard_normal(
+                    gradient.shape, np.float32
+                )
             return
         # Normalised, so that neither the layer's scale nor one violent step matters.
         gradient = gradient / np.abs(gradient).max()

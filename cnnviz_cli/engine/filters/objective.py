@@ -20,7 +20,9 @@ class Objective:
 
     @classmethod
     def of(cls, probe: Probe, size: Size, layer: str | None, leaky: bool = False) -> "Objective":
-        return cls(probe, size, layer, probe.pixel_gradient(size, layer, leaky=leaky and bool(layer)))
+        return cls(
+            probe, size, layer, probe.pixel_gradient(size, layer, leaky=leaky and bool(layer))
+        )
 
     def weights(self, indices: Sequence[int]) -> Floats:
         """On the target's cells, one picture per filter or class."""

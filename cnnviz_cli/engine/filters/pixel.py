@@ -34,7 +34,9 @@ def ascend_pixels(
     values = objective.values(images * spread + centre, weights)
     top, left = int(height * CROP_SHARE), int(width * CROP_SHARE)
     return [
-        Pattern(index, standardised(image)[top : height - top, left : width - left], value, not alive)
+        Pattern(
+            index, standardised(image)[top : height - top, left : width - left], value, not alive
+        )
         for index, image, value, alive in zip(indices, images, values, moved, strict=True)
     ]
 

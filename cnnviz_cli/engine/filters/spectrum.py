@@ -27,7 +27,9 @@ class Spectrum:
 
     def pixels(self, parameters: Floats) -> Floats:
         """Height × width × channels, inside 0–255 by way of a sigmoid."""
-        planes = np.fft.irfft2(parameters.view(np.complex64) * self._scale, self._size, norm="ortho")
+        planes = np.fft.irfft2(
+            parameters.view(np.complex64) * self._scale, self._size, norm="ortho"
+        )
         mixed = np.einsum("ck,khw->chw", self._mix, planes)
         return np.ascontiguousarray(np.moveaxis(127.5 * (1 + np.tanh(mixed / 2)), 0, 2))
 

@@ -1,5 +1,6 @@
 """The store of descriptions and converted programs. All of it is disposable."""
 
+import hashlib
 import json
 import os
 import re
@@ -25,7 +26,7 @@ REMEMBERED_DIGESTS = 500
 @dataclass(frozen=True)
 class Entry:
     data: dict[str, Any]
-    blobs: Sequence[bytes] = ()
+    blobs: Sequence[bytes | Path] = ()  # content to store, or the files that it was found in
 
 
 @dataclass(frozen=True)
@@ -55,22 +56,22 @@ class Cache:
         try:
             body = _read_sealed(folder / MANIFEST, key)
             paths = [folder / f"{stage}.tflite" for stage in range(len(body["blobs"]))]
-            blobs = [path.read_bytes() for path in paths]
             if [self.file_digest(path) for path in paths] != body["blobs"]:
                 return None
         except (OSError, ValueError):
             return None
         with suppress(OSError):
             os.utime(folder / MANIFEST)
-        return Entry(body["data"], blobs)
+        return Entry(body["data"], paths)
 
     def store(self, key: str, entry: Entry, model: str, content: str) -> None:
         folder = self.root / "entries" / key
         with suppress(OSError):  # a full or read-only cache only costs speed
             digests = []
             for stage, blob in enumerate(entry.blobs):
-                write_atomically(path := folder / f"{stage}.tflite", blob)
-                digests.append(file_digest(path))
+                assert isinstance(blob, bytes)
+                write_atomically(folder / f"{stage}.tflite", blob)
+                digests.append(hashlib.sha256(blob).hexdigest())
             body = {"model": model, "content": content, "data": entry.data, "blobs": digests}
             _write_sealed(folder / MANIFEST, key, body)
             self._trim(keep=folder)
@@ -92,7 +93,7 @@ class Cache:
     def file_digest(self, path: Path) -> str:
         """The content's digest, read again whenever the file may have changed.
 
-        The change time is in the stamp because, unlike the modification time, nothing can set it back.
+        The stamp has the change time, which unlike the modification time cannot be set back.
         """
         status = path.stat()
         stamp = digest_of(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
@@ -129,7 +130,9 @@ class Cache:
 
     def _own(self, kind: str) -> list[Path]:
         """The cache may have been pointed at a folder that holds other things."""
-        return [path for path in self.root.glob(f"{kind}/*") if re.fullmatch("[0-9a-f]{64}", path.name)]
+        return [
+            path for path in self.root.glob(f"{kind}/*") if re.fullmatch("[0-9a-f]{64}", path.name)
+        ]
 
     def _trim(self, keep: Path) -> None:
         total = 0

@@ -28,7 +28,9 @@ def download_weights(entry: Entry) -> Path:
     _builder(entry)(weights="imagenet", input_shape=(entry.side, entry.side, 3))
     path = weights_on_disk(entry)
     if path is None:
-        raise FileNotFoundError("Keras could not keep the file; set KERAS_HOME to a writable folder")
+        raise FileNotFoundError(
+            "Keras could not keep the file; set KERAS_HOME to a writable folder"
+        )
     return path
 
 

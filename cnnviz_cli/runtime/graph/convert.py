@@ -1,13 +1,14 @@
 """Converting a job to LiteRT, and proving the result against TensorFlow."""
 
 import numpy as np
-import tensorflow as tf
+from tensorflow.lite.python.convert import convert_graphdef
 
+from cnnviz_cli import machine
 from cnnviz_cli.arrays import Floats
 from cnnviz_cli.runtime.compiled.program import CompiledProgram
-from cnnviz_cli.runtime.graph.network import Network
+from cnnviz_cli.runtime.graph.network import GraphProgram, Network
 from cnnviz_cli.runtime.graph.stages import Stage
-from cnnviz_cli.runtime.jobs import InputGradient, Job, LayerGradient, Program
+from cnnviz_cli.runtime.jobs import InputGradient, Job, LayerGradient, Program, Sampler
 
 # Relative to the whole tensor. Rounding flips a few ReLUs that sit at zero, which a gradient
 # feels more than a value does; a wrong gradient rule is off by tenths.
@@ -15,10 +16,13 @@ VALUE_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 2e-2
 
 
-def convert(network: Network, job: Job, reference: Program, inputs: Floats) -> list[bytes]:
-    """One flatbuffer per stage. Raises if it does not convert, or disagrees on `inputs`."""
+def convert(network: Network, job: Job, sample: Sampler) -> list[bytes]:
+    """One flatbuffer per stage. Raises if it does not convert, or disagrees with TensorFlow."""
     stages = [_convert(stage) for stage in network.stages(job, portable=True)]
-    _verify(job, CompiledProgram(stages, lambda: 1), reference, inputs)
+    reference = GraphProgram(network.stages(job, portable=False), runs_once=True)
+    _verify(
+        job, CompiledProgram(stages, machine.cores), reference, sample(reference.input_shapes[0])
+    )
     return stages
 
 
@@ -29,7 +33,8 @@ def _convert(stage: Stage) -> bytes:
         if node.op == "AddN" and len(node.input) == 2:
             node.op = "AddV2"
             del node.attr["N"]
-    return bytes(tf.compat.v1.lite.TFLiteConverter(graph_def, stage.inputs, stage.outputs).convert())
+    # TFLiteConverter does the same, then spends seconds unpacking and repacking the result.
+    return bytes(convert_graphdef(graph_def, stage.inputs, stage.outputs))
 
 
 def _verify(job: Job, compiled: Program, reference: Program, images: Floats) -> None:
@@ -46,5 +51,7 @@ def _verify(job: Job, compiled: Program, reference: Program, images: Floats) -> 
         tolerances[-1] = GRADIENT_TOLERANCE
     for ours, theirs, tolerance in zip(got, expected, tolerances, strict=True):
         exact = theirs.astype(np.float64)
-        if ours.shape != exact.shape or not np.linalg.norm(ours - exact) <= tolerance * np.linalg.norm(exact):
+        if ours.shape != exact.shape or not np.linalg.norm(
+            ours - exact
+        ) <= tolerance * np.linalg.norm(exact):
             raise ValueError("the converted program disagrees with TensorFlow")

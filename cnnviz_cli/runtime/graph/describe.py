@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from cnnviz_cli.arrays import Floats
 from cnnviz_cli.models.description import Description, Head, Layer, Role
-from cnnviz_cli.runtime.graph.frozen import node_name
+from cnnviz_cli.runtime.graph.frozen import node_name, open_session
 from cnnviz_cli.runtime.graph.heads import Logits, find_logits, loss_of
 from cnnviz_cli.runtime.graph.stem import measure_stem
 from cnnviz_cli.runtime.graph.trace import Tap, Trace
@@ -52,7 +52,9 @@ def describe(trace: Trace, loss: Any) -> tuple[Description, dict[str, Logits]]:
                 assumed=found.assumed,
             )
         )
-    description = Description(trace.size, trace.channels, measure_stem(trace), layers, tuple(heads))
+    weight_bytes = sum(node.ByteSize() for node in trace.graph.nodes.values())
+    stem = measure_stem(trace)
+    description = Description(trace.size, trace.channels, weight_bytes, stem, layers, tuple(heads))
     return description, logits
 
 
@@ -61,28 +63,29 @@ def _shapes_and_samples(trace: Trace) -> tuple[dict[str, tuple[int, ...]], dict[
     depends = trace.graph.downstream(trace.input, through_shapes=False)
     taps = [tap for tap in trace.taps.values() if node_name(tap.tensor) in depends]
     shape = (1, trace.size.height, trace.size.width, trace.channels)
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=_unoptimised()) as session:
-        images = tf.compat.v1.placeholder(tf.float32, shape)
+    # Weights are fed: as constants they would be copied several times on their way in.
+    given = {
+        trace.input: np.random.default_rng(0).random(shape, np.float32),
+        **trace.graph.large_constants(),
+    }
+    with tf.Graph().as_default() as graph, open_session(graph, runs_once=True) as session:
+        feeds = {name: tf.compat.v1.placeholder(v.dtype, v.shape) for name, v in given.items()}
         names = [*(tap.tensor for tap in taps), *trace.outputs.values()]
-        tensors = trace.graph.instantiate({trace.input: images}, names)
+        tensors = trace.graph.instantiate(feeds, names)
         sizes, values = session.run(
             ([tf.shape(tensor) for tensor in tensors[: len(taps)]], tensors[len(taps) :]),
-            {images: np.random.default_rng(0).random(shape)},
+            {feeds[name]: value for name, value in given.items()},
         )
     shapes = {
-        tap.name: tuple(map(int, size[[2, 3, 1]] if tap.channels_first and len(size) == 4 else size[1:]))
+        tap.name: tuple(
+            map(int, size[[2, 3, 1]] if tap.channels_first and len(size) == 4 else size[1:])
+        )
         for tap, size in zip(taps, sizes, strict=True)
         if len(size) > 1
     }
-    return shapes, {name: np.atleast_1d(v)[0] for name, v in zip(trace.outputs, values, strict=True)}
-
-
-def _unoptimised() -> Any:
-    """For a graph that runs once, optimising costs more than it saves."""
-    config = tf.compat.v1.ConfigProto()
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-    return config
+    return shapes, {
+        name: np.atleast_1d(v)[0] for name, v in zip(trace.outputs, values, strict=True)
+    }
 
 
 def _role(tap: Tap) -> Role:
@@ -93,7 +96,9 @@ def _role(tap: Tap) -> Role:
 
 def _default_layer(trace: Trace, feeding: list[Layer]) -> str | None:
     """The last map larger than 1×1, under the name of the layer that made it, not of a Dropout."""
-    maps = [layer for layer in feeding if layer.is_spatial and layer.role not in ("group", "layout")]
+    maps = [
+        layer for layer in feeding if layer.is_spatial and layer.role not in ("group", "layout")
+    ]
     if not any(layer.role == "convolution" for layer in feeding) or not maps:
         return None
     last = trace.taps[maps[-1].name].tensor

@@ -7,11 +7,21 @@ import tensorflow as tf
 from tensorflow.python.framework import convert_to_constants, op_def_registry
 
 HALF_OR_BYTE = (tf.float16, tf.bfloat16, tf.uint8)
+LARGE_BYTES = 1 << 16
 HARMLESS_STATEFUL = ("If", "While", "StatefulPartitionedCall", "CheckNumerics")
 
 
 def node_name(tensor: str) -> str:
     return tensor.partition(":")[0]
+
+
+def open_session(graph: Any, runs_once: bool) -> Any:
+    config = tf.compat.v1.ConfigProto()
+    config.gpu_options.allow_growth = True
+    if runs_once:  # optimising would cost more than it saves
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return tf.compat.v1.Session(graph=graph, config=config)
 
 
 def freeze(function: Any) -> tuple["FrozenGraph", str, list[str]]:
@@ -30,7 +40,9 @@ def freeze(function: Any) -> tuple["FrozenGraph", str, list[str]]:
                 values[inner.op.name] = outer
                 continue
             for op in inner.consumers():
-                values[op.name] = tf.raw_ops.ReadVariableOp(resource=outer, dtype=op.outputs[0].dtype)
+                values[op.name] = tf.raw_ops.ReadVariableOp(
+                    resource=outer, dtype=op.outputs[0].dtype
+                )
         graph_def = function.graph.as_graph_def()
         for node in graph_def.node:
             if (value := values.get(node.name)) is not None:
@@ -72,6 +84,13 @@ class FrozenGraph:
         ):
             return self.origin(node.input[int(tensor.partition(":")[2])])
         return tensor
+
+    def large_constants(self) -> dict[str, Any]:
+        return {
+            f"{name}:0": tf.make_ndarray(node.attr["value"].tensor)
+            for name, node in self.nodes.items()
+            if node.op == "Const" and node.ByteSize() > LARGE_BYTES
+        }
 
     def impure_operation(self, tensors: Iterable[str]) -> str | None:
         """Something on the way to these tensors that is random or touches the outside world."""

@@ -34,7 +34,7 @@ def _rule(table: dict[str, str], *op_types: str) -> Callable[[Rule], Rule]:
 
 
 def is_positive(magnitude: Any) -> Any:
-    """1 where a non-negative tensor is above 0. One fused kernel, unlike a comparison and a cast."""
+    """1 where a non-negative tensor is above 0. One fused kernel, unlike a comparison."""
     return tf.maximum(tf.minimum(magnitude * HUGE, 1.0), -1.0)
 
 

@@ -76,4 +76,7 @@ def _is_features(graph: FrozenGraph, node: Any) -> bool:
         source = graph.node(_before_reshaping(graph, node.input[0]))
         return source.op not in ("BiasAdd", "Conv2D")
     kinds = {graph.node(tensor).op for tensor in graph.upstream([f"{node.name}:0"])}
-    return not kinds & {"MatMul", "Einsum", "BatchMatMulV2"} and node.op not in ("BiasAdd", "Conv2D")
+    return not kinds & {"MatMul", "Einsum", "BatchMatMulV2"} and node.op not in (
+        "BiasAdd",
+        "Conv2D",
+    )

@@ -29,7 +29,9 @@ def load(source: Source) -> tuple[Any, Any]:
         raise _needs_custom_code(source, custom[0])
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            return _load_file(_as_keras_expects(source.path, file, Path(scratch)), file, source), file.loss
+            return _load_file(
+                _as_keras_expects(source.path, file, Path(scratch)), file, source
+            ), file.loss
     except Exception as error:  # Keras raises every kind
         if unknown := UNKNOWN_OBJECT.search(str(error)):
             raise _needs_custom_code(source, unknown[1]) from error

@@ -9,6 +9,7 @@ from cnnviz_cli.arrays import Floats
 from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.graph.describe import describe
+from cnnviz_cli.runtime.graph.frozen import open_session
 from cnnviz_cli.runtime.graph.loading import load
 from cnnviz_cli.runtime.graph.stages import Stage, StageBuilder
 from cnnviz_cli.runtime.graph.trace import trace
@@ -38,9 +39,9 @@ class Network:
 
 
 class GraphProgram:
-    def __init__(self, stages: list[Stage]) -> None:
+    def __init__(self, stages: list[Stage], runs_once: bool = False) -> None:
         self._stages = stages
-        self._sessions = [tf.compat.v1.Session(graph=stage.graph) for stage in stages]
+        self._sessions = [open_session(stage.graph, runs_once) for stage in stages]
         self.input_shapes = [tuple(tensor.shape[1:]) for tensor in stages[0].inputs]
         self.batches: bool = stages[0].inputs[0].shape[0] is None
 

@@ -29,7 +29,13 @@ def build_resnet(name: str, size: Size, weights: Path | None) -> Any:
             x = layers.ZeroPadding2D(kernel // 2, name=f"{conv}.pad")(x)
         padding = "same" if stride == 1 else "valid"
         x = layers.Conv2D(
-            filters, kernel, stride, padding, use_bias=False, kernel_initializer=initializer, name=conv
+            filters,
+            kernel,
+            stride,
+            padding,
+            use_bias=False,
+            kernel_initializer=initializer,
+            name=conv,
         )(x)
         return layers.BatchNormalization(epsilon=1e-5, name=bn)(x)
 

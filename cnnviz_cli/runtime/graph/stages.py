@@ -72,7 +72,9 @@ class StageBuilder:
         with tf.Graph().as_default():
             weights = _placeholder((1, self.logits[job.head].units))
             feeds = [_placeholder(value.shape, value.dtype) for value in values]
-            (logits,) = graph.instantiate(dict(zip(state, feeds, strict=True)), [head], self._rules())
+            (logits,) = graph.instantiate(
+                dict(zip(state, feeds, strict=True)), [head], self._rules()
+            )
             gradient = _gradient(self._units(job.head, logits), feeds[0], weights)
             backward = _stage([weights, *feeds], [self._channels_last(job.layer, gradient)])
         return [forward, backward]
@@ -113,7 +115,10 @@ class StageBuilder:
             return str(node.input[0])
         if node.op == "Mul":  # swish: x × sigmoid(x), perhaps with a factor inside
             value, gate = node.input[0], self.trace.graph.node(node.input[1])
-            if gate.op == "Sigmoid" and value in (*gate.input, *self.trace.graph.node(gate.input[0]).input):
+            if gate.op == "Sigmoid" and value in (
+                *gate.input,
+                *self.trace.graph.node(gate.input[0]).input,
+            ):
                 return str(value)
         return tensor
 
@@ -122,7 +127,9 @@ class StageBuilder:
         return _placeholder((batch, size.height, size.width, self.trace.channels))
 
     def _run(self, images: Any, outputs: list[str], guided: bool = False) -> list[Any]:
-        return self.trace.graph.instantiate({self.trace.input: images}, outputs, self._rules(guided))
+        return self.trace.graph.instantiate(
+            {self.trace.input: images}, outputs, self._rules(guided)
+        )
 
     def _rules(self, guided: bool = False) -> dict[str, str]:
         return (PORTABLE if self.portable else GROUPED) | (GUIDED if guided else {})
@@ -146,7 +153,9 @@ def _gradient(output: Any, source: Any, weights: Any) -> Any:
     except LookupError as error:
         raise CnnvizError(f"The model cannot be differentiated: {brief(error)}.") from error
     if gradient is None:
-        raise CnnvizError("The model cannot be differentiated: an operation on the way has no gradient.")
+        raise CnnvizError(
+            "The model cannot be differentiated: an operation on the way has no gradient."
+        )
     return tf.convert_to_tensor(gradient)
 
 

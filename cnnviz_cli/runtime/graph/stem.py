@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from cnnviz_cli.arrays import Floats
 from cnnviz_cli.models.description import Stem
+from cnnviz_cli.runtime.graph.frozen import open_session
 from cnnviz_cli.runtime.graph.trace import Trace
 
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput")
@@ -25,7 +26,7 @@ def measure_stem(trace: Trace) -> Stem:
     blocks = np.random.default_rng(0).uniform(0, 255, shape)
     blocks[:, : shape[1] // 2, : shape[2] // 2] = 255
     blocks[:, shape[1] // 2 :, shape[2] // 2 :] = 0
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    with tf.Graph().as_default() as graph, open_session(graph, runs_once=True) as session:
         images = tf.compat.v1.placeholder(tf.float32, shape)
         stems = trace.graph.instantiate({trace.input: images}, names)
         largest = max(np.abs(values).max() for values in session.run(stems, {images: blocks}))

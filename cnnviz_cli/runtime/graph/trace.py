@@ -72,9 +72,13 @@ def trace(model: Any, source: Source) -> Trace:
                 tf.TensorSpec((None, size.height, size.width, channels), tf.float32)
             )
     except Exception as error:
-        raise CnnvizError(f"{source.name} does not run on a {size} picture: {brief(error)}.") from error
+        raise CnnvizError(
+            f"{source.name} does not run on a {size} picture: {brief(error)}."
+        ) from error
     graph, input_name, tensors = freeze(function)
-    taps = {tap.name: replace(tap, tensor=t) for tap, t in zip(recorder.taps, tensors, strict=False)}
+    taps = {
+        tap.name: replace(tap, tensor=t) for tap, t in zip(recorder.taps, tensors, strict=False)
+    }
     outputs = dict(zip(output_names, tensors[len(recorder.taps) :], strict=True))
     if impure := graph.impure_operation(outputs.values()):
         raise CnnvizError(

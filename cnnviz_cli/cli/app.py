@@ -1,0 +1,71 @@
+"""The `cnnviz` command."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from cnnviz_cli import __version__
+from cnnviz_cli.cli import activations, check, filters, gradcam, listings, predict, report
+from cnnviz_cli.cli.command import INTERRUPTED, command
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+    epilog="Example: cnnviz gradcam img.jpg --class 260",
+)
+cache = typer.Typer(no_args_is_help=True, epilog="Example: cnnviz cache list")
+
+for function, panel, example in (
+    (predict.predict, "Look", predict.EXAMPLE),
+    (gradcam.gradcam, "Look", gradcam.EXAMPLE),
+    (activations.activations, "Look", activations.EXAMPLE),
+    (filters.filters, "Look", filters.EXAMPLE),
+    (check.check, "Review", check.EXAMPLE),
+    (report.report, "Review", report.EXAMPLE),
+    (listings.models, "List", "cnnviz models"),
+    (listings.layers, "List", "cnnviz layers -m model.keras"),
+    (listings.classes, "List", "cnnviz classes terrier"),
+):
+    app.command(rich_help_panel=panel, epilog=f"Example: {example}")(command(function))
+app.add_typer(
+    cache, name="cache", help="List or clear the compiled models.", rich_help_panel="List"
+)
+cache.command("list", epilog="Example: cnnviz cache list --json")(command(listings.cache_list))
+cache.command("clear", epilog="Example: cnnviz cache clear")(command(listings.cache_clear))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"cnnviz {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """See what a convolutional network sees."""
+
+
+def main() -> None:
+    # The workers fill the cores; BLAS threads would only spin against them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    code = 0
+    try:
+        app(prog_name="cnnviz")
+    except SystemExit as stop:
+        code = int(stop.code or 0)
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    with suppress(OSError):
+        sys.stdout.flush()
+    # Every file is closed. Python's own exit would wait for abandoned workers and for TensorFlow.
+    os._exit(code)

@@ -1,0 +1,82 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cnnviz_cli.cli.options import DEFAULT_OUT, Batch, Images, ModelOptions, Out, number
+from cnnviz_cli.cli.tables import written
+from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.text import score_text
+
+EXAMPLE = "cnnviz check val/ -m model.keras --labels labels.txt --expect-folders --masks masks/"
+
+
+def _path(metavar: str, help: str, panel: str | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel)
+
+
+def check(
+    terminal: Terminal,
+    images: Images,
+    model: ModelOptions,
+    batch: Batch,
+    expect: Annotated[
+        str | None, typer.Option(metavar="C", help="The class of every image.")
+    ] = None,
+    expect_folders: Annotated[
+        bool, typer.Option("--expect-folders", help="Each image's folder names its class.")
+    ] = False,
+    min_probability: Annotated[
+        float | None, number("For that class, or the top one.", 0, 1, "P")
+    ] = None,
+    layer: Annotated[
+        str | None, typer.Option(metavar="L", help="Else the last feature map.")
+    ] = None,
+    masks: Annotated[Path | None, _path("DIR", "A mask per image, non-zero on the object.")] = None,
+    min_focus: Annotated[
+        float, number("Share of the heat that must be on the mask.", 0, 1, "X")
+    ] = 0.5,
+    baseline: Annotated[Path | None, _path("DIR", "An earlier gradcam output folder.")] = None,
+    probability_tolerance: Annotated[
+        float, number("How far a probability may move.", 0, 1, "X")
+    ] = 0.1,
+    heatmap_tolerance: Annotated[
+        float, number("Share of the heat that may move.", 0, 1, "X")
+    ] = 0.2,
+    junit: Annotated[Path | None, _path("FILE", "Write JUnit XML.", "Output")] = None,
+    summary: Annotated[Path | None, _path("FILE", "Append a Markdown summary.", "Output")] = None,
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """Fail a build when the model is wrong, or looks at the wrong thing."""
+    from cnnviz_cli.workflows.check import Request, check
+
+    request = Request(
+        expect,
+        expect_folders,
+        min_probability,
+        layer,
+        masks,
+        min_focus,
+        baseline,
+        probability_tolerance,
+        heatmap_tolerance,
+        junit,
+        summary,
+    )
+    found = batch.find(images, but=masks)
+    records = check(batch.session(model, terminal), found, request, out)
+    try:
+        terminal.show(records, _rows)
+    except BrokenPipeError:  # the exit code is the verdict, so finish even with nobody reading
+        terminal.show(records, rows=None)
+
+
+def _rows(record: Record) -> Iterator[str]:
+    top = [
+        f"{one['label']} {score_text(one['probability'], one['logit'])}"
+        for one in record["predictions"][:1]
+    ]
+    yield "  ".join(["pass" if record["passed"] else "FAIL", record["image"], *top])
+    yield from (f"    {failure}" for failure in record["failures"])
+    yield from written(record)

@@ -1,0 +1,97 @@
+from collections.abc import Iterator
+from typing import Annotated, get_args
+
+import typer
+
+from cnnviz_cli.choices import Product
+from cnnviz_cli.cli.options import (
+    DEFAULT_OUT,
+    Batch,
+    Images,
+    ModelOptions,
+    Out,
+    SkipExisting,
+    number,
+    repeated,
+)
+from cnnviz_cli.cli.tables import class_cells, written
+from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
+from cnnviz_cli.errors import require_choice
+
+EXAMPLE = "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel"
+PICTURE = "Picture"
+
+
+def gradcam(
+    terminal: Terminal,
+    images: Images,
+    model: ModelOptions,
+    batch: Batch,
+    classes: Annotated[
+        list[str] | None,
+        repeated("--class", "C", "Index, label or WordNet id; else the top class."),
+    ] = None,
+    top: Annotated[int | None, number("Explain the N likeliest classes.", 1, 1000)] = None,
+    layer: Annotated[
+        str | None, typer.Option(metavar="L", help="Else the last feature map.")
+    ] = None,
+    methods: Annotated[
+        list[str] | None,
+        repeated("--method", "M", f"{', '.join(METHODS)}. The first is the default."),
+    ] = None,
+    score: Annotated[
+        bool, typer.Option("--score", help="Measure how faithful each map is.")
+    ] = False,
+    scorecam_channels: Annotated[
+        int, number("How many of the strongest channels scorecam tries.", 1, 10**5)
+    ] = SCORECAM_CHANNELS,
+    save: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="overlay (the default), heatmap, panel or npy. Repeatable.",
+            rich_help_panel=PICTURE,
+        ),
+    ] = None,
+    alpha: Annotated[float, number("Strength of the colours.", 0, 1, "X", PICTURE)] = 0.4,
+    colormap: Annotated[
+        str, typer.Option(metavar="NAME", help="Any of matplotlib's.", rich_help_panel=PICTURE)
+    ] = "jet",
+    max_size: Annotated[
+        int, number("Longest side of the overlay.", 16, 16384, "N", PICTURE)
+    ] = 2048,
+    skip_existing: SkipExisting = False,
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """Show where in each image the evidence for a class is."""
+    from cnnviz_cli.output.overlay import Style
+    from cnnviz_cli.workflows.gradcam import Request, gradcam
+
+    request = Request(
+        classes or (),
+        top,
+        layer,
+        [require_choice("--method", name, METHODS) for name in methods or ()],
+        score,
+        scorecam_channels,
+        Style(alpha, colormap),
+        max_size,
+        [require_choice("--save", name, get_args(Product)) for name in save or ()],
+    )
+    found = batch.find(images)
+    terminal.show(
+        gradcam(batch.session(model, terminal), found, request, out, skip_existing), _rows
+    )
+
+
+def _rows(record: Record) -> Iterator[str]:
+    from cnnviz_cli.output.verdict import verdict
+
+    peak = record["peak"]
+    where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"
+    yield record["image"]
+    yield f"{class_cells(record['class'])}  {record['method']} at {record['layer']}, {where}"
+    if "faithfulness" in record:
+        yield f"    {verdict(record['faithfulness'])}"
+    yield from written(record)

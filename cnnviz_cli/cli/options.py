@@ -1,0 +1,189 @@
+"""The options that commands share. Anything slow is imported where it is used, for `--help`."""
+
+import math
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cnnviz_cli.choices import Fit, Preprocess, Runtime
+from cnnviz_cli.errors import CnnvizError
+from cnnviz_cli.parsing import parse_range, parse_shard, parse_size
+
+if TYPE_CHECKING:
+    from cnnviz_cli.cli.terminal import Terminal
+    from cnnviz_cli.images.find import Found
+    from cnnviz_cli.runtime.probe import Probe
+    from cnnviz_cli.workflows.session import Session
+
+
+def shared(panel: str, *flags: str, help: str, metavar: str | None = None) -> Any:
+    """An option that `CNNVIZ_ITS_NAME` can set too."""
+    variable = "CNNVIZ_" + flags[0].removeprefix("--").replace("-", "_").upper()
+    return typer.Option(
+        *flags,
+        help=help,
+        metavar=metavar,
+        envvar=variable,
+        show_envvar=False,
+        rich_help_panel=panel,
+    )
+
+
+def number(help: str, low: float, high: float, metavar: str = "N", panel: str | None = None) -> Any:
+    """An option with limits. Checked here because NaN passes Typer's own, and they clutter help."""
+
+    def check(value: float | None) -> float | None:
+        if value is not None and (math.isnan(value) or not low <= value <= high):
+            raise typer.BadParameter(f"{value} is not between {low} and {high}.")
+        return value
+
+    return typer.Option(help=help, metavar=metavar, callback=check, rich_help_panel=panel)
+
+
+def repeated(flag: str, metavar: str, help: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=f"{help} Repeatable.")
+
+
+Images = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="IMAGES...", help="Files, folders, or - for a list of paths on standard input."
+    ),
+]
+Out = Annotated[
+    Path, shared("Output", "--out", "-o", metavar="DIR", help="Folder for the pictures.")
+]
+SkipExisting = Annotated[
+    bool,
+    shared(
+        "Images", "--skip-existing", help="Skip what the same source, model and settings produced."
+    ),
+]
+DEFAULT_OUT = Path("cnnviz-out")
+
+
+@dataclass(frozen=True)
+class Reporting:
+    json: Annotated[bool, shared("Output", "--json", help="One JSON object a line.")] = False
+    quiet: Annotated[bool, shared("Output", "--quiet", "-q", help="No notices or progress.")] = (
+        False
+    )
+    debug: Annotated[
+        bool, shared("Output", "--debug", help="Show tracebacks and TensorFlow's log.")
+    ] = False
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        str,
+        shared(
+            "Model",
+            "--model",
+            "-m",
+            metavar="NAME|PATH",
+            help="From `cnnviz models`, or a Keras file.",
+        ),
+    ] = "resnet50"
+    weights: Annotated[
+        str | None,
+        shared(
+            "Model", "--weights", metavar="FILE|random", help="Other weights for a named model."
+        ),
+    ] = None
+    labels: Annotated[
+        Path | None,
+        shared("Model", "--labels", metavar="FILE", help="Class names: one a line, or JSON."),
+    ] = None
+    head: Annotated[
+        str | None, shared("Model", "--head", metavar="NAME", help="Which of several outputs.")
+    ] = None
+    input_size: Annotated[
+        str | None,
+        shared("Model", "--input-size", metavar="N|WxH", help="For a model that takes any size."),
+    ] = None
+    preprocess: Annotated[
+        Preprocess | None,
+        shared(
+            "Model",
+            "--preprocess",
+            metavar="NAME",
+            help="Pixel scaling: raw, unit, signed, imagenet or caffe.",
+        ),
+    ] = None
+    trust_model: Annotated[
+        bool, shared("Model", "--trust-model", help="Let the model's file run its own code.")
+    ] = False
+    runtime: Annotated[
+        Runtime,
+        shared(
+            "Model",
+            "--runtime",
+            metavar="NAME",
+            help="auto, or tensorflow to compile and cache nothing.",
+        ),
+    ] = "auto"
+    offline: Annotated[bool, shared("Model", "--offline", help="Never download weights.")] = False
+
+    def open(self, terminal: "Terminal") -> "Probe":
+        from cnnviz_cli.arrays import Size
+        from cnnviz_cli.runtime.opening import open_probe
+
+        size = None if self.input_size is None else Size(*parse_size(self.input_size))
+        return open_probe(**{**vars(self), "input_size": size}, notify=terminal.notice)
+
+
+@dataclass(frozen=True)
+class Reading:
+    fit: Annotated[
+        Fit,
+        shared(
+            "Images", "--fit", metavar="NAME", help="stretch, crop or pad to the model's shape."
+        ),
+    ] = "stretch"
+    range: Annotated[
+        str | None,
+        shared(
+            "Images",
+            "--range",
+            metavar="LOW,HIGH",
+            help="Black and white, for 16-bit and float pictures.",
+        ),
+    ] = None
+
+    def session(self, model: ModelOptions, terminal: "Terminal") -> "Session":
+        from cnnviz_cli.images.deep import ValueRange
+        from cnnviz_cli.workflows.session import Session
+
+        value_range = None if self.range is None else ValueRange(*parse_range(self.range))
+        return Session(
+            model.open(terminal), self.fit, value_range, terminal.notice, terminal.progress
+        )
+
+
+@dataclass(frozen=True)
+class Batch(Reading):
+    shard: Annotated[
+        str | None,
+        shared("Images", "--shard", metavar="K/N", help="Do part K of N, counting from 1."),
+    ] = None
+
+    def find(self, arguments: list[str], but: Path | None = None) -> list["Found"]:
+        from cnnviz_cli.workflows.session import find_inputs
+
+        part, parts = (1, 1) if self.shard is None else parse_shard(self.shard)
+        paths = [path for one in arguments for path in (_listed_paths() if one == "-" else [one])]
+        if not paths:
+            raise CnnvizError("No image was found: standard input listed no path.")
+        return find_inputs(paths, but)[part - 1 :: parts]
+
+
+def _listed_paths() -> list[str]:
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    if "\0" in text:
+        raise CnnvizError("Standard input is not a UTF-8 list of paths, one a line.")
+    return [line for line in re.split(r"\r\n|\r|\n", text) if line.strip()]

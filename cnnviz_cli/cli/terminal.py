@@ -1,0 +1,149 @@
+"""Results to standard output; notices, errors and progress to standard error."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any, TextIO
+
+from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.text import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Record = dict[str, Any]
+Rows = Callable[[Record], Iterable[str]]
+
+# A quick run never pays for importing Rich, and a log gets a line now and then.
+SECONDS_BEFORE_BAR, SECONDS_BETWEEN_LINES = 0.5, 15
+
+
+class Terminal:
+    def __init__(self, out: TextIO, err: TextIO, as_json: bool, quiet: bool) -> None:
+        self._out, self._err = out, err
+        self._as_json, self._quiet = as_json, quiet
+        self._lock = threading.RLock()
+        self._bar: Progress | None = None
+        self._started: float | None = None
+        self._last_line = 0.0
+        self.exit_code = 0
+
+    def show(
+        self, records: Iterable[Record], rows: Rows | None, heading: str | None = None
+    ) -> None:
+        """Each record as it arrives: as JSON or as `rows`. With no `rows` it is only counted."""
+        for record in records:
+            failed = "error" in record
+            self.exit_code = max(self.exit_code, 2 if failed else record.get("passed") is False)
+            if failed:
+                self.error(printable(record["error"]))
+            if rows is None:
+                continue
+            if self._as_json:
+                self._result(json.dumps(record, ensure_ascii=False, allow_nan=False))
+            elif not failed:
+                lines = [*filter(None, [heading]), *rows(record)]
+                self._result("\n".join(printable(line).rstrip() for line in lines))
+                heading = None
+
+    def notice(self, message: str) -> None:
+        if not self._quiet:
+            self._say(printable(message), "2")
+
+    def error(self, message: str) -> None:
+        self._say("Error: " + "\n".join(map(printable, message.split("\n"))), "31")
+
+    def progress(self, label: str, share_done: float) -> None:
+        """Called from any thread; a share of 1 ends the bar."""
+        with self._lock:
+            now = time.monotonic()
+            if share_done >= 1 or self._quiet:
+                self.end_progress()
+            elif self._started is None:
+                self._started = self._last_line = now
+            elif self._err.isatty() and now - self._started > SECONDS_BEFORE_BAR:
+                self._bar = self._bar or self._new_bar(label)
+                self._bar.update(self._bar.task_ids[0], completed=share_done)
+            elif now - self._last_line > SECONDS_BETWEEN_LINES:
+                self._last_line = now
+                left = (now - self._started) * (1 - share_done) / share_done
+                self.notice(f"{label}: {share_done:.0%} done, about {left:.0f} s left")
+
+    def end_progress(self) -> None:
+        with self._lock:
+            if self._bar:
+                self._bar.stop()
+            self._bar = self._started = None
+
+    def _new_bar(self, label: str) -> "Progress":
+        from rich.console import Console
+        from rich.progress import Progress
+
+        bar = Progress(
+            *Progress.get_default_columns(),
+            "left",
+            console=Console(file=self._err),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        bar.add_task(label, total=1)
+        bar.start()
+        return bar
+
+    def _result(self, text: str) -> None:
+        try:
+            self._write(self._out, text)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise CnnvizError(f"Cannot write to standard output: {brief(error)}.") from error
+
+    def _say(self, text: str, style: str) -> None:
+        coloured = self._err.isatty() and not os.environ.get("NO_COLOR")
+        with suppress(OSError):  # nobody is listening, which is no reason to stop
+            self._write(self._err, f"\x1b[{style}m{text}\x1b[0m" if coloured else text)
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        with self._lock:
+            bar = self._bar if stream.isatty() else None
+            if bar:
+                bar.stop()
+            print(text, file=stream, flush=True)
+            if bar:
+                bar.start()
+
+
+@contextmanager
+def open_terminal(as_json: bool, quiet: bool, debug: bool) -> Iterator[Terminal]:
+    """Takes both streams for itself: TensorFlow, LiteRT and Keras write to them, also from C."""
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        _taken(
+            1, "utf-8" if as_json else sys.stdout.encoding, 2 if debug else nowhere.fileno()
+        ) as out,
+        _taken(2, sys.stderr.encoding, 2 if debug else nowhere.fileno()) as err,
+        redirect_stdout(sys.stderr if debug else nowhere),
+        redirect_stderr(sys.stderr if debug else nowhere),
+    ):
+        terminal = Terminal(out, err, as_json, quiet)
+        try:
+            yield terminal
+        finally:
+            terminal.end_progress()
+
+
+@contextmanager
+def _taken(descriptor: int, encoding: str, others_go_to: int) -> Iterator[TextIO]:
+    stream = os.fdopen(os.dup(descriptor), "w", encoding=encoding, errors="backslashreplace")
+    os.dup2(others_go_to, descriptor)
+    try:
+        yield stream
+    finally:
+        os.dup2(stream.fileno(), descriptor)
+        with suppress(OSError):  # a failed write has been reported already
+            stream.close()

@@ -1,0 +1,101 @@
+"""Writing on pictures. Text is drawn as it is: nothing reads it as markup or mathematics."""
+
+import unicodedata
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from cnnviz_cli.text import printable
+
+INK = (20, 20, 20)
+MUTED = (95, 95, 95)
+WARNING = (175, 25, 25)
+RANDOM_WEIGHTS = "random weights"
+
+Colour = tuple[int, int, int]
+
+
+def write(
+    picture: Image.Image,
+    at: tuple[float, float],
+    text: str,
+    size: int,
+    width: float,
+    colour: Colour = INK,
+    anchor: str = "la",
+) -> None:
+    """One line, made a little smaller and then cut in the middle if it would pass `width`."""
+    path, text = _font_for(unicodedata.normalize("NFC", printable(text[:300])))
+    font = _font(path, size)
+    if (length := font.getlength(text)) > width:
+        font = _font(path, max(int(size * width / length), round(size * 0.75)))
+        whole, kept = text, len(text) // 2
+        while kept and font.getlength(text) > width:
+            kept -= 1
+            text = f"{whole[:kept]}…{whole[len(whole) - kept :]}"
+    ImageDraw.Draw(picture).text(at, text, colour, font, anchor)
+
+
+def stamped(picture: Image.Image, notes: list[str]) -> Image.Image:
+    """With warnings in the top left corner, where there is no room for a caption."""
+    if not notes:
+        return picture
+    picture = picture.copy()
+    size = max(9, min(picture.size) // 22)
+    for row, note in enumerate(notes):
+        top = row * (size + 6)
+        width = min(_font(_own_font(), size).getlength(note) + 6, picture.width)
+        ImageDraw.Draw(picture).rectangle((0, top, width, top + size + 5), "white")
+        write(picture, (3, top + 1), note, size, picture.width - 6, WARNING)
+    return picture
+
+
+@cache
+def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
+
+
+@cache
+def _own_font() -> str:
+    """The one that matplotlib ships, found without importing it."""
+    spec = find_spec("matplotlib")
+    assert spec and spec.origin  # noqa: PT018
+    return str(Path(spec.origin).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf")
+
+
+def _font_for(text: str) -> tuple[str, str]:
+    """The font with most of the text's characters, and the text with the rest as code points."""
+    if all(ord(c) < 0x180 or c in "−…" for c in text):
+        return _own_font(), text
+    wanted = set(map(ord, text))
+    best = _own_font()
+    if not wanted <= _characters(best):
+        for path in _system_fonts():
+            if len(wanted & _characters(path)) > len(wanted & _characters(best)):
+                best = path
+            if wanted <= _characters(best):
+                break
+    return best, "".join(c if ord(c) in _characters(best) else f"\\u{ord(c):04x}" for c in text)
+
+
+@cache
+def _system_fonts() -> list[str]:
+    from matplotlib.font_manager import findSystemFonts
+
+    def preference(path: str) -> tuple[bool, bool, str]:
+        return "Regular" not in path, "Sans" not in path, path
+
+    return sorted(findSystemFonts(), key=preference)
+
+
+@cache
+def _characters(path: str) -> frozenset[int]:
+    from matplotlib.ft2font import FT2Font
+
+    with suppress(OSError, RuntimeError):  # damaged, or a bitmap font of one size
+        _font(path, 12)
+        return frozenset(FT2Font(path).get_charmap())
+    return frozenset()

@@ -1,0 +1,61 @@
+"""The results of `check` as JUnit XML and as Markdown."""
+
+import html
+import re
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from cnnviz_cli.output.stored import Record
+from cnnviz_cli.text import counted, printable
+
+JUNIT_MARK = b'<testsuites name="cnnviz"'
+MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
+
+
+def junit(records: Sequence[Record]) -> bytes:
+    errors = sum("error" in record for record in records)
+    counts = {
+        "tests": str(len(records)),
+        "failures": str(sum(not record["passed"] for record in records) - errors),
+        "errors": str(errors),
+    }
+    root = ElementTree.Element("testsuites", {"name": "cnnviz", **counts})
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "cnnviz check", **counts})
+    for record in records:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=printable(record["model"]), name=printable(record["image"])
+        )
+        if not record["passed"]:
+            sentences = list(map(printable, record["failures"]))
+            kind = "error" if "error" in record else "failure"
+            ElementTree.SubElement(case, kind, message=" ".join(sentences)).text = "\n".join(
+                sentences
+            )
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
+
+
+def markdown(records: Sequence[Record], model: str) -> str:
+    failed = [record for record in records if not record["passed"]]
+    lines = [
+        "",
+        f"### cnnviz check: {'failed' if failed else 'passed'}",
+        "",
+        f"{len(records) - len(failed)} of {counted(len(records), 'image')} "
+        f"passed with {_literal(model)}.",
+    ]
+    if failed:
+        lines += ["", "| Image | What failed |", "|---|---|"]
+        lines += [
+            f"| {_literal(record['image'])} | {_literal(' '.join(record['failures']))} |"
+            for record in failed[:MOST_SUMMARY_ROWS]
+        ]
+    if len(failed) > MOST_SUMMARY_ROWS:
+        lines += ["", f"{len(failed) - MOST_SUMMARY_ROWS} more failed; see the job's log."]
+    return "\n".join(lines) + "\n"
+
+
+def _literal(text: str) -> str:
+    # Backslashes for Markdown's own syntax, mathematics, mentions, emoji and bare links.
+    special = r"[\\`*_\[\]|!#$~@]|:(?=\S)|(?<=www)\."
+    return html.escape(re.sub(special, r"\\\g<0>", printable(text)), quote=False)

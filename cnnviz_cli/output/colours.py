@@ -1,0 +1,33 @@
+"""Colour maps as 256 × 3 tables."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cnnviz_cli.arrays import Bytes
+from cnnviz_cli.errors import CnnvizError, did_you_mean
+
+
+@cache
+def colormap(name: str) -> bytes:
+    # Copies of matplotlib's commonest tables, since importing it would add half to a run's time.
+    common = json.loads(Path(__file__).with_name("colormaps.json").read_bytes())
+    if name in common:
+        return bytes.fromhex(common[name])
+    from matplotlib import colormaps
+
+    if name not in colormaps:
+        raise CnnvizError(
+            f"Unknown colormap '{name}'.{did_you_mean(name, colormaps)} "
+            "Any of matplotlib's works, such as viridis, turbo or gray."
+        )
+    return colormaps[name](np.linspace(0, 1, 256), bytes=True)[:, :3].tobytes()
+
+
+def colourise(levels: Bytes, name: str) -> Image.Image:
+    picture = Image.fromarray(levels)
+    picture.putpalette(colormap(name))
+    return picture.convert("RGB")

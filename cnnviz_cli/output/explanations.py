@@ -1,0 +1,81 @@
+"""The pictures of one photo's explanations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from PIL import Image
+
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.engine.explain import Heatmap
+from cnnviz_cli.engine.faithfulness import Curves
+from cnnviz_cli.engine.predictions import Prediction
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.output.captions import RANDOM_WEIGHTS, stamped
+from cnnviz_cli.output.overlay import Style, bare, overlay
+from cnnviz_cli.output.panel import Cell, cell_picture, panel
+from cnnviz_cli.text import score_text
+
+EMPTY = "no positive evidence"
+MOST_COLUMNS = 5
+
+
+@dataclass(frozen=True)
+class Explanation:
+    prediction: Prediction
+    method: str
+    heatmap: Heatmap
+    curves: Curves | None = None
+    centre_curves: Curves | None = None
+
+
+@dataclass(frozen=True)
+class Painter:
+    photo: Photo
+    style: Style = Style()  # noqa: RUF009 - frozen
+    max_size: int = 2048
+    random_weights: bool = False
+
+    def overlay(self, heatmap: Heatmap) -> Image.Image:
+        return self._stamped(self._over(self._picture, heatmap), heatmap)
+
+    def bare(self, heatmap: Heatmap) -> Image.Image:
+        size = Size(*self._picture.size)
+        return self._stamped(bare(heatmap, size, self._seen_on(self._picture), self.style), heatmap)
+
+    def panel(self, title: str, name: str, explanations: Sequence[Explanation]) -> Image.Image:
+        """The photo and then the maps. With several methods, each class starts its own row."""
+        picture = cell_picture(self.photo.picture)
+        methods = len({one.method for one in explanations})
+        row_per_class = 1 < methods < MOST_COLUMNS
+        cells = []
+        for number, one in enumerate(explanations):
+            if number == 0 or (row_per_class and number % methods == 0):
+                cells.append(Cell(picture, name))
+            said = one.prediction
+            cells.append(
+                Cell(
+                    stamped(self._over(picture, one.heatmap), [EMPTY] * one.heatmap.empty),
+                    f"{said.label} ({said.index}), {score_text(said.probability, said.logit)}",
+                    one.method,
+                    one.curves,
+                    one.centre_curves,
+                )
+            )
+        return panel(
+            title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self.style.colormap
+        )
+
+    @cached_property
+    def _picture(self) -> Image.Image:
+        return self.photo.shrunk(self.max_size)
+
+    def _seen_on(self, picture: Image.Image) -> Box:
+        return self.photo.box.rescaled(self.photo.size, Size(*picture.size))
+
+    def _over(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
+        return overlay(picture, heatmap, self._seen_on(picture), self.style)
+
+    def _stamped(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
+        return stamped(picture, [RANDOM_WEIGHTS] * self.random_weights + [EMPTY] * heatmap.empty)

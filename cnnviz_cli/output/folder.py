@@ -1,0 +1,94 @@
+"""Naming and writing results so that nothing but a command's own earlier result is replaced."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cnnviz_cli.digests import digest_of
+from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.files import write_atomically
+from cnnviz_cli.output.stored import read_record
+from cnnviz_cli.text import file_name_part
+
+STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path
+    id: str  # stored in the file, to know it again
+    product: str
+
+
+def path_id(path: Path, folder: Path) -> str:
+    """Tells paths apart without revealing them, and stays the same when a checkout moves."""
+    same_drive = path.absolute().anchor == folder.absolute().anchor
+    relative = os.path.relpath(path, folder) if same_drive else path.absolute()
+    return digest_of(Path(relative).as_posix())
+
+
+class OutputFolder:
+    def __init__(self, root: Path, inputs: Iterable[Path] = ()) -> None:
+        self.root = root
+        # An earlier result may be among this run's inputs.
+        self._inputs = {os.path.realpath(path) for path in inputs if path.suffix == ".png"}
+
+    def check_writable(self) -> None:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.root, prefix=".cnnviz-").close()
+        except OSError as error:
+            cause = "a file has that name" if isinstance(error, FileExistsError) else brief(error)
+            raise CnnvizError(
+                f"Cannot write to the output folder {self.root}: {cause}. Choose another with -o."
+            ) from error
+
+    def target(
+        self, subfolder: Path, words: Sequence[str], identity: object, product: str
+    ) -> Target:
+        """`words` make the name readable; `identity` is all that sets this result apart."""
+        file_id = digest_of(identity, product)
+        name = ".".join(
+            file_name_part(word, WORD_BYTES if position else STEM_BYTES)
+            for position, word in enumerate(words)
+        )
+        suffix = ".npy" if product == "npy" else ".png"
+        for attempt in itertools.count(1):
+            counter = f"-{attempt}" if attempt > 1 else ""
+            path = self.root / subfolder / f"{name}.{file_id[:8]}{counter}{suffix}"
+            if not os.path.lexists(path) or self._is_replaceable(path, file_id):
+                break
+        return Target(path, file_id, product)
+
+    def _is_replaceable(self, path: Path, file_id: str) -> bool:
+        record = None if path.is_symlink() else read_record(path)
+        return bool(
+            record and record["id"] == file_id and os.path.realpath(path) not in self._inputs
+        )
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise CnnvizError(
+            f"Cannot write {path}: {brief(error)}. Files written so far are whole; "
+            "free some space, or choose another place."
+        ) from error
+
+
+def require_replaceable(path: Path, mark: bytes) -> None:
+    """For a file that the user names: only an earlier one of the same kind may be replaced."""
+    try:
+        if os.path.lexists(path):
+            with path.open("rb") as file:
+                start = file.read(400) if path.is_file() else b"?"
+            if start and mark not in start:
+                raise CnnvizError(
+                    f"{path} exists and cnnviz did not write it. Remove it, or choose another name."
+                )
+    except OSError as error:
+        raise CnnvizError(f"Cannot write {path}: {brief(error)}.") from error

@@ -1,0 +1,97 @@
+"""One self-contained HTML page of results."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from PIL import Image
+
+from cnnviz_cli.output.stored import Record, results_in
+from cnnviz_cli.output.verdict import gain, verdict
+from cnnviz_cli.text import counted, printable, score_text
+
+REPORT_MARK = b'<meta name="generator" content="cnnviz">'
+# The pictures share this many pixels, which keeps a thousand of them to about what mail takes.
+PIXEL_BUDGET = 100_000_000
+SMALLEST_PIXELS, LARGEST_PIXELS = 240 * 240, 1800 * 1800
+
+
+@dataclass(frozen=True)
+class Card:
+    file: str
+    command: str
+    title: str
+    facts: list[tuple[str, str]]
+    flags: list[str]
+    classes: list[str]
+    probability: float | None
+    faithfulness: float | None
+    jpeg: str
+
+
+def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
+    results = results_in(record) if record["command"] == "gradcam" else []
+    facts = [("class", _class_text(result, len(results) > 1)) for result in results]
+    scores = [result["faithfulness"] for result in results if "faithfulness" in result]
+    facts += [("faithfulness", verdict(score)) for score in scores]
+    flags = ["empty map"] if any(result["empty"] for result in results) else []
+    classes = [result["class"]["label"] for result in results]
+    title, dead = record.get("image"), 0
+    if record["command"] == "activations":
+        dead = len(record["dead_channels"])
+        facts.append(("channels", f"{len(record['page_channels'])} of {record['shape'][-1]}"))
+    elif record["command"] == "filters":
+        dead = sum(tile["dead"] for tile in record["filters"])
+        classes = [tile["label"] for tile in record["filters"] if "label" in tile]
+        title = ", ".join(classes) or counted(len(record["filters"]), "filter")
+    flags += [f"{dead} dead"] * bool(dead) + ["random weights"] * (
+        record.get("weights") == "random"
+    )
+    facts += [(key, record[key]) for key in ("layer", "method", "model") if record.get(key)]
+    if len({result["method"] for result in results}) > 1:
+        facts.remove(("method", record["method"]))
+    return Card(
+        file,
+        record["command"],
+        str(title),
+        facts,
+        flags,
+        list(dict.fromkeys(classes)),
+        results[0]["class"]["probability"] if results else None,
+        gain(scores[0]) if scores else None,
+        _jpeg(picture, among),
+    )
+
+
+def page(title: str, cards: Sequence[Card]) -> bytes:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    classes = sorted({label for one in cards for label in one.classes}, key=str.casefold)
+    numbers = {label: number for number, label in enumerate(classes)}
+    template = environment.get_template("report.html")
+    return template.render(title=title, cards=cards, class_numbers=numbers).encode()
+
+
+def _class_text(result: Record, with_method: bool) -> str:
+    one = result["class"]
+    method = f", {result['method']}" if with_method else ""
+    return (
+        f"{one['label']} ({one['index']}), {score_text(one['probability'], one['logit'])}{method}"
+    )
+
+
+def _jpeg(picture: Image.Image, among: int) -> str:
+    allowed = min(max(PIXEL_BUDGET // among, SMALLEST_PIXELS), LARGEST_PIXELS)
+    factor = (allowed / (picture.width * picture.height)) ** 0.5
+    picture.thumbnail((max(1, picture.width * factor), max(1, picture.height * factor)))
+    buffer = io.BytesIO()
+    picture.convert("RGB").save(buffer, "JPEG", quality=72, optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()

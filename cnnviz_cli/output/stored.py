@@ -1,0 +1,90 @@
+"""The record inside each file that cnnviz writes. docs/records.md gives the format."""
+
+import io
+import json
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from cnnviz_cli.arrays import Floats
+
+SCHEMA = 1
+KEYWORD = "cnnviz"
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PNG_END = b"IEND\xaeB`\x82"
+NPY_MARK = b"\ncnnviz\n"
+
+Record = dict[str, Any]
+
+
+def new_record(command: str, model: str | None, random_weights: bool = False) -> Record:
+    random = {"weights": "random"} if random_weights else {}
+    return {"schema": SCHEMA, "command": command, "model": model, **random}
+
+
+def png_bytes(picture: Image.Image, record: Record, photographic: bool = True) -> bytes:
+    chunks = PngInfo()
+    chunks.add_text(KEYWORD, _text(record))
+    buffer = io.BytesIO()
+    # On photos a thorough search costs three times as long, for 3% fewer bytes.
+    strategy = zlib.Z_RLE if photographic else zlib.Z_DEFAULT_STRATEGY
+    picture.save(buffer, "PNG", pnginfo=chunks, compress_level=2, compress_type=strategy)
+    return buffer.getvalue()
+
+
+def npy_bytes(values: Floats, record: Record) -> bytes:
+    """The record follows the array, where NumPy never looks."""
+    buffer = io.BytesIO()
+    np.save(buffer, values)
+    return buffer.getvalue() + NPY_MARK + _text(record).encode()
+
+
+def read_record(path: Path) -> Record | None:
+    """None for anything that cnnviz did not write."""
+    if path.suffix.lower() not in (".png", ".npy") or not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            is_array = path.suffix == ".npy"
+            record = json.loads(file.read().rpartition(NPY_MARK)[2] if is_array else _chunk(file))
+    except (OSError, ValueError, struct.error):
+        return None
+    is_ours = isinstance(record, dict) and {"schema", "command", "id", "product"} <= record.keys()
+    return record if is_ours else None
+
+
+def is_whole(path: Path) -> bool:
+    """A copy or a download may have cut a PNG short after its record."""
+    with path.open("rb") as file:
+        file.seek(-len(PNG_END), os.SEEK_END)
+        return path.suffix == ".npy" or file.read() == PNG_END
+
+
+def results_in(record: Record) -> list[Record]:
+    """A panel stands for several results; any other file, for its own."""
+    return [{**record, **result} for result in record.get("results", [{}])]
+
+
+def _text(record: Record) -> str:
+    return json.dumps(record, allow_nan=False, separators=(",", ":"))
+
+
+def _chunk(file: BinaryIO) -> bytes:
+    """Without decoding the picture, wherever an optimiser has moved the chunk."""
+    if file.read(len(PNG_SIGNATURE)) != PNG_SIGNATURE:
+        return b""
+    prefix = KEYWORD.encode() + b"\0"
+    while True:
+        length, kind = struct.unpack(">I4s", file.read(8))
+        if kind == b"IEND":
+            return b""
+        if kind != b"tEXt":
+            file.seek(length + 4, os.SEEK_CUR)
+        elif (data := file.read(length + 4)[:-4]).startswith(prefix):
+            return data.removeprefix(prefix)

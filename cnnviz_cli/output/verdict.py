@@ -1,0 +1,20 @@
+"""A record's faithfulness scores, in words."""
+
+from cnnviz_cli.output.stored import Record
+
+
+def gain(scores: Record, prefix: str = "") -> float | None:
+    """Insertion minus deletion; None for an empty map, which ranks nothing."""
+    insertion, deletion = scores[f"{prefix}insertion"], scores[f"{prefix}deletion"]
+    return None if insertion is None else round(insertion - deletion, 4)
+
+
+def verdict(scores: Record) -> str:
+    own, centre = gain(scores), gain(scores, "centre_")
+    if own is None or centre is None:
+        return "not scored: the map is empty"
+    words = "beats" if own > centre else "does not beat"
+    return (
+        f"insertion {scores['insertion']:.2f}, deletion {scores['deletion']:.2f}: "
+        f"{words} the centre ({own:.2f} against {centre:.2f})"
+    )

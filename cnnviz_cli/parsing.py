@@ -1,0 +1,66 @@
+"""The small notations that options are written in."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from cnnviz_cli.errors import CnnvizError
+
+LARGEST_SIDE = 4096
+_NUMBER = r"\s*([0-9]{1,9})\s*"
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(rf"{_NUMBER}(?:[xX×]{_NUMBER})?", text)
+    if not match or not all(1 <= int(side) <= LARGEST_SIDE for side in match.groups(match[1])):
+        raise CnnvizError(
+            f"--input-size '{text}' is not N or WxH, such as 224 or 320x240, "
+            f"with sides from 1 to {LARGEST_SIDE}."
+        )
+    return int(match[1]), int(match[2] or match[1])
+
+
+def parse_range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not (math.isfinite(high - low) and low < high):
+        raise CnnvizError(f"--range '{text}' is not LOW,HIGH with LOW below HIGH, such as 0,4095.")
+    return low, high
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(f"{_NUMBER}/{_NUMBER}", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise CnnvizError(f"--shard '{text}' is not K/N with K from 1 to N, such as 1/4.")
+    return int(match[1]), int(match[2])
+
+
+def parse_indices(option: str, text: str) -> list[range]:
+    """`0-15,40`, kept as ranges so that a huge one costs nothing."""
+    spans = []
+    for part in text.strip().removesuffix(",").split(","):
+        match = re.fullmatch(f"{_NUMBER}(?:[-–]{_NUMBER})?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise CnnvizError(
+                f"{option} '{text}' is not a list of indices and rising ranges, such as 0-15,40."
+            )
+        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return spans
+
+
+def indices_below(spans: Sequence[range], count: int) -> list[int]:
+    """In the order typed, each once."""
+    return list(
+        dict.fromkeys(i for span in spans for i in range(span.start, min(span.stop, count)))
+    )
+
+
+def require_indices(option: str, spans: Sequence[range], count: int, layer: str) -> None:
+    """A range may run past the end, as 0-63 does on a small layer, but not start there."""
+    for span in spans:
+        if span.start >= count:
+            raise CnnvizError(
+                f"{option} {span.start} is out of range: layer '{layer}' has 0 to {count - 1}."
+            )

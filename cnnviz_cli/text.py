@@ -1,0 +1,30 @@
+"""Users' text, made safe for the places where it ends up."""
+
+import re
+import unicodedata
+
+# Controls, lone surrogates (undecodable file names), non-characters and direction overrides.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """As typed, except for what would steer a terminal, start a new line or break XML."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def file_name_part(text: str, most_bytes: int) -> str:
+    """Letters of any script survive; nothing that a path or a shell treats specially does."""
+    kept = (c if c in "._+-" or unicodedata.category(c)[0] in "LMN" else "_" for c in text)
+    name = re.sub("_+", "_", re.sub(r"\.\.+", "_", "".join(kept))).strip("._-")
+    return name.encode()[:most_bytes].decode(errors="ignore") or "_"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def score_text(probability: float | None, logit: float) -> str:
+    """A class's probability, or a regression output's value."""
+    return f"{logit:.4g}" if probability is None else f"{probability:.1%}"

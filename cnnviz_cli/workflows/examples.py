@@ -1,0 +1,75 @@
+"""`cnnviz filters --examples`: one pass over a folder, keeping only each filter's best crops."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps
+
+from cnnviz_cli.engine.filters.examples import (
+    Response,
+    class_responses,
+    filter_responses,
+    receptive_field,
+)
+from cnnviz_cli.engine.filters.objective import Objective
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.layers import cam_layer
+from cnnviz_cli.output.filter_sheet import EXAMPLES, tile_size
+from cnnviz_cli.output.stored import Record
+from cnnviz_cli.workflows.session import Outcome, Session
+
+
+@dataclass(frozen=True)
+class Example:
+    image: Found
+    response: Response
+    crop: Image.Image
+
+    def record(self, public: bool) -> Record:
+        return {
+            "image": self.image.public_name if public else self.image.given,
+            "box": list(self.response.box),
+            "activation": float(f"{self.response.activation:.6g}"),
+        }
+
+
+class ExampleSearch:
+    def __init__(self, session: Session, objective: Objective, indices: Sequence[int]) -> None:
+        self._session, self._objective, self._indices = session, objective, indices
+        self._kept: dict[int, list[Example]] = {index: [] for index in indices}
+        self._lock = threading.Lock()
+
+    def best(self, index: int) -> list[Example]:
+        return self._kept[index]
+
+    def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
+        """Yields only the records of photos that cannot be read."""
+        probe, layer = self._session.probe, self._objective.layer
+        field = receptive_field(self._objective) if layer else 0
+        last_map = layer or cam_layer(probe.model, None).name
+
+        def work(image: Found) -> Outcome:
+            photo = self._session.read(image)
+            if layer:
+                responses = filter_responses(probe, photo, layer, self._indices, field)
+            else:
+                responses = class_responses(probe, photo, last_map, self._indices)
+            for index, response in zip(self._indices, responses, strict=True):
+                if response.activation or not layer:  # exactly zero: the filter never fired
+                    self._offer(index, image, response, photo.picture)
+            return Outcome([])
+
+        return self._session.each_image("filters", photos, work)
+
+    def _offer(self, index: int, image: Found, response: Response, picture: Image.Image) -> None:
+        def rank(
+            one: Example,
+        ) -> tuple[float, str]:  # the name settles ties, not the threads' timing
+            return -one.response.activation, one.image.given
+
+        with self._lock:
+            kept = self._kept[index]
+            if len(kept) < EXAMPLES or (-response.activation, image.given) < rank(kept[-1]):
+                crop = ImageOps.fit(picture.crop(response.box), tile_size(self._objective.size))
+                kept[:] = sorted([*kept, Example(image, response, crop)], key=rank)[:EXAMPLES]

@@ -1,0 +1,205 @@
+"""`cnnviz filters`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cnnviz_cli import machine
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.choices import FilterMethod
+from cnnviz_cli.engine.filters.fourier import ascend_spectrum
+from cnnviz_cli.engine.filters.objective import Objective
+from cnnviz_cli.engine.filters.pixel import ascend_pixels
+from cnnviz_cli.engine.filters.result import Pattern
+from cnnviz_cli.errors import CnnvizError
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.layers import filter_layer
+from cnnviz_cli.output.filter_sheet import filter_sheet
+from cnnviz_cli.output.folder import path_id, write_file
+from cnnviz_cli.output.stored import Record, png_bytes
+from cnnviz_cli.parsing import indices_below, parse_indices, require_indices
+from cnnviz_cli.runtime.jobs import UnsupportedSizeError
+from cnnviz_cli.workflows.examples import ExampleSearch
+from cnnviz_cli.workflows.publisher import Publisher
+from cnnviz_cli.workflows.session import Session, find_inputs
+
+PER_SHEET = 64
+ASCENTS = {"fourier": ascend_spectrum, "pixel": ascend_pixels}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    size: int | None  # None for the model's own
+    steps: int
+    learning_rate: float
+
+
+PIXEL = Tuning(200, 30, 10)
+FOURIER = Tuning(128, 112, 0.05)
+FOURIER_CLASS = Tuning(None, 512, 0.03)
+
+
+@dataclass(frozen=True)
+class Request:
+    layer: str | None = None
+    filters: str | None = None
+    classes: Sequence[str] = ()
+    method: FilterMethod = "fourier"
+    size: int | None = None
+    steps: int | None = None
+    learning_rate: float | None = None
+    seed: int = 0
+    examples: Path | None = None
+
+
+def filters(session: Session, request: Request, out: Path) -> Iterator[Record]:
+    """A record per sheet. On Ctrl-C the finished pictures get a sheet before the run ends."""
+    run = _Run(session, request, out)
+    yield from run.search_examples()
+    finished: list[Pattern] = []
+    try:
+        for patterns in run.ascend():
+            finished += patterns
+            while len(finished) >= PER_SHEET:
+                record, finished = run.write(finished[:PER_SHEET]), finished[PER_SHEET:]
+                yield record
+    except KeyboardInterrupt:
+        if finished:
+            yield {**run.write(finished), "interrupted": True}
+        raise
+    if finished:
+        yield run.write(finished)
+
+
+class _Run:
+    def __init__(self, session: Session, request: Request, out: Path) -> None:
+        self._session, self._request = session, request
+        self._layer, self._indices = self._choose()
+        session.announce_input()
+        self._photos = _example_photos(request.examples)
+        tuning = PIXEL if request.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
+        self._steps = request.steps or tuning.steps
+        self._rate = request.learning_rate or tuning.learning_rate
+        self._passes = len(self._indices) * (self._steps + 1)
+        settings = {"steps": self._steps, "learning_rate": self._rate, "seed": request.seed}
+        self._publisher = Publisher(session, "filters", out, self._photos, settings)
+        session.plan(len(self._indices), self._passes)
+        self._objective = self._build_objective(tuning)
+        self._search = ExampleSearch(session, self._objective, self._indices)
+
+    def search_examples(self) -> Iterator[Record]:
+        """Yields a record for each photo that cannot be read."""
+        return self._search.scan(self._photos) if self._photos else iter(())
+
+    def ascend(self) -> Iterator[list[Pattern]]:
+        indices, request = self._indices, self._request
+        size = min(self._objective.gradient.batch_size, math.ceil(len(indices) / machine.cores()))
+        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+
+        def work(batch: list[int]) -> list[Pattern]:
+            return ASCENTS[request.method](
+                self._objective, batch, self._steps, self._rate, request.seed
+            )
+
+        return self._session.map("filters", work, batches, self._passes)
+
+    def write(self, patterns: Sequence[Pattern]) -> Record:
+        model, request, publisher = self._session.model, self._request, self._publisher
+        indices = [pattern.index for pattern in patterns]
+        names = {} if self._layer else {index: model.labels.names[index] for index in indices}
+        examples = [self._search.best(index) for index in indices]
+        subject = f"Filters of {self._layer}" if self._layer else "Classes"
+        picture, boxes = filter_sheet(
+            f"{subject} in {publisher.model_caption}",
+            f"{request.method}, {self._objective.size} pixels, "
+            f"{self._steps} steps, seed {request.seed}",
+            patterns,
+            [f"{index} {names.get(index, '')}".strip() for index in indices],
+            [[example.crop for example in row] for row in examples] if self._photos else None,
+        )
+
+        def record(public: bool) -> Record:
+            tiles = []
+            for pattern, box, row in zip(patterns, boxes, examples, strict=True):
+                tile = {
+                    "index": pattern.index,
+                    "activation": float(f"{pattern.activation:.6g}"),
+                    "dead": pattern.dead,
+                    "box": list(box),
+                }
+                tile |= {"label": names[pattern.index]} if names else {}
+                tile |= {"examples": [one.record(public) for one in row]} if self._photos else {}
+                tiles.append(tile)
+            layer = self._layer or model.head.name
+            return {
+                "layer": layer,
+                "method": request.method,
+                "size": list(self._objective.size),
+                "filters": tiles,
+            }
+
+        stem = f"filters_for_layer_{self._layer}" if self._layer else "classes"
+        run = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
+        which = f"{indices[0]}-{indices[-1]}" if run else "_".join(map(str, indices))
+        folder = request.examples and path_id(request.examples, publisher.folder.root)
+        identity = [self._layer or [model.head.name], request.method, indices, request.seed, folder]
+        target = publisher.target(
+            stem, [request.method, which, *["examples"] * bool(folder)], identity, "sheet"
+        )
+        write_file(
+            target.path, png_bytes(picture, publisher.stored(None, target, record(True), [target]))
+        )
+        return {
+            **self._session.new_record("filters"),
+            **record(False),
+            "outputs": [str(target.path)],
+        }
+
+    def _choose(self) -> tuple[str | None, list[int]]:
+        request, session = self._request, self._session
+        if request.classes:
+            if request.layer is not None or request.filters is not None:
+                raise CnnvizError(
+                    "--class draws classes, not filters. Leave out --layer and --filters."
+                )
+            session.announce_head()
+            return None, list(dict.fromkeys(map(session.model.labels.resolve, request.classes)))
+        layer = filter_layer(session.model, request.layer)
+        spans = (
+            [range(PER_SHEET)]
+            if request.filters is None
+            else parse_indices("--filters", request.filters)
+        )
+        require_indices("--filters", spans, layer.channels, layer.name)
+        if request.layer is None:
+            session.notify(
+                f"Drawing layer {layer.name} ({layer.channels} filters); "
+                "choose another with --layer."
+            )
+        return layer.name, indices_below(spans, layer.channels)
+
+    def _build_objective(self, tuning: Tuning) -> Objective:
+        request, probe = self._request, self._session.probe
+        own = probe.model.description.input_size
+        leaky = request.method == "fourier"
+        if request.size:
+            return Objective.of(probe, Size(request.size, request.size), self._layer, leaky)
+        # Past its own size a small model only repeats itself; the recipe wants its 200 regardless.
+        if self._layer and tuning.size and (not leaky or tuning.size < max(own)):
+            try:
+                return Objective.of(probe, Size(tuning.size, tuning.size), self._layer, leaky)
+            except UnsupportedSizeError:
+                self._session.notify(f"The model works only at its own size, {own}.")
+        return Objective.of(probe, own, self._layer, leaky)
+
+
+def _example_photos(folder: Path | None) -> list[Found]:
+    if folder is None:
+        return []
+    if not folder.is_dir():
+        raise CnnvizError(f"--examples {folder} is not a folder.")
+    photos = find_inputs([str(folder)])
+    if photos[0].error and len(photos) == 1:
+        raise CnnvizError(f"--examples {folder}: {photos[0].error}")
+    return photos

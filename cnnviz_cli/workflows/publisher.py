@@ -1,0 +1,127 @@
+"""Gives a run's files their names and their stored records, and knows them again later."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from cnnviz_cli import __version__
+from cnnviz_cli.digests import file_digest
+from cnnviz_cli.errors import ImageError, brief
+from cnnviz_cli.images.decode import require_file
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.output.captions import RANDOM_WEIGHTS
+from cnnviz_cli.output.folder import OutputFolder, Target, path_id
+from cnnviz_cli.output.stored import Record, is_whole, read_record
+from cnnviz_cli.workflows.session import Session
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which image a result is about, in terms that reveal no path."""
+
+    image: Found
+    path_id: str
+    digest: str
+
+    @classmethod
+    def of(cls, image: Found, folder: Path) -> "Origin":
+        require_file(image.path)
+        try:
+            return cls(image, path_id(image.path, folder), file_digest(image.path))
+        except OSError as error:
+            raise ImageError(f"cannot read the picture: {brief(error)}.") from error
+
+    @property
+    def stored(self) -> Record:
+        return {"path_id": self.path_id, "digest": self.digest}
+
+
+def model_id(model: Model, folder: Path) -> str:
+    """By place, not content: a model retrained over its own file replaces its own results."""
+    source = model.source
+    weights = "stock" if source.stock else path_id(source.path, folder) if source.path else "random"
+    return f"{source.entry.name if source.entry else 'file'}:{weights}"
+
+
+class Publisher:
+    def __init__(
+        self, session: Session, command: str, out: Path, inputs: Iterable[Found], settings: Record
+    ) -> None:
+        self.folder = OutputFolder(out, (image.path for image in inputs))
+        self.folder.check_writable()
+        model = self._model = session.model
+        self._shared = {
+            **session.new_record(command),
+            "model": model.source.short_name,
+            "model_id": model_id(model, out),
+            "model_digest": model.digest,
+            "settings": {
+                "version": __version__,
+                "input_size": list(model.description.input_size),
+                "preprocess": model.preprocess,
+                "fit": session.fit,
+                "range": session.value_range and list(session.value_range),
+                **settings,
+            },
+        }
+
+    @property
+    def model_caption(self) -> str:
+        random = f" ({RANDOM_WEIGHTS})" if self._model.source.is_random else ""
+        return self._model.source.short_name + random
+
+    def origin(self, image: Found) -> Origin:
+        return Origin.of(image, self.folder.root)
+
+    def target(
+        self, about: Origin | str, words: Sequence[str], identity: object, product: str
+    ) -> Target:
+        """For an image, mirroring its folders; or for no image, under the stem given."""
+        place = PurePath(about.image.relative) if isinstance(about, Origin) else None
+        model = (
+            PurePath(self._model.source.short_name).stem + "-random" * self._model.source.is_random
+        )
+        which = about.path_id if isinstance(about, Origin) else None
+        return self.folder.target(
+            Path(place.parent if place else ""),
+            [place.stem if place else str(about), model, *words],
+            [which, self._shared["command"], self._shared["model_id"], identity],
+            product,
+        )
+
+    def stored(
+        self, origin: Origin | None, target: Target, record: Record, outputs: Sequence[Target]
+    ) -> Record:
+        about = {"image": origin.image.public_name, "source": origin.stored} if origin else {}
+        names = [output.path.relative_to(self.folder.root).as_posix() for output in outputs]
+        return {
+            **self._shared,
+            **about,
+            **record,
+            "outputs": names,
+            "id": target.id,
+            "product": target.product,
+        }
+
+    def already_made(
+        self, origin: Origin, targets: Iterable[Target]
+    ) -> dict[Target, Record] | None:
+        """The stored records, if the same source, model and settings made all of the files."""
+        expected = {key: self._shared[key] for key in ("schema", "model_digest", "settings")}
+        expected["source"] = origin.stored
+        found = {}
+        for target in targets:
+            record = read_record(target.path)
+            if (
+                not record
+                or any(record.get(k) != v for k, v in expected.items())
+                or not is_whole(target.path)
+            ):
+                return None
+            found[target] = record
+        return found
+
+
+def paths_of(targets: Iterable[Target]) -> list[str]:
+    return [str(target.path) for target in targets]

@@ -1,0 +1,135 @@
+"""What every command that runs a model shares: the probe, the reader, and who is told what."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cnnviz_cli import machine
+from cnnviz_cli.choices import Fit
+from cnnviz_cli.errors import ImageError
+from cnnviz_cli.images.decode import decode
+from cnnviz_cli.images.deep import ValueRange
+from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.images.fit import Photo, fit_photo
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.output.folder import write_file
+from cnnviz_cli.output.stored import Record, new_record, read_record
+from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.workflows.parallel import Item, Result, ordered_map
+
+PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
+
+
+@dataclass(frozen=True)
+class Outcome:
+    records: list[Record]
+    files: list[tuple[Path, bytes]] = field(default_factory=list)
+
+
+def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found]:
+    """Folders are searched for pictures that cnnviz did not draw itself, and not in `but`."""
+    skipped = but and but.resolve()
+
+    def ignore(path: Path) -> bool:
+        return read_record(path) is not None or (skipped is not None and path.resolve() == skipped)
+
+    return find_images(arguments, ignore)
+
+
+@dataclass(frozen=True)
+class Session:
+    probe: Probe
+    fit: Fit = "stretch"
+    value_range: ValueRange | None = None
+    notify: Callable[[str], None] = lambda message: None
+    progress: Callable[[str, float], None] = lambda label, share_done: None
+
+    @property
+    def model(self) -> Model:
+        return self.probe.model
+
+    def new_record(self, command: str) -> Record:
+        return new_record(command, self.model.name, self.model.source.is_random)
+
+    def announce_input(self) -> None:
+        """Settles how pixels are scaled before any work starts, and says what was not typed."""
+        model = self.model
+        if model.preprocess == "raw" and not model.source.entry and not model.chosen_preprocess:
+            self.notify(f"{model.name} scales its own input, so it is fed 0-255.")
+        if model.source.is_random:
+            self.notify(f"{model.name} has random weights: the results mean nothing.")
+
+    def announce_head(self) -> None:
+        """Settles the head and its labels likewise."""
+        head, labels = self.model.head, self.model.labels
+        if len(self.model.description.heads) > 1 and not self.model.chosen_head:
+            self.notify(f"Using the output '{head.name}'; choose another with --head.")
+        if head.assumed and len(labels.names) == 1:
+            self.notify(
+                "The one output has no sigmoid, so it is read as a regression. "
+                "If it is the logit of two classes, name both with --labels."
+            )
+
+    def read(self, image: Found) -> Photo:
+        description = self.model.description
+        picture = decode(image.path, self.value_range)
+        return fit_photo(
+            picture, description.input_size, description.channels, self.fit, self.model.resampling
+        )
+
+    def each_image(
+        self,
+        command: str,
+        images: Sequence[Found],
+        work: Callable[[Found], Outcome],
+        passes: int = 1,
+    ) -> Iterator[Record]:
+        """Writes each image's files, then yields its records. A bad image costs one record."""
+
+        def guarded(image: Found) -> Outcome:
+            try:
+                if image.error:
+                    raise ImageError(image.error)
+                return work(image)
+            except (ImageError, MemoryError) as error:
+                cause = f"{image.given}: {str(error) or 'not enough memory for this picture.'}"
+                return Outcome([{"error": cause}])
+
+        outcomes = self.map(command, guarded, images, passes * len(images))
+        for image, outcome in zip(images, outcomes, strict=True):
+            for path, content in outcome.files:
+                write_file(path, content)
+            for record in outcome.records:
+                yield {**self.new_record(command), "image": image.given, **record}
+
+    def map(
+        self, label: str, work: Callable[[Item], Result], items: Sequence[Item], passes: int
+    ) -> Iterator[Result]:
+        """In order, on every core. `passes` through the network, in all, paces the progress bar."""
+        workers = self.plan(len(items), passes)
+        lock, done = threading.Lock(), 0.0
+
+        def advance(by: int = 0, at_least: float = 0) -> None:
+            nonlocal done
+            with lock:
+                done = max(done + by, at_least)
+                self.progress(label, min(done / passes, 0.99))
+
+        self.probe.on_passes = advance
+        try:
+            for count, result in enumerate(ordered_map(work, items, workers), 1):
+                advance(at_least=passes * count / len(items))  # skipped items run no passes
+                yield result
+        finally:
+            self.probe.on_passes = lambda count: None
+            self.progress(label, 1)
+
+    def plan(self, items: int, passes: int) -> int:
+        """How many workers to run. Each holds its own packed copy of the weights."""
+        description = self.model.description
+        each = description.weight_bytes + self.model.working_bytes(description.input_size)
+        fitting = machine.available_memory() // (each + PHOTO_BYTES)
+        workers = max(1, min(machine.cores(), items, fitting))
+        self.probe.backend.plan(workers, passes)
+        return workers
