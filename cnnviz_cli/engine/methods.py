@@ -26,6 +26,6 @@ METHODS = {
     "xgradcam": Method("cams:xgradcam"),
     "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS),
     "guided": Method("pixel_maps:guided_gradcam", "pixels", 1, needs_relu=True),
-    "integrated-gradients": Method("pixel_maps:integrated_gradients", "pixels", 65),
+    "integrated-gradients": Method("pixel_maps:integrated_gradients", "pixels", 56),
     "occlusion": Method("perturbation:occlusion", "grid", 100),
 }

@@ -9,7 +9,8 @@ from cnnviz_cli.engine.cams import gradcam
 from cnnviz_cli.engine.question import Question
 
 FIRST_STEPS = 32
-MOST_STEPS = 1024
+STEPS_PER_ROUND = 8
+MOST_STEPS = 512
 COMPLETENESS = 0.05
 # Blur, as a share of the input's side. Single pixels vanish over a photo, and the two sides of an
 # edge get integrated gradients of opposite sign, which only a neighbourhood's sum resolves.
@@ -22,47 +23,47 @@ def guided_gradcam(question: Question) -> Floats:
     subject = question.subject
     guided = subject.probe.pixel_gradient(subject.size, guided=True)
     direction = subject.probe.model.head.direction(question.index)
-    gradient = guided.run(subject.pixels[None], direction[None])[1][0]
+    gradient = guided.run(subject.pixels[None], direction[None]).gradient[0]
     cam = np.maximum(gradcam(question), 0)
     detail = _blurred(np.abs(gradient).sum(axis=2), GUIDED_BLUR)
     return detail * subject.on_input(cam / (cam.max() or 1))
 
 
 def integrated_gradients(question: Question) -> Floats:
-    return _blurred(attributions(question).sum(axis=2), INTEGRATED_BLUR)
+    return _blurred(attributions(question), INTEGRATED_BLUR)
 
 
 def attributions(question: Question) -> Floats:
     """Sundararajan et al., 2017: pixels × the mean gradient on the straight path from black.
 
-    As the paper advises, steps are added until the sum is within 5% of the logit's rise.
+    The paper advises adding steps until the sum is within 5% of the logit's rise. That holds for
+    each stretch of the path too, so steps go where it is furthest off: mostly close to black,
+    where a thousand even steps can miss the point at which the network first sees something.
     """
     subject = question.subject
     gradient = subject.probe.pixel_gradient(subject.size)
     direction = subject.probe.model.head.direction(question.index)
-
-    def along(fractions: Floats) -> tuple[Floats, Floats]:
-        """The logit at each fraction of the way, and the gradients' sum."""
-        logits, total = [], np.zeros(subject.pixels.shape)
+    logit_at: dict[float, float] = {}
+    slopes_at: dict[float, Floats] = {}
+    fractions = np.linspace(0, 1, FIRST_STEPS + 1) ** 2
+    while True:
         for part in np.array_split(fractions, math.ceil(len(fractions) / gradient.batch_size)):
             batch = part[:, None, None, None].astype(np.float32) * subject.pixels
-            units, slopes = gradient.run(batch, np.tile(direction, (len(part), 1)))
-            logits.append(units @ direction)
-            total += slopes.sum(axis=0)
-        return np.concatenate(logits), total
-
-    (start, end), ends = along(np.array([0.0, 1.0]))
-    steps = FIRST_STEPS
-    total = ends / 2 + along(np.arange(1, steps) / steps)[1]
-    while True:
-        shares = subject.pixels * total / steps
-        if (
-            abs(shares.sum() - (end - start)) <= COMPLETENESS * abs(end - start)
-            or steps >= MOST_STEPS
-        ):
-            return shares
-        total += along((np.arange(steps) + 0.5) / steps)[1]
-        steps *= 2
+            slope = gradient.run(batch, np.tile(direction, (len(part), 1)))
+            logit_at.update(zip(part, slope.target @ direction, strict=True))
+            slopes_at.update(zip(part, (slope.gradient * subject.pixels).sum(axis=3), strict=True))
+        path = np.array(sorted(logit_at))
+        rises, widths = np.diff([logit_at[at] for at in path]), np.diff(path)
+        totals = np.array([slopes_at[at].sum(dtype=np.float64) for at in path])
+        errors = widths * (totals[:-1] + totals[1:]) / 2 - rises
+        if abs(errors.sum()) <= COMPLETENESS * abs(rises.sum()) or len(path) > MOST_STEPS:
+            break
+        worst = np.argsort(-np.abs(errors))[:STEPS_PER_ROUND]
+        fractions = path[worst] + widths[worst] / 2
+    shares = np.zeros(subject.pixels.shape[:2])
+    for at, weight in zip(path, np.convolve(widths, [0.5, 0.5]), strict=True):  # the trapezoid rule
+        shares += weight * slopes_at[at]
+    return shares
 
 
 def _blurred(values: Floats, share: float) -> Floats:

@@ -1,6 +1,7 @@
 """Writing on pictures. Text is drawn as it is: nothing reads it as markup or mathematics."""
 
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -37,6 +38,25 @@ def write(
             kept -= 1
             text = f"{whole[:kept]}…{whole[len(whole) - kept :]}"
     ImageDraw.Draw(picture).text(at, text, colour, font, anchor)
+
+
+def write_pieces(
+    picture: Image.Image, at: tuple[int, int], pieces: Iterable[str], size: int, colour: Colour
+) -> None:
+    """For text that repeats, such as a layer's thousands of digits: far quicker than `write`."""
+    left, top = at
+    for piece in pieces:
+        mask = _rendered(piece, size)
+        picture.paste(colour, (left, top), mask)
+        left += mask.width
+
+
+@cache
+def _rendered(piece: str, size: int) -> Image.Image:
+    font = _font(_own_font(), size)
+    mask = Image.new("L", (round(font.getlength(piece)), sum(font.getmetrics())))
+    ImageDraw.Draw(mask).text((0, 0), piece, 255, font)
+    return mask
 
 
 def stamped(picture: Image.Image, notes: list[str]) -> Image.Image:

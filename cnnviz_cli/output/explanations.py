@@ -54,11 +54,16 @@ class Painter:
             if number == 0 or (row_per_class and number % methods == 0):
                 cells.append(Cell(picture, name))
             said = one.prediction
+            captions = [
+                f"{said.label} ({said.index}), {score_text(said.probability, said.logit)}",
+                one.method,
+            ]
+            caption, detail = reversed(captions) if methods > 1 else captions
             cells.append(
                 Cell(
                     stamped(self._over(picture, one.heatmap), [EMPTY] * one.heatmap.empty),
-                    f"{said.label} ({said.index}), {score_text(said.probability, said.logit)}",
-                    one.method,
+                    caption,
+                    detail,
                     one.curves,
                     one.centre_curves,
                 )

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from cnnviz_cli.output.captions import INK, MUTED, WARNING, write
+from cnnviz_cli.output.captions import INK, MUTED, WARNING, write, write_pieces
 
 MARGIN = 12
 TITLE = 58
 LABEL = 20
 NARROWEST = 520  # room for the title over a single small tile
+NARROWEST_TILE = 80  # room for "2047 dead"
 DEAD_COLOUR = (24, 24, 24)
 
 Edges = tuple[int, int, int, int]
@@ -30,7 +31,7 @@ def sheet(
     """The picture, and where each tile is in it. Numbers go above tiles, so they hide nothing."""
     columns = min(columns, len(tiles))
     width, height = tiles[0].picture.size
-    across, down = max(width, 40) + gap, height + LABEL + gap
+    across, down = max(width, NARROWEST_TILE) + gap, height + LABEL + gap
     size = (
         max(2 * MARGIN + columns * across - gap, NARROWEST),
         TITLE + math.ceil(len(tiles) / columns) * down - gap + MARGIN,
@@ -42,10 +43,15 @@ def sheet(
     for number, tile in enumerate(tiles):
         left, top = MARGIN + number % columns * across, TITLE + LABEL + number // columns * down
         page.paste(tile.picture, (left, top))
-        label = f"{tile.label} dead" if tile.dead else tile.label
-        write(
-            page, (left + 1, top - 3), label, 14, across - gap, WARNING if tile.dead else INK, "ls"
+        at, colour, dead = (
+            (left + 1, top - LABEL + 3),
+            WARNING if tile.dead else INK,
+            " dead" * tile.dead,
         )
+        if tile.label.isdecimal():
+            write_pieces(page, at, [*tile.label, *filter(None, [dead])], 14, colour)
+        else:
+            write(page, at, tile.label + dead, 14, across - gap, colour)
         boxes.append((left, top, left + width, top + height))
     return page, boxes
 

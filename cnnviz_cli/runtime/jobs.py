@@ -46,16 +46,18 @@ class LayerGradient:
 
 @dataclass(frozen=True)
 class InputGradient:
-    """Stage 0: inputs and weights on a target → the target and the gradient at the inputs."""
+    """Stage 0: inputs and weights on a target → the target, its drive, the inputs' gradient."""
 
     size: Size
     head: str | None = None  # the target is this head's units,
     layer: str | None = None  # or this layer's output
     guided: bool = False  # each ReLU passes back positive gradients only
-    leaky: bool = False  # start behind the layer's activation, and favour the cells that fire
+    # For drawing: start behind the layer's activation, favour the cells that fire, and let a
+    # nearly open ReLU pass some gradient.
+    soft: bool = False
 
     def __str__(self) -> str:
-        kind = "guided " if self.guided else "leaky " if self.leaky else ""
+        kind = "guided " if self.guided else "soft " if self.soft else ""
         return f"the {kind}gradient of {self.layer or self.head} at {self.size} pixels"
 
 

@@ -25,12 +25,19 @@ class LayerPass:
 
 
 @dataclass(frozen=True)
+class Slope:
+    target: Floats
+    drive: Floats  # what was differentiated: the target or, if soft, that before its activation
+    gradient: Floats  # of Σ weights × drive, at the pixels
+
+
+@dataclass(frozen=True)
 class PixelGradient:
-    """`run(pixels, weights)` gives the target, and the gradient of Σ weights × target."""
+    """`run` takes a batch of pixels, and weights of the target's shape."""
 
     shape: tuple[int, ...]  # of the target, for one image
     batch_size: int
-    run: Callable[[Floats, Floats], tuple[Floats, Floats]]
+    run: Callable[[Floats, Floats], Slope]
 
 
 class Probe:
@@ -72,17 +79,17 @@ class Probe:
         return LayerPass(head.logits(_finite(units))[0], _finite(activation[0]), gradient)
 
     def pixel_gradient(
-        self, size: Size, layer: str | None = None, *, guided: bool = False, leaky: bool = False
+        self, size: Size, layer: str | None = None, *, guided: bool = False, soft: bool = False
     ) -> PixelGradient:
         """For a layer's output or, without one, the head's units."""
         head = None if layer else self.model.head.name
-        program = self._program(InputGradient(size, head, layer, guided, leaky))
+        program = self._program(InputGradient(size, head, layer, guided, soft))
         recipe = self.model.recipe
 
-        def run(pixels: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        def run(pixels: Floats, weights: Floats) -> Slope:
             inputs = [recipe.apply(pixels), np.ascontiguousarray(weights, np.float32)]
-            target, gradient = self._run(program, inputs)
-            return target, recipe.pull_back(_finite(gradient))
+            target, drive, gradient = self._run(program, inputs)
+            return Slope(target, drive, recipe.pull_back(_finite(gradient)))
 
         return PixelGradient(program.input_shapes[1], self._batch_size(program), run)
 

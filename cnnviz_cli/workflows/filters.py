@@ -36,8 +36,8 @@ class Tuning:
 
 
 PIXEL = Tuning(200, 30, 10)
-FOURIER = Tuning(128, 112, 0.05)
-FOURIER_CLASS = Tuning(None, 512, 0.03)
+FOURIER = Tuning(128, 88, 0.13)
+FOURIER_CLASS = Tuning(None, 256, 0.1)
 
 
 @dataclass(frozen=True)
@@ -182,16 +182,16 @@ class _Run:
     def _build_objective(self, tuning: Tuning) -> Objective:
         request, probe = self._request, self._session.probe
         own = probe.model.description.input_size
-        leaky = request.method == "fourier"
+        soft = request.method == "fourier"
         if request.size:
-            return Objective.of(probe, Size(request.size, request.size), self._layer, leaky)
+            return Objective.of(probe, Size(request.size, request.size), self._layer, soft)
         # Past its own size a small model only repeats itself; the recipe wants its 200 regardless.
-        if self._layer and tuning.size and (not leaky or tuning.size < max(own)):
+        if self._layer and tuning.size and (not soft or tuning.size < max(own)):
             try:
-                return Objective.of(probe, Size(tuning.size, tuning.size), self._layer, leaky)
+                return Objective.of(probe, Size(tuning.size, tuning.size), self._layer, soft)
             except UnsupportedSizeError:
                 self._session.notify(f"The model works only at its own size, {own}.")
-        return Objective.of(probe, own, self._layer, leaky)
+        return Objective.of(probe, own, self._layer, soft)
 
 
 def _example_photos(folder: Path | None) -> list[Found]:

@@ -152,7 +152,11 @@ class _Run:
         """The files of each class and method. A panel is shared by all."""
 
         def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Target:
-            words = [self._layer, "-".join(methods), "-".join(choices)]
+            words = [
+                self._layer,
+                "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
+                "-".join(choices) if len(choices) < 3 else f"{len(choices)}-classes",
+            ]
             if product in ("heatmap", "panel"):
                 words.append(product)
             numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting

@@ -67,7 +67,9 @@ def receptive_field(objective: Objective) -> float:
     weights[0, rows // 2, columns // 2] = rng.standard_normal(channels)
     description = objective.probe.model.description
     noise = rng.uniform(0, 255, (1, *objective.size[::-1], description.channels))
-    energy = np.square(objective.gradient.run(noise, weights)[1][0], dtype=np.float64).sum(axis=2)
+    energy = np.square(objective.gradient.run(noise, weights).gradient[0], dtype=np.float64).sum(
+        axis=2
+    )
     side = max(_width(energy.sum(axis=0)), _width(energy.sum(axis=1))) if energy.any() else 0
     return max(side, SMALLEST_CROP * max(description.input_size))
 

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
+from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.filters.jitter import Warp
-from cnnviz_cli.engine.filters.objective import Objective
+from cnnviz_cli.engine.filters.objective import Objective, totals
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.engine.filters.spectrum import Spectrum
 
 START_NOISE = 0.01
-# Tried afresh at each step while closed ReLUs upstream let no gradient through.
-WAKING_NOISE = 1.0
+# Networks ignore contrast, and are content with faint marks unless these have to outshine noise.
+PIXEL_NOISE = 25
+# Whatever the gradient stops asking for fades, which clears the clutter of earlier steps.
+FADING = 0.3
 MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.999
+ROUNDING = 1e-6
 
 
 def ascend_spectrum(
@@ -22,52 +25,50 @@ def ascend_spectrum(
     spectrum = Spectrum(objective.size, objective.probe.model.description.channels)
     climbers = [_Climber(spectrum, np.random.default_rng([seed, index])) for index in indices]
     weights = objective.weights(indices)
+    drives = []
     for step in range(steps):
-        pictures = [spectrum.pixels(climber.parameters) for climber in climbers]
-        warps = [Warp.random(objective.size, climber.rng) for climber in climbers]
-        seen = np.stack([warp.apply(p) for warp, p in zip(warps, pictures, strict=True)])
-        gradients = objective.gradient.run(seen, weights)[1]
-        for climber, picture, warp, gradient in zip(
-            climbers, pictures, warps, gradients, strict=True
-        ):
-            climber.climb(
-                spectrum.pull_back(picture, warp.pull_back(gradient)), rate * schedule(step / steps)
-            )
-    finished = np.stack([spectrum.pixels(climber.parameters) for climber in climbers]).round()
-    values = objective.values(finished, weights)
-    return [
-        Pattern(index, picture.astype(np.uint8), value, dead=not climber.steps)
-        for index, picture, value, climber in zip(indices, finished, values, climbers, strict=True)
-    ]
-
-
-def schedule(done: float) -> float:
-    """Smaller steps at the end let the last jitters' noise settle."""
-    return min(1, 3 * (1 - done))
+        slope = objective.gradient.run(np.stack([one.jittered() for one in climbers]), weights)
+        drives.append(totals(slope.drive, weights))
+        # Smaller steps at the end let the last jitters' noise settle.
+        for climber, gradient in zip(climbers, slope.gradient, strict=True):
+            climber.climb(gradient, rate * min(1, 3 * (1 - step / steps)))
+    finished = np.stack([climber.picture for climber in climbers]).round()
+    last = objective.gradient.run(finished, weights)
+    seen = np.array([*drives, totals(last.drive, weights)])
+    still = np.ptp(seen, axis=0) <= ROUNDING * np.abs(seen).max(axis=0)
+    values = totals(last.target, weights)
+    return list(map(Pattern, indices, finished.astype(np.uint8), values, still.tolist()))
 
 
 class _Climber:
-    """One picture's parameters, random numbers and Adam state; nothing is shared across a batch."""
+    """One picture's parameters, random numbers and Adam state; a batch shares nothing."""
 
     def __init__(self, spectrum: Spectrum, rng: np.random.Generator) -> None:
-        self.rng = rng
-        self.parameters = START_NOISE * rng.standard_normal(spectrum.shape, np.float32)
-        self.steps = 0
+        self._spectrum, self._rng = spectrum, rng
+        self._parameters = START_NOISE * rng.standard_normal(spectrum.shape, np.float32)
         self._mean = np.zeros(spectrum.shape, np.float32)
         self._square = np.zeros(spectrum.shape, np.float32)
+        self._steps = 0
+        self.picture = spectrum.pixels(self._parameters)
+
+    def jittered(self) -> Floats:
+        height, width, _ = self.picture.shape
+        self._warp = Warp.random(Size(width, height), self._rng)
+        noise = PIXEL_NOISE * self._rng.standard_normal(self.picture.shape, np.float32)
+        return np.clip(self._warp.apply(self.picture) + noise, 0, 255)
 
     def climb(self, gradient: Floats, rate: float) -> None:
+        """`gradient` is at the pixels that `jittered` gave last."""
         if not gradient.any():
-            if not self.steps:
-                self.parameters = WAKING_NOISE * self.rng.standard_normal(
-                    gradient.shape, np.float32
-                )
             return
         # Normalised, so that neither the layer's scale nor one violent step matters.
-        gradient = gradient / np.abs(gradient).max()
-        gradient /= np.sqrt(np.square(gradient).mean())
-        self.steps += 1
-        self._mean += (1 - MOMENTUM) * (gradient - self._mean)
-        self._square += (1 - SQUARE_MOMENTUM) * (np.square(gradient) - self._square)
-        spread = np.sqrt(self._square / (1 - SQUARE_MOMENTUM**self.steps)) + 1e-8
-        self.parameters += rate / (1 - MOMENTUM**self.steps) * self._mean / spread
+        pull = self._warp.pull_back(gradient / np.abs(gradient).max())
+        pull = self._spectrum.pull_back(self.picture, pull)
+        pull /= np.sqrt(np.square(pull).mean()) + 1e-20
+        self._steps += 1
+        self._mean += (1 - MOMENTUM) * (pull - self._mean)
+        self._square += (1 - SQUARE_MOMENTUM) * (np.square(pull) - self._square)
+        spread = np.sqrt(self._square / (1 - SQUARE_MOMENTUM**self._steps)) + 1e-8
+        self._parameters *= max(0, 1 - rate * FADING)
+        self._parameters += rate / (1 - MOMENTUM**self._steps) * self._mean / spread
+        self.picture = self._spectrum.pixels(self._parameters)

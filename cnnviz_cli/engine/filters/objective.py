@@ -19,10 +19,8 @@ class Objective:
     gradient: PixelGradient
 
     @classmethod
-    def of(cls, probe: Probe, size: Size, layer: str | None, leaky: bool = False) -> "Objective":
-        return cls(
-            probe, size, layer, probe.pixel_gradient(size, layer, leaky=leaky and bool(layer))
-        )
+    def of(cls, probe: Probe, size: Size, layer: str | None, soft: bool = False) -> "Objective":
+        return cls(probe, size, layer, probe.pixel_gradient(size, layer, soft=soft))
 
     def weights(self, indices: Sequence[int]) -> Floats:
         """On the target's cells, one picture per filter or class."""
@@ -35,9 +33,9 @@ class Objective:
             cells[:] = 1 / cells.size
         return weights
 
-    def values(self, pixels: Floats, weights: Floats) -> list[float]:
-        target, _ = self.gradient.run(pixels, weights)
-        return [float((one * w).sum()) for one, w in zip(target, weights, strict=True)]
+
+def totals(values: Floats, weights: Floats) -> list[float]:
+    return [float(np.vdot(one, weight)) for one, weight in zip(values, weights, strict=True)]
 
 
 def _interior(length: int) -> slice:

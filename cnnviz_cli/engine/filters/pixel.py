@@ -6,7 +6,7 @@ import numpy as np
 
 from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.activations import standardised
-from cnnviz_cli.engine.filters.objective import Objective
+from cnnviz_cli.engine.filters.objective import Objective, totals
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.models.model import Model
 
@@ -26,12 +26,12 @@ def ascend_pixels(
     weights = objective.weights(indices)
     moved = np.zeros(len(indices), bool)
     for _ in range(steps):
-        gradients = objective.gradient.run(images * spread + centre, weights)[1] * spread
+        gradients = objective.gradient.run(images * spread + centre, weights).gradient * spread
         # In doubles: the squares of a deep layer's small gradients underflow in singles.
         lengths = np.sqrt(np.square(gradients, dtype=np.float64).sum(axis=(1, 2, 3)))
         moved |= lengths > 0
         images += gradients * (rate / np.where(lengths > 0, lengths, 1))[:, None, None, None]
-    values = objective.values(images * spread + centre, weights)
+    values = totals(objective.gradient.run(images * spread + centre, weights).target, weights)
     top, left = int(height * CROP_SHARE), int(width * CROP_SHARE)
     return [
         Pattern(

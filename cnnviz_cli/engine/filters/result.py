@@ -10,4 +10,4 @@ class Pattern:
     index: int
     picture: Bytes  # height × width × 1 or 3, RGB
     activation: float
-    dead: bool  # no gradient ever reached the picture, so it is only the starting noise
+    dead: bool  # nothing that was tried moved the filter, so the picture is only noise

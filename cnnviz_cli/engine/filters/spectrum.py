@@ -7,8 +7,9 @@ from cnnviz_cli.arrays import Floats, Size
 # A square root of the covariance of RGB in ImageNet, as measured for Olah et al., 2017.
 _COLOUR_ROOT = np.array([[0.26, 0.09, 0.02], [0.27, 0.00, -0.05], [0.27, -0.09, 0.03]], np.float32)
 COLOUR_MIX = _COLOUR_ROOT / np.linalg.norm(_COLOUR_ROOT, axis=0).max()
-AMPLITUDE = 0.25
-DECAY = 1.0
+AMPLITUDE = 0.18
+# Amplitudes in photos fall about as 1 / frequency; a little faster keeps grain down.
+DECAY = 1.2
 
 
 class Spectrum:
@@ -17,7 +18,6 @@ class Spectrum:
     def __init__(self, size: Size, channels: int) -> None:
         self._size = (size.height, size.width)
         frequency = np.hypot(np.fft.fftfreq(size.height)[:, None], np.fft.rfftfreq(size.width))
-        # Natural pictures have amplitudes that fall as 1 / frequency.
         self._scale = (AMPLITUDE / np.maximum(frequency, 1 / max(size)) ** DECAY).astype(np.float32)
         # The columns between the first and the Nyquist one stand for their mirror images too.
         columns = np.arange(frequency.shape[1])

@@ -18,7 +18,9 @@ from tensorflow.python.framework.tensor_util import try_evaluate_constant
 PORTABLE: dict[str, str] = {}
 GUIDED: dict[str, str] = {}
 GROUPED: dict[str, str] = {}  # TensorFlow has no gradient for a grouped convolution on a CPU
+SOFT: dict[str, str] = {}
 HUGE = 1e30
+SOFTNESS = 0.6  # the width of a soft gate, in mean deviations of its channel
 
 Rule = Callable[[Any, Any], Any]
 
@@ -47,6 +49,18 @@ def _relu(op: Any, gradient: Any) -> Any:
 @_rule(GUIDED, "Relu", "Relu6")
 def _guided_relu(op: Any, gradient: Any) -> Any:
     return _relu(op, tf.nn.relu(gradient))
+
+
+@_rule(SOFT, "Relu", "Relu6")
+def _soft_relu(op: Any, gradient: Any) -> Any:
+    """Not the true gradient: hard gates shatter that into noise, and deep filters draw as mush."""
+    drive = op.inputs[0]
+    if drive.shape.rank != 4 or drive.shape[1:3] == (1, 1):  # one cell has no deviation
+        return _relu(op, gradient)
+    centred = drive - tf.reduce_mean(drive, (1, 2), keepdims=True)
+    sharpness = 1 / (SOFTNESS * tf.reduce_mean(tf.abs(centred), (1, 2), keepdims=True) + 1e-20)
+    gate = tf.sigmoid(drive * sharpness)
+    return gradient * (gate if op.type == "Relu" else gate - tf.sigmoid((drive - 6) * sharpness))
 
 
 @_rule(PORTABLE, "LeakyRelu")

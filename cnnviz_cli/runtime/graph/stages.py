@@ -1,5 +1,6 @@
 """Each job as TensorFlow graphs. Both runtimes run these, so they cannot drift apart."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 from cnnviz_cli.arrays import Size
 from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.runtime.graph.frozen import node_name
-from cnnviz_cli.runtime.graph.gradients import GROUPED, GUIDED, PORTABLE, is_positive
+from cnnviz_cli.runtime.graph.gradients import GROUPED, GUIDED, PORTABLE, SOFT, is_positive
 from cnnviz_cli.runtime.graph.heads import Logits
 from cnnviz_cli.runtime.graph.trace import Trace
 from cnnviz_cli.runtime.jobs import (
@@ -72,9 +73,7 @@ class StageBuilder:
         with tf.Graph().as_default():
             weights = _placeholder((1, self.logits[job.head].units))
             feeds = [_placeholder(value.shape, value.dtype) for value in values]
-            (logits,) = graph.instantiate(
-                dict(zip(state, feeds, strict=True)), [head], self._rules()
-            )
+            (logits,) = graph.instantiate(dict(zip(state, feeds, strict=True)), [head], self._rules)
             gradient = _gradient(self._units(job.head, logits), feeds[0], weights)
             backward = _stage([weights, *feeds], [self._channels_last(job.layer, gradient)])
         return [forward, backward]
@@ -82,9 +81,9 @@ class StageBuilder:
     def _input_gradient(self, job: InputGradient) -> Stage:
         images = self._images(job.size)
         name = self.trace.taps[job.layer].tensor if job.layer else self.logits[str(job.head)].tensor
-        names = [name, self._before_activation(name) if job.leaky else name]
+        names = [name, self._before_activation(name) if job.soft and job.layer else name]
         try:
-            tensors = self._run(images, names, job.guided)
+            tensors = self._run(images, names, GUIDED if job.guided else SOFT if job.soft else {})
             if job.size != self.trace.size:
                 self._check_size(job, names[0])
         except ValueError as error:
@@ -92,15 +91,15 @@ class StageBuilder:
                 f"The model does not work at {job.size}: {brief(error)}. Leave out --size."
             ) from error
         if job.layer:
-            target, objective = (self._channels_last(job.layer, tensor) for tensor in tensors)
+            target, drive = (self._channels_last(job.layer, tensor) for tensor in tensors)
         else:
-            target = objective = self._units(str(job.head), tensors[0])
+            target = drive = self._units(str(job.head), tensors[0])
         weights = pull = _placeholder(target.shape)
-        if job.leaky:
-            threshold = tf.minimum(tf.reduce_mean(objective, (1, 2), keepdims=True), 0.0)
-            firing = is_positive(tf.nn.relu(objective - threshold))
+        if job.soft and job.layer:
+            threshold = tf.minimum(tf.reduce_mean(drive, (1, 2), keepdims=True), 0.0)
+            firing = is_positive(tf.nn.relu(drive - threshold))
             pull = weights * (LEAK + (1 - LEAK) * firing)
-        return _stage([images, weights], [target, _gradient(objective, images, pull)])
+        return _stage([images, weights], [target, drive, _gradient(drive, images, pull)])
 
     def _check_size(self, job: InputGradient, tensor: str) -> None:
         """A Flatten traced at one size may quietly fold another size into the batch."""
@@ -126,13 +125,14 @@ class StageBuilder:
         batch = 1 if single or self.portable else None
         return _placeholder((batch, size.height, size.width, self.trace.channels))
 
-    def _run(self, images: Any, outputs: list[str], guided: bool = False) -> list[Any]:
+    def _run(self, images: Any, outputs: list[str], rules: Mapping[str, str] = {}) -> list[Any]:
         return self.trace.graph.instantiate(
-            {self.trace.input: images}, outputs, self._rules(guided)
+            {self.trace.input: images}, outputs, self._rules | dict(rules)
         )
 
-    def _rules(self, guided: bool = False) -> dict[str, str]:
-        return (PORTABLE if self.portable else GROUPED) | (GUIDED if guided else {})
+    @property
+    def _rules(self) -> dict[str, str]:
+        return PORTABLE if self.portable else GROUPED
 
     def _units(self, head: str, tensor: Any) -> Any:
         logits = self.logits[head]
