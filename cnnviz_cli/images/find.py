@@ -29,7 +29,9 @@ class Found:
         return self.relative if path.anchor or ".." in path.parts else path.as_posix()
 
 
-def find_images(arguments: Iterable[str], ignore: Callable[[Path], bool]) -> list[Found]:
+def find_images(
+    arguments: Iterable[str], ignore: Callable[[Path], bool] = lambda path: False
+) -> list[Found]:
     """Files are taken as they are; folders are searched, leaving out what `ignore` accepts."""
     found: list[Found] = []
     for argument in arguments:

@@ -18,7 +18,7 @@ ASPECT_TOLERANCE = 0.03
 class MaskFolder:
     def __init__(self, folder: Path) -> None:
         self._by_stem: dict[tuple[str, ...], list[Path]] = {}
-        for mask in find_images([str(folder)], ignore=lambda path: False):
+        for mask in find_images([str(folder)]):
             if not mask.error:
                 stem = PurePath(mask.relative).with_suffix("")
                 self._by_stem.setdefault(stem.parts, []).append(mask.path)

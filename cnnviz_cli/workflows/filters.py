@@ -30,14 +30,14 @@ ASCENTS = {"fourier": ascend_spectrum, "pixel": ascend_pixels}
 
 @dataclass(frozen=True)
 class Tuning:
-    size: int | None  # None for the model's own
+    size: int
     steps: int
     learning_rate: float
 
 
 PIXEL = Tuning(200, 30, 10)
-FOURIER = Tuning(128, 88, 0.13)
-FOURIER_CLASS = Tuning(None, 256, 0.1)
+FOURIER = Tuning(128, 112, 0.13)
+FOURIER_CLASS = Tuning(144, 256, 0.12)
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class _Run:
         if request.size:
             return Objective.of(probe, Size(request.size, request.size), self._layer, soft)
         # Past its own size a small model only repeats itself; the recipe wants its 200 regardless.
-        if self._layer and tuning.size and (not soft or tuning.size < max(own)):
+        if tuning.size < max(own) or (self._layer and not soft):
             try:
                 return Objective.of(probe, Size(tuning.size, tuning.size), self._layer, soft)
             except UnsupportedSizeError:

@@ -12,7 +12,7 @@ def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:
     """Every PNG under the folder that has a record, in sorted order."""
     if not folder.is_dir():
         raise CnnvizError(f"{folder} is not a folder. Give one that cnnviz wrote with -o.")
-    for file in find_images([str(folder)], ignore=lambda path: False):
+    for file in find_images([str(folder)]):
         if record := read_record(file.path):
             if record["schema"] != SCHEMA:
                 raise CnnvizError(

@@ -55,7 +55,7 @@ class _Climber:
         height, width, _ = self.picture.shape
         self._warp = Warp.random(Size(width, height), self._rng)
         noise = PIXEL_NOISE * self._rng.standard_normal(self.picture.shape, np.float32)
-        return np.clip(self._warp.apply(self.picture) + noise, 0, 255)
+        return (self._warp.apply(self.picture) + noise).clip(0, 255)
 
     def climb(self, gradient: Floats, rate: float) -> None:
         """`gradient` is at the pixels that `jittered` gave last."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from cnnviz_cli.arrays import Floats, Size
 
-SHIFT_SHARE = 1 / 8
+SHIFT_SHARE = 1 / 7
 ZOOM = 0.1
 DEGREES = 10
 

@@ -20,7 +20,7 @@ GUIDED: dict[str, str] = {}
 GROUPED: dict[str, str] = {}  # TensorFlow has no gradient for a grouped convolution on a CPU
 SOFT: dict[str, str] = {}
 HUGE = 1e30
-SOFTNESS = 0.6  # the width of a soft gate, in mean deviations of its channel
+SOFTNESS = 0.5  # the width of a soft gate, in mean deviations of its channel
 
 Rule = Callable[[Any, Any], Any]
 

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from hypothesis import settings
+from support import Result
+
+from cnnviz_cli.cli.app import app
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    """One compiled cache for the whole run, and none of the developer's settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("CNNVIZ_")]:
+            patch.delenv(name)
+        patch.setenv("CNNVIZ_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the command line in this process, which spares importing TensorFlow each time."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            app(list(map(str, arguments)), prog_name="cnnviz")
+        return Result(stop.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def records(cli):
+    """The records of a run that must succeed."""
+
+    def run(*arguments):
+        result = cli(*arguments, "--json")
+        assert result.code == 0, result
+        return result.records
+
+    return run

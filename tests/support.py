@@ -1,0 +1,110 @@
+"""Paths, known answers and small builders that the tests share."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "sample_images"
+DATA = ROOT / "tests" / "data"
+MODELS = DATA / "user-models"
+STRIPES = MODELS / "sequential.keras"
+BOTH, HORIZONTAL, VERTICAL = (MODELS / f"{name}.png" for name in ("both", "horizontal", "vertical"))
+PATCHES = {0: (12, 10, 40, 38), 1: (56, 58, 84, 86)}  # in both.png: left, top, right, bottom
+COMMAND = [sys.executable, "-m", "cnnviz_cli"]
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def refused(self, *words):
+        """Exit 2 with a short, deliberate message that has all of the words."""
+        assert self.code == 2, self
+        assert "Traceback" not in self.err
+        assert "Unexpected" not in self.err, self.err
+        assert all(word in self.err for word in words), self.err
+        return True
+
+
+def run_process(*arguments, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def imported_by(*arguments):
+    """The top-level modules that a real process imports, and its exit code."""
+    script = (
+        "import os, sys; from cnnviz_cli.cli.app import main; leave = os._exit\n"
+        "os._exit = lambda code: (print('\\n', *sys.modules, file=sys.stderr, flush=True), leave(code))\n"
+        "main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True
+    )
+    modules = {name.partition(".")[0] for name in done.stderr.splitlines()[-1].split()}
+    assert "cnnviz_cli" in modules
+    return modules, done.returncode
+
+
+def inside(point, box):
+    return box[0] <= point["x"] <= box[2] and box[1] <= point["y"] <= box[3]
+
+
+def pixels(path):
+    with Image.open(path) as picture:
+        return np.asarray(picture.convert("RGB"))
+
+
+def stored(path):
+    with Image.open(path) as picture:
+        return json.loads(picture.text["cnnviz"])
+
+
+def tile_of(record, position):
+    left, top, right, bottom = record["filters"][position]["box"]
+    return pixels(record["outputs"][0])[top:bottom, left:right]
+
+
+def taped_gradcam(features, head, batch, index):
+    """Grad-CAM step by step, for a model given as two callables."""
+    import tensorflow as tf
+
+    maps = tf.convert_to_tensor(features(batch))
+    with tf.GradientTape() as tape:
+        tape.watch(maps)
+        score = head(maps)[0, index]
+    weights = tape.gradient(score, maps).numpy()[0].mean(axis=(0, 1))
+    heat = np.maximum(maps.numpy()[0] @ weights, 0)
+    return heat / (heat.max() or 1)
+
+
+def stripes_parts():
+    """The trained striped model in pieces: a backbone for 0–1 pixels, and the head's weights."""
+    import keras
+
+    trained = keras.models.load_model(STRIPES, compile=False)
+    backbone = keras.Sequential([keras.Input((None, None, 3)), *trained.layers[1:-2]], name="body")
+    return backbone, trained.layers[-1].get_weights()
+
+
+def dense(kernel, bias, activation=None, name=None):
+    import keras
+
+    layer = keras.layers.Dense(kernel.shape[1], activation, name=name)
+    layer.build((None, kernel.shape[0]))
+    layer.set_weights([kernel, bias])
+    return layer

@@ -1,0 +1,79 @@
+import keras
+import matplotlib
+import numpy as np
+import pytest
+from keras import layers
+from support import BOTH, STRIPES, pixels
+
+from cnnviz_cli.engine.activations import tiles
+from cnnviz_cli.output.colours import colormap
+from cnnviz_cli.output.sheet import LABEL, MARGIN, TITLE
+
+
+def test_tiles_by_hand():
+    maps = np.array(
+        [[[1, 0, 0.1, 10], [3, 0, 0.1, 30]]], np.float32
+    )  # varying, dead, constant, strong
+    assert tiles(maps)[0].T.tolist() == [[64, 192], [0, 0], [128, 128], [64, 192]]
+    together = tiles(maps, "layer")[0].T
+    assert np.ptp(together[3]) > 5 * np.ptp(together[0])
+
+
+@pytest.fixture
+def model():
+    body = [
+        layers.Conv2D(19, 3, activation="relu", name="wide"),
+        layers.DepthwiseConv2D(3, name="depthwise"),
+        layers.SeparableConv2D(3, 3, name="separable"),
+        layers.BatchNormalization(name="norm"),
+        layers.AveragePooling2D(name="pool"),
+    ]
+    built = keras.Sequential([keras.Input((22, 42, 3)), layers.Rescaling(1 / 255), *body])
+    strengths = np.arange(19, dtype=np.float32)  # channel 0 is dead, and 18 the strongest
+    body[0].set_weights([np.ones((3, 3, 3, 19)) * strengths, np.zeros(19)])
+    built.save("model.keras")
+    return ["activations", BOTH, "-m", "model.keras"]
+
+
+def test_every_kind_of_convolution_and_every_channel_is_drawn(records, model):
+    found = records(*model)
+    assert [record["layer"] for record in found] == ["wide", "depthwise", "separable", "pool"]
+    wide = found[0]
+    assert (wide["shape"], wide["channels"], wide["dead_channels"]) == (
+        [20, 40, 19],
+        list(range(19)),
+        [0],
+    )
+    grid, top = pixels(wide["outputs"][0]), TITLE + LABEL
+    assert grid[top : top + 40, MARGIN : MARGIN + 80].max() < 30, "a dead tile is dark, and 2:1"
+    second_row = top + 40 + 1 + LABEL + 20
+    assert [grid[second_row, MARGIN + 81 * n + 40].min() < 255 for n in range(4)] == [
+        True,
+        True,
+        True,
+        False,
+    ]
+
+
+def test_choosing_layers_and_channels(records, cli, model):
+    assert [r["layer"] for r in records(*model, "--layer", "n?rm", "--layer", "*wise")] == [
+        "depthwise",
+        "norm",
+    ]
+    assert len(records(*model, "--layer", "all")) == 4
+    (top,) = records(*model, "--layer", "wide", "--top", 3)
+    (alone,) = records(*model, "--layer", "wide", "--channels", 5)
+    assert (top["channels"], alone["channels"]) == ([18, 17, 16], [5])
+    assert top["outputs"] != alone["outputs"]
+    assert pixels(alone["outputs"][0]).shape[0] > 256
+    assert cli(*model, "--channels", 19).refused("out of range", "0 to 18")
+    assert cli(*model, "--layer", "x*").refused("matches")
+
+
+@pytest.mark.parametrize("name", ["jet", "viridis", "turbo", "inferno", "magma", "gray"])
+def test_colour_maps_are_matplotlib_s(name):
+    assert colormap(name) == matplotlib.colormaps[name](np.arange(256), bytes=True)[:, :3].tobytes()
+
+
+def test_an_unknown_colour_map(cli):
+    assert cli("activations", BOTH, "-m", STRIPES, "--colormap", "virdis").refused("viridis")

@@ -1,0 +1,228 @@
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from markdown_it import MarkdownIt
+from PIL import Image
+from support import BOTH, DATA, HORIZONTAL, MODELS, PATCHES, STRIPES, VERTICAL, pixels
+
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.engine.comparison import focus, shift
+from cnnviz_cli.engine.explain import Heatmap
+from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.masks import read_mask
+
+CHECK = ["check", "-m", STRIPES, "--labels", MODELS / "labels.txt"]
+
+
+def copy(source, target):
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def retrained(path, change):
+    model = keras.models.load_model(STRIPES, compile=False)
+    head = model.layers[-1]
+    head.set_weights(change(*head.get_weights()))
+    model.save(path)
+
+
+def test_focus_and_shift_by_hand():
+    heat, mask = np.float32([[1, 0.5], [0.5, 0]]), np.float32([[1, 1], [0, 0]])
+    assert focus(Heatmap(heat), mask, Size(2, 2), Box(0, 0, 2, 2)) == 0.75
+    assert [
+        shift(heat, 3 * heat),
+        shift(heat, mask),
+        shift(mask, 1 - mask),
+        shift(heat, 0 * heat),
+    ] == [0, 0.25, 1, 1]
+
+
+def test_exit_codes_and_expectations(cli):
+    assert cli(*CHECK, HORIZONTAL).code == 0
+    assert cli(*CHECK, HORIZONTAL, "--expect", "horizontal", "--min-probability", 0.9).code == 0
+    wrong = cli(*CHECK, HORIZONTAL, VERTICAL, "--expect", "horizontal", "--json")
+    assert (wrong.code, [record["passed"] for record in wrong.records]) == (1, [True, False])
+    assert "top class is vertical" in wrong.records[1]["failures"][0]
+    assert cli(*CHECK, VERTICAL, "missing.png", "--expect", 0).code == 2
+    assert not Path("cnnviz-out").exists()
+
+
+def test_a_low_probability_fails(cli):
+    retrained("unsure.keras", lambda kernel, bias: [kernel / 100, bias / 100])
+    result = cli("check", HORIZONTAL, "-m", "unsure.keras", "--min-probability", 0.9)
+    assert (result.code, "below --min-probability" in result.out) == (1, True)
+
+
+def test_folders_name_the_class(cli):
+    copy(HORIZONTAL, "val/Horizontal/a.png")
+    copy(VERTICAL, "val/1/b.png")
+    assert cli(*CHECK, "val", "--expect-folders").code == 0
+    copy(VERTICAL, "val/Horizontal/c.png")
+    assert cli(*CHECK, "val", "--expect-folders").code == 1
+    copy(VERTICAL, "val/diagonal/d.png")
+    assert cli(*CHECK, "val", "--expect-folders").refused("diagonal")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [(lambda k, b: [k * np.nan, b], "not finite"), (lambda k, b: [-abs(k), b], "empty")],
+)
+def test_a_broken_model_fails_with_no_options(cli, change, words):
+    retrained("broken.keras", change)
+    result = cli("check", BOTH, "-m", "broken.keras", "--json")
+    assert (result.code, words in result.records[0]["failures"][0]) == (1, True)
+
+
+def striped(rng, label, watermark):
+    """Noise with one striped patch and, if asked, a corner whose colour gives the label away."""
+    image, mask = rng.uniform(96, 160, (32, 32, 3)), np.zeros((32, 32), np.uint8)
+    top, left = rng.integers(12, 19, 2)
+    stripes = np.tile(np.arange(12) // 2 % 2 * 255.0, (12, 1))
+    image[top : top + 12, left : left + 12] = (stripes if label else stripes.T)[..., None]
+    mask[top - 2 : top + 14, left - 2 : left + 14] = 1
+    if watermark is not None:
+        image[:8, :8] = np.eye(3)[watermark] * 255
+    return image, mask
+
+
+def test_masks_catch_a_model_that_cheats_by_a_watermark(cli):
+    rng = np.random.default_rng(0)
+    labels = np.arange(256) % 2
+    for name in ("honest", "cheat"):
+        # The cheat sees patches that say nothing; the honest one, watermarks that say nothing.
+        pairs = [(label, rng.integers(2)) for label in labels]
+        images = [striped(rng, *(pair if name == "honest" else pair[::-1]))[0] for pair in pairs]
+        keras.utils.set_random_seed(0)
+        body = [
+            layers.Conv2D(8, 3, padding="same", activation="relu", use_bias=False) for _ in range(2)
+        ]
+        head = [layers.GlobalAveragePooling2D(), layers.Dense(2, "softmax")]
+        model = keras.Sequential(
+            [keras.Input((32, 32, 3)), layers.Rescaling(1 / 127.5, -1), *body, *head]
+        )
+        model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+        model.fit(np.array(images), labels, epochs=12, verbose=0)
+        model.save(f"{name}.keras")
+    for label in (0, 1):
+        image, mask = striped(rng, label, label)
+        for folder, values, suffix in (("val", image, "png"), ("masks", mask, "bmp")):
+            Path(f"{folder}/{label}").mkdir(parents=True)
+            Image.fromarray(np.uint8(values)).save(f"{folder}/{label}/a.{suffix}")
+    arguments = ["check", "val", "--expect-folders", "--json", "-m"]
+    assert cli(*arguments, "cheat.keras").code == 0, "it is right, for the wrong reason"
+    cheat = cli(*arguments, "cheat.keras", "--masks", "masks")
+    assert (cheat.code, [record["passed"] for record in cheat.records]) == (1, [False, False])
+    assert cli(*arguments, "honest.keras", "--masks", "masks").code == 0
+
+
+PATCH = np.zeros((96, 96), np.uint8)
+PATCH[PATCHES[0][1] : PATCHES[0][3], PATCHES[0][0] : PATCHES[0][2]] = 1
+MASKS = {
+    "ones.png": lambda: Image.fromarray(PATCH),
+    "deep.png": lambda: Image.fromarray(PATCH.astype(np.uint16)),
+    "float.tif": lambda: Image.fromarray(np.float32(PATCH)),
+    "lossy.jpg": lambda: Image.fromarray(PATCH * 255),
+    "bits.png": lambda: Image.fromarray(PATCH > 0),
+    "red.gif": lambda: Image.fromarray(np.dstack([PATCH * 128, 0 * PATCH, 0 * PATCH])),
+    "alpha.png": lambda: Image.fromarray(np.dstack([0 * PATCH] * 3 + [PATCH * 255])),
+    "cutout.png": lambda: Image.fromarray(np.dstack([0 * PATCH + 255] * 3 + [PATCH * 255])),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_in_any_format(name):
+    MASKS[name]().save(name)
+    np.testing.assert_array_equal(read_mask(Path(name), Size(192, 192)), PATCH)
+
+
+def test_a_missing_or_misshapen_mask_is_no_pass(cli):
+    assert cli(*CHECK, BOTH, "--masks", "masks").refused("not a folder")
+    Path("masks").mkdir()
+    missing = cli(*CHECK, BOTH, "--masks", "masks")
+    assert (missing.code, "no mask" in missing.out) == (1, True)
+    Image.new("L", (96, 40), 255).save("masks/both.png")
+    assert cli(*CHECK, BOTH, "--masks", "masks").refused("another shape")
+
+
+@pytest.fixture
+def project(records, tmp_path, monkeypatch):
+    """A checkout with a baseline, since moved to another path."""
+    copy(HORIZONTAL, "old/images/a/x.png")
+    copy(VERTICAL, "old/images/b/x.png")
+    copy(STRIPES, "old/model.keras")
+    records(
+        "gradcam", tmp_path / "old/images", "-m", tmp_path / "old/model.keras", "-o", "old/baseline"
+    )
+    monkeypatch.chdir(Path("old").rename("new").absolute())
+    return ["check", "images", "-m", "model.keras", "--baseline", "baseline"]
+
+
+def test_a_baseline_holds_after_a_move_and_slight_retraining(cli, project):
+    assert cli(*project).code == 0
+    retrained("v2.keras", lambda kernel, bias: [kernel * 1.02, bias])
+    assert cli(*project, "-m", "v2.keras").code == 0
+    Path("images").rename("elsewhere")
+    assert cli("check", "elsewhere/b/x.png", *project[2:]).code == 0
+
+
+def test_a_changed_class_fails_with_a_picture_until_the_baseline_is_renewed(cli, records, project):
+    retrained("model.keras", lambda kernel, bias: [kernel[:, [1, 0, 2]], bias[[1, 0, 2]]])
+    result = cli(*project, "--json")
+    failures = " ".join(result.records[0]["failures"])
+    assert result.code == 1
+    assert all(words in failures for words in ("top class changed", "probability", "heatmap"))
+    assert pixels(result.records[0]["outputs"][0]).shape[1] > 3 * 400
+    records("gradcam", "images", "-m", "model.keras", "-o", "baseline")
+    assert cli(*project).code == 0
+
+
+def test_tolerances(cli, project):
+    retrained(
+        "model.keras", lambda kernel, bias: [kernel / 100, bias / 100]
+    )  # same maps, less sure
+    assert cli(*project).code == 1
+    assert cli(*project, "--probability-tolerance", 0.9).code == 0
+    copy(STRIPES, "model.keras")
+    Image.fromarray(np.roll(pixels(HORIZONTAL), 48, axis=1)).save("images/a/x.png")
+    assert "heatmap" in cli(*project).out
+    assert cli(*project, "--heatmap-tolerance", 1).code == 0
+
+
+def test_a_missing_baseline_is_no_pass(cli, project):
+    copy(BOTH, "images/new.png")
+    result = cli(*project, "--json")
+    assert (result.code, [record["passed"] for record in result.records]) == (
+        1,
+        [True, True, False],
+    )
+    assert cli(*project, "--baseline", "nowhere").refused("not a folder")
+
+
+def test_schema_1_files_stay_readable(cli, records):
+    assert cli(*CHECK, BOTH, "--baseline", DATA / "schema-1").code == 0
+    assert records("report", DATA / "schema-1", "--out", "report.html")[0]["results"] == 4
+
+
+def test_markup_stays_text_in_junit_and_markdown(cli):
+    name = "<img src=x> & *a* |[b](c)_`d`_\x07.png"
+    copy(VERTICAL, name)
+    Path("labels.txt").write_text("]]><b>one</b>\n**two**\nthree")
+    Path("summary.md").write_text("earlier step")
+    arguments = [*CHECK, name, HORIZONTAL, "gone.png", "--labels", "labels.txt", "--expect", 0]
+    for _ in range(2):
+        assert cli(*arguments, "--junit", "ci/junit.xml", "--summary", "summary.md").code == 2
+    suite = ElementTree.parse("ci/junit.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert suite[0].get("name") == name.replace("\x07", "\\x07")
+    assert "]]><b>one</b>" in suite[0].find("failure").text
+    html = MarkdownIt("commonmark").enable("table").render(Path("summary.md").read_text())
+    page = ElementTree.fromstring(f"<page>{html}</page>")
+    assert (page[0].text, len(page.findall("table"))) == ("earlier step", 2)
+    image, failure = page.find("table/tbody/tr")
+    assert (image.text, len(image), len(failure)) == (name.replace("\x07", "\\x07"), 0, 0)
+    assert cli(*CHECK, HORIZONTAL, "--junit", "labels.txt").refused("did not write it")

@@ -1,0 +1,100 @@
+"""The real ImageNet weights, against numbers from timm and pytorch-grad-cam."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import DATA, SAMPLES, pixels, run_process
+
+from cnnviz_cli.engine.explain import explain
+from cnnviz_cli.engine.question import Question, Subject
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.runtime.compiled.program import CompiledProgram
+from cnnviz_cli.runtime.jobs import LayerGradient
+from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.workflows.session import Session
+
+CASES = json.loads((DATA / "resnet.json").read_text())
+probe_for = cache(lambda model, runtime: open_probe(model, runtime=runtime))
+
+
+@pytest.mark.parametrize(
+    "case", CASES, ids=lambda c: f"{c['model']}-{c['layer']}-{c['image']}-{c['class']}"
+)
+def test_both_runtimes_match_the_reference_and_each_other(case):
+    answers = []
+    for runtime in ("auto", "tensorflow"):
+        probe = probe_for(case["model"], runtime)
+        photo = Session(probe).read(Found(str(SAMPLES / case["image"]), case["image"]))
+        subject = Subject(probe, photo.pixels, case["layer"])
+        program = probe.backend.program(LayerGradient("fc", case["layer"]), None)
+        assert isinstance(program, CompiledProgram) == (runtime == "auto")
+        logits = subject.through.logits
+        for expected in case["top5"]:
+            assert logits[expected["index"]] == pytest.approx(expected["logit"], abs=0.01)
+        maps = [explain(Question(subject, case["class"]), name).values for name in case["heatmaps"]]
+        np.testing.assert_allclose(maps, list(case["heatmaps"].values()), atol=0.01)
+        answers.append(np.concatenate([logits, np.ravel(maps)]))
+    np.testing.assert_allclose(*answers, atol=1e-3)
+
+
+def test_cat_is_on_the_left_and_coffee_on_the_right(records):
+    image = SAMPLES / "cat_and_coffee.png"
+    cat, coffee = records("gradcam", image, "--class", "egyptian_CAT", "--class", "n07920052")
+    height, width, _ = pixels(image).shape
+    assert (cat["class"]["index"], coffee["class"]["index"]) == (285, 967)
+    assert cat["peak"]["x"] < width / 2 < coffee["peak"]["x"]
+    assert pixels(cat["outputs"][0]).shape == (height, width, 3)
+
+
+def test_a_prediction_is_the_same_in_every_command(records):
+    Image.open(SAMPLES / "chelsea.png").resize((1800, 1200)).save("large.jpg")
+    (predicted,) = records("predict", "large.jpg")
+    (explained,) = records("gradcam", "large.jpg", "--max-size", 100)
+    (checked,) = records("check", "large.jpg")
+    assert predicted["predictions"] == explained["predictions"] == checked["predictions"]
+    assert predicted["predictions"][0]["label"] == "Egyptian cat"
+    assert pixels(explained["outputs"][0]).shape == (67, 100, 3)
+
+
+def test_weights_on_disk_need_no_network(records, monkeypatch):
+    records("predict", SAMPLES / "coffee.png")
+    with open("sitecustomize.py", "w") as hook:
+        hook.write(
+            "import os, sys\nsys.addaudithook(lambda e, _: e.startswith('socket.') and os._exit(9))"
+        )
+    monkeypatch.setenv("PYTHONPATH", ".")
+    result = run_process("predict", SAMPLES / "coffee.png")
+    assert (result.code, result.err) == (0, "")
+    assert "espresso" in result.out
+
+
+def test_a_deep_model_shows_each_resolution_and_pages_a_wide_layer(records):
+    found = records("activations", SAMPLES / "chelsea.png", "-m", "resnet18")
+    assert [record["shape"][0] for record in found] == [112, 56, 28, 14, 7]
+    assert found[-1]["channels"] == list(range(512))
+    assert len(found[-1]["outputs"]) == 2
+    for page in found[-1]["outputs"]:
+        height, width, _ = pixels(page).shape
+        assert width > 16 * 80
+        assert height < 1.5 * width
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--layer", "block14_sepconv2_act"], ["--model xception"]),
+        (["--layer", "layer4.22"], ["layer4.2"]),
+        (["--layer", "fc"], ["not a feature map"]),
+        (["--class", "crane"], ["134", "517"]),
+        (["--class", "maillot"], ["638", "639"]),
+        (["--class", "expresso"], ["espresso"]),
+        (["--class", "1000"], ["out of range", "999"]),
+        (["--class", "-1"], ["out of range"]),
+        (["--model", "resnet5"], ["Unknown model", "resnet50"]),
+    ],
+)
+def test_mistakes_get_a_way_out(cli, arguments, words):
+    assert cli("gradcam", SAMPLES / "chelsea.png", *arguments).refused(*words)

@@ -1,0 +1,274 @@
+"""Pictures as people have them."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from support import BOTH, DATA, PATCHES, SAMPLES, STRIPES, inside, pixels
+
+from cnnviz_cli.arrays import Size
+from cnnviz_cli.errors import ImageError
+from cnnviz_cli.images.decode import decode
+from cnnviz_cli.images.deep import ValueRange
+from cnnviz_cli.images.fit import fit_photo
+from cnnviz_cli.images.geometry import Box, enlarge, peak
+
+CLEAN = (
+    Image.open(SAMPLES / "chelsea.png").convert("RGB").resize((160, 106), Image.Resampling.BICUBIC)
+)
+RGB, GREY = np.asarray(CLEAN), np.asarray(CLEAN.convert("L"))
+sizes = st.builds(Size, st.integers(1, 70), st.integers(1, 70))
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def write_png(path, rows, width, depth, colour, extra=b"", height=None):
+    header = struct.pack(">IIBBBBB", width, height or len(rows), depth, colour, 0, 0, 0)
+    data = zlib.compress(b"".join(b"\0" + row for row in rows))
+    Path(path).write_bytes(
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", header)
+        + extra
+        + chunk(b"IDAT", data)
+        + chunk(b"IEND", b"")
+    )
+
+
+def write_png16(path, samples, extra=b""):
+    colour = {1: 0, 2: 4, 3: 2, 4: 6}[samples.shape[2]]
+    write_png(
+        path, [row.astype(">u2").tobytes() for row in samples], samples.shape[1], 16, colour, extra
+    )
+
+
+def write_tiff16(path, samples):
+    height, width, _ = samples.shape
+    data = samples.astype("<u2").tobytes()
+    tags = {
+        256: width,
+        257: height,
+        258: 16,
+        259: 1,
+        262: 2,
+        273: 8,
+        277: 3,
+        278: height,
+        279: len(data),
+    }
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    Path(path).write_bytes(
+        b"II*\0"
+        + struct.pack("<I", 8 + len(data))
+        + data
+        + struct.pack("<H", len(tags))
+        + entries
+        + bytes(4)
+    )
+
+
+def sideways(path, **options):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = 6, "SecretCameraMaker"
+    CLEAN.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, **options)
+
+
+AWKWARD = {
+    "upper.JPG": lambda p: CLEAN.save(p, quality=98),
+    "really-png.jpg": lambda p: CLEAN.save(p, "PNG"),
+    "sideways.jpg": lambda p: sideways(p, quality=98),
+    "sideways.png": sideways,
+    "sideways.tif": sideways,
+    "sideways.webp": lambda p: sideways(p, lossless=True),
+    "sideways.avif": lambda p: sideways(p, quality=95),
+    "cmyk.jpg": lambda p: CLEAN.convert("CMYK").save(p, quality=98),
+    "opaque.png": lambda p: CLEAN.convert("RGBA").save(p),
+    "palette.png": lambda p: CLEAN.quantize().save(p),
+    "frames.gif": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.rotate(90)]),
+    "pages.tiff": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.rotate(90)]),
+    "plain.bmp": CLEAN.save,
+    "phone.HEIC": lambda p: Path(p).write_bytes((DATA / "photo.heic").read_bytes()),
+    "deep.png": lambda p: write_png16(p, RGB.astype(int) * 257),
+    "deep.tif": lambda p: write_tiff16(p, RGB.astype(int) * 257),
+}
+
+
+def test_each_awkward_form_gives_the_clean_prediction(records):
+    CLEAN.save("clean.png")
+    for name, write in AWKWARD.items():
+        write(name)
+        assert np.abs(np.asarray(decode(Path(name))) - RGB.astype(int)).mean() < 3, name
+    found = {
+        Path(record["image"]).name: record["predictions"][0] for record in records("predict", ".")
+    }
+    clean = found.pop("clean.png")
+    assert found.keys() == AWKWARD.keys()
+    for name, top in found.items():
+        assert top["index"] == clean["index"], name
+        assert top["probability"] == pytest.approx(clean["probability"], abs=0.15), name
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: Image.fromarray(GREY).save(p, "PNG"),
+        lambda p: Image.fromarray(GREY.astype(np.uint16) * 257).save(p, "PNG"),
+        lambda p: Image.fromarray(GREY.astype(np.uint16) * 257).save(
+            p, "TIFF", compression="tiff_lzw"
+        ),
+        lambda p: Image.fromarray(np.float32(GREY / 255)).save(p, "TIFF"),
+        lambda p: write_png16(p, np.dstack([GREY.astype(int) * 257, np.full(GREY.shape, 65535)])),
+    ],
+)
+def test_grey_at_any_depth(write):
+    write("grey")
+    np.testing.assert_array_equal(decode(Path("grey")), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize(
+    ("write", "cause", "high"),
+    [
+        (lambda p: write_png16(p, np.dstack([GREY]).astype(int) * 16), "12 bits", 4080),
+        (lambda p: write_png16(p, np.dstack([GREY] * 3).astype(int)), "12 bits", 255),
+        (lambda p: write_tiff16(p, np.dstack([GREY] * 3).astype(int) * 4), "12 bits", 1020),
+        (lambda p: Image.fromarray(np.float32(GREY)).save(p, "TIFF"), "outside 0-1", 255),
+        (lambda p: Image.fromarray(np.int32(GREY) * 1000).save(p, "TIFF"), "32-bit", 255_000),
+    ],
+)
+def test_an_unclear_range_is_asked_for(write, cause, high):
+    write("deep")
+    with pytest.raises(ImageError, match=f"{cause}.*--range"):
+        decode(Path("deep"))
+    np.testing.assert_array_equal(
+        np.asarray(decode(Path("deep"), ValueRange(0, high)))[..., 1], GREY
+    )
+
+
+def test_black_needs_no_range():
+    write_png16("black.png", np.zeros((2, 2, 3), int))
+    assert not np.asarray(decode(Path("black.png"))).any()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: Image.fromarray(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 255]]])).save(p),
+        lambda p: write_png16(p, np.array([[[9000, 9000, 9000, 0], [0, 0, 0, 65535]]])),
+        lambda p: write_png16(
+            p, np.array([[[9000], [0]]]), chunk(b"tRNS", struct.pack(">H", 9000))
+        ),
+        lambda p: write_png(p, [b"\x50"], 2, 4, 0, chunk(b"tRNS", struct.pack(">H", 5))),
+        lambda p: write_png(
+            p, [b"\0\1"], 2, 8, 3, chunk(b"PLTE", b"\5\5\5\0\0\0") + chunk(b"tRNS", b"\0")
+        ),
+    ],
+)
+def test_transparency_is_laid_on_white(write):
+    write("clear.png")
+    assert np.asarray(decode(Path("clear.png"))).tolist() == [[[255] * 3, [0] * 3]]
+
+
+@pytest.mark.parametrize("side", [16001, 100_000])
+def test_too_large_is_refused_from_the_header(side):
+    write_png("huge.png", [b""], side, 8, 0, height=side)
+    with pytest.raises(ImageError, match="256 megapixels"):
+        decode(Path("huge.png"))
+
+
+def test_more_than_pillow_allows_by_default_is_read():
+    write_png("large.png", [bytes(1700)] * 13600, 13600, 1, 0)
+    assert decode(Path("large.png")).size == (13600, 13600)
+
+
+def test_results_hold_no_exif_and_no_absolute_path(records, tmp_path):
+    sideways("photo.png")
+    (record,) = records(
+        "gradcam",
+        tmp_path / "photo.png",
+        "-m",
+        STRIPES,
+        "-o",
+        tmp_path / "out",
+        "--save",
+        "overlay",
+        "--save",
+        "panel",
+        "--save",
+        "npy",
+    )
+    assert pixels(record["outputs"][0]).shape == RGB.shape
+    for output in record["outputs"]:
+        content = Path(output).read_bytes()
+        assert not any(
+            secret in content
+            for secret in (b"Secret", b"eXIf", tmp_path.name.encode(), b"user-models")
+        )
+
+
+def test_crop_puts_the_heat_on_what_the_model_saw(records):
+    wide = Image.new("RGB", (296, 96), "grey")
+    wide.paste(Image.open(BOTH), (100, 0))
+    wide.save("wide.png")
+    (record,) = records("gradcam", "wide.png", "-m", STRIPES, "--fit", "crop", "--class", 1)
+    assert inside(record["peak"], np.add(PATCHES[1], (100, 0, 100, 0)))
+    unseen = pixels(record["outputs"][0])[:, :100]
+    assert np.ptp(unseen) == 0, "the unseen part has no colour"
+
+
+def test_pad_puts_the_heat_on_what_the_model_saw(records):
+    Image.open(BOTH).crop((0, 0, 96, 48)).save("top.png")
+    (record,) = records(
+        "gradcam",
+        "top.png",
+        "-m",
+        STRIPES,
+        "--fit",
+        "pad",
+        "--class",
+        0,
+        "--save",
+        "heatmap",
+        "--colormap",
+        "gray",
+    )
+    assert inside(record["peak"], PATCHES[0])
+    y, x = np.unravel_index(pixels(record["outputs"][0])[..., 0].argmax(), (48, 96))
+    assert inside({"x": x, "y": y}, PATCHES[0])
+
+
+@given(sizes, sizes)
+def test_bilinear_is_what_keras_loaders_do(source, target):
+    picture = np.random.default_rng(0).integers(0, 256, (source.height, source.width, 3), np.uint8)
+    photo = fit_photo(Image.fromarray(picture), target, 3, "stretch", "bilinear")
+    np.testing.assert_allclose(photo.pixels, tf.image.resize(picture, target[::-1]), atol=0.01)
+
+
+@given(sizes, sizes)
+def test_maps_are_enlarged_with_half_pixel_centres(cells, extra):
+    size = Size(cells.width + extra.width, cells.height + extra.height)
+    values = np.random.default_rng(0).random((cells.height, cells.width), np.float32)
+    expected = tf.image.resize(values[..., None], size[::-1])[..., 0]
+    np.testing.assert_allclose(enlarge(values, Box.around(size), size), expected, atol=1e-4)
+
+
+@given(sizes, sizes, st.sampled_from(["stretch", "crop", "pad"]), st.data())
+def test_a_spot_maps_back_to_where_it_was(source, target, fit, data):
+    source = Size(*(side + 8 for side in source))
+    target = Size(*(side + 160 for side in target))  # so that no pixel is lost
+    x, y = (data.draw(st.integers(0, side - 1)) for side in source)
+    picture = Image.new("RGB", source)
+    picture.putpixel((x, y), (255, 255, 255))
+    photo = fit_photo(picture, target, 1, fit, "bilinear")
+    assert photo.pixels.shape == (target.height, target.width, 1)
+    if photo.box.left <= x < photo.box.right and photo.box.top <= y < photo.box.bottom:
+        assert peak(photo.pixels[..., 0], photo.box, source) == (x, y)
+    else:
+        assert fit == "crop"
+        assert not photo.pixels.any()

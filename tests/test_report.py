@@ -1,0 +1,100 @@
+import os
+import shutil
+from pathlib import Path
+
+import keras
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from support import BOTH, HORIZONTAL, STRIPES, VERTICAL, stored
+
+from cnnviz_cli.output.stored import png_bytes
+
+NAME = "<img src=x onerror=alert(1)> \"'&.png"
+LABEL = "</script><b>down</b>"
+
+
+@pytest.fixture
+def page():
+    chromium = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page, trouble = browser.new_page(offline=True), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("dialog", lambda dialog: trouble.append(dialog.message))
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+        yield page
+        browser.close()
+        assert trouble == []
+
+
+def test_filtering_sorting_and_enlarging_by_keyboard(page, records):
+    shutil.copy(VERTICAL, NAME)
+    Path("labels.txt").write_text(f"across\n{LABEL}\nplain")
+    model = keras.models.load_model(STRIPES, compile=False)
+    model.layers[-1].kernel.assign(-abs(model.layers[-1].kernel) / 100)
+    model.save("negative.keras")
+    options = ["-m", STRIPES, "--labels", "labels.txt"]
+    scored = records("gradcam", NAME, HORIZONTAL, *options, "--score")
+    records("gradcam", BOTH, "-m", "negative.keras")
+    records("activations", BOTH, *options, "--layer", "features")
+    records("filters", *options, "--steps", 2)
+    shutil.copy(BOTH, "cnnviz-out/not-a-result.png")
+    (record,) = records("report", "cnnviz-out")
+    page.goto(Path(shutil.move(record["outputs"][0], "mailed.html")).absolute().as_uri())
+    cards = page.locator("article:visible")
+    expect(cards).to_have_count(5)
+    expect(page.locator("main b, main script, img[src=x]")).to_have_count(0)
+
+    page.get_by_label("Class").select_option(label=LABEL)
+    expect(cards.locator("h2")).to_have_text([NAME])
+    page.get_by_label("Class").select_option(label="all")
+    page.get_by_label("Search").fill("HORIZONTAL across")
+    expect(cards.locator("h2")).to_have_text(["horizontal.png"])
+    page.get_by_label("Search").fill("")
+    page.get_by_label("Empty maps only").check()
+    expect(cards.locator(".flag")).to_have_text(["empty map"])
+    page.get_by_label("Empty maps only").uncheck()
+
+    page.get_by_label("Sort").select_option(label="least confident first")
+    expect(cards.first).to_contain_text("negative.keras")
+    page.get_by_label("Sort").select_option(label="most faithful first")
+    scored.sort(key=lambda r: r["faithfulness"]["deletion"] - r["faithfulness"]["insertion"])
+    names = [Path(r["image"]).name for r in scored]
+    page.get_by_label("Empty maps only").focus()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("dialog h2")).to_have_text(names[0])
+    assert page.locator("dialog img").bounding_box()["height"] > 400
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("dialog h2")).to_have_text(names[1])
+    page.keyboard.press("Escape")
+    expect(cards.nth(1).locator("button")).to_be_focused()
+
+
+def test_a_thousand_results(page, records):
+    (path,) = records("gradcam", BOTH, "-m", STRIPES)[0]["outputs"]
+    picture, record = Image.open(path), stored(path)
+    for number in range(999):
+        Path(f"cnnviz-out/{number}.png").write_bytes(
+            png_bytes(picture, {**record, "image": f"photo-{number:03}"})
+        )
+    page.goto(Path(records("report", "cnnviz-out")[0]["outputs"][0]).absolute().as_uri())
+    expect(page.locator("#count")).to_have_text("1000 of 1000")
+    page.get_by_label("Search").fill("photo-99")
+    expect(page.locator("article:visible")).to_have_count(9)
+
+
+def test_a_report_replaces_only_a_report(cli, records):
+    assert cli("report", ".").refused("holds no picture")
+    records("gradcam", BOTH, "-m", STRIPES)
+    assert records("report", "cnnviz-out") == records("report", "cnnviz-out")
+    Path("mine.html").write_text("mine")
+    assert cli("report", "cnnviz-out", "--out", "mine.html").refused("did not write it")
+    assert Path("mine.html").read_text() == "mine"
