@@ -49,7 +49,8 @@ def imported_by(*arguments):
     """The top-level modules that a real process imports, and its exit code."""
     script = (
         "import os, sys; from cnnviz_cli.cli.app import main; leave = os._exit\n"
-        "os._exit = lambda code: (print('\\n', *sys.modules, file=sys.stderr, flush=True), leave(code))\n"
+        "show = lambda: print('\\n', *sys.modules, file=sys.stderr, flush=True)\n"
+        "os._exit = lambda code: (show(), leave(code))\n"
         "main()"
     )
     done = subprocess.run(

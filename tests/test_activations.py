@@ -26,7 +26,7 @@ def model():
         layers.DepthwiseConv2D(3, name="depthwise"),
         layers.SeparableConv2D(3, 3, name="separable"),
         layers.BatchNormalization(name="norm"),
-        layers.AveragePooling2D(name="pool"),
+        layers.AveragePooling2D(2, name="pool"),
     ]
     built = keras.Sequential([keras.Input((22, 42, 3)), layers.Rescaling(1 / 255), *body])
     strengths = np.arange(19, dtype=np.float32)  # channel 0 is dead, and 18 the strongest

@@ -152,7 +152,7 @@ def test_a_model_fed_bgr_is_shown_in_rgb(records, method):
 def test_pixel_steps_are_the_same_whether_scaling_is_inside_or_outside(records):
     backbone, _ = stripes_parts()
     keras.Sequential([keras.Input((96, 96, 3)), backbone]).save("outside.keras")
-    options = ["--method", "pixel", "--layer", "features", "--filters", "0-3", "--steps", 3]
+    options = ["--method", "pixel", "--layer", "features", "--steps", 3]
     (within,) = records("filters", "-m", STRIPES, *options)
     (without,) = records("filters", "-m", "outside.keras", "--preprocess", "unit", *options)
     got = [[tile["activation"] for tile in record["filters"]] for record in (within, without)]

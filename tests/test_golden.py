@@ -10,7 +10,6 @@ from support import DATA, SAMPLES, pixels, run_process
 
 from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.images.find import Found
 from cnnviz_cli.runtime.compiled.program import CompiledProgram
 from cnnviz_cli.runtime.jobs import LayerGradient
 from cnnviz_cli.runtime.opening import open_probe
@@ -27,7 +26,7 @@ def test_both_runtimes_match_the_reference_and_each_other(case):
     answers = []
     for runtime in ("auto", "tensorflow"):
         probe = probe_for(case["model"], runtime)
-        photo = Session(probe).read(Found(str(SAMPLES / case["image"]), case["image"]))
+        photo = Session(probe).read(SAMPLES / case["image"])
         subject = Subject(probe, photo.pixels, case["layer"])
         program = probe.backend.program(LayerGradient("fc", case["layer"]), None)
         assert isinstance(program, CompiledProgram) == (runtime == "auto")

@@ -44,7 +44,7 @@ def question(image=None, logit=None, activation=ACTIVATION, gradient=GRADIENT, *
         (cams.hirescam, [2 - 4, 3]),
         (cams.layercam, [2, 3]),
         (cams.xgradcam, [5 / 4 - 4, 3 * 5 / 4]),
-        # ΣA is 4 in both channels. α = 4/(8+32), 1/(2+4) in the first; 0.25/(0.5+0.5) in the second.
+        # ΣA is 4 in both. α = 4/(8+32), 1/(2+4) in the first; 0.25/(0.5+0.5) in the second.
         (cams.gradcam_plus_plus, [(0.2 + 1 / 6) + 4 * 0.125, 3 * (0.2 + 1 / 6)]),
     ],
 )
@@ -132,10 +132,15 @@ def test_guided_backpropagation_by_hand():
 @pytest.fixture(scope="module")
 def scrambled(tmp_path_factory):
     model = keras.models.load_model(STRIPES, compile=False)
-    kernel = model.layers[-1].kernel
-    kernel.assign(np.random.default_rng(4).normal(0, kernel.numpy().std(), kernel.shape))
-    model.save(path := tmp_path_factory.mktemp("scrambled") / "model.keras")
-    return path
+    kernel, rng, folder = (
+        model.layers[-1].kernel,
+        np.random.default_rng(0),
+        tmp_path_factory.mktemp("heads"),
+    )
+    for number in range(4):
+        kernel.assign(rng.normal(0, kernel.numpy().std(), kernel.shape))
+        model.save(folder / f"{number}.keras")
+    return sorted(folder.iterdir())
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -143,14 +148,17 @@ def test_heat_is_on_the_patch_and_depends_on_the_head(records, scrambled, method
     picture = np.array(pixels(BOTH))
     picture[54:90, 52:88] = picture[54:90, 4:40]  # leaves only the horizontal patch
     Image.fromarray(picture).save("one.png")
-    arguments = ["gradcam", "one.png", "--class", 0, "--method", method]
-    (record,) = records(*arguments, "-m", STRIPES, "--save", "npy")
+    arguments = ["gradcam", "--class", 0, "--method", method]
+    (record,) = records(*arguments, "one.png", "-m", STRIPES, "--save", "npy")
     assert inside(record["peak"], PATCHES[0])
     heat = np.asarray(Image.fromarray(np.load(record["outputs"][0])).resize((96, 96)))
     assert heat[6:42, 8:44].sum() > 0.6 * heat.sum()  # a seventh of the picture
     assert max(np.shape(record["heatmap"])) <= 32
-    (other,) = records(*arguments, "-m", scrambled)
-    assert np.abs(np.subtract(record["heatmap"], other["heatmap"])).max() > 0.05
+    # Both patches and several heads, since a random head may by chance like the same patch.
+    trained, *random = (
+        records(*arguments, BOTH, "-m", model)[0]["heatmap"] for model in (STRIPES, *scrambled)
+    )
+    assert np.abs(np.subtract(trained, random)).max(axis=(1, 2)).mean() > 0.2
 
 
 def test_guided_is_refused_without_a_relu(cli):

@@ -148,7 +148,9 @@ def test_every_form_of_one_model_gives_its_answer(explained, reference, form):
     logits, heatmap = reference
     assert record["layer"] == "body/features"
     assert record["class"]["logit"] == pytest.approx(logits[0], abs=1e-3)
-    assert record["class"]["probability"] == pytest.approx(tf.nn.softmax(logits)[0], abs=1e-4)
+    assert record["class"]["probability"] == pytest.approx(
+        tf.nn.softmax(logits).numpy()[0], abs=1e-4
+    )
     np.testing.assert_allclose(record["heatmap"], heatmap, atol=1e-3)
 
 

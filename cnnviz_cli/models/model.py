@@ -62,6 +62,11 @@ class Model:
             return replace(head, kind="binary", assumed=False)
         return head
 
+    @property
+    def head_id(self) -> str | None:
+        """None for an only head, whose name Keras may number differently in each training run."""
+        return self.head.name if len(self.description.heads) > 1 else None
+
     @cached_property
     def labels(self) -> Labels:
         count = self.head.class_count

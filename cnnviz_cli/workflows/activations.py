@@ -91,7 +91,7 @@ class _Run:
                 ]
             )
         names = [layer.name for layer in self._channels]
-        outputs = self._session.probe.activations(self._session.read(image).pixels, names)
+        outputs = self._session.probe.activations(self._session.read(image.path).pixels, names)
         records, pages = [], []
         for layer, maps, plan in zip(self._channels, outputs, plans, strict=True):
             record, levels = self._record(layer, maps), tiles(maps, self._request.scale)

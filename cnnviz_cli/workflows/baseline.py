@@ -62,7 +62,9 @@ class Baseline:
         model = self._session.model
         for belongs in (
             lambda result: result["model_id"] == model_id(model, self._folder),
-            lambda result: result["settings"]["head"] == model.head.name,
+            lambda result: result["settings"]["head"] == model.head_id,
+            # Results of earlier training runs stay in the folder if their layer had another name.
+            lambda result: result["model_digest"] == model.digest,
         ):
             results = list(filter(belongs, results)) or results
         distinct = {

@@ -86,7 +86,7 @@ class _Run:
         session.announce_input()
 
     def work(self, image: Found) -> Outcome:
-        photo = self._session.read(image)
+        photo = self._session.read(image.path)
         expected = self._class_of_folder(image) if self._request.expect_folders else self._expected
         try:
             return self._check(image, photo, expected)
@@ -169,7 +169,7 @@ class _Run:
         # Made here, so that a check that passes needs no output folder.
         publisher = Publisher(self._session, "check", self._out, self._images, {})
         origin = publisher.origin(image)
-        target = publisher.target(origin, ["before-after"], self._model.head.name, "before-after")
+        target = publisher.target(origin, ["before-after"], self._model.head_id, "before-after")
         title = f"{publisher.model_caption}: changed since the baseline"
         picture = Painter(photo).panel(
             title, image.path.name, [one for pair in pairs for one in pair]

@@ -50,7 +50,7 @@ class ExampleSearch:
         last_map = layer or cam_layer(probe.model, None).name
 
         def work(image: Found) -> Outcome:
-            photo = self._session.read(image)
+            photo = self._session.read(image.path)
             if layer:
                 responses = filter_responses(probe, photo, layer, self._indices, field)
             else:

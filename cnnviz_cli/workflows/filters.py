@@ -115,7 +115,7 @@ class _Run:
             f"{request.method}, {self._objective.size} pixels, "
             f"{self._steps} steps, seed {request.seed}",
             patterns,
-            [f"{index} {names.get(index, '')}".strip() for index in indices],
+            [f"{names[index]} ({index})" if names else str(index) for index in indices],
             [[example.crop for example in row] for row in examples] if self._photos else None,
         )
 
@@ -143,7 +143,7 @@ class _Run:
         run = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
         which = f"{indices[0]}-{indices[-1]}" if run else "_".join(map(str, indices))
         folder = request.examples and path_id(request.examples, publisher.folder.root)
-        identity = [self._layer or [model.head.name], request.method, indices, request.seed, folder]
+        identity = [self._layer or [model.head_id], request.method, indices, request.seed, folder]
         target = publisher.target(
             stem, [request.method, which, *["examples"] * bool(folder)], identity, "sheet"
         )

@@ -89,7 +89,7 @@ class _Run:
         self._layer = choose_layer(session, request.layer)
         session.announce_input()
         settings = {
-            "head": model.head.name,
+            "head": model.head_id,
             "labels": digest_of(model.labels.names),
             "automatic_layer": request.layer is None,
             "top_class": not self._classes,
@@ -111,7 +111,7 @@ class _Run:
         everything = list(dict.fromkeys(itertools.chain(*plans)))
         if self._skip and (stored := self._publisher.already_made(origin, everything)):
             return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in enumerate(plans)])
-        photo = self._session.read(image)
+        photo = self._session.read(image.path)
         explanations, records = self._explain(photo)
         painter = Painter(
             photo, self._request.style, self._request.max_size, self._model.source.is_random
@@ -160,7 +160,7 @@ class _Run:
             if product in ("heatmap", "panel"):
                 words.append(product)
             numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting
-            identity = [self._model.head.name, self._layer, numbers, methods]
+            identity = [self._model.head_id, self._layer, numbers, methods]
             return self._publisher.target(origin, words, identity, product)
 
         return [

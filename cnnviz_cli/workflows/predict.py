@@ -20,7 +20,7 @@ def predict(session: Session, images: Sequence[Found], top: int = 5) -> Iterator
     session.announce_input()
 
     def work(image: Found) -> Outcome:
-        logits = session.probe.logits(session.read(image).pixels[None])[0]
+        logits = session.probe.logits(session.read(image.path).pixels[None])[0]
         return Outcome([{"predictions": predictions_record(session.model, logits, top)}])
 
     return session.each_image("predict", images, work)

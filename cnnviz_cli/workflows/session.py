@@ -71,9 +71,9 @@ class Session:
                 "If it is the logit of two classes, name both with --labels."
             )
 
-    def read(self, image: Found) -> Photo:
+    def read(self, path: Path) -> Photo:
         description = self.model.description
-        picture = decode(image.path, self.value_range)
+        picture = decode(path, self.value_range)
         return fit_photo(
             picture, description.input_size, description.channels, self.fit, self.model.resampling
         )

@@ -16,6 +16,8 @@ PIXEL_NOISE = 25
 # Whatever the gradient stops asking for fades, which clears the clutter of earlier steps.
 FADING = 0.3
 MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.999
+# Plain Adam moves every wave equally fast, however faint its gradient, and blotches simple filters.
+FLOOR = 0.2
 ROUNDING = 1e-6
 
 
@@ -63,12 +65,14 @@ class _Climber:
             return
         # Normalised, so that neither the layer's scale nor one violent step matters.
         pull = self._warp.pull_back(gradient / np.abs(gradient).max())
-        pull = self._spectrum.pull_back(self.picture, pull)
+        pull = self._spectrum.pull_back(self.picture, pull) / self._spectrum.gains
         pull /= np.sqrt(np.square(pull).mean()) + 1e-20
         self._steps += 1
         self._mean += (1 - MOMENTUM) * (pull - self._mean)
         self._square += (1 - SQUARE_MOMENTUM) * (np.square(pull) - self._square)
-        spread = np.sqrt(self._square / (1 - SQUARE_MOMENTUM**self._steps)) + 1e-8
-        self._parameters *= max(0, 1 - rate * FADING)
-        self._parameters += rate / (1 - MOMENTUM**self._steps) * self._mean / spread
+        square = self._square + FLOOR * self._square.mean(axis=(1, 2), keepdims=True)
+        spread = np.sqrt(square / (1 - SQUARE_MOMENTUM**self._steps)) + 1e-8
+        agreement = self._mean / (1 - MOMENTUM**self._steps) / spread  # ±1 if every step agrees
+        self._parameters *= 1 - min(1, rate * FADING) * np.maximum(1 - np.square(agreement), 0)
+        self._parameters += rate * agreement
         self.picture = self._spectrum.pixels(self._parameters)

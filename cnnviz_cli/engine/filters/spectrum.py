@@ -10,6 +10,9 @@ COLOUR_MIX = _COLOUR_ROOT / np.linalg.norm(_COLOUR_ROOT, axis=0).max()
 AMPLITUDE = 0.18
 # Amplitudes in photos fall about as 1 / frequency; a little faster keeps grain down.
 DECAY = 1.2
+# Waves longer than this many cycles a picture get no further boost, and the overall colour gets
+# more: otherwise long waves paint blotches before any pattern can form.
+SLOWEST_CYCLES, FLAT_CYCLES = 2.0, 0.6
 
 
 class Spectrum:
@@ -18,11 +21,14 @@ class Spectrum:
     def __init__(self, size: Size, channels: int) -> None:
         self._size = (size.height, size.width)
         frequency = np.hypot(np.fft.fftfreq(size.height)[:, None], np.fft.rfftfreq(size.width))
-        self._scale = (AMPLITUDE / np.maximum(frequency, 1 / max(size)) ** DECAY).astype(np.float32)
+        frequency = np.maximum(frequency, SLOWEST_CYCLES / max(size))
+        frequency[0, 0] = FLAT_CYCLES / max(size)
+        self._scale = (AMPLITUDE / frequency**DECAY).astype(np.float32)
         # The columns between the first and the Nyquist one stand for their mirror images too.
         columns = np.arange(frequency.shape[1])
         self._copies = np.where((columns > 0) & (2 * columns < size.width), 2, 1).astype(np.float32)
         self._mix = COLOUR_MIX if channels == 3 else np.ones((1, 1), np.float32)
+        self.gains = self._scale.repeat(2, axis=1)  # how far each parameter moves the picture
         self.shape = (channels, size.height, 2 * frequency.shape[1])
 
     def pixels(self, parameters: Floats) -> Floats:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow.python.framework import convert_to_constants, op_def_registry
 
 HALF_OR_BYTE = (tf.float16, tf.bfloat16, tf.uint8)
+CHANNEL_AWARE = ("Conv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool", "FusedBatchNormV3")
 LARGE_BYTES = 1 << 16
 HARMLESS_STATEFUL = ("If", "While", "StatefulPartitionedCall", "CheckNumerics")
 
@@ -70,8 +71,34 @@ class FrozenGraph:
             for stale in ("_output_shapes", "_gradient_op_type", "_class"):
                 node.attr.pop(stale, None)
             _promote_to_float32(node)
+        for node in list(self.nodes.values()):
+            if "data_format" in node.attr and node.attr["data_format"].s == b"NCHW":
+                self._turn_channels_last(node)
         for node in self.nodes.values():
             node.input[:] = [self.origin(name) for name in node.input]
+
+    def _turn_channels_last(self, node: Any) -> None:
+        """CPUs have no channels-first kernels. A transpose of its output takes the node's name."""
+
+        def transpose(name: str, source: str, order: list[int]) -> Any:
+            axes = tf.compat.v1.NodeDef(name=f"{name}/order", op="Const")
+            axes.attr["dtype"].type = tf.int32.as_datatype_enum
+            axes.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(order, tf.int32))
+            turned = tf.compat.v1.NodeDef(
+                name=name, op="Transpose", input=[source, f"{axes.name}:0"]
+            )
+            turned.attr["T"].CopyFrom(node.attr["T"])
+            self.nodes.update({axes.name: axes, name: turned})
+            return f"{name}:0"
+
+        if node.op in CHANNEL_AWARE:
+            name, node.name = node.name, f"{node.name}/channels_last"
+            self.nodes[node.name] = node
+            node.attr["data_format"].s = b"NHWC"
+            for key in {"strides", "ksize", "dilations"} & set(node.attr):
+                node.attr[key].list.i[:] = [node.attr[key].list.i[axis] for axis in (0, 2, 3, 1)]
+            node.input[0] = transpose(f"{name}/input", node.input[0], [0, 2, 3, 1])
+            transpose(name, f"{node.name}:0", [0, 3, 1, 2])
 
     def node(self, tensor: str) -> Any:
         return self.nodes[node_name(tensor)]

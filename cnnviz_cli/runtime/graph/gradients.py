@@ -181,7 +181,7 @@ def _convolution(op: Any, gradient: Any) -> Any:
 @_rule(GROUPED, "Conv2D")
 def _grouped_convolution(op: Any, gradient: Any) -> Any:
     height, width, inputs, outputs = op.inputs[1].shape
-    if op.get_attr("data_format") != b"NHWC" or inputs == op.inputs[0].shape[3]:
+    if inputs == op.inputs[0].shape[3]:
         return gradient_registry.lookup("Conv2D")(op, gradient)
     groups = op.inputs[0].shape[3] // inputs
     by_group = _kernel(op).reshape(height, width, inputs, groups, outputs // groups)
@@ -196,7 +196,7 @@ class _Window:
     def __init__(self, op: Any, kernel: Any) -> None:
         attributes = op.node_def.attr
         _, self.stride, other_stride, _ = op.get_attr("strides")
-        _require(self.stride == other_stride and op.get_attr("data_format") == b"NHWC", op)
+        _require(self.stride == other_stride, op)
         _require("dilations" not in attributes or max(op.get_attr("dilations")) == 1, op)
         _require(op.get_attr("padding") != b"EXPLICIT", op)
         self.kernel = tuple(kernel)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import tensorflow as tf
 
 from cnnviz_cli.arrays import Floats
-from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.graph.describe import describe
 from cnnviz_cli.runtime.graph.frozen import open_session
@@ -29,7 +30,10 @@ class Network:
                 tf.config.experimental.set_memory_growth(gpu, True)
         model, loss = load(source)
         self._trace = trace(model, source)
-        self.description, self._logits = describe(self._trace, loss)
+        try:
+            self.description, self._logits = describe(self._trace, loss)
+        except tf.errors.OpError as error:
+            raise _cannot_run(error) from error
 
     def stages(self, job: Job, portable: bool) -> list[Stage]:
         return StageBuilder(self._trace, self._logits, portable).build(job)
@@ -50,4 +54,11 @@ class GraphProgram:
         try:
             return list(self._sessions[stage].run(self._stages[stage].outputs[:wanted], feeds))
         except tf.errors.OpError as error:
-            raise CnnvizError(f"TensorFlow could not run the model: {brief(error)}.") from error
+            raise _cannot_run(error) from error
+
+
+def _cannot_run(error: Any) -> CnnvizError:
+    step = f" at {error.node_def.name} ({error.node_def.op})" if error.node_def else ""
+    return CnnvizError(
+        f"TensorFlow could not run the model{step}: {type(error).__name__}. --debug shows more."
+    )

@@ -1,0 +1,51 @@
+"""Timing whole processes, for the benchmarks beside this file. Linux only."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+CNNVIZ = [Path(sys.executable).with_name("cnnviz")]
+PLAIN = [sys.executable, Path(__file__).with_name("plain_keras.py")]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    megabytes: float
+    output: str
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.output.splitlines()]
+
+
+def run(*command, **environment):
+    command = list(map(str, command))
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        err.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(command[:6])} failed:\n{err.read()[-2000:]}")
+        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, out.read())
+
+
+def photos_in(folder):
+    return sorted(
+        path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png")
+    )
+
+
+def hardware():
+    name = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip(": \t")
+    return f"{len(os.sched_getaffinity(0))} cores, {name or platform.machine()}, Python {platform.python_version()}"
