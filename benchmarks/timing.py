@@ -48,4 +48,5 @@ def photos_in(folder):
 
 def hardware():
     name = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip(": \t")
-    return f"{len(os.sched_getaffinity(0))} cores, {name or platform.machine()}, Python {platform.python_version()}"
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores, {name or platform.machine()}, Python {platform.python_version()}"

@@ -29,6 +29,7 @@ names = st.lists(
         "\ufeff" + "\r\n".join(NAMES) + "\r\n\r\n\r\n",
         "".join(f"{i} {name} \n" for i, name in enumerate(NAMES)),
         json.dumps(NAMES),
+        json.dumps(dict(zip(NAMES, ["0", 1.0, 2], strict=True))),
         "\ufeff" + json.dumps({name: i for i, name in reversed(list(enumerate(NAMES)))}),
         json.dumps(dict(enumerate(NAMES)), ensure_ascii=False, indent=2),
     ],

@@ -123,10 +123,8 @@ def open_terminal(as_json: bool, quiet: bool, debug: bool) -> Iterator[Terminal]
     """Takes both streams for itself: TensorFlow, LiteRT and Keras write to them, also from C."""
     with (
         open(os.devnull, "w", encoding="utf-8") as nowhere,
-        _taken(
-            1, "utf-8" if as_json else sys.stdout.encoding, 2 if debug else nowhere.fileno()
-        ) as out,
-        _taken(2, sys.stderr.encoding, 2 if debug else nowhere.fileno()) as err,
+        _taken(1, 2 if debug else nowhere.fileno()) as out,
+        _taken(2, 2 if debug else nowhere.fileno()) as err,
         redirect_stdout(sys.stderr if debug else nowhere),
         redirect_stderr(sys.stderr if debug else nowhere),
     ):
@@ -138,8 +136,8 @@ def open_terminal(as_json: bool, quiet: bool, debug: bool) -> Iterator[Terminal]
 
 
 @contextmanager
-def _taken(descriptor: int, encoding: str, others_go_to: int) -> Iterator[TextIO]:
-    stream = os.fdopen(os.dup(descriptor), "w", encoding=encoding, errors="backslashreplace")
+def _taken(descriptor: int, others_go_to: int) -> Iterator[TextIO]:
+    stream = os.fdopen(os.dup(descriptor), "w", encoding="utf-8", errors="backslashreplace")
     os.dup2(others_go_to, descriptor)
     try:
         yield stream

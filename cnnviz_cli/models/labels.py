@@ -124,11 +124,11 @@ def _from_json(data: object) -> tuple[str, ...]:
     if isinstance(data, list) and all(isinstance(name, str | int) for name in data):
         return tuple(map(str, data))
     if isinstance(data, dict):
-        # Values first: class_indices may well have digits for names.
-        if all(isinstance(index, int) for index in data.values()):
-            return _in_order({index: name for name, index in data.items()}, len(data))
+        # Keys are indices only beside text: class_indices may well have digits for names.
         if all(key.isdecimal() and isinstance(name, str) for key, name in data.items()):
             return _in_order({int(key): name for key, name in data.items()}, len(data))
+        if all(re.fullmatch(r"[0-9]{1,9}(\.0)?", str(index)) for index in data.values()):
+            return _in_order({int(float(index)): name for name, index in data.items()}, len(data))
     raise ValueError('JSON labels must be ["cat", …], {"cat": 0, …} or {"0": "cat", …}')
 
 

@@ -94,7 +94,10 @@ class _Run:
 
     def ascend(self) -> Iterator[list[Pattern]]:
         indices, request = self._indices, self._request
-        size = min(self._objective.gradient.batch_size, math.ceil(len(indices) / machine.cores()))
+        # Several rounds on each core, so that Ctrl-C finds something finished.
+        size = min(
+            self._objective.gradient.batch_size, math.ceil(len(indices) / (4 * machine.cores()))
+        )
         batches = [indices[start : start + size] for start in range(0, len(indices), size)]
 
         def work(batch: list[int]) -> list[Pattern]:

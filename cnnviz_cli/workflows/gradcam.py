@@ -92,7 +92,6 @@ class _Run:
             "head": model.head_id,
             "labels": digest_of(model.labels.names),
             "automatic_layer": request.layer is None,
-            "top_class": not self._classes,
             "score": request.score,
             "scorecam_channels": request.scorecam_channels,
             "max_size": request.max_size,
