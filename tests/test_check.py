@@ -142,6 +142,8 @@ def test_a_mask_in_any_format(name):
 
 def test_a_missing_or_misshapen_mask_is_no_pass(cli):
     assert cli(*CHECK, BOTH, "--masks", "masks").refused("not a folder")
+    assert cli(*CHECK, BOTH, "--min-focus", 0.5).refused("without --masks")
+    assert cli(*CHECK, BOTH, "--masks", MODELS).refused("its own mask")
     Path("masks").mkdir()
     missing = cli(*CHECK, BOTH, "--masks", "masks")
     assert (missing.code, "no mask" in missing.out) == (1, True)
@@ -226,3 +228,6 @@ def test_markup_stays_text_in_junit_and_markdown(cli):
     image, failure = page.find("table/tbody/tr")
     assert (image.text, len(image), len(failure)) == (name.replace("\x07", "\\x07"), 0, 0)
     assert cli(*CHECK, HORIZONTAL, "--junit", "labels.txt").refused("did not write it")
+    for spoilable in (name, "labels.txt"):
+        assert cli(*arguments, "--summary", spoilable).refused("an input or not text")
+    assert Path(name).read_bytes() == VERTICAL.read_bytes()

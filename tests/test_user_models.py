@@ -305,6 +305,66 @@ def test_heat_follows_a_crop_inside_the_model(records):
     assert inside(record["peak"], np.add(PATCHES[0], 48))
 
 
+@pytest.mark.parametrize("crop", ["CenterCrop", "RandomCrop"])
+def test_keras2_crops_which_are_conditionals(records, crop):
+    inner = rebuilt(tf_keras)
+    tf_keras.Sequential(
+        [tf_keras.Input((192, 96, 3)), getattr(tf_keras.layers, crop)(96, 96), inner]
+    ).save("model.h5")
+    Image.fromarray(np.pad(pixels(BOTH), ((48, 48), (0, 0), (0, 0)), "mean")).save("framed.png")
+    for record in records(
+        "gradcam",
+        "framed.png",
+        "-m",
+        "model.h5",
+        "--class",
+        0,
+        "--method",
+        "gradcam",
+        "--method",
+        "guided",
+    ):
+        assert inside(record["peak"], np.add(PATCHES[0], (0, 48, 0, 48)))
+
+
+def test_heat_follows_padding_inside_the_model(records):
+    save(
+        softmax_head,
+        (48, 96, 3),
+        lambda x: layers.Resizing(96, 96, pad_to_aspect_ratio=True)(x / 255),
+    )
+    Image.fromarray(pixels(BOTH)[8:56]).save("top.png")
+    (record,) = records(
+        "gradcam",
+        "top.png",
+        "-m",
+        "model.keras",
+        "--class",
+        0,
+        "--save",
+        "heatmap",
+        "--colormap",
+        "gray",
+    )
+    heat = pixels(record["outputs"][0])[..., 0].sum(axis=1)
+    assert heat @ np.arange(48) / heat.sum() == pytest.approx(16, abs=3)  # the patch spans 2 to 30
+
+
+@pytest.mark.parametrize(
+    "flip", [lambda x: keras.ops.flip(x, 2), lambda x: x[:, ::-1], layers.Permute((2, 1, 3))]
+)
+def test_a_flipped_branch_is_never_the_map(explained, cli, flip):
+    backbone, (kernel, bias) = stripes_parts()
+    image = keras.Input((96, 96, 3))
+    branches = [
+        dense(kernel, bias)(pooled(backbone(x / 255))) for x in (image[..., ::-1], flip(image))
+    ]
+    keras.Model(image, layers.Softmax()(layers.Add()(branches))).save("model.keras")
+    used = explained("model.keras")[0]["layer"]
+    (other,) = {"body/features", "body/features#2"} - {used}
+    assert cli("gradcam", BOTH, "-m", "model.keras", "--layer", other).refused("flipped")
+
+
 def test_a_name_used_twice_needs_its_path_and_a_layer_called_twice_a_number(cli, records):
     def tower(name):
         return keras.Sequential([layers.Conv2D(2, 3, name="conv")], name=name)

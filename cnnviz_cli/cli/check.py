@@ -7,6 +7,7 @@ import typer
 from cnnviz_cli.cli.options import DEFAULT_OUT, Batch, Images, ModelOptions, Out, number
 from cnnviz_cli.cli.tables import written
 from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.text import score_text
 
 EXAMPLE = "cnnviz check val/ -m model.keras --labels labels.txt --expect-folders --masks masks/"
@@ -35,15 +36,15 @@ def check(
     ] = None,
     masks: Annotated[Path | None, _path("DIR", "A mask per image, non-zero on the object.")] = None,
     min_focus: Annotated[
-        float, number("Share of the heat that must be on the mask.", 0, 1, "X")
-    ] = 0.5,
+        float | None, number("Share of the heat on the mask; else 0.5.", 0, 1, "X")
+    ] = None,
     baseline: Annotated[Path | None, _path("DIR", "An earlier gradcam output folder.")] = None,
     probability_tolerance: Annotated[
-        float, number("How far a probability may move.", 0, 1, "X")
-    ] = 0.1,
+        float | None, number("How far a probability may move; else 0.1.", 0, 1, "X")
+    ] = None,
     heatmap_tolerance: Annotated[
-        float, number("Share of the heat that may move.", 0, 1, "X")
-    ] = 0.2,
+        float | None, number("Share of the heat that may move; else 0.2.", 0, 1, "X")
+    ] = None,
     junit: Annotated[Path | None, _path("FILE", "Write JUnit XML.", "Output")] = None,
     summary: Annotated[Path | None, _path("FILE", "Append a Markdown summary.", "Output")] = None,
     out: Out = DEFAULT_OUT,
@@ -51,18 +52,17 @@ def check(
     """Fail a build when the model is wrong, or looks at the wrong thing."""
     from cnnviz_cli.workflows.check import Request, check
 
+    limits = {
+        "min_focus": (min_focus, masks, "--masks"),
+        "probability_tolerance": (probability_tolerance, baseline, "--baseline"),
+        "heatmap_tolerance": (heatmap_tolerance, baseline, "--baseline"),
+    }
+    for name, (value, folder, needed) in limits.items():
+        if value is not None and folder is None:
+            raise CnnvizError(f"--{name.replace('_', '-')} checks nothing without {needed}.")
+    given = {name: value for name, (value, _, _) in limits.items() if value is not None}
     request = Request(
-        expect,
-        expect_folders,
-        min_probability,
-        layer,
-        masks,
-        min_focus,
-        baseline,
-        probability_tolerance,
-        heatmap_tolerance,
-        junit,
-        summary,
+        expect, expect_folders, min_probability, layer, masks, baseline, junit, summary, **given
     )
     found = batch.find(images, but=masks)
     records = check(batch.session(model, terminal), found, request, out)

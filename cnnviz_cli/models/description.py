@@ -19,6 +19,7 @@ class Layer:
     shape: tuple[int, ...]  # one image's output, channels last
     role: Role
     heads: tuple[str, ...] = ()  # those that depend on this layer
+    mirrored: bool = False  # it works on a flipped or turned copy of the picture
 
     @property
     def is_map(self) -> bool:
@@ -78,7 +79,7 @@ class Stem:
     scales_pixels: bool = False  # it brings 0–255 into a working range
     gain: float = 1.0
     offset: float = 0.0
-    # Left, top, right and bottom of what is kept, as fractions: less than all after a crop layer.
+    # Left, top, right and bottom as fractions of the input: less after a crop, more after padding.
     view: tuple[float, float, float, float] = (0, 0, 1, 1)
 
 

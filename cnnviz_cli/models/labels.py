@@ -16,6 +16,7 @@ class Labels:
     names: tuple[str, ...]
     wordnet_ids: tuple[str, ...] = ()
     synonyms: tuple[tuple[str, ...], ...] = ()
+    file: Path | None = None
 
     def resolve(self, typed: str) -> int:
         """The class meant by an index, a label or a WordNet id."""
@@ -91,7 +92,7 @@ def read_labels(path: Path) -> Labels:
             text = file.read(MAX_LABELS_BYTES + 1)
         if len(text) > MAX_LABELS_BYTES:
             raise ValueError("it is larger than 16 MB")
-        return Labels(parse_labels(text, is_json=path.suffix.lower() == ".json"))
+        return Labels(parse_labels(text, is_json=path.suffix.lower() == ".json"), file=path)
     except UnicodeDecodeError as error:
         raise CnnvizError(f"Labels file {path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:

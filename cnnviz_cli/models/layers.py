@@ -38,13 +38,19 @@ def cam_layer(model: Model, typed: str | None) -> Layer:
     name = typed if typed is not None else model.head.default_layer
     if name is None:
         raise CnnvizError(
-            f"{model.name} has no convolutional feature map larger than 1×1 to explain."
+            f"{model.name} has no map to explain: no convolution that leads to the head is larger "
+            "than 1×1 and sees the picture unflipped."
         )
     layer = find_map(model, name)
     if not layer.is_spatial:
         raise CnnvizError(
             f"Layer '{layer.name}' is a 1×1 feature map, which cannot show where. "
             f"Choose an earlier layer, such as {model.head.default_layer}."
+        )
+    if layer.mirrored:
+        raise CnnvizError(
+            f"Layer '{layer.name}' works on a flipped or turned copy of the picture, so its map "
+            "would point at the wrong place. Choose a layer before the flip, or beside it."
         )
     if model.head.name not in layer.heads:
         raise CnnvizError(

@@ -80,6 +80,20 @@ def write_file(path: Path, content: bytes) -> None:
         ) from error
 
 
+def append_text(path: Path, text: str, unless_it_is: Path | None = None) -> None:
+    """Only to a text file, so that a slip cannot spoil a picture or a model."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_file():
+            with path.open("rb") as file:
+                if b"\0" in file.read(4096) or (unless_it_is and path.samefile(unless_it_is)):
+                    raise CnnvizError(f"{path} is an input or not text. Choose another --summary.")
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise CnnvizError(f"Cannot write {path}: {brief(error)}.") from error
+
+
 def require_replaceable(path: Path, mark: bytes) -> None:
     """For a file that the user names: only an earlier one of the same kind may be replaced."""
     try:

@@ -2,6 +2,8 @@
 
 from cnnviz_cli.output.stored import Record
 
+TOO_CLOSE = 0.01  # a smaller lead does not show in two decimals, and is no win
+
 
 def gain(scores: Record, prefix: str = "") -> float | None:
     """Insertion minus deletion; None for an empty map, which ranks nothing."""
@@ -13,7 +15,7 @@ def verdict(scores: Record) -> str:
     own, centre = gain(scores), gain(scores, "centre_")
     if own is None or centre is None:
         return "not scored: the map is empty"
-    words = "beats" if own > centre else "does not beat"
+    words = "beats" if own - centre >= TOO_CLOSE else "does not beat"
     return (
         f"insertion {scores['insertion']:.2f}, deletion {scores['deletion']:.2f}: "
         f"{words} the centre ({own:.2f} against {centre:.2f})"

@@ -9,13 +9,13 @@ from cnnviz_cli.engine.comparison import focus
 from cnnviz_cli.engine.explain import Heatmap, explain
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.errors import CnnvizError, ImageError, NotFiniteError, brief
+from cnnviz_cli.errors import CnnvizError, ImageError, NotFiniteError
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import MaskFolder, read_mask
 from cnnviz_cli.output import ci
 from cnnviz_cli.output.explanations import Explanation, Painter
-from cnnviz_cli.output.folder import require_replaceable, write_file
+from cnnviz_cli.output.folder import append_text, require_replaceable, write_file
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.workflows.baseline import Baseline
 from cnnviz_cli.workflows.gradcam import choose_layer
@@ -33,12 +33,12 @@ class Request:
     min_probability: float | None = None
     layer: str | None = None
     masks: Path | None = None
-    min_focus: float = 0.5
     baseline: Path | None = None
-    probability_tolerance: float = 0.1
-    heatmap_tolerance: float = 0.2
     junit: Path | None = None
     summary: Path | None = None
+    min_focus: float = 0.5
+    probability_tolerance: float = 0.1
+    heatmap_tolerance: float = 0.2
 
 
 def check(
@@ -56,7 +56,9 @@ def check(
     if request.junit:
         write_file(request.junit, ci.junit(verdicts))
     if request.summary:
-        _append(request.summary, ci.markdown(verdicts, session.model.name))
+        append_text(
+            request.summary, ci.markdown(verdicts, session.model.name), session.model.labels.file
+        )
 
 
 class _Run:
@@ -156,6 +158,8 @@ class _Run:
         path = masks.find(image)
         if path is None:
             return None, [f"There is no mask named like {image.relative} in {self._request.masks}."]
+        if path.samefile(image.path):
+            raise ImageError("it is its own mask. Give --masks a folder of its own.")
         share = focus(heatmap, read_mask(path, photo.size), photo.size, photo.box)
         least = self._request.min_focus
         missed = (
@@ -177,12 +181,3 @@ class _Run:
         return target.path, png_bytes(
             picture, publisher.stored(origin, target, {"passed": False}, [target])
         )
-
-
-def _append(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise CnnvizError(f"Cannot write {path}: {brief(error)}.") from error

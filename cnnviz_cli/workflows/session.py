@@ -96,6 +96,8 @@ class Session:
                 cause = f"{image.given}: {str(error) or 'not enough memory for this picture.'}"
                 return Outcome([{"error": cause}])
 
+        if not images:
+            self.notify("This shard has no images.")
         outcomes = self.map(command, guarded, images, passes * len(images))
         for image, outcome in zip(images, outcomes, strict=True):
             for path, content in outcome.files:

@@ -10,7 +10,7 @@ from cnnviz_cli.arrays import Floats
 from cnnviz_cli.models.description import Description, Head, Layer, Role
 from cnnviz_cli.runtime.graph.frozen import node_name, open_session
 from cnnviz_cli.runtime.graph.heads import Logits, find_logits, loss_of
-from cnnviz_cli.runtime.graph.stem import measure_stem
+from cnnviz_cli.runtime.graph.stem import CONVOLUTIONS, measure_stem
 from cnnviz_cli.runtime.graph.trace import Tap, Trace
 
 ROLES: dict[Role, str] = {
@@ -28,6 +28,7 @@ def describe(trace: Trace, loss: Any) -> tuple[Description, dict[str, Logits]]:
         if (found := find_logits(trace.graph, tensor, samples[name], loss_of(loss, name, position)))
     }
     feeding = {name: trace.graph.upstream([found.tensor]) for name, found in logits.items()}
+    mirrored = _mirrored_nodes(trace)
     layers = tuple(
         Layer(
             name,
@@ -35,6 +36,7 @@ def describe(trace: Trace, loss: Any) -> tuple[Description, dict[str, Logits]]:
             shape,
             _role(trace.taps[name]),
             tuple(head for head in logits if trace.taps[name].tensor in feeding[head]),
+            node_name(trace.taps[name].tensor) in mirrored,
         )
         for name, shape in shapes.items()
     )
@@ -99,10 +101,40 @@ def _default_layer(trace: Trace, feeding: list[Layer]) -> str | None:
     maps = [
         layer for layer in feeding if layer.is_spatial and layer.role not in ("group", "layout")
     ]
-    if not any(layer.role == "convolution" for layer in feeding) or not maps:
+    maps = [layer for layer in maps if not layer.mirrored]
+    if not maps or not any(x.role == "convolution" and not x.mirrored for x in feeding):
         return None
     last = trace.taps[maps[-1].name].tensor
     return next(layer.name for layer in maps if trace.taps[layer.name].tensor == last)
+
+
+def _mirrored_nodes(trace: Trace) -> set[str]:
+    """All that follows a flip or a quarter turn, as in test-time augmentation."""
+    graph, found = trace.graph, set()
+
+    def constant(tensor: str) -> list[int]:
+        node = graph.node(tensor)
+        return (
+            np.ravel(tf.make_ndarray(node.attr["value"].tensor)).tolist()
+            if node.op == "Const"
+            else []
+        )
+
+    for name in graph.downstream(trace.input, through_shapes=False):
+        node = graph.nodes[name]
+        if node.op == "ReverseV2":
+            flips = any(axis % 4 in (1, 2) for axis in constant(node.input[1]))
+        elif node.op == "StridedSlice":
+            steps = constant(node.input[3])
+            flips = any(
+                step < 0 for step in (steps[:-1] if node.attr["ellipsis_mask"].i else steps[:3])
+            )
+        else:
+            flips = node.op == "Transpose" and constant(node.input[1]) == [0, 2, 1, 3]
+        # Further in, the same operations shuffle attention heads rather than turn pictures.
+        if flips and not any(graph.node(t).op in CONVOLUTIONS for t in graph.upstream(node.input)):
+            found |= graph.downstream(name)
+    return found
 
 
 def _is_bypassed(trace: Trace, layer: str, logits: str) -> bool:

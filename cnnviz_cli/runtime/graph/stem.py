@@ -4,10 +4,12 @@ Measuring beats looking for layer types: it covers Rescaling, Normalization and 
 any depth, and it tells a model that scales 0–255 from one whose arithmetic expects 0–1.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.arrays import Floats
+from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.models.description import Stem
 from cnnviz_cli.runtime.graph.frozen import open_session
 from cnnviz_cli.runtime.graph.trace import Trace
@@ -15,6 +17,7 @@ from cnnviz_cli.runtime.graph.trace import Trace
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput")
 # Unscaled pixels reach 255. Subtracting a mean, the mildest scaling in use, leaves less than this.
 LARGEST_SCALED_VALUE = 240
+USUAL_PADDING = 5.5  # cells; the first convolution uses that much up again
 
 
 def measure_stem(trace: Trace) -> Stem:
@@ -30,14 +33,13 @@ def measure_stem(trace: Trace) -> Stem:
         images = tf.compat.v1.placeholder(tf.float32, shape)
         stems = trace.graph.instantiate({trace.input: images}, names)
         largest = max(np.abs(values).max() for values in session.run(stems, {images: blocks}))
-        black, white = (
-            _middle(session.run(stems[0], {images: np.full(shape, value)})) for value in (0, 255)
-        )
-        view = Stem.view
-        if all(stem.shape.rank == 4 for stem in stems):
-            (reach,) = tf.gradients([tf.square(stem + 0.123) for stem in stems], images)
-            if reach is not None:
-                view = _view(session.run(reach, {images: blocks})[0], min(stems[0].shape[1:3]))
+
+        def respond(shares: float | Floats) -> Floats:
+            """To a picture that is so far from black towards white."""
+            return np.asarray(session.run(stems[0], {images: np.broadcast_to(255 * shares, shape)}))
+
+        black, white = _middle(respond(0)), _middle(respond(1))
+        view = _view(respond, trace.size) if stems[0].shape.rank == 4 else Stem.view
     scales = trace.takes_bytes or bool(largest < LARGEST_SCALED_VALUE)
     return Stem(scales, (white - black) / 255, black, view)
 
@@ -63,14 +65,32 @@ def _middle(values: Floats) -> float:
     return float(values.mean())
 
 
-def _view(reach: Floats, stem_side: int) -> tuple[float, float, float, float]:
-    def span(axes: tuple[int, int]) -> tuple[float, float]:
-        seen = np.flatnonzero(used := reach.any(axis=axes))
-        if not seen.size:
-            return 0, 1
-        start, end = seen[0] / used.size, (seen[-1] + 1) / used.size
-        # Shrinking skips the outermost pixels too, but by less than one of its own.
-        return (0, 1) if max(start, 1 - end) < 1 / stem_side else (float(start), float(end))
+def _view(
+    respond: Callable[[float | Floats], Floats], size: Size
+) -> tuple[float, float, float, float]:
+    """In a ramp from black to white, each pixel's brightness tells where it came from."""
+    black, white = (respond(share)[0, ..., 0] for share in (0, 1))
+    span = np.where(white != black, white - black, np.nan)  # padding is NaN
 
-    (left, right), (top, bottom) = span((0, 2)), span((1, 2))
+    def shares(picture: float | Floats) -> Floats:
+        return (respond(picture)[0, ..., 0] - black) / span
+
+    row, column = (side // 2 for side in black.shape)
+    if not np.isclose(shares(0.25)[row, column], 0.25, atol=0.01):  # brightness is not kept
+        return Stem.view
+    across, down = ((np.arange(side) + 0.5) / side for side in size)
+    left, right = _edges(shares(across[:, None])[row])
+    top, bottom = _edges(shares(down[:, None, None])[:, column])
     return left, top, right, bottom
+
+
+def _edges(origins: Floats) -> tuple[float, float]:
+    """Where a line of cells starts and ends, from where in the input each cell's centre was."""
+    cells = np.flatnonzero(np.isfinite(origins))
+    if len(cells) < 4:
+        return 0, 1
+    cells = cells[len(cells) // 4 : -(len(cells) // 4)]  # resizing repeats the outermost pixels
+    cell, start = np.polyfit(cells + 0.5, origins[cells], 1)
+    end = start + cell * len(origins)
+    is_whole = -USUAL_PADDING * cell <= min(start, 1 - end) and max(start, 1 - end) < cell
+    return (0, 1) if is_whole or cell < 1e-6 else (round(float(start), 5), round(float(end), 5))

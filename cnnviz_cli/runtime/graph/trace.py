@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
+from tensorflow.python.framework.smart_cond import smart_cond
 
 from cnnviz_cli.arrays import Size
 from cnnviz_cli.errors import CnnvizError, brief
@@ -68,6 +69,8 @@ def trace(model: Any, source: Source) -> Trace:
             # Nested tf.functions run as plain Python, which leaves one flat graph.
             patches.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)
+            # Keras 2's crops branch on sizes known here, with randomness in the dead branch.
+            patches.enter_context(mock.patch.object(tf.compat.v2, "cond", smart_cond))
             function = tf.function(forward, autograph=False).get_concrete_function(
                 tf.TensorSpec((None, size.height, size.width, channels), tf.float32)
             )
