@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class Subject:
         self.scorecam_channels = scorecam_channels
         self.size = Size(pixels.shape[1], pixels.shape[0])
         self.through = probe.through(pixels, layer)
+        # Not a cached_property: before Python 3.12 all threads would queue on its one lock.
+        self.gradient = lru_cache(maxsize=1)(self.through.gradient)
         self._shared_logits: dict[str, Floats] = {}
 
     def logits_of(self, variants: Iterable[Floats], shared_as: str | None = None) -> Floats:
@@ -50,11 +52,11 @@ class Question:
     subject: Subject
     index: int
 
-    @cached_property
+    @property
     def activation(self) -> Floats:
         # Doubles, since products of small gradients underflow in singles.
         return self.subject.through.activation.astype(np.float64)
 
-    @cached_property
+    @property
     def gradient(self) -> Floats:
-        return self.subject.through.gradient(self.index).astype(np.float64)
+        return self.subject.gradient(self.index).astype(np.float64)

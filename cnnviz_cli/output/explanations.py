@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from PIL import Image
 
@@ -30,23 +29,23 @@ class Explanation:
     centre_curves: Curves | None = None
 
 
-@dataclass(frozen=True)
 class Painter:
-    photo: Photo
-    style: Style = Style()  # noqa: RUF009 - frozen
-    max_size: int = 2048
-    random_weights: bool = False
+    def __init__(self, photo: Photo, style: Style, max_size: int, random_weights: bool) -> None:
+        self._photo, self._style, self._random_weights = photo, style, random_weights
+        self._picture = photo.shrunk(max_size)
 
     def overlay(self, heatmap: Heatmap) -> Image.Image:
         return self._stamped(self._over(self._picture, heatmap), heatmap)
 
     def bare(self, heatmap: Heatmap) -> Image.Image:
         size = Size(*self._picture.size)
-        return self._stamped(bare(heatmap, size, self._seen_on(self._picture), self.style), heatmap)
+        return self._stamped(
+            bare(heatmap, size, self._seen_on(self._picture), self._style), heatmap
+        )
 
     def panel(self, title: str, name: str, explanations: Sequence[Explanation]) -> Image.Image:
         """The photo and then the maps. With several methods, each class starts its own row."""
-        picture = cell_picture(self.photo.picture)
+        picture = cell_picture(self._photo.picture)
         methods = len({one.method for one in explanations})
         row_per_class = 1 < methods < MOST_COLUMNS
         cells = []
@@ -69,18 +68,14 @@ class Painter:
                 )
             )
         return panel(
-            title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self.style.colormap
+            title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style.colormap
         )
 
-    @cached_property
-    def _picture(self) -> Image.Image:
-        return self.photo.shrunk(self.max_size)
-
     def _seen_on(self, picture: Image.Image) -> Box:
-        return self.photo.box.rescaled(self.photo.size, Size(*picture.size))
+        return self._photo.box.rescaled(self._photo.size, Size(*picture.size))
 
     def _over(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
-        return overlay(picture, heatmap, self._seen_on(picture), self.style)
+        return overlay(picture, heatmap, self._seen_on(picture), self._style)
 
     def _stamped(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
-        return stamped(picture, [RANDOM_WEIGHTS] * self.random_weights + [EMPTY] * heatmap.empty)
+        return stamped(picture, [RANDOM_WEIGHTS] * self._random_weights + [EMPTY] * heatmap.empty)

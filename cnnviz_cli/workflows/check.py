@@ -16,6 +16,8 @@ from cnnviz_cli.images.masks import MaskFolder, read_mask
 from cnnviz_cli.output import ci
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.folder import append_text, require_replaceable, write_file
+from cnnviz_cli.output.overlay import Style
+from cnnviz_cli.output.panel import CELL
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.workflows.baseline import Baseline
 from cnnviz_cli.workflows.gradcam import choose_layer
@@ -175,7 +177,7 @@ class _Run:
         origin = publisher.origin(image)
         target = publisher.target(origin, ["before-after"], self._model.head_id, "before-after")
         title = f"{publisher.model_caption}: changed since the baseline"
-        picture = Painter(photo).panel(
+        picture = Painter(photo, Style(), CELL, self._model.source.is_random).panel(
             title, image.path.name, [one for pair in pairs for one in pair]
         )
         return target.path, png_bytes(
