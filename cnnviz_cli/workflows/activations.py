@@ -21,7 +21,7 @@ from cnnviz_cli.output.sheet import DEAD_COLOUR, Tile, sheet, zoomed
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.parallel import ordered_map
-from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of
+from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.session import Outcome, Session
 
 TILE_SIDE, LONE_TILE_SIDE = 80, 512
@@ -80,16 +80,7 @@ class _Run:
         origin = self._publisher.origin(image)
         plans = [self._plan(origin, layer) for layer in self._channels]
         if self._skip and (stored := self._publisher.already_made(origin, itertools.chain(*plans))):
-            return Outcome(
-                [
-                    {
-                        **{key: stored[plan[0]][key] for key in FIELDS},
-                        "outputs": paths_of(plan),
-                        "skipped": True,
-                    }
-                    for plan in plans
-                ]
-            )
+            return Outcome([skipped_record(stored[plan[0]], FIELDS, plan) for plan in plans])
         names = [layer.name for layer in self._channels]
         outputs = self._session.probe.activations(self._session.read(image.path).pixels, names)
         records, pages = [], []

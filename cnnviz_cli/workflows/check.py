@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from cnnviz_cli.engine.comparison import focus
@@ -169,11 +170,15 @@ class _Run:
         )
         return round(share, 4), [missed] if round(share, 4) < least else []
 
+    @cached_property
+    def _publisher(self) -> Publisher:
+        """Made at the first failure, so that a check that passes needs no output folder."""
+        return Publisher(self._session, "check", self._out, self._images, {})
+
     def _before_and_after(
         self, image: Found, photo: Photo, pairs: Sequence[tuple[Explanation, Explanation]]
     ) -> tuple[Path, bytes]:
-        # Made here, so that a check that passes needs no output folder.
-        publisher = Publisher(self._session, "check", self._out, self._images, {})
+        publisher = self._publisher
         origin = publisher.origin(image)
         target = publisher.target(origin, ["before-after"], self._model.head_id, "before-after")
         title = f"{publisher.model_caption}: changed since the baseline"

@@ -22,7 +22,7 @@ from cnnviz_cli.output.folder import Target
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
 from cnnviz_cli.workflows.predict import predictions_record
-from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of
+from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.session import Outcome, Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
@@ -221,5 +221,4 @@ def _record(
 
 def _recalled(stored: Record, position: int, plan: Sequence[Target]) -> Record:
     result = results_in(stored)[position if stored["product"] == "panel" else 0]
-    fields = {key: result[key] for key in FIELDS if key in result}
-    return {**fields, "outputs": paths_of(plan), "skipped": True}
+    return skipped_record(result, FIELDS, plan)

@@ -123,5 +123,11 @@ class Publisher:
         return found
 
 
+def skipped_record(stored: Record, fields: Iterable[str], targets: Iterable[Target]) -> Record:
+    """What a run would have printed, from what an earlier one stored."""
+    kept = {key: stored[key] for key in fields if key in stored}
+    return {**kept, "outputs": paths_of(targets), "skipped": True}
+
+
 def paths_of(targets: Iterable[Target]) -> list[str]:
     return [str(target.path) for target in targets]
