@@ -12,9 +12,9 @@ import matplotlib
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.models.source import locate
 from cnnviz_cli.runtime.graph.resnet import build_resnet
+from cnnviz_cli.runtime.locating import locate
+from cnnviz_cli.support.arrays import Size
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 

@@ -12,10 +12,10 @@ from keras import layers
 from support import conversion_failures, tile_of
 from tensorflow.lite.python.convert import convert_graphdef
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.runtime.graph.trimming import trimmed
 from cnnviz_cli.runtime.graph.winograd import with_fewer_products
 from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.support.arrays import Size
 
 paddings = st.sampled_from(["SAME", "VALID"])
 

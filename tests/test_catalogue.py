@@ -10,13 +10,13 @@ import pytest
 from keras.src.utils import file_utils
 from support import SAMPLES, pixels, stored, taped_gradcam
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.catalogue import CATALOGUE
 from cnnviz_cli.models.recipes import RECIPES
 from cnnviz_cli.runtime.graph.applications import build_application
 from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.support.arrays import Size
 
 APPLICATIONS = [entry for entry in CATALOGUE.values() if entry.application]
 PHOTO = SAMPLES / "chelsea.png"

@@ -10,11 +10,11 @@ from markdown_it import MarkdownIt
 from PIL import Image
 from support import BOTH, DATA, HORIZONTAL, MODELS, PATCHES, STRIPES, VERTICAL, pixels
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.engine.comparison import focus, shift
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.images.masks import read_mask
+from cnnviz_cli.support.arrays import Size
 
 CHECK = ["check", "-m", STRIPES, "--labels", MODELS / "labels.txt"]
 

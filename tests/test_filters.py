@@ -23,9 +23,9 @@ from support import (
     tile_of,
 )
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.engine.filters.jitter import Warp
 from cnnviz_cli.engine.filters.spectrum import Spectrum
+from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.workflows import filters
 
 METHODS = pytest.mark.parametrize("method", ["fourier", "pixel"])

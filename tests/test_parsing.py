@@ -8,10 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.models.labels import Labels, imagenet_labels, parse_labels, read_labels
-from cnnviz_cli.parsing import indices_below, parse_indices, parse_range, parse_shard, parse_size
-from cnnviz_cli.text import file_name_part, printable
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.parsing import (
+    indices_below,
+    parse_indices,
+    parse_range,
+    parse_shard,
+    parse_size,
+)
+from cnnviz_cli.support.text import file_name_part, printable
 
 NAMES = ("[bold]a b", "고양이/猫", "$x$")
 names = st.lists(

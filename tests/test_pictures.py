@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import BOTH, DATA, PATCHES, SAMPLES, STRIPES, inside, pixels
 
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.errors import ImageError
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.deep import ValueRange
 from cnnviz_cli.images.fit import fit_photo
 from cnnviz_cli.images.geometry import Box, enlarge, peak
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import ImageError
 
 CLEAN = (
     Image.open(SAMPLES / "chelsea.png").convert("RGB").resize((160, 106), Image.Resampling.BICUBIC)

@@ -127,7 +127,7 @@ def test_without_litert_everything_runs_on_tensorflow(own_cache, records, monkey
 
 
 def test_only_long_jobs_go_to_a_gpu(own_cache, cli, monkeypatch):
-    monkeypatch.setattr("cnnviz_cli.machine.may_have_gpu", lambda: True)
+    monkeypatch.setattr("cnnviz_cli.support.machine.may_have_gpu", lambda: True)
     monkeypatch.setattr("cnnviz_cli.runtime.graph.network.has_gpu", lambda: True)
     long = cli("filters", "-m", STRIPES, "--size", 16, "--steps", 70)
     assert "GPU" in long.err

@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from cnnviz_cli.choices import Scale
 from cnnviz_cli.cli.options import (
     DEFAULT_OUT,
     Batch,
@@ -16,6 +15,7 @@ from cnnviz_cli.cli.options import (
 )
 from cnnviz_cli.cli.tables import shape_text, written
 from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.support.choices import Scale
 
 EXAMPLE = "cnnviz activations img.jpg --layer 'layer1.*.conv2' --top 32"
 

@@ -7,8 +7,8 @@ import typer
 from cnnviz_cli.cli.options import DEFAULT_OUT, Batch, Images, ModelOptions, Out, number
 from cnnviz_cli.cli.tables import written
 from cnnviz_cli.cli.terminal import Record, Terminal
-from cnnviz_cli.errors import CnnvizError
-from cnnviz_cli.text import score_text
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.text import score_text
 
 EXAMPLE = "cnnviz check val/ -m model.keras --labels labels.txt --expect-folders --masks masks/"
 

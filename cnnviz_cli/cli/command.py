@@ -10,7 +10,7 @@ import typer
 
 from cnnviz_cli.cli.options import Reporting
 from cnnviz_cli.cli.terminal import Terminal, open_terminal
-from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 INTERRUPTED = 130
 

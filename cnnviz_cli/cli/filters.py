@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from cnnviz_cli.choices import FilterMethod
 from cnnviz_cli.cli.options import DEFAULT_OUT, ModelOptions, Out, Reading, number, repeated
 from cnnviz_cli.cli.tables import written
 from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.support.choices import FilterMethod
 
 EXAMPLE = "cnnviz filters --layer layer2.1.conv2 --filters 0-15 --examples photos/"
 

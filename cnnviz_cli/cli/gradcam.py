@@ -3,7 +3,6 @@ from typing import Annotated, get_args
 
 import typer
 
-from cnnviz_cli.choices import Product
 from cnnviz_cli.cli.options import (
     DEFAULT_OUT,
     Batch,
@@ -17,7 +16,8 @@ from cnnviz_cli.cli.options import (
 from cnnviz_cli.cli.tables import class_cells, written
 from cnnviz_cli.cli.terminal import Record, Terminal
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
-from cnnviz_cli.errors import require_choice
+from cnnviz_cli.support.choices import Product
+from cnnviz_cli.support.errors import require_choice
 
 EXAMPLE = "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel"
 PICTURE = "Picture"

@@ -7,7 +7,7 @@ import typer
 from cnnviz_cli.cli.options import ModelOptions
 from cnnviz_cli.cli.tables import shape_text, show_table
 from cnnviz_cli.cli.terminal import Terminal
-from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 
 def layers(terminal: Terminal, model: ModelOptions) -> None:

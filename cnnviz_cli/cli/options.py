@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cnnviz_cli.choices import Fit, Preprocess, Runtime
-from cnnviz_cli.errors import CnnvizError
-from cnnviz_cli.parsing import parse_range, parse_shard, parse_size
+from cnnviz_cli.support.choices import Fit, Preprocess, Runtime
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.parsing import parse_range, parse_shard, parse_size
 
 if TYPE_CHECKING:
     from cnnviz_cli.cli.terminal import Terminal
@@ -130,8 +130,8 @@ class ModelOptions:
     offline: Annotated[bool, shared("Model", "--offline", help="Never download weights.")] = False
 
     def open(self, terminal: "Terminal") -> "Probe":
-        from cnnviz_cli.arrays import Size
         from cnnviz_cli.runtime.opening import open_probe
+        from cnnviz_cli.support.arrays import Size
 
         size = None if self.input_size is None else Size(*parse_size(self.input_size))
         return open_probe(**{**vars(self), "input_size": size}, notify=terminal.notice)

@@ -5,7 +5,7 @@ import typer
 
 from cnnviz_cli.cli.tables import written
 from cnnviz_cli.cli.terminal import Terminal
-from cnnviz_cli.text import counted
+from cnnviz_cli.support.text import counted
 
 EXAMPLE = "cnnviz report cnnviz-out --out review.html"
 

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 from cnnviz_cli.cli.terminal import Record, Terminal
-from cnnviz_cli.text import score_text
+from cnnviz_cli.support.text import score_text
 
 
 def padded(text: str, width: int) -> str:

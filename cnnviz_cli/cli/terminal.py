@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from cnnviz_cli.errors import CnnvizError, brief
-from cnnviz_cli.text import printable
+from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cnnviz_cli.arrays import Bytes, Floats
-from cnnviz_cli.choices import Scale
+from cnnviz_cli.support.arrays import Bytes, Floats
+from cnnviz_cli.support.choices import Scale
 
 
 def standardised(values: Floats, axes: tuple[int, ...] | None = None) -> Bytes:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.question import Question
+from cnnviz_cli.support.arrays import Floats
 
 SPACE = (0, 1)
 

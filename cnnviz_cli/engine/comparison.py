@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Box, averaged, within
+from cnnviz_cli.support.arrays import Floats, Size
 
 MEASURING_SIDE = 512
 

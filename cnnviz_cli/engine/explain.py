@@ -5,12 +5,12 @@ from pkgutil import resolve_name
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.question import Question
-from cnnviz_cli.errors import CnnvizError, require_choice
 from cnnviz_cli.images.geometry import Box, averaged, enlarge, peak, within
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.errors import CnnvizError, require_choice
 
 # Positive values this far below the map's negative ones are rounding, not evidence.
 ROUNDING = 1e-6

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageFilter
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.question import Question
 from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.support.arrays import Floats
 
 STEPS = 10
 BLUR_SHARE = 10 / 224

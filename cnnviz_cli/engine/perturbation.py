@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnviz_cli.arrays import Floats, Mask
 from cnnviz_cli.engine.activations import strongest
 from cnnviz_cli.engine.cams import weighted_sum
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.support.arrays import Floats, Mask
 
 GRID_CELLS = 12
 WINDOW_CELLS = 3

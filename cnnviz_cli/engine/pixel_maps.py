@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.cams import gradcam
 from cnnviz_cli.engine.question import Question
+from cnnviz_cli.support.arrays import Floats
 
 FIRST_STEPS = 32
 STEPS_PER_ROUND = 8

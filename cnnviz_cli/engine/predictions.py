@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.support.arrays import Floats
 
 
 @dataclass(frozen=True)

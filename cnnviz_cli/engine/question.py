@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
 from cnnviz_cli.images.geometry import Box, enlarge
 from cnnviz_cli.runtime.probe import LARGEST_BATCH, Probe
+from cnnviz_cli.support.arrays import Floats, Size
 
 
 class Subject:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cnnviz_cli.errors import ImageError, brief
 from cnnviz_cli.images.deep import ValueRange, is_deep, to_8_bits
+from cnnviz_cli.support.errors import ImageError, brief
 
 MAX_PIXELS = 256_000_000
 # Pillow knows more, some by running other programs.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from cnnviz_cli.errors import ImageError
+from cnnviz_cli.support.errors import ImageError
 
 TWELVE_BITS = 4095
 FULL_RANGE = 65535

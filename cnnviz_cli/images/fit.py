@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.arrays import Floats, Size
-from cnnviz_cli.choices import Fit, Resampling
 from cnnviz_cli.images.geometry import Box, within
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.choices import Fit, Resampling
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.arrays import Floats, Mask, Size
+from cnnviz_cli.support.arrays import Floats, Mask, Size
 
 
 class Box(NamedTuple):

@@ -5,11 +5,11 @@ from pathlib import Path, PurePath
 import numpy as np
 from PIL import Image, ImageOps
 
-from cnnviz_cli.arrays import Floats, Mask, Size
-from cnnviz_cli.errors import ImageError
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.deep import is_deep, read_samples
 from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.support.arrays import Floats, Mask, Size
+from cnnviz_cli.support.errors import ImageError
 
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 ASPECT_TOLERANCE = 0.03

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cnnviz_cli.choices import Preprocess
+from cnnviz_cli.support.choices import Preprocess
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.support.arrays import Floats, Size
 
 # "group" is a nested model; "layout" only pads, crops or rearranges.
 Role = Literal["convolution", "pooling", "group", "layout", "other"]

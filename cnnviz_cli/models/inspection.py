@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import h5py
 
-from cnnviz_cli.errors import CnnvizError, brief
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 SAVE_WHOLE = "Save the whole model with model.save('model.keras')"
 WEIGHTS_ONLY = (

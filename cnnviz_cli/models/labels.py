@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from cnnviz_cli.errors import CnnvizError, brief, did_you_mean
+from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 MAX_LABELS_BYTES = 16 << 20
 

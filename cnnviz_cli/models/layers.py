@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from cnnviz_cli.errors import CnnvizError, did_you_mean
 from cnnviz_cli.models.catalogue import XCEPTION_LAYER
 from cnnviz_cli.models.description import Layer
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 MOST_DRAWN_BY_DEFAULT = 12
 

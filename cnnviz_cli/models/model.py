@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.choices import Preprocess, Resampling
-from cnnviz_cli.errors import CnnvizError, did_you_mean
 from cnnviz_cli.models.description import Description, Head
 from cnnviz_cli.models.labels import Labels, imagenet_labels
 from cnnviz_cli.models.recipes import RECIPES, Recipe
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.choices import Preprocess, Resampling
+from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from cnnviz_cli.text import printable
+from cnnviz_cli.support.text import printable
 
 INK = (20, 20, 20)
 MUTED = (95, 95, 95)

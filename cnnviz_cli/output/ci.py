@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from cnnviz_cli.output.stored import Record
-from cnnviz_cli.text import counted, printable
+from cnnviz_cli.support.text import counted, printable
 
 JUNIT_MARK = b'<testsuites name="cnnviz"'
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte

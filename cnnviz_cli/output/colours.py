@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.arrays import Bytes
-from cnnviz_cli.errors import CnnvizError, did_you_mean
+from cnnviz_cli.support.arrays import Bytes
+from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
 @cache

@@ -6,7 +6,6 @@ from functools import cache, partial
 
 from PIL import Image
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.faithfulness import Curves
 from cnnviz_cli.engine.predictions import Prediction
@@ -15,7 +14,8 @@ from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS, stamped
 from cnnviz_cli.output.overlay import Style, bare, overlay
 from cnnviz_cli.output.panel import Cell, cell_picture, panel
-from cnnviz_cli.text import score_text
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.text import score_text
 
 EMPTY = "no positive evidence"
 MOST_COLUMNS = 5

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageOps
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.output.sheet import DEAD_COLOUR, Edges, Tile, sheet, zoomed
+from cnnviz_cli.support.arrays import Size
 
 GAP = 5
 COLUMNS, COLUMNS_WITH_EXAMPLES = 8, 3

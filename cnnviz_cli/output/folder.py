@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cnnviz_cli.digests import digest_of
-from cnnviz_cli.errors import CnnvizError, brief
-from cnnviz_cli.files import write_atomically
 from cnnviz_cli.output.stored import read_record
-from cnnviz_cli.text import file_name_part
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.files import write_atomically
+from cnnviz_cli.support.text import file_name_part
 
 STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255
 

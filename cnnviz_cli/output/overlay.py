@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.arrays import Bytes, Floats, Size
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.output.colours import colourise
+from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
 UNSEEN_BRIGHTNESS = 0.35
 BACKDROP_BRIGHTNESS = 0.5

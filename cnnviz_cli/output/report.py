@@ -11,7 +11,7 @@ from PIL import Image
 
 from cnnviz_cli.output.stored import Record, results_in
 from cnnviz_cli.output.verdict import gain, verdict
-from cnnviz_cli.text import counted, printable, score_text
+from cnnviz_cli.support.text import counted, printable, score_text
 
 REPORT_MARK = b'<meta name="generator" content="cnnviz">'
 # The pictures share this many pixels, which keeps a thousand of them to about what mail takes.

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from cnnviz_cli.arrays import Floats
+from cnnviz_cli.support.arrays import Floats
 
 SCHEMA = 1
 KEYWORD = "cnnviz"

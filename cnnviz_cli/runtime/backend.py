@@ -10,14 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cnnviz_cli import machine
-from cnnviz_cli.choices import Runtime
-from cnnviz_cli.digests import digest_of, file_digest
-from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.compiled.cache import Cache, Entry
 from cnnviz_cli.runtime.jobs import Job, Program, Sampler, UnsupportedSizeError
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.choices import Runtime
+from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.graph.network import Network

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from cnnviz_cli.arrays import Floats, Size
-from cnnviz_cli.errors import CnnvizError
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.errors import CnnvizError
 
 
 @dataclass(frozen=True)

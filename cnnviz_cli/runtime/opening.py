@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.choices import Preprocess, Runtime
 from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.models.source import Source, locate
+from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
+from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.choices import Preprocess, Runtime
 
 
 def open_probe(

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnviz_cli import machine
-from cnnviz_cli.arrays import Floats, Size
-from cnnviz_cli.errors import NotFiniteError
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.jobs import (
@@ -19,6 +16,9 @@ from cnnviz_cli.runtime.jobs import (
     Program,
     Scores,
 )
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.errors import NotFiniteError
 
 LARGEST_BATCH = 32
 

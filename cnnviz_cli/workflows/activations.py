@@ -8,9 +8,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from cnnviz_cli import machine
-from cnnviz_cli.arrays import Bytes, Floats
-from cnnviz_cli.choices import Scale
 from cnnviz_cli.engine.activations import dead_channels, strongest, tiles
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.description import Layer
@@ -19,7 +16,10 @@ from cnnviz_cli.output.colours import colormap, colourise
 from cnnviz_cli.output.folder import Target
 from cnnviz_cli.output.sheet import DEAD_COLOUR, Tile, sheet, zoomed
 from cnnviz_cli.output.stored import Record, png_bytes
-from cnnviz_cli.parsing import indices_below, parse_indices, require_indices
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Bytes, Floats
+from cnnviz_cli.support.choices import Scale
+from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.parallel import ordered_map
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.session import Outcome, Session

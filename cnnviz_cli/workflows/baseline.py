@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.comparison import shift
 from cnnviz_cli.engine.explain import Heatmap, explain
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.geometry import Box, enlarge
 from cnnviz_cli.models.layers import cam_layer
 from cnnviz_cli.output.explanations import Explanation
 from cnnviz_cli.output.stored import Record, results_in
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.workflows.publisher import Origin, model_id
 from cnnviz_cli.workflows.results import stored_results
 from cnnviz_cli.workflows.session import Session

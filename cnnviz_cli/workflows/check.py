@@ -10,7 +10,6 @@ from cnnviz_cli.engine.comparison import focus
 from cnnviz_cli.engine.explain import Heatmap, explain
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.errors import CnnvizError, ImageError, NotFiniteError
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import MaskFolder, read_mask
@@ -20,6 +19,7 @@ from cnnviz_cli.output.folder import append_text, require_replaceable, write_fil
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.panel import CELL
 from cnnviz_cli.output.stored import Record, png_bytes
+from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
 from cnnviz_cli.workflows.baseline import Baseline
 from cnnviz_cli.workflows.gradcam import choose_layer
 from cnnviz_cli.workflows.predict import predictions_record

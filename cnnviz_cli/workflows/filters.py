@@ -7,21 +7,21 @@ from pathlib import Path
 
 from PIL import Image
 
-from cnnviz_cli import machine
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.choices import FilterMethod
 from cnnviz_cli.engine.filters.fourier import ascend_spectrum
 from cnnviz_cli.engine.filters.objective import Objective
 from cnnviz_cli.engine.filters.pixel import ascend_pixels
 from cnnviz_cli.engine.filters.result import Pattern
-from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.layers import filter_layer
 from cnnviz_cli.output.filter_sheet import filter_sheet
 from cnnviz_cli.output.folder import Target, path_id, write_file
 from cnnviz_cli.output.stored import Record, png_bytes
-from cnnviz_cli.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.choices import FilterMethod
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.examples import ExampleSearch
 from cnnviz_cli.workflows.publisher import Publisher
 from cnnviz_cli.workflows.session import Session, find_inputs

@@ -5,14 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from cnnviz_cli.choices import Product
-from cnnviz_cli.digests import digest_of
 from cnnviz_cli.engine import faithfulness
 from cnnviz_cli.engine.explain import check_method, explain
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
 from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.layers import cam_layer
@@ -21,6 +18,9 @@ from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.folder import Target
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
+from cnnviz_cli.support.choices import Product
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.session import Outcome, Session

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
-from cnnviz_cli.errors import CnnvizError, did_you_mean
 from cnnviz_cli.models.catalogue import CATALOGUE
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.source import weights_on_disk
 from cnnviz_cli.output.stored import Record, new_record
 from cnnviz_cli.runtime.compiled.cache import Listing
+from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
 def layers(model: Model) -> Iterator[Record]:

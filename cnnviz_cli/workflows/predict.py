@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.predictions import best
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.workflows.session import Outcome, Session
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from cnnviz_cli import __version__
-from cnnviz_cli.digests import file_digest
-from cnnviz_cli.errors import ImageError, brief
 from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS
 from cnnviz_cli.output.folder import OutputFolder, Target, path_id
 from cnnviz_cli.output.stored import Record, is_whole, read_record
+from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.errors import ImageError, brief
 from cnnviz_cli.workflows.session import Session
 
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from cnnviz_cli import machine
-from cnnviz_cli.errors import CnnvizError, ImageError
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.output.folder import require_replaceable, write_file
 from cnnviz_cli.output.report import REPORT_MARK, Card, card, page
 from cnnviz_cli.output.stored import Record, new_record
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.workflows.parallel import ordered_map
 from cnnviz_cli.workflows.results import stored_results
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.output.stored import SCHEMA, Record, read_record
+from cnnviz_cli.support.errors import CnnvizError
 
 
 def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:

@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cnnviz_cli import machine
-from cnnviz_cli.choices import Fit
-from cnnviz_cli.errors import ImageError
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.deep import ValueRange
 from cnnviz_cli.images.find import Found, find_images
@@ -16,6 +13,9 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record, new_record, read_record
 from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.choices import Fit
+from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows.parallel import Item, Result, ordered_map
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG

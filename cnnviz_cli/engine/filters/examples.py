@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.filters.objective import Objective
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, peak
 from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support.arrays import Floats
 
 # Of the input's side. Early filters see a few pixels, too few to recognise anything by.
 SMALLEST_CROP = 1 / 8

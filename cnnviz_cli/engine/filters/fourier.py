@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.engine.filters.jitter import Warp
 from cnnviz_cli.engine.filters.objective import Objective, totals
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.engine.filters.spectrum import Spectrum
+from cnnviz_cli.support.arrays import Floats, Size
 
 START_NOISE = 0.01
 # Networks ignore contrast, and are content with faint marks unless these have to outshine noise.

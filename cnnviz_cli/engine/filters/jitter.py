@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.support.arrays import Floats, Size
 
 SHIFT_SHARE = 1 / 7
 ZOOM = 0.1

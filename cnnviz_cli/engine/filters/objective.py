@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.runtime.probe import Landscape, Probe
+from cnnviz_cli.support.arrays import Floats, Size
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.engine.activations import standardised
 from cnnviz_cli.engine.filters.objective import Objective, totals
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.support.arrays import Floats
 
 CROP_SHARE = 25 / 200
 # The recipe's noise and step suit a network whose inputs span about this much from black to white.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cnnviz_cli.arrays import Bytes
+from cnnviz_cli.support.arrays import Bytes
 
 
 @dataclass(frozen=True)

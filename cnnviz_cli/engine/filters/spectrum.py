@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.support.arrays import Floats, Size
 
 # A square root of the covariance of RGB in ImageNet, as measured for Olah et al., 2017.
 _COLOUR_ROOT = np.array([[0.26, 0.09, 0.02], [0.27, 0.00, -0.05], [0.27, -0.09, 0.03]], np.float32)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.digests import digest_of, file_digest
-from cnnviz_cli.errors import CnnvizError
-from cnnviz_cli.files import write_atomically
+from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import write_atomically
 
 DEFAULT_LIMIT_MB = 2048
 MANIFEST = "entry.json"

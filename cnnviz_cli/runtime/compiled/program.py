@@ -9,7 +9,7 @@ from typing import Any
 
 from ai_edge_litert.interpreter import Interpreter
 
-from cnnviz_cli.arrays import Floats
+from cnnviz_cli.support.arrays import Floats
 
 
 class CompiledProgram:

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from cnnviz_cli.arrays import Size
 from cnnviz_cli.models.catalogue import Entry
 from cnnviz_cli.models.source import weights_on_disk
+from cnnviz_cli.support.arrays import Size
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)

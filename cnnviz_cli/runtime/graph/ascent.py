@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.errors import brief
 from cnnviz_cli.runtime.graph.frozen import FrozenGraph
 from cnnviz_cli.runtime.graph.gradients import SOFT, is_positive
 from cnnviz_cli.runtime.graph.stages import Stage, StageBuilder, gradient_of, placeholder
 from cnnviz_cli.runtime.graph.trimming import trimmed
 from cnnviz_cli.runtime.graph.windows import reframe
 from cnnviz_cli.runtime.jobs import Ascent, UnsupportedSizeError
+from cnnviz_cli.support.errors import brief
 
 ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")
 BORDER = 2

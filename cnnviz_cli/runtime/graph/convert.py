@@ -3,14 +3,14 @@
 import numpy as np
 from tensorflow.lite.python.convert import convert_graphdef
 
-from cnnviz_cli import machine
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.runtime.compiled.program import CompiledProgram
 from cnnviz_cli.runtime.graph.network import GraphProgram, Network
 from cnnviz_cli.runtime.graph.stages import Stage
 from cnnviz_cli.runtime.graph.substitutes import convertible
 from cnnviz_cli.runtime.graph.winograd import with_fewer_products
 from cnnviz_cli.runtime.jobs import Ascent, InputGradient, Job, LayerGradient, Program, Sampler
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats
 
 # Relative to the whole tensor. Rounding flips a few ReLUs that sit at zero, which a gradient
 # feels more than a value does; a wrong gradient rule is off by tenths.

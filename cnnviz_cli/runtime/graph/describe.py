@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.models.description import Description, Head, Layer, Role
 from cnnviz_cli.runtime.graph.frozen import node_name, open_session
 from cnnviz_cli.runtime.graph.heads import Logits, find_logits, loss_of
 from cnnviz_cli.runtime.graph.stem import CONVOLUTIONS, measure_stem
 from cnnviz_cli.runtime.graph.trace import Tap, Trace
+from cnnviz_cli.support.arrays import Floats
 
 ROLES: dict[Role, str] = {
     "convolution": r"(Separable|Depthwise)?Conv2D(Transpose)?|LocallyConnected2D",

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.models.description import HeadKind
 from cnnviz_cli.runtime.graph.frozen import FrozenGraph
+from cnnviz_cli.support.arrays import Floats
 
 RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
 POOLS = ("Mean", "Max", "AvgPool", "MaxPool")

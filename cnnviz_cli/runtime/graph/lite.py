@@ -11,7 +11,7 @@ import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
-from cnnviz_cli.arrays import Floats
+from cnnviz_cli.support.arrays import Floats
 
 Shape = tuple[int, ...]
 MOST_JOINED = 5  # XNNPACK leaves a wider concatenation to LiteRT, which cuts the program in two

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.models.catalogue import Entry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown (?:layer|activation function|object)|Could not locate (?:class|function)"

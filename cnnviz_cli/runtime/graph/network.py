@@ -7,8 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.arrays import Floats
-from cnnviz_cli.errors import CnnvizError
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.graph.ascent import ascent_stages
 from cnnviz_cli.runtime.graph.describe import describe
@@ -18,6 +16,8 @@ from cnnviz_cli.runtime.graph.loading import load
 from cnnviz_cli.runtime.graph.stages import Stage, StageBuilder
 from cnnviz_cli.runtime.graph.trace import trace, trace_again
 from cnnviz_cli.runtime.jobs import Ascent, Job
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import CnnvizError
 
 
 def has_gpu() -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from keras import layers
 from safetensors.numpy import load_file
 
-from cnnviz_cli.arrays import Floats, Size
+from cnnviz_cli.support.arrays import Floats, Size
 
 # Blocks per stage, and each convolution of a block as (kernel, multiple of the stage's width).
 ARCHITECTURES = {

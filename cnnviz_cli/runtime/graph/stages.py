@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.runtime.graph.gradients import GROUPED, GUIDED, PORTABLE
 from cnnviz_cli.runtime.graph.heads import Logits
 from cnnviz_cli.runtime.graph.trace import Trace
@@ -16,6 +15,7 @@ from cnnviz_cli.runtime.jobs import (
     LayerGradient,
     Scores,
 )
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 
 @dataclass(frozen=True)

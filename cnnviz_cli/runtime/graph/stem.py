@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.arrays import Floats, Size
 from cnnviz_cli.models.description import Stem
 from cnnviz_cli.runtime.graph.frozen import open_session
 from cnnviz_cli.runtime.graph.trace import Trace
+from cnnviz_cli.support.arrays import Floats, Size
 
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput")
 # Unscaled pixels reach 255. Subtracting a mean, the mildest scaling in use, leaves less than this.

@@ -15,11 +15,11 @@ from unittest import mock
 import tensorflow as tf
 from tensorflow.python.framework.smart_cond import smart_cond
 
-from cnnviz_cli.arrays import Size
-from cnnviz_cli.errors import CnnvizError, brief
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.graph.frozen import FrozenGraph, freeze
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 
 @dataclass(frozen=True)

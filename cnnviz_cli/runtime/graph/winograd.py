@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from tensorflow.lite.python.schema_py_generated import Padding
 
-from cnnviz_cli.arrays import Floats
 from cnnviz_cli.runtime.graph.lite import LiteGraph
+from cnnviz_cli.support.arrays import Floats
 
 # Where the polynomials are evaluated, besides at infinity. More points would round too coarsely.
 POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)

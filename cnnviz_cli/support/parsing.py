@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from cnnviz_cli.errors import CnnvizError
+from cnnviz_cli.support.errors import CnnvizError
 
 LARGEST_SIDE = 4096
 _NUMBER = r"\s*([0-9]{1,9})\s*"

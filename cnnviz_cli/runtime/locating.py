@@ -1,0 +1,61 @@
+"""From what the user typed to the file that holds a model, downloading it if need be."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from cnnviz_cli.models.catalogue import CATALOGUE, Entry, find_entry
+from cnnviz_cli.models.source import HUB_FILE, weights_on_disk
+from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
+
+
+def locate(
+    model: str, weights: str | None, offline: bool, notify: Callable[[str], None]
+) -> tuple[Entry | None, Path | None]:
+    """The catalogue entry, if any, and the file to load, downloading it when it must."""
+    entry = find_entry(model)
+    if entry is None:
+        path = Path(model).expanduser()
+        if not model or not path.exists():
+            if path.suffix or len(path.parts) > 1:
+                raise CnnvizError(f"Model file {model} does not exist.")
+            raise CnnvizError(
+                f"Unknown model '{model}'.{did_you_mean(model, CATALOGUE)} "
+                "Give a Keras file, or a name from `cnnviz models`."
+            )
+        if weights:
+            raise CnnvizError(f"--weights is for named models; {model} holds its own weights.")
+        return None, path
+    if weights == "random":
+        return entry, None
+    if weights:
+        path = Path(weights).expanduser()
+        if not path.is_file():
+            raise CnnvizError(f"Weights file {weights} does not exist. Give a file or `random`.")
+        return entry, path
+    return entry, weights_on_disk(entry) or _download(entry, offline, notify)
+
+
+def _download(entry: Entry, offline: bool, notify: Callable[[str], None]) -> Path:
+    wanted = (
+        entry.weights if entry.application else f"{HUB_FILE} from huggingface.co/{entry.weights}"
+    )
+    supply = f"fetch {wanted} elsewhere and pass it with --weights FILE."
+    if offline:
+        raise CnnvizError(
+            f"The weights of {entry.name} are not on disk, and --offline forbids a download. "
+            f"Run once without --offline, or {supply}"
+        )
+    notify(f"Downloading the weights of {entry.name} (once).")
+    try:
+        if entry.application:
+            from cnnviz_cli.runtime.graph.applications import download_weights
+
+            return download_weights(entry)
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(entry.weights, HUB_FILE))
+    except Exception as error:  # Keras raises a bare Exception
+        raise CnnvizError(
+            f"Could not download the weights of {entry.name}: {brief(error)}. "
+            f"Check the connection, or {supply}"
+        ) from error
