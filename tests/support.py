@@ -1,6 +1,7 @@
 """Paths, known answers and small builders that the tests share."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ def run_process(*arguments, **options):
 def imported_by(*arguments):
     """The top-level modules that a real process imports, and its exit code."""
     script = (
-        "import os, sys; from cnnviz_cli.cli.app import main; leave = os._exit\n"
+        "import os, sys; from cnnviz_cli.__main__ import main; leave = os._exit\n"
         "show = lambda: print('\\n', *sys.modules, file=sys.stderr, flush=True)\n"
         "os._exit = lambda code: (show(), leave(code))\n"
         "main()"
@@ -61,6 +62,20 @@ def imported_by(*arguments):
     modules = {name.partition(".")[0] for name in done.stderr.splitlines()[-1].split()}
     assert "cnnviz_cli" in modules
     return modules, done.returncode
+
+
+def copy(source, target):
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def retrained(path, change):
+    import keras
+
+    model = keras.models.load_model(STRIPES, compile=False)
+    head = model.layers[-1]
+    head.set_weights(change(*head.get_weights()))
+    model.save(path)
 
 
 def inside(point, box):

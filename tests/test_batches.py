@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -60,6 +61,21 @@ def test_a_folder_search_is_sorted_and_skips_what_is_no_input(records):
     assert len(outputs("in/out")) == 3
 
 
+def test_a_folder_search_reads_pictures_by_any_name_and_counts_the_rest(cli):
+    put("in/bare", "in/photo.2024", source=VERTICAL)
+    for name in ("a.ppm", "b.jp2"):
+        Image.open(VERTICAL).save(f"in/{name}")
+    Image.open(VERTICAL).save("in/raw.nef", "TIFF")
+    for name in ("README", "scan.dcm", "other.dcm"):
+        Path("in", name).write_text("P1 is no picture")
+    os.mkfifo("in/pipe")
+    result = cli("predict", "in", "-m", STRIPES, "--json")
+    assert {r["image"]: r["predictions"][0]["index"] for r in result.records} == {
+        f"in/{name}": 1 for name in ("a.ppm", "b.jp2", "bare", "photo.2024")
+    }
+    assert re.search("Passed over 5 files in in .* 2 .dcm, 1 .nef", result.err)
+
+
 def test_a_bad_file_costs_one_record(cli):
     put("in/a.png", "in/d.png")
     Path("in/b.png").write_bytes(BOTH.read_bytes()[:5000])
@@ -90,8 +106,9 @@ def test_different_results_never_share_a_name(records):
     runs += [["a/img.jpg", "-m", model] for model in ("a/m.keras", "b/m.keras")]
     runs += [["a/img.jpg", "--labels", "labels.txt", "--class", index] for index in (0, 1)]
     runs += [["a/img.jpg", "--layer", "conv2d_1"], ["a/img.jpg", "--method", "layercam"]]
-    first = [records(*GRADCAM, *run)[0]["outputs"] for run in runs]
-    assert [records(*GRADCAM, *run)[0]["outputs"] for run in runs] == first
+    runs = [["gradcam", *run] if "-m" in run else [*GRADCAM, *run] for run in runs]
+    first = [records(*run)[0]["outputs"] for run in runs]
+    assert [records(*run)[0]["outputs"] for run in runs] == first
     assert len(outputs()) == len(runs)
 
 

@@ -1,14 +1,27 @@
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import keras
+import matplotlib.image
 import numpy as np
 import pytest
 from keras import layers
 from markdown_it import MarkdownIt
 from PIL import Image
-from support import BOTH, DATA, HORIZONTAL, MODELS, PATCHES, STRIPES, VERTICAL, pixels
+from support import (
+    BOTH,
+    DATA,
+    HORIZONTAL,
+    MODELS,
+    PATCHES,
+    STRIPES,
+    VERTICAL,
+    copy,
+    dense,
+    pixels,
+    retrained,
+    stripes_parts,
+)
 
 from cnnviz_cli.engine.comparison import focus, shift
 from cnnviz_cli.engine.explain import Heatmap
@@ -17,18 +30,6 @@ from cnnviz_cli.images.masks import read_mask
 from cnnviz_cli.support.arrays import Size
 
 CHECK = ["check", "-m", STRIPES, "--labels", MODELS / "labels.txt"]
-
-
-def copy(source, target):
-    Path(target).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
-
-
-def retrained(path, change):
-    model = keras.models.load_model(STRIPES, compile=False)
-    head = model.layers[-1]
-    head.set_weights(change(*head.get_weights()))
-    model.save(path)
 
 
 def test_focus_and_shift_by_hand():
@@ -122,7 +123,21 @@ def test_masks_catch_a_model_that_cheats_by_a_watermark(cli):
 
 PATCH = np.zeros((96, 96), np.uint8)
 PATCH[PATCHES[0][1] : PATCHES[0][3], PATCHES[0][0] : PATCHES[0][2]] = 1
+
+
+def indexed(indices, *colours, **info):
+    picture = Image.fromarray(indices)
+    picture.putpalette([level for colour in colours for level in colour])
+    picture.info.update(info)
+    return picture
+
+
+PURPLE, YELLOW, BLACK, WHITE = (68, 1, 84), (253, 231, 36), (0, 0, 0), (255, 255, 255)
 MASKS = {
+    "palette.png": lambda: indexed(PATCH, PURPLE, YELLOW),
+    "palette.tif": lambda: indexed(PATCH * 2, WHITE, BLACK, YELLOW),
+    "clear.png": lambda: indexed(1 - PATCH, YELLOW, PURPLE, transparency=1),
+    "nan.tif": lambda: Image.fromarray(np.float32(np.where(PATCH, 1, np.nan))),
     "ones.png": lambda: Image.fromarray(PATCH),
     "deep.png": lambda: Image.fromarray(PATCH.astype(np.uint16)),
     "float.tif": lambda: Image.fromarray(np.float32(PATCH)),
@@ -140,6 +155,63 @@ def test_a_mask_in_any_format(name):
     np.testing.assert_array_equal(read_mask(Path(name), Size(192, 192)), PATCH)
 
 
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("both.png", lambda path: matplotlib.image.imsave(path, PATCH)),
+        ("both.jpg", lambda path: matplotlib.image.imsave(path, PATCH)),
+        ("both.png", Image.fromarray(2 - PATCH).save),
+        ("both.png", Image.fromarray(np.uint16(2 - PATCH)).save),
+        ("both.png", indexed(2 - PATCH, BLACK, PURPLE, YELLOW).save),
+        ("both.png", Image.new("L", (96, 96), 255).save),
+        ("both.png", Image.fromarray(np.uint8(np.arange(96 * 96).reshape(96, 96) > 3)).save),
+        ("both.png", indexed(PATCH, WHITE, BLACK).save),
+        ("both.gif", indexed(PATCH, PURPLE, YELLOW).save),
+    ],
+)
+def test_a_mask_that_is_ambiguous_or_excludes_nothing_is_refused(cli, name, save):
+    Path("masks").mkdir()
+    save(f"masks/{name}")
+    assert cli(*CHECK, BOTH, "--masks", "masks").refused(name, "0 on the background")
+
+
+def test_one_mask_serves_every_image(cli):
+    Path("val").mkdir()
+    Image.fromarray(np.uint8(np.indices((8, 8))[1] < 4)).save("val/left.png")
+    picture = np.array(pixels(BOTH))
+    picture[48:] = 128  # leaves the patch on the left
+    Image.fromarray(picture).resize((200, 96)).save("val/a.png")
+    Image.fromarray(picture[:, ::-1]).save("val/b.png")
+    result = cli(*CHECK, "val", "--masks", "val/left.png", "--json")
+    assert [record["passed"] for record in result.records] == [True, False]
+
+
+def test_several_expected_classes_must_all_be_present(cli):
+    backbone, (kernel, _) = stripes_parts()
+    pool = keras.Sequential([keras.Input((96, 96, 3)), layers.Rescaling(1 / 255), backbone])
+    pool.add(layers.GlobalAveragePooling2D())
+    # Each unit's threshold lies between a picture with its stripes and one without.
+    logits = pool(np.float32([pixels(p) for p in (BOTH, HORIZONTAL, VERTICAL)])).numpy() @ kernel
+    bias = -(logits[0, :2] + [logits[2, 0], logits[1, 1]]) / 2
+    pool.add(dense(kernel[:, :2], bias, "sigmoid"))
+    pool.save("tags.keras")
+    both = ["--expect", 0, "--expect", 1]
+    result = cli("check", BOTH, HORIZONTAL, VERTICAL, "-m", "tags.keras", *both, "--json")
+    assert [record["passed"] for record in result.records] == [True, False, False]
+    assert cli(*CHECK, VERTICAL, *both).refused("independent sigmoids")
+    assert cli(*CHECK, VERTICAL, "--expect", 1, "--expect", "vertical").code == 0
+
+
+@pytest.mark.parametrize("folders", [(1, 2, 3), (10, 20), ("across", "down")])
+def test_folders_that_need_labels_get_one_message(cli, folders):
+    for folder in folders:
+        for name in "ab":
+            copy(HORIZONTAL, f"val/{folder}/{name}.png")
+    result = cli("check", "val", "-m", STRIPES, "--expect-folders", "-q")
+    assert result.refused("--labels")
+    assert (len(result.err.splitlines()), result.out) == (1, "")
+
+
 def test_a_missing_or_misshapen_mask_is_no_pass(cli):
     assert cli(*CHECK, BOTH, "--masks", "masks").refused("not a folder")
     assert cli(*CHECK, BOTH, "--min-focus", 0.5).refused("without --masks")
@@ -147,7 +219,7 @@ def test_a_missing_or_misshapen_mask_is_no_pass(cli):
     Path("masks").mkdir()
     missing = cli(*CHECK, BOTH, "--masks", "masks")
     assert (missing.code, "no mask" in missing.out) == (1, True)
-    Image.new("L", (96, 40), 255).save("masks/both.png")
+    Image.fromarray(PATCH[:40]).save("masks/both.png")
     assert cli(*CHECK, BOTH, "--masks", "masks").refused("another shape")
 
 
@@ -167,7 +239,7 @@ def project(records, tmp_path, monkeypatch):
 def test_a_baseline_holds_after_a_move_and_slight_retraining(cli, project):
     assert cli(*project).code == 0
     retrained("v2.keras", lambda kernel, bias: [kernel * 1.02, bias])
-    assert cli(*project, "-m", "v2.keras").code == 0
+    assert cli("check", "images", "-m", "v2.keras", "--baseline", "baseline").code == 0
     Path("images").rename("elsewhere")
     assert cli("check", "elsewhere/b/x.png", *project[2:]).code == 0
 
@@ -202,7 +274,7 @@ def test_a_missing_baseline_is_no_pass(cli, project):
         1,
         [True, True, False],
     )
-    assert cli(*project, "--baseline", "nowhere").refused("not a folder")
+    assert cli(*project[:-1], "nowhere").refused("not a folder")
 
 
 def test_schema_1_files_stay_readable(cli, records):
@@ -215,7 +287,7 @@ def test_markup_stays_text_in_junit_and_markdown(cli):
     copy(VERTICAL, name)
     Path("labels.txt").write_text("]]><b>one</b>\n**two**\nthree")
     Path("summary.md").write_text("earlier step")
-    arguments = [*CHECK, name, HORIZONTAL, "gone.png", "--labels", "labels.txt", "--expect", 0]
+    arguments = [*CHECK[:-2], name, HORIZONTAL, "gone.png", "--labels", "labels.txt", "--expect", 0]
     for _ in range(2):
         assert cli(*arguments, "--junit", "ci/junit.xml", "--summary", "summary.md").code == 2
     suite = ElementTree.parse("ci/junit.xml").find("testsuite")

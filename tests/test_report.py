@@ -6,7 +6,7 @@ import keras
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from support import BOTH, HORIZONTAL, STRIPES, VERTICAL, stored
+from support import BOTH, DATA, HORIZONTAL, STRIPES, VERTICAL, stored
 
 from cnnviz_cli.output.stored import png_bytes
 
@@ -89,6 +89,22 @@ def test_a_thousand_results(page, records):
     expect(page.locator("#count")).to_have_text("1000 of 1000")
     page.get_by_label("Search").fill("photo-99")
     expect(page.locator("article:visible")).to_have_count(9)
+
+
+@pytest.mark.parametrize("name", ["x.pdf", "x.PNG", "x.md"])
+def test_a_report_takes_no_other_formats_name(cli, name):
+    assert cli("report", DATA / "schema-1", "--out", name).refused("HTML", "x.html")
+    assert not Path(name).exists()
+
+
+def test_a_report_shows_what_check_drew(page, cli, records):
+    shutil.copy(HORIZONTAL, "a.png")
+    records("gradcam", "a.png", "-m", STRIPES, "-o", "baseline")
+    shutil.copy(VERTICAL, "a.png")
+    assert cli("check", "a.png", "-m", STRIPES, "--baseline", "baseline").code == 1
+    page.goto(Path(records("report", "cnnviz-out")[0]["outputs"][0]).absolute().as_uri())
+    expect(page.locator("article .flag")).to_have_text(["failed"])
+    expect(page.locator("article")).to_contain_text("The top class changed")
 
 
 def test_a_report_replaces_only_a_report(cli, records):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 from cnnviz_cli import __version__
 from cnnviz_cli.cli import activations, check, filters, gradcam, listings, predict, report
 from cnnviz_cli.cli.command import INTERRUPTED, command
+from cnnviz_cli.cli.usage import StrictCommand
 
 app = typer.Typer(
     add_completion=False,
@@ -31,7 +33,8 @@ for function, panel, example in (
     (listings.layers, "List", "cnnviz layers -m model.keras"),
     (listings.classes, "List", "cnnviz classes terrier"),
 ):
-    app.command(rich_help_panel=panel, epilog=f"Example: {example}")(command(function))
+    kind = check.CheckCommand if function is check.check else StrictCommand
+    app.command(cls=kind, rich_help_panel=panel, epilog=f"Example: {example}")(command(function))
 app.add_typer(
     cache, name="cache", help="List or clear the compiled models.", rich_help_panel="List"
 )
@@ -55,11 +58,12 @@ def _root(
     """See what a convolutional network sees."""
 
 
-def main() -> None:
+def main(when_ready: Callable[[], object] = lambda: None) -> None:
     # The workers fill the cores; BLAS threads would only spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     code = 0
     try:
+        when_ready()
         app(prog_name="cnnviz")
     except SystemExit as stop:
         code = int(stop.code or 0)

@@ -1,16 +1,31 @@
+import os
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from cnnviz_cli.cli.options import DEFAULT_OUT, Batch, Images, ModelOptions, Out, number
+from cnnviz_cli.cli.options import DEFAULT_OUT, Batch, Images, ModelOptions, Out, number, repeated
 from cnnviz_cli.cli.tables import written
 from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.cli.usage import StrictCommand, Typed
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import score_text
 
 EXAMPLE = "cnnviz check val/ -m model.keras --labels labels.txt --expect-folders --masks masks/"
+
+
+class CheckCommand(StrictCommand):
+    def on_wrong_usage(self, typed: Typed, message: str) -> None:
+        from cnnviz_cli.output.ci_files import CiFiles
+
+        def paths(name: str, *more: str) -> list[Path]:
+            return [Path(value) for value in dict.fromkeys([*typed.get(name, []), *more]) if value]
+
+        inputs = [*paths("labels", os.environ.get("CNNVIZ_LABELS", "")), *paths("junit")]
+        for junit, summary in zip_longest(paths("junit"), paths("summary")):
+            CiFiles(junit, summary, "cnnviz", inputs).stopped(message)
 
 
 def _path(metavar: str, help: str, panel: str | None = None) -> Any:
@@ -23,7 +38,7 @@ def check(
     model: ModelOptions,
     batch: Batch,
     expect: Annotated[
-        str | None, typer.Option(metavar="C", help="The class of every image.")
+        list[str] | None, repeated("--expect", "C", "The class of every image.")
     ] = None,
     expect_folders: Annotated[
         bool, typer.Option("--expect-folders", help="Each image's folder names its class.")
@@ -34,7 +49,9 @@ def check(
     layer: Annotated[
         str | None, typer.Option(metavar="L", help="Else the last feature map.")
     ] = None,
-    masks: Annotated[Path | None, _path("DIR", "A mask per image, non-zero on the object.")] = None,
+    masks: Annotated[
+        Path | None, _path("DIR|FILE", "A mask per image, or one for all; 0 off the object.")
+    ] = None,
     min_focus: Annotated[
         float | None, number("Share of the heat on the mask; else 0.5.", 0, 1, "X")
     ] = None,
@@ -50,26 +67,32 @@ def check(
     out: Out = DEFAULT_OUT,
 ) -> None:
     """Fail a build when the model is wrong, or looks at the wrong thing."""
-    from cnnviz_cli.workflows.check import Request, check
+    from cnnviz_cli.output.ci import totals
+    from cnnviz_cli.output.ci_files import CiFiles
 
-    limits = {
-        "min_focus": (min_focus, masks, "--masks"),
-        "probability_tolerance": (probability_tolerance, baseline, "--baseline"),
-        "heatmap_tolerance": (heatmap_tolerance, baseline, "--baseline"),
-    }
-    for name, (value, folder, needed) in limits.items():
-        if value is not None and folder is None:
-            raise CnnvizError(f"--{name.replace('_', '-')} checks nothing without {needed}.")
-    given = {name: value for name, (value, _, _) in limits.items() if value is not None}
-    request = Request(
-        expect, expect_folders, min_probability, layer, masks, baseline, junit, summary, **given
-    )
-    found = batch.find(images, but=masks)
-    records = check(batch.session(model, terminal), found, request, out)
-    try:
-        terminal.show(records, _rows)
-    except BrokenPipeError:  # the exit code is the verdict, so finish even with nobody reading
-        terminal.show(records, rows=None)
+    files = CiFiles(junit, summary, Path(model.model).name, [model.labels] if model.labels else [])
+    with files.telling():
+        from cnnviz_cli.workflows.check import Request, check
+
+        limits = {
+            "min_focus": (min_focus, masks, "--masks"),
+            "probability_tolerance": (probability_tolerance, baseline, "--baseline"),
+            "heatmap_tolerance": (heatmap_tolerance, baseline, "--baseline"),
+        }
+        for name, (value, folder, needed) in limits.items():
+            if value is not None and folder is None:
+                raise CnnvizError(f"--{name.replace('_', '-')} checks nothing without {needed}.")
+        given = {name: value for name, (value, _, _) in limits.items() if value is not None}
+        request = Request(
+            expect or (), expect_folders, min_probability, layer, masks, baseline, **given
+        )
+        found = batch.find(images, but=masks)
+        records = files.noted(check(batch.session(model, terminal), found, request, out))
+        try:
+            terminal.show(records, _rows)
+        except BrokenPipeError:  # the exit code is the verdict, so finish even with nobody reading
+            terminal.show(records, rows=None)
+        terminal.conclude(totals(files.verdicts, files.model))
 
 
 def _rows(record: Record) -> Iterator[str]:

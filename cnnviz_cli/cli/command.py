@@ -10,7 +10,7 @@ import typer
 
 from cnnviz_cli.cli.options import Reporting
 from cnnviz_cli.cli.terminal import Terminal, open_terminal
-from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.errors import explained
 
 INTERRUPTED = 130
 
@@ -56,7 +56,6 @@ def _exit_code(body: Callable[[], None], terminal: Terminal, debug: bool) -> int
             import traceback
 
             traceback.print_exc()
-        unexpected = f"Unexpected {type(error).__name__}: {brief(error)}. --debug shows where."
-        terminal.error(str(error) if isinstance(error, CnnvizError) else unexpected)
+        terminal.error(explained(error))
         return 2
     return int(terminal.exit_code)

@@ -50,6 +50,14 @@ class Terminal:
                 self._result("\n".join(printable(line).rstrip() for line in lines))
                 heading = None
 
+    def conclude(self, totals: str) -> None:
+        """The last line of a table. Beside JSON, which allows nothing else, it is a notice."""
+        if self._as_json:
+            self.notice(totals)
+        else:
+            with suppress(BrokenPipeError):
+                self._result(printable(totals))
+
     def notice(self, message: str) -> None:
         if not self._quiet:
             self._say(printable(message), "2")

@@ -13,7 +13,7 @@ from cnnviz_cli.support.errors import ImageError, brief
 
 MAX_PIXELS = 256_000_000
 # Pillow knows more, some by running other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 HUGE_PIXELS = 50_000_000
 _one_huge_picture_at_a_time = threading.Lock()
 

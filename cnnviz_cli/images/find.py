@@ -1,15 +1,35 @@
 """From arguments to a list of pictures."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from cnnviz_cli.support.errors import brief
+from cnnviz_cli.support.text import counted
 
-EXTENSIONS = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .avif .heic .heif .hif".split()  # noqa: SIM905
+EXTENSIONS = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|avif|hei[cf]|hif|p[bgpn]m|jp[2fx]|j2[ck])"
 )
+# Not worth opening: the annotations that data sets keep beside each picture, and cameras' raw
+# files, which start like a TIFF but would give only their thumbnail.
+NEVER_PICTURES = re.compile(r"\.(txt|json|xml|csv|arw|cr2|dng|nef|nrw|pef|sr2|srw|3fr|erf|iiq)")
+SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0{4}|GIF8[79]a|II[*+]\0|MM\0[*+]"
+    rb"|....ftyp(avi[fs]|hei[cx]|mif1)|P[1-6]\s+(#|\d+\s+\d)|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    re.DOTALL,
+)
+MOST_KINDS_NAMED = 5
+
+Ignore = Callable[[Path], bool]
+
+
+@dataclass(frozen=True)
+class Search:
+    folder: str  # as typed
+    notice: str | None  # of the files that were passed over
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +37,8 @@ class Found:
     given: str  # the path as typed, or as found under a folder that was typed
     relative: str  # the part under that folder; for a file that was typed, its name
     error: str | None = None
+    # Only on a folder's first picture, so that one shard answers for the folder as a whole.
+    search: Search | None = None
 
     @property
     def path(self) -> Path:
@@ -29,39 +51,67 @@ class Found:
         return self.relative if path.anchor or ".." in path.parts else path.as_posix()
 
 
-def find_images(
-    arguments: Iterable[str], ignore: Callable[[Path], bool] = lambda path: False
-) -> list[Found]:
+def find_images(arguments: Iterable[str], ignore: Ignore = lambda path: False) -> list[Found]:
     """Files are taken as they are; folders are searched, leaving out what `ignore` accepts."""
     found: list[Found] = []
     for argument in arguments:
-        if not os.path.isdir(argument):  # Path("") is the current folder
+        if os.path.isdir(argument):  # Path("") is the current folder
+            found += _search(argument, ignore)
+        else:
             found.append(Found(argument, PurePath(argument).name))
-            continue
-        inside = list(_walk(argument, "", set(), ignore))
-        nothing = "no image found in this folder (JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC)."
-        found += inside or [Found(argument, PurePath(argument).name, nothing)]
     return found
 
 
-def _walk(
-    folder: str, prefix: str, above: set[Path], ignore: Callable[[Path], bool]
-) -> Iterator[Found]:
+def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[Found]:
+    """All but the hidden ones, in sorted order."""
+    return _walk(folder, "", set(), ignore)
+
+
+def _search(folder: str, ignore: Ignore) -> list[Found]:
+    pictures, others = [], Counter[str]()
+    for file in files_under(folder, ignore):
+        if file.error or _is_picture(file.path):
+            pictures.append(file)
+        else:
+            others[file.path.suffix.lower() or "without an extension"] += 1
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in others.most_common(MOST_KINDS_NAMED))
+    notice = (
+        f"Passed over {counted(others.total(), 'file')} in {folder} "
+        f"that cnnviz cannot read as pictures: {kinds}."
+    )
+    nothing = "no image found in this folder (such as JPEG, PNG, WebP, TIFF or HEIC)."
+    first, *rest = pictures or [Found(folder, PurePath(folder).name, nothing)]
+    return [replace(first, search=Search(folder, notice if others else None)), *rest]
+
+
+def _is_picture(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if EXTENSIONS.fullmatch(suffix):
+        return True
+    if NEVER_PICTURES.fullmatch(suffix) or not os.path.isfile(path):  # a pipe would never end
+        return False
+    try:
+        with path.open("rb") as file:
+            return bool(SIGNATURES.match(file.read(32)))
+    except OSError:
+        return False
+
+
+def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterator[Found]:
     real = Path(folder).resolve()
     # A link to any folder above leads back here, through pictures that nobody asked for.
     if any(ancestor.is_relative_to(real) for ancestor in above):
         return
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        names = sorted(os.listdir(folder))
     except OSError as error:
         yield Found(folder, prefix, f"cannot list this folder: {brief(error)}.")
         return
-    for entry in entries:
-        path = Path(entry.path)
-        if entry.name.startswith("."):
+    for name in names:
+        path = os.path.join(folder, name)
+        if name.startswith(".") or ignore(Path(path)):
             continue
         if os.path.isdir(path):  # never raises, whatever a link points to
-            if not ignore(path):
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real}, ignore)
-        elif path.suffix.lower() in EXTENSIONS and not ignore(path):
-            yield Found(entry.path, prefix + entry.name)
+            yield from _walk(path, f"{prefix}{name}/", above | {real}, ignore)
+        else:
+            yield Found(path, prefix + name)

@@ -1,29 +1,47 @@
 """Masks that mark the object in a picture."""
 
 from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.deep import is_deep, read_samples
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.support.arrays import Floats, Mask, Size
-from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.errors import CnnvizError, ImageError
 
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 ASPECT_TOLERANCE = 0.03
+LEAST_BACKGROUND = 0.01  # of the mask; less is a few stray pixels, and no test of anything
+REMEDY = "Save it in grey, with 0 on the background and 255 on the object."
 
 
-class MaskFolder:
-    def __init__(self, folder: Path) -> None:
+class Masks:
+    """A folder with a mask for each image, or one file that is stretched over all of them."""
+
+    def __init__(self, place: Path) -> None:
+        if not place.exists():
+            raise CnnvizError(f"--masks {place} is not a folder or a file.")
+        self._place = place
+        self._shared = None if place.is_dir() else read_mask(place)
         self._by_stem: dict[tuple[str, ...], list[Path]] = {}
-        for mask in find_images([str(folder)]):
+        for mask in find_images([str(place)]):
             if not mask.error:
                 stem = PurePath(mask.relative).with_suffix("")
                 self._by_stem.setdefault(stem.parts, []).append(mask.path)
 
-    def find(self, image: Found) -> Path | None:
+    def of(self, image: Found, size: Size) -> Floats | None:
+        path = self._find(image) if self._shared is None else self._place
+        if path is None:
+            return None
+        if path.samefile(image.path):
+            raise ImageError("it is its own mask. Keep the masks apart from the images.")
+        return read_mask(path, size) if self._shared is None else self._shared
+
+    def _find(self, image: Found) -> Path | None:
         """The mask with the image's relative name. A lone file may match more of its path."""
         parts = image.path.with_suffix("").parts
         known = len(PurePath(image.relative).parts)
@@ -35,31 +53,64 @@ class MaskFolder:
         return paths[0] if paths else None
 
 
-def read_mask(path: Path, image_size: Size) -> Floats:
+def read_mask(path: Path, image_size: Size | None = None) -> Floats:
     """1 on the object and 0 elsewhere, at the mask's own size."""
     try:
         with open_picture(path) as mask:
-            marked = (
-                read_samples(mask, path)[..., :3].any(axis=2) if is_deep(mask) else _marked(mask)
-            )
+            marked = _marked(mask, path)
     except ImageError as error:
-        raise ImageError(f"its mask {path}: {error}") from error
+        raise ImageError(f"the mask {path}: {error}") from error
     height, width = marked.shape
-    if abs(width * image_size.height / (height * image_size.width) - 1) > ASPECT_TOLERANCE:
+    stretch = width * image_size.height / (height * image_size.width) if image_size else 1
+    if abs(stretch - 1) > ASPECT_TOLERANCE:
         raise ImageError(
             f"it is {image_size} but its mask {path} is {width}×{height}, another shape."
         )
     return np.asarray(marked, np.float32)
 
 
-def _marked(mask: Image.Image) -> Mask:
-    ImageOps.exif_transpose(mask, in_place=True)
-    rgba = np.asarray(mask.convert("RGBA"))
-    opaque = rgba[..., 3] > 0
-    level = rgba[..., :3].max(axis=2) * opaque
-    if not level.any() and not opaque.all():
-        return opaque  # painted in black on a transparent layer
+def _marked(mask: Image.Image, path: Path) -> Mask:
+    if is_deep(mask):
+        level = _level(np.nan_to_num(read_samples(mask, path)))
+    else:
+        ImageOps.exif_transpose(mask, in_place=True)
+        rgba = np.asarray(mask.convert("RGBA"))
+        # A GIF's encoder orders the palette as it likes, so only the colours mean anything.
+        is_indexed = mask.mode == "P" and mask.format != "GIF"
+        level = _palette_level(np.asarray(mask), rgba) if is_indexed else _level(rgba)
     # Compression leaves faint ripples around the edge.
     floor = level.max() // 4 if mask.format in LOSSY_FORMATS else 0
+    if np.mean(level <= floor // 4) < LEAST_BACKGROUND:
+        raise ImageError(
+            f"it excludes nothing: under {LEAST_BACKGROUND:.0%} of it is zero, "
+            f"so any heatmap would pass. {REMEDY}"
+        )
     marked: Mask = level > floor
     return marked
+
+
+def _level(samples: NDArray[Any]) -> NDArray[Any]:
+    """Each pixel's brightest channel, and zero where it is transparent."""
+    if samples.shape[2] in (1, 3):
+        return np.asarray(samples.max(axis=2))
+    opaque = samples[..., -1] > 0
+    level = samples[..., :-1].max(axis=2) * opaque
+    if not level.any() and not opaque.all():
+        return np.asarray(opaque * 255)  # painted in black on a transparent layer
+    return np.asarray(level)
+
+
+def _palette_level(indices: NDArray[Any], rgba: NDArray[Any]) -> NDArray[Any]:
+    """The indices are the labels, and the colours only show them."""
+    background, clear = indices == 0, rgba[..., 3] == 0
+    if clear.any():
+        return indices * ~clear if clear[background].any() else _level(rgba)
+    black = rgba[..., :3].max(axis=2) == 0
+    if black.any() and not black[background].any():
+        if not background.any():
+            return _level(rgba)
+        raise ImageError(
+            f"its palette has a colour at index 0 and black at another index, "
+            f"so either could be the background. {REMEDY}"
+        )
+    return indices

@@ -9,10 +9,23 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.text import counted, printable
 
 JUNIT_MARK = b'<testsuites name="cnnviz"'
+FIELDS = ("model", "image", "passed", "failures", "error")  # of a record, all that is used here
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 
 
-def junit(records: Sequence[Record]) -> bytes:
+def totals(records: Sequence[Record], model: str) -> str:
+    passed = sum(record["passed"] for record in records)
+    errors = sum("error" in record for record in records)
+    others = {"failed": len(records) - passed - errors, "could not be used": errors}
+    rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
+    return f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
+
+
+def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> bytes:
+    """`stopped` is why the run ended early, if it did."""
+    if stopped:
+        run = {"model": model, "image": "the run", "passed": False}
+        records = [*records, {**run, "failures": stopped.splitlines(), "error": stopped}]
     errors = sum("error" in record for record in records)
     counts = {
         "tests": str(len(records)),
@@ -35,15 +48,13 @@ def junit(records: Sequence[Record]) -> bytes:
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 
 
-def markdown(records: Sequence[Record], model: str) -> str:
+def markdown(records: Sequence[Record], model: str, stopped: str | None = None) -> str:
     failed = [record for record in records if not record["passed"]]
-    lines = [
-        "",
-        f"### cnnviz check: {'failed' if failed else 'passed'}",
-        "",
-        f"{len(records) - len(failed)} of {counted(len(records), 'image')} "
-        f"passed with {_literal(model)}.",
-    ]
+    lines = ["", f"### cnnviz check: {'failed' if failed or stopped else 'passed'}"]
+    if stopped:
+        lines += ["", f"The run stopped: {_literal(' '.join(stopped.split()))}"]
+    if records or not stopped:
+        lines += ["", "Until then, " * bool(stopped) + totals(records, _literal(model))]
     if failed:
         lines += ["", "| Image | What failed |", "|---|---|"]
         lines += [

@@ -23,11 +23,14 @@ class Target:
     product: str
 
 
+def relative_to(path: Path, folder: Path) -> Path:
+    same_drive = path.absolute().anchor == folder.absolute().anchor
+    return Path(os.path.relpath(path, folder)) if same_drive else path.absolute()
+
+
 def path_id(path: Path, folder: Path) -> str:
     """Tells paths apart without revealing them, and stays the same when a checkout moves."""
-    same_drive = path.absolute().anchor == folder.absolute().anchor
-    relative = os.path.relpath(path, folder) if same_drive else path.absolute()
-    return digest_of(Path(relative).as_posix())
+    return digest_of(relative_to(path, folder).as_posix())
 
 
 class OutputFolder:
@@ -70,7 +73,7 @@ class OutputFolder:
         )
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     try:
         write_atomically(path, content)
     except OSError as error:
@@ -80,13 +83,14 @@ def write_file(path: Path, content: bytes) -> None:
         ) from error
 
 
-def append_text(path: Path, text: str, unless_it_is: Path | None = None) -> None:
+def append_text(path: Path, text: str, unless_it_is: Iterable[Path] = ()) -> None:
     """Only to a text file, so that a slip cannot spoil a picture or a model."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file():
             with path.open("rb") as file:
-                if b"\0" in file.read(4096) or (unless_it_is and path.samefile(unless_it_is)):
+                is_input = any(other.exists() and path.samefile(other) for other in unless_it_is)
+                if is_input or b"\0" in file.read(4096):
                     raise CnnvizError(f"{path} is an input or not text. Choose another --summary.")
         with path.open("a", encoding="utf-8") as file:
             file.write(text)

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,15 +38,17 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
     scores = [result["faithfulness"] for result in results if "faithfulness" in result]
     facts += [("faithfulness", verdict(score)) for score in scores]
     flags = ["empty map"] if any(result["empty"] for result in results) else []
-    classes = [result["class"]["label"] for result in results]
+    classes = classes_in(record)
     title, dead = record.get("image"), 0
     if record["command"] == "activations":
         dead = len(record["dead_channels"])
         facts.append(("channels", f"{len(record['page_channels'])} of {record['shape'][-1]}"))
     elif record["command"] == "filters":
         dead = sum(tile["dead"] for tile in record["filters"])
-        classes = [tile["label"] for tile in record["filters"] if "label" in tile]
         title = ", ".join(classes) or counted(len(record["filters"]), "filter")
+    elif record["command"] == "check":
+        flags.append("failed")
+        facts += [("change", change) for change in record.get("changes", [])]
     flags += [f"{dead} dead"] * bool(dead) + ["random weights"] * (
         record.get("weights") == "random"
     )
@@ -59,14 +61,21 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
         str(title),
         facts,
         flags,
-        list(dict.fromkeys(classes)),
+        classes,
         results[0]["class"]["probability"] if results else None,
         gain(scores[0]) if scores else None,
         _jpeg(picture, among),
     )
 
 
-def page(title: str, cards: Sequence[Card]) -> bytes:
+def classes_in(record: Record) -> list[str]:
+    named = [result["class"] for result in results_in(record) if "class" in result]
+    named += record.get("filters", [])
+    return list(dict.fromkeys(one["label"] for one in named if "label" in one))
+
+
+def page(title: str, classes: Iterable[str], cards: Iterable[Card]) -> Iterator[bytes]:
+    """Piece by piece, so that only a few cards are in memory at once."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -74,10 +83,9 @@ def page(title: str, cards: Sequence[Card]) -> bytes:
         trim_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    classes = sorted({label for one in cards for label in one.classes}, key=str.casefold)
-    numbers = {label: number for number, label in enumerate(classes)}
+    numbers = {label: n for n, label in enumerate(sorted(sorted(classes), key=str.casefold))}
     template = environment.get_template("report.html")
-    return template.render(title=title, cards=cards, class_numbers=numbers).encode()
+    return map(str.encode, template.generate(title=title, cards=cards, class_numbers=numbers))
 
 
 def _class_text(result: Record, with_method: bool) -> str:

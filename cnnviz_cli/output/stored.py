@@ -6,13 +6,13 @@ import os
 import struct
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-import numpy as np
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+# `check` marks its JUnit file as unfinished before anything slow is imported.
+if TYPE_CHECKING:
+    from PIL import Image
 
-from cnnviz_cli.support.arrays import Floats
+    from cnnviz_cli.support.arrays import Floats
 
 SCHEMA = 1
 KEYWORD = "cnnviz"
@@ -28,7 +28,9 @@ def new_record(command: str, model: str | None, random_weights: bool = False) ->
     return {"schema": SCHEMA, "command": command, "model": model, **random}
 
 
-def png_bytes(picture: Image.Image, record: Record, photographic: bool = True) -> bytes:
+def png_bytes(picture: "Image.Image", record: Record, photographic: bool = True) -> bytes:
+    from PIL.PngImagePlugin import PngInfo
+
     chunks = PngInfo()
     chunks.add_text(KEYWORD, _text(record))
     buffer = io.BytesIO()
@@ -38,8 +40,10 @@ def png_bytes(picture: Image.Image, record: Record, photographic: bool = True) -
     return buffer.getvalue()
 
 
-def npy_bytes(values: Floats, record: Record) -> bytes:
+def npy_bytes(values: "Floats", record: Record) -> bytes:
     """The record follows the array, where NumPy never looks."""
+    import numpy as np
+
     buffer = io.BytesIO()
     np.save(buffer, values)
     return buffer.getvalue() + NPY_MARK + _text(record).encode()

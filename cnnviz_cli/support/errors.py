@@ -39,6 +39,12 @@ def require_choice(option: str, typed: str, choices: Iterable[Choice]) -> Choice
     return by_name[typed.lower()]
 
 
+def explained(error: Exception) -> str:
+    if isinstance(error, CnnvizError):
+        return str(error)
+    return f"Unexpected {type(error).__name__}: {brief(error)}. --debug shows where."
+
+
 def brief(error: BaseException) -> str:
     """A library's error as one short line."""
     if isinstance(error, OSError) and error.strerror:

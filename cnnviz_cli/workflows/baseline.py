@@ -1,4 +1,4 @@
-"""An earlier `gradcam` output folder, and what has changed since."""
+"""Computes a baseline's results again, and says what has changed."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +13,18 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.geometry import Box, enlarge
 from cnnviz_cli.models.layers import cam_layer
 from cnnviz_cli.output.explanations import Explanation
-from cnnviz_cli.output.stored import Record, results_in
+from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.publisher import Origin, model_id
-from cnnviz_cli.workflows.results import stored_results
+from cnnviz_cli.workflows.in_force import InForce
+from cnnviz_cli.workflows.relabelling import Relabelling
 from cnnviz_cli.workflows.session import Session
 
 
 @dataclass(frozen=True)
 class Comparison:
-    failures: list[str]
+    obstacles: list[str]  # why results could not be compared; these may name a path
+    changes: list[str]
     pairs: list[tuple[Explanation, Explanation]]  # before and after, of those that failed
 
 
@@ -31,49 +32,32 @@ class Baseline:
     def __init__(self, session: Session, folder: Path, probability: float, heatmap: float) -> None:
         self._session, self._folder = session, folder
         self._probability_tolerance, self._heatmap_tolerance = probability, heatmap
-        self._by_source: dict[str, list[Record]] = {}
-        for _, record in stored_results(folder):
-            if record["command"] == "gradcam":
-                for key in record["source"].values():
-                    self._by_source.setdefault(key, []).extend(results_in(record))
+        self._in_force = InForce(folder, session.model, session.notify)
+        self._relabelling = Relabelling(session.model.labels.names)
+
+    def gone_from(self, folder: str) -> list[Path]:
+        return self._in_force.gone_from(folder)
 
     def compare(self, image: Found, subject: Subject) -> Comparison:
-        results = self._results_for(image)
+        results = self._in_force.results_for(image)
         if not results:
             where = f"Write one with `cnnviz gradcam … -o {self._folder}`."
-            return Comparison([f"The baseline has no result for this image. {where}"], [])
-        subjects = {subject.layer: subject}
-        failures, pairs = [], []
+            return Comparison([f"The baseline has no result for this image. {where}"], [], [])
+        subjects = {(subject.layer, subject.scorecam_channels): subject}
+        obstacles, changes, pairs = [], [], []
         for result in results:
             try:
                 before, after = self._then_and_now(result, subjects, subject)
             except CnnvizError as error:
-                failures.append(f"The baseline's result cannot be repeated: {error}")
+                obstacles.append(f"The baseline's result cannot be repeated: {error}")
                 continue
-            if changes := self._changes(result, before, after, subject):
-                failures += changes
+            if found := self._changes(result, before, after, subject):
+                changes += found
                 pairs.append((before, after))
-        return Comparison(list(dict.fromkeys(failures)), pairs)
-
-    def _results_for(self, image: Found) -> list[Record]:
-        """By the image's place or else its content; of this model, if the folder has it."""
-        origin = Origin.of(image, self._folder)
-        results = self._by_source.get(origin.path_id) or self._by_source.get(origin.digest, [])
-        model = self._session.model
-        for belongs in (
-            lambda result: result["model_id"] == model_id(model, self._folder),
-            lambda result: result["settings"]["head"] == model.head_id,
-            # Results of earlier training runs stay in the folder if their layer had another name.
-            lambda result: result["model_digest"] == model.digest,
-        ):
-            results = list(filter(belongs, results)) or results
-        distinct = {
-            (r["model_digest"], r["layer"], r["method"], r["class"]["index"]): r for r in results
-        }
-        return list(distinct.values())
+        return Comparison(list(dict.fromkeys(obstacles)), list(dict.fromkeys(changes)), pairs)
 
     def _then_and_now(
-        self, result: Record, subjects: dict[str, Subject], current: Subject
+        self, result: Record, subjects: dict[tuple[str, int], Subject], current: Subject
     ) -> tuple[Explanation, Explanation]:
         session, settings, method = self._session, result["settings"], result["method"]
         model = session.model
@@ -82,10 +66,11 @@ class Baseline:
         # Keras numbers unnamed layers afresh in each training run.
         layer = cam_layer(model, None if settings["automatic_layer"] else result["layer"]).name
         index = model.labels.resolve(f"index:{result['class']['index']}")
-        if layer not in subjects:
-            subjects[layer] = Subject(session.probe, current.pixels, layer)
-        subject = subjects[layer]
-        subject.scorecam_channels = settings["scorecam_channels"]
+        # A subject keeps Score-CAM's passes, which hold for one number of channels only.
+        key = (layer, settings["scorecam_channels"])
+        if key not in subjects:
+            subjects[key] = Subject(session.probe, current.pixels, *key)
+        subject = subjects[key]
         now = explain(Question(subject, index), method)
         then = Heatmap(np.array(result["heatmap"], np.float32), now.view)
         return (
@@ -100,7 +85,7 @@ class Baseline:
     def _changes(
         self, result: Record, before: Explanation, after: Explanation, subject: Subject
     ) -> list[str]:
-        changes = []
+        changes = list(filter(None, [self._relabelling.since(result)]))
         old_top, (top,) = (
             result["predictions"][0],
             best(self._session.model, subject.through.logits, 1),

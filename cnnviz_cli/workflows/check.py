@@ -1,9 +1,9 @@
 """`cnnviz check`."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from cnnviz_cli.engine.comparison import focus
@@ -12,33 +12,34 @@ from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.masks import MaskFolder, read_mask
-from cnnviz_cli.output import ci
-from cnnviz_cli.output.explanations import Explanation, Painter
-from cnnviz_cli.output.folder import append_text, require_replaceable, write_file
+from cnnviz_cli.images.masks import Masks
+from cnnviz_cli.output.explanations import Painter
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.panel import CELL
 from cnnviz_cli.output.stored import Record, png_bytes
-from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
-from cnnviz_cli.workflows.baseline import Baseline
+from cnnviz_cli.support.errors import CnnvizError, NotFiniteError
+from cnnviz_cli.workflows.baseline import Baseline, Comparison
+from cnnviz_cli.workflows.class_folders import class_of_folder, require_class_folders
 from cnnviz_cli.workflows.gradcam import choose_layer
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.publisher import Publisher
 from cnnviz_cli.workflows.session import Outcome, Session
 
 PRESENT = 0.5  # the probability at which one of several independent labels counts as predicted
+GONE = (
+    "The baseline has this picture, but it has gone from the folder. "
+    "Restore it, or renew the baseline by giving `cnnviz gradcam` the folder."
+)
 
 
 @dataclass(frozen=True)
 class Request:
-    expect: str | None = None
+    expect: Sequence[str] = ()
     expect_folders: bool = False
     min_probability: float | None = None
     layer: str | None = None
     masks: Path | None = None
     baseline: Path | None = None
-    junit: Path | None = None
-    summary: Path | None = None
     min_focus: float = 0.5
     probability_tolerance: float = 0.1
     heatmap_tolerance: float = 0.2
@@ -48,20 +49,14 @@ def check(
     session: Session, images: Sequence[Found], request: Request, out: Path
 ) -> Iterator[Record]:
     run = _Run(session, images, request, out)
-    if request.junit:
-        require_replaceable(request.junit, ci.JUNIT_MARK)
-    verdicts = []
     for record in session.each_image("check", images, run.work):
-        if "error" in record:
-            record |= {"passed": False, "failures": [record["error"]], "predictions": []}
-        verdicts.append({**record, "predictions": None})
-        yield record
-    if request.junit:
-        write_file(request.junit, ci.junit(verdicts))
-    if request.summary:
-        append_text(
-            request.summary, ci.markdown(verdicts, session.model.name), session.model.labels.file
-        )
+        yield record | _failed(record["error"]) if "error" in record else record
+    for path in run.gone():
+        yield {**session.new_record("check"), "image": str(path), **_failed(GONE)}
+
+
+def _failed(failure: str) -> Record:
+    return {"passed": False, "failures": [failure], "predictions": []}
 
 
 class _Run:
@@ -71,19 +66,24 @@ class _Run:
         self._session, self._images, self._request, self._out = session, images, request, out
         model = self._model = session.model
         session.announce_head()
-        if request.expect is not None and request.expect_folders:
+        if request.expect and request.expect_folders:
             raise CnnvizError(
                 "--expect and --expect-folders both name the class. Give one of them."
             )
-        expects = request.expect is not None or request.expect_folders or request.min_probability
+        expects = request.expect or request.expect_folders or request.min_probability
         if expects and model.head.kind == "regression":
             raise CnnvizError(
                 f"{model.name} is a regression: it has no class or probability to expect."
             )
-        if request.masks and not request.masks.is_dir():
-            raise CnnvizError(f"--masks {request.masks} is not a folder.")
-        self._expected = None if request.expect is None else model.labels.resolve(request.expect)
-        self._masks = request.masks and MaskFolder(request.masks)
+        self._expected = list(dict.fromkeys(map(model.labels.resolve, request.expect)))
+        if len(self._expected) > 1 and model.head.kind != "multilabel":
+            raise CnnvizError(
+                f"Several --expect mean all of those classes at once, and {model.name} "
+                "picks one class; only independent sigmoids can give several. Give one --expect."
+            )
+        if request.expect_folders:
+            require_class_folders(model, images)
+        self._masks = request.masks and Masks(request.masks)
         self._baseline = request.baseline and Baseline(
             session, request.baseline, request.probability_tolerance, request.heatmap_tolerance
         )
@@ -92,52 +92,48 @@ class _Run:
 
     def work(self, image: Found) -> Outcome:
         photo = self._session.read(image.path)
-        expected = self._class_of_folder(image) if self._request.expect_folders else self._expected
+        by_folder = self._request.expect_folders
+        expected = [class_of_folder(self._model, image)] if by_folder else self._expected
         try:
             return self._check(image, photo, expected)
         except NotFiniteError:
-            failures = [
-                "The model gives scores or gradients that are not finite (NaN or infinity)."
-            ]
-            return Outcome([{"passed": False, "failures": failures, "predictions": []}])
+            failure = "The model gives scores or gradients that are not finite (NaN or infinity)."
+            return Outcome([_failed(failure)])
 
-    def _check(self, image: Found, photo: Photo, expected: int | None) -> Outcome:
+    def gone(self) -> Iterator[Path]:
+        """The baseline's pictures that are missing from the folders that were given."""
+        folders = [image.search.folder for image in self._images if image.search]
+        if self._baseline:
+            yield from dict.fromkeys(chain(*map(self._baseline.gone_from, folders)))
+
+    def _check(self, image: Found, photo: Photo, expected: Sequence[int]) -> Outcome:
         subject = Subject(self._session.probe, photo.pixels, self._layer)
         logits = subject.through.logits
         (top,) = best(self._model, logits, 1)
-        checked = top if expected is None else prediction(self._model, logits, expected)
-        heatmap = explain(Question(subject, checked.index))
-        record: Record = {"class": asdict(checked), "layer": self._layer}
-        failures, files = self._class_failures(top, checked), []
-        if heatmap.empty:
-            failures.append(f"The heatmap for {checked.label} is empty: no positive evidence.")
+        classes = [prediction(self._model, logits, index) for index in expected] or [top]
+        heatmaps = [(one.label, explain(Question(subject, one.index))) for one in classes]
+        record: Record = {"class": asdict(classes[0]), "layer": self._layer}
+        failures = [failure for one in classes for failure in self._class_failures(top, one)]
+        failures += [
+            f"The heatmap for {label} is empty: no positive evidence."
+            for label, heatmap in heatmaps
+            if heatmap.empty
+        ]
+        files = []
         if self._masks:
-            record["focus"], missed = self._focus(self._masks, image, photo, heatmap)
+            record["focus"], missed = self._focus(self._masks, image, photo, heatmaps)
             failures += missed
         if self._baseline:
             comparison = self._baseline.compare(image, subject)
-            failures += comparison.failures
+            failures += comparison.obstacles + comparison.changes
             if comparison.pairs:
-                files.append(self._before_and_after(image, photo, comparison.pairs))
+                files.append(self._before_and_after(image, photo, comparison))
                 record["outputs"] = [str(files[0][0])]
         predictions = predictions_record(self._model, logits)
         return Outcome(
             [{"passed": not failures, "failures": failures, "predictions": predictions, **record}],
             files,
         )
-
-    def _class_of_folder(self, image: Found) -> int:
-        name, labels = Path(os.path.abspath(image.path)).parent.name, self._model.labels
-        try:
-            # Keras names classes after their folders, so a folder called 10 is a label first.
-            return labels.by_name(name) if name in labels.names else labels.resolve(name)
-        except CnnvizError as error:
-            hint = (
-                ""
-                if self._model.source.entry or self._model.chosen_labels
-                else " Name the classes with --labels."
-            )
-            raise ImageError(f"its folder should name its class. {error}{hint}") from error
 
     def _class_failures(self, top: Prediction, checked: Prediction) -> list[str]:
         failures, least = [], self._request.min_probability
@@ -156,19 +152,19 @@ class _Run:
         return failures
 
     def _focus(
-        self, masks: MaskFolder, image: Found, photo: Photo, heatmap: Heatmap
+        self, masks: Masks, image: Found, photo: Photo, heatmaps: Sequence[tuple[str, Heatmap]]
     ) -> tuple[float | None, list[str]]:
-        path = masks.find(image)
-        if path is None:
+        """The lowest of the classes' shares, and a sentence for each that is too low."""
+        mask, least = masks.of(image, photo.size), self._request.min_focus
+        if mask is None:
             return None, [f"There is no mask named like {image.relative} in {self._request.masks}."]
-        if path.samefile(image.path):
-            raise ImageError("it is its own mask. Give --masks a folder of its own.")
-        share = focus(heatmap, read_mask(path, photo.size), photo.size, photo.box)
-        least = self._request.min_focus
-        missed = (
-            f"Only {share:.1%} of the heat falls on the mask; --min-focus asks for {least:.0%}."
-        )
-        return round(share, 4), [missed] if round(share, 4) < least else []
+        shares = [(round(focus(one, mask, photo.size, photo.box), 4), of) for of, one in heatmaps]
+        return min(shares)[0], [
+            f"Only {share:.1%} of the heat for {label} falls on the mask; "
+            f"--min-focus asks for {least:.0%}."
+            for share, label in shares
+            if share < least
+        ]
 
     @cached_property
     def _publisher(self) -> Publisher:
@@ -176,15 +172,18 @@ class _Run:
         return Publisher(self._session, "check", self._out, self._images, {})
 
     def _before_and_after(
-        self, image: Found, photo: Photo, pairs: Sequence[tuple[Explanation, Explanation]]
+        self, image: Found, photo: Photo, comparison: Comparison
     ) -> tuple[Path, bytes]:
         publisher = self._publisher
         origin = publisher.origin(image)
         target = publisher.target(origin, ["before-after"], self._model.head_id, "before-after")
         title = f"{publisher.model_caption}: changed since the baseline"
         picture = Painter(photo, Style(), CELL, self._model.source.is_random).panel(
-            title, image.path.name, [one for pair in pairs for one in pair]
+            title, image.path.name, [one for pair in comparison.pairs for one in pair]
         )
-        return target.path, png_bytes(
-            picture, publisher.stored(origin, target, {"passed": False}, [target])
-        )
+        record = {
+            "passed": False,
+            "changes": comparison.changes,
+            "class": asdict(comparison.pairs[0][1].prediction),
+        }
+        return target.path, png_bytes(picture, publisher.stored(origin, target, record, [target]))

@@ -23,6 +23,7 @@ from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
+from cnnviz_cli.workflows.revisions import Revisions
 from cnnviz_cli.workflows.session import Outcome, Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
@@ -98,6 +99,7 @@ class _Run:
             **asdict(request.style),
         }
         self._publisher = Publisher(session, "gradcam", out, images, settings)
+        self._revisions = Revisions(out, model)
 
     @property
     def passes(self) -> int:
@@ -108,7 +110,8 @@ class _Run:
         origin = self._publisher.origin(image)
         plans = self._plan(origin)
         everything = list(dict.fromkeys(itertools.chain(*plans)))
-        if self._skip and (stored := self._publisher.already_made(origin, everything)):
+        marks = self._revisions.marks(origin, everything)
+        if self._skip and (stored := self._publisher.already_made(origin, everything, marks)):
             return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in enumerate(plans)])
         photo = self._session.read(image.path)
         explanations, records = self._explain(image, photo)
@@ -120,7 +123,7 @@ class _Run:
             for target in plan:
                 if target.path in files:
                     continue
-                inside = self._publisher.stored(origin, target, record, plan)
+                inside = self._publisher.stored(origin, target, record | marks, plan)
                 if target.product == "npy":
                     files[target.path] = npy_bytes(explanation.heatmap.values, inside)
                 elif target.product == "panel":

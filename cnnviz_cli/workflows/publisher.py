@@ -105,11 +105,11 @@ class Publisher:
         }
 
     def already_made(
-        self, origin: Origin, targets: Iterable[Target]
+        self, origin: Origin, targets: Iterable[Target], marks: Record | None = None
     ) -> dict[Target, Record] | None:
         """The stored records, if the same source, model and settings made all of the files."""
         expected = {key: self._shared[key] for key in ("schema", "model_digest", "settings")}
-        expected["source"] = origin.stored
+        expected |= {"source": origin.stored, **(marks or {})}
         found = {}
         for target in targets:
             record = read_record(target.path)

@@ -1,21 +1,68 @@
 """Reading back the results in an output folder."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from sys import intern
 
-from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.images.find import Found, files_under
 from cnnviz_cli.output.stored import SCHEMA, Record, read_record
 from cnnviz_cli.support.errors import CnnvizError
 
 
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What tells one gradcam file from another. Its maps stay on disk until they are wanted."""
+
+    file: str
+    image: str
+    path_id: str
+    digest: str
+    model_id: str
+    head: str | None
+    model_digest: str
+    revision: int
+    folders: tuple[str, ...]
+    dropped: tuple[str, ...]
+
+    @classmethod
+    def of(cls, file: str, record: Record) -> "Entry":
+        return cls(
+            file,
+            record["image"],
+            record["source"]["path_id"],
+            record["source"]["digest"],
+            intern(record["model_id"]),
+            record["settings"]["head"],
+            intern(record["model_digest"]),
+            record.get("revision", 0),
+            tuple(map(intern, record.get("folders", ()))),
+            tuple(record.get("dropped", ())),
+        )
+
+
 def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:
-    """Every PNG under the folder that has a record, in sorted order."""
+    """Every file under the folder that has a record, in sorted order."""
     if not folder.is_dir():
         raise CnnvizError(f"{folder} is not a folder. Give one that cnnviz wrote with -o.")
-    for file in find_images([str(folder)]):
+    for file in files_under(str(folder)):
         if record := read_record(file.path):
             if record["schema"] != SCHEMA:
                 raise CnnvizError(
                     f"{file.given} was written by a newer cnnviz. Upgrade to read it."
                 )
             yield file, record
+
+
+def gradcam_entries(folder: Path) -> list[Entry]:
+    return [
+        Entry.of(file.given, record)
+        for file, record in stored_results(folder)
+        if record["command"] == "gradcam"
+    ]
+
+
+def read_again(file: str) -> Record:
+    if record := read_record(Path(file)):
+        return record
+    raise CnnvizError(f"{file} changed while it was being read. Run the command again.")

@@ -98,6 +98,9 @@ class Session:
 
         if not images:
             self.notify("This shard has no images.")
+        for image in images:
+            if image.search and image.search.notice:
+                self.notify(image.search.notice)
         outcomes = self.map(command, guarded, images, passes * len(images))
         for image, outcome in zip(images, outcomes, strict=True):
             for path, content in outcome.files:

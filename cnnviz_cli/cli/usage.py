@@ -1,0 +1,60 @@
+"""Wrong usage that a parser lets through: an empty value, or two where one is taken."""
+
+import copy
+import os
+import re
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+Typed = dict[str, list[str]]  # by parameter, every value on the command line
+
+EMPTY = "it is empty. Is a shell variable unset?"
+
+
+class StrictCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed = self._typed(args)
+        try:
+            rest = super().parse_args(ctx, args)
+            for parameter in self.params:
+                if fault := _fault(parameter, typed.get(str(parameter.name), []), ctx):
+                    raise typer.BadParameter(fault, ctx, parameter)
+        except typer.TyperException as error:
+            self.on_wrong_usage(typed, error.format_message())
+            raise
+        return rest
+
+    def on_wrong_usage(self, typed: Typed, message: str) -> None:
+        """For a command that has to leave word of it elsewhere than in the terminal."""
+
+    def _typed(self, args: list[str]) -> Typed:
+        """Read as far as possible, whatever else is wrong with the line."""
+        lenient = typer.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+        parser = self.make_parser(lenient)
+        for parameter in self.params:
+            if isinstance(parameter, TyperOption) and not parameter.is_flag:
+                repeatable = copy.copy(parameter)
+                repeatable.multiple = True
+                repeatable.add_to_parser(parser, lenient)
+        return {
+            name: [value] if isinstance(value, str) else list(value)
+            for name, value in parser.parse_args(list(args))[0].items()
+            if isinstance(value, str | list | tuple)
+        }
+
+
+def _fault(parameter: Any, values: list[str], ctx: typer.Context) -> str | None:
+    is_option = isinstance(parameter, TyperOption)
+    if "" in values and (is_option or parameter.required):
+        return EMPTY
+    # Taken as unset, an empty CNNVIZ_MODEL would have the default model checked instead.
+    is_path = re.search("PATH|FILE|DIR", parameter.metavar or "")
+    if is_path and not values and os.environ.get(parameter.envvar or "") == "":
+        return f"{parameter.envvar} is set but empty. Give it a path, or unset it."
+    if is_option and not parameter.multiple:
+        distinct = {parameter.type(value, parameter, ctx): value for value in values}
+        if len(distinct) > 1:
+            return f"it takes one value, but got {' and '.join(map(repr, distinct.values()))}."
+    return None

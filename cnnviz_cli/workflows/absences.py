@@ -1,0 +1,110 @@
+"""The pictures that an output folder has results for, and that their own folder no longer holds.
+
+A record holds no path, only the picture's name and digests of its path and of its folders.
+So a picture is placed by finding a path that has one of those digests.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.output.folder import path_id, relative_to
+from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.workflows.publisher import Origin
+from cnnviz_cli.workflows.results import Entry
+
+
+@dataclass(frozen=True)
+class Absences:
+    pictures: dict[str, Path]  # where each one was, by path_id
+    renamed: set[str]  # those whose content is still in the folder, under a new name
+
+
+def folder_ids(picture: Path, out: Path) -> list[str]:
+    """Innermost first, and only as far up as stays the same when a checkout moves."""
+    ids = []
+    for folder in relative_to(picture, out).parents:
+        ids.append(path_id(out / folder, out))
+        if folder.name == "..":
+            break
+    return ids
+
+
+def absent_from(folder: str, out: Path, entries: Sequence[Entry]) -> Absences:
+    present = {path_id(one.path, out): one for one in find_images([folder]) if not one.error}
+    elsewhere = [entry for entry in entries if entry.path_id not in present]
+    if not elsewhere:
+        return Absences({}, set())
+    in_place = [(entry, present[entry.path_id]) for entry in entries if entry.path_id in present]
+    known = {entry.path_id for entry, _ in in_place}
+    strangers = _by_content((one for key, one in present.items() if key not in known), out)
+    pictures = _by_folder(Path(folder), out, elsewhere, present.values())
+    pictures |= _by_path(Path(folder), out, elsewhere, in_place)
+    if not in_place and not pictures:
+        pictures = _by_name(Path(folder), out, elsewhere, strangers)
+    pictures = {key: path for key, path in pictures.items() if not os.path.lexists(path)}
+    return Absences(pictures, {e.path_id for e in elsewhere if e.digest in strangers})
+
+
+def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:
+    found = {}
+    for image in images:
+        with suppress(ImageError):  # it gets its own error when its turn comes
+            found[Origin.of(image, out).digest] = image
+    return found
+
+
+def _by_folder(
+    folder: Path, out: Path, entries: Iterable[Entry], present: Iterable[Found]
+) -> dict[str, Path]:
+    inside = {Path(), *(above for image in present for above in Path(image.relative).parents)}
+    by_id = {path_id(folder / one, out): folder / one for one in inside}
+    return {
+        entry.path_id: by_id[key] / ("…" if depth else "") / PurePosixPath(entry.image).name
+        for entry in entries
+        for depth, key in reversed(list(enumerate(entry.folders)))
+        if key in by_id
+    }
+
+
+def _by_path(
+    folder: Path, out: Path, entries: Iterable[Entry], in_place: Iterable[tuple[Entry, Found]]
+) -> dict[str, Path]:
+    """A name may start above the folder, or at a subfolder that its neighbours give away."""
+    starts = set()
+    for entry, image in in_place:
+        *above, _ = PurePosixPath(image.relative).parts
+        unnamed = len(above) + 1 - len(PurePosixPath(entry.image).parts)
+        if unnamed > 0:
+            starts.add(folder.joinpath(*above[:unnamed]))
+    placed = {}
+    for entry in entries:
+        parts = PurePosixPath(entry.image).parts
+        guesses = [folder.joinpath(*parts[cut:]) for cut in range(len(parts))]
+        guesses += [start / entry.image for start in starts if not entry.folders]
+        for guess in guesses:
+            if path_id(guess, out) == entry.path_id:
+                placed[entry.path_id] = guess
+    return placed
+
+
+def _by_name(
+    folder: Path, out: Path, entries: Sequence[Entry], by_content: Mapping[str, Found]
+) -> dict[str, Path]:
+    """For when the two folders have moved apart: the pictures that remain give the old name."""
+    old_names = set()
+    for entry in entries:
+        if image := by_content.get(entry.digest):
+            depth = len(PurePosixPath(image.relative).parts)
+            old_names.add(PurePosixPath(*PurePosixPath(entry.image).parts[:-depth]))
+    return {
+        entry.path_id: folder / PurePosixPath(entry.image).relative_to(old)
+        for entry in entries
+        # If the picture is still where it was, this folder is a selection and not a move.
+        if not (os.path.exists(entry.image) and path_id(Path(entry.image), out) == entry.path_id)
+        for old in old_names
+        if PurePosixPath(entry.image).is_relative_to(old)
+    }
