@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -54,7 +55,11 @@ def _fault(parameter: Any, values: list[str], ctx: typer.Context) -> str | None:
     if is_path and not values and os.environ.get(parameter.envvar or "") == "":
         return f"{parameter.envvar} is set but empty. Give it a path, or unset it."
     if is_option and not parameter.multiple:
-        distinct = {parameter.type(value, parameter, ctx): value for value in values}
+        is_path_type = parameter.type.name == "path"
+        distinct = {
+            Path(value) if is_path_type else parameter.type(value, parameter, ctx): value
+            for value in values
+        }
         if len(distinct) > 1:
             return f"it takes one value, but got {' and '.join(map(repr, distinct.values()))}."
     return None
