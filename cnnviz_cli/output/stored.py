@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -19,6 +20,7 @@ KEYWORD = "cnnviz"
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_END = b"IEND\xaeB`\x82"
 NPY_MARK = b"\ncnnviz\n"
+NPY_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.npy$")  # another's array may be too large to read
 
 Record = dict[str, Any]
 
@@ -51,11 +53,11 @@ def npy_bytes(values: "Floats", record: Record) -> bytes:
 
 def read_record(path: Path) -> Record | None:
     """None for anything that cnnviz did not write."""
-    if path.suffix.lower() not in (".png", ".npy") or not os.path.isfile(path):
+    is_array = NPY_NAME.search(path.name)
+    if not (is_array or path.suffix.lower() == ".png") or not os.path.isfile(path):
         return None
     try:
         with path.open("rb") as file:
-            is_array = path.suffix == ".npy"
             record = json.loads(file.read().rpartition(NPY_MARK)[2] if is_array else _chunk(file))
     except (OSError, ValueError, struct.error):
         return None

@@ -7,7 +7,6 @@ So a picture is placed by finding a path that has one of those digests.
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from cnnviz_cli.images.find import Found, find_images
@@ -15,12 +14,6 @@ from cnnviz_cli.output.folder import path_id, relative_to
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows.publisher import Origin
 from cnnviz_cli.workflows.results import Entry
-
-
-@dataclass(frozen=True)
-class Absences:
-    pictures: dict[str, Path]  # where each one was, by path_id
-    renamed: set[str]  # those whose content is still in the folder, under a new name
 
 
 def folder_ids(picture: Path, out: Path) -> list[str]:
@@ -33,20 +26,33 @@ def folder_ids(picture: Path, out: Path) -> list[str]:
     return ids
 
 
-def absent_from(folder: str, out: Path, entries: Sequence[Entry]) -> Absences:
-    present = {path_id(one.path, out): one for one in find_images([folder]) if not one.error}
-    elsewhere = [entry for entry in entries if entry.path_id not in present]
-    if not elsewhere:
-        return Absences({}, set())
-    in_place = [(entry, present[entry.path_id]) for entry in entries if entry.path_id in present]
-    known = {entry.path_id for entry, _ in in_place}
-    strangers = _by_content((one for key, one in present.items() if key not in known), out)
-    pictures = _by_folder(Path(folder), out, elsewhere, present.values())
-    pictures |= _by_path(Path(folder), out, elsewhere, in_place)
-    if not in_place and not pictures:
-        pictures = _by_name(Path(folder), out, elsewhere, strangers)
-    pictures = {key: path for key, path in pictures.items() if not os.path.lexists(path)}
-    return Absences(pictures, {e.path_id for e in elsewhere if e.digest in strangers})
+class Absences:
+    def __init__(self, folder: str, out: Path, entries: Sequence[Entry]) -> None:
+        self._folder, self._out = Path(folder), out
+        present = {path_id(one.path, out): one for one in find_images([folder]) if not one.error}
+        self._elsewhere = [entry for entry in entries if entry.path_id not in present]
+        in_place = [
+            (entry, present[entry.path_id]) for entry in entries if entry.path_id in present
+        ]
+        known = {entry.path_id for entry, _ in in_place}
+        self._strangers = [image for key, image in present.items() if key not in known]
+        placed = _by_folder(self._folder, out, self._elsewhere, present.values())
+        placed |= _by_path(self._folder, out, self._elsewhere, in_place)
+        self._has_moved = not in_place and not placed
+        self.left = _missing(placed)  # where each one was, by path_id
+
+    def lost(self) -> dict[str, Path]:
+        """Going by content too: a renamed picture is not lost, and a moved folder can lose some."""
+        if not (self.left or (self._has_moved and self._elsewhere)):
+            return {}
+        strangers = _by_content(self._strangers, self._out)
+        left = self.left or _missing(_by_name(self._folder, self._out, self._elsewhere, strangers))
+        renamed = {entry.path_id for entry in self._elsewhere if entry.digest in strangers}
+        return {key: path for key, path in left.items() if key not in renamed}
+
+
+def _missing(pictures: Mapping[str, Path]) -> dict[str, Path]:
+    return {key: path for key, path in pictures.items() if not os.path.lexists(path)}
 
 
 def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:

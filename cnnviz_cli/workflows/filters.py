@@ -80,6 +80,7 @@ class _Run:
         self._layer, self._indices = self._choose()
         session.announce_input()
         self._photos = _example_photos(request.examples)
+        session.announce_passed_over(self._photos)
         tuning = PIXEL if request.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
         self._steps = request.steps or tuning.steps
         self._rate = request.learning_rate or tuning.learning_rate

@@ -6,7 +6,7 @@ from pathlib import Path
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.stored import Record, results_in
-from cnnviz_cli.workflows.absences import absent_from
+from cnnviz_cli.workflows.absences import Absences
 from cnnviz_cli.workflows.publisher import Origin, model_id
 from cnnviz_cli.workflows.results import Entry, gradcam_entries, read_again
 
@@ -49,15 +49,15 @@ class InForce:
 
     def gone_from(self, folder: str) -> list[Path]:
         """Pictures that have left the folder since the baseline was last renewed from it."""
-        absent = absent_from(folder, self._folder, self._entries)
-        excused = absent.renamed | {
+        lost = Absences(folder, self._folder, self._entries).lost()
+        excused = {
             dropped
             for key, entries in self._by_path.items()
-            if key not in absent.pictures
+            if key not in lost
             for entry in self._chosen(entries)
             for dropped in entry.dropped
         }
-        return sorted({path for key, path in absent.pictures.items() if key not in excused})
+        return sorted({path for key, path in lost.items() if key not in excused})
 
     def _chosen(self, entries: Sequence[Entry]) -> list[Entry]:
         tests: tuple[Callable[[Entry], bool], ...] = (

@@ -14,7 +14,7 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import STEM_BYTES, Target
 from cnnviz_cli.output.stored import SCHEMA, Record, read_record
 from cnnviz_cli.support.text import file_name_part
-from cnnviz_cli.workflows.absences import absent_from, folder_ids
+from cnnviz_cli.workflows.absences import Absences, folder_ids
 from cnnviz_cli.workflows.publisher import Origin, model_id
 from cnnviz_cli.workflows.results import Entry, gradcam_entries
 
@@ -45,7 +45,7 @@ class Revisions:
         search = origin.image.search
         if not search or not self._everything():
             return []
-        return sorted(absent_from(search.folder, self._folder, self._everything()).pictures)
+        return sorted(Absences(search.folder, self._folder, self._everything()).left)
 
     def _earlier(self, origin: Origin) -> Iterator[Entry]:
         """Results mirror as much of the image's path as lay under the folder that was typed."""

@@ -71,6 +71,11 @@ class Session:
                 "If it is the logit of two classes, name both with --labels."
             )
 
+    def announce_passed_over(self, images: Sequence[Found]) -> None:
+        for image in images:
+            if image.search and image.search.notice:
+                self.notify(image.search.notice)
+
     def read(self, path: Path) -> Photo:
         description = self.model.description
         picture = decode(path, self.value_range)
@@ -98,9 +103,7 @@ class Session:
 
         if not images:
             self.notify("This shard has no images.")
-        for image in images:
-            if image.search and image.search.notice:
-                self.notify(image.search.notice)
+        self.announce_passed_over(images)
         outcomes = self.map(command, guarded, images, passes * len(images))
         for image, outcome in zip(images, outcomes, strict=True):
             for path, content in outcome.files:
