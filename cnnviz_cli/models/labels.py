@@ -1,14 +1,15 @@
 """Class names: ImageNet's, a user's file, and finding the class that someone typed."""
 
-import json
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from cnnviz_cli.models.label_formats import parse_labels
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 MAX_LABELS_BYTES = 16 << 20
+SPLITS = frozenset({"train", "val", "valid", "validation", "test"})
 
 
 @dataclass(frozen=True)
@@ -87,54 +88,28 @@ def imagenet_labels() -> Labels:
 
 
 def read_labels(path: Path) -> Labels:
+    """From a file, or from a folder of class folders."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_LABELS_BYTES + 1)
-        if len(text) > MAX_LABELS_BYTES:
-            raise ValueError("it is larger than 16 MB")
-        return Labels(parse_labels(text, is_json=path.suffix.lower() == ".json"), file=path)
+        return Labels(_subfolders(path) if path.is_dir() else _listed_in(path), file=path)
     except UnicodeDecodeError as error:
         raise CnnvizError(f"Labels file {path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
-        raise CnnvizError(f"Cannot use labels file {path}: {brief(error)}.") from error
+        raise CnnvizError(f"Cannot use the labels in {path}: {brief(error)}.") from error
 
 
-def parse_labels(text: str, is_json: bool = False) -> tuple[str, ...]:
-    if "\0" in text:
-        raise ValueError("it is not UTF-8 text. Save it as UTF-8")
-    text = text.strip()
-    if not text:
-        raise ValueError("it is empty")
-    # A label may itself start with a bracket, as "[other]" does.
-    if is_json or re.match(r"""[\[{]\s*["']|\[[\d\s,]*\]$""", text):
-        try:
-            return _from_json(json.loads(text))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"it is not valid JSON ({error})") from error
-    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
-    if "" in lines:
-        raise ValueError(f"line {lines.index('') + 1} is blank. Remove it, or name that class")
-    numbered = [match for line in lines if (match := re.fullmatch(r"([0-9]+)\s+(.+)", line))]
-    by_index = {int(match[1]): match[2] for match in numbered}
-    if sorted(by_index) == list(range(len(lines))):
-        return _in_order(by_index)
-    return tuple(lines)
+def _subfolders(folder: Path) -> tuple[str, ...]:
+    """In the order of `image_dataset_from_directory`: Zebra before ant, and 10 before 2."""
+    names = sorted(one.name for one in folder.iterdir() if one.is_dir() and one.name[0] != ".")
+    if not names:
+        raise ValueError("it has no subfolders. Give the folder that holds one for each class")
+    if len(names) > 1 and "train" in names and SPLITS.issuperset(names):
+        raise ValueError(f"its subfolders are splits, not classes. Give {folder / 'train'}")
+    return tuple(names)
 
 
-def _from_json(data: object) -> tuple[str, ...]:
-    if isinstance(data, list) and all(isinstance(name, str | int) for name in data):
-        return tuple(map(str, data))
-    if isinstance(data, dict):
-        # Keys are indices only beside text: class_indices may well have digits for names.
-        if all(key.isdecimal() and isinstance(name, str) for key, name in data.items()):
-            return _in_order({int(key): name for key, name in data.items()}, len(data))
-        if all(re.fullmatch(r"[0-9]{1,9}(\.0)?", str(index)) for index in data.values()):
-            return _in_order({int(float(index)): name for name, index in data.items()}, len(data))
-    raise ValueError('JSON labels must be ["cat", …], {"cat": 0, …} or {"0": "cat", …}')
-
-
-def _in_order(by_index: dict[int, str], count: int | None = None) -> tuple[str, ...]:
-    indices = range(count or len(by_index))
-    if missing := [index for index in indices if index not in by_index]:
-        raise ValueError(f"no label has index {missing[0]}; indices must run from 0 without gaps")
-    return tuple(by_index[index] for index in indices)
+def _listed_in(path: Path) -> tuple[str, ...]:
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(MAX_LABELS_BYTES + 1)
+    if len(text) > MAX_LABELS_BYTES:
+        raise ValueError("it is larger than 16 MB")
+    return parse_labels(text, path.suffix.lower())
