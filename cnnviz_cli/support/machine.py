@@ -2,34 +2,44 @@
 
 import math
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 CGROUP = Path("/sys/fs/cgroup")
+PROC = Path("/proc")
 ASSUMED_MEMORY = 4 << 30
 
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = count or 1
-    with suppress(OSError, ValueError):
-        quota, period = (CGROUP / "cpu.max").read_text().split()
-        count = min(count, math.ceil(int(quota) / int(period)))
-    return count
+    limits = [count or 1, _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE") or count or 1]
+    for group in _control_groups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join(_text(group / name) for name in files).split())
+                if quota > 0:
+                    limits.append(math.ceil(quota / period))
+    return min(limits)
 
 
 def available_memory() -> int:
-    """Bytes that can be taken without swapping."""
-    available = ASSUMED_MEMORY
-    with suppress(OSError, IndexError):
-        available = 1024 * int(
-            Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-        )
-    with suppress(OSError, ValueError):
-        available = min(available, int((CGROUP / "memory.max").read_text()))
-    return available
+    """Bytes that can be taken without swapping, or being killed."""
+    limits = [1024 * _field(PROC / "meminfo", "MemAvailable:") or ASSUMED_MEMORY]
+    for group in _control_groups("memory"):
+        # Cached files count against a limit too, but give way.
+        held = _field(group / "memory.stat", "anon|total_rss")
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            with suppress(ValueError):
+                limits.append(int(_text(group / name)) - held)
+    # Without cgroups, Slurm polls a job and kills it when it passes its grant.
+    cpus = _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE") or 1
+    if megabytes := _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cpus:
+        limits.append((megabytes << 20) - 1024 * _field(PROC / "self/status", "RssAnon:"))
+    return max(0, min(limits))
 
 
 def may_have_gpu() -> bool:
@@ -37,3 +47,32 @@ def may_have_gpu() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return bool(shutil.which("nvidia-smi") or find_spec("tensorflow-plugins"))
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's group and each above it, in cgroup v2 and v1. Any may set the limit."""
+    yield from (CGROUP, CGROUP / controller)
+    for line in _text(PROC / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = CGROUP / controller if controllers else CGROUP
+            group = PurePosixPath(path.lstrip("/"))
+            yield from (root / level for level in (group, *group.parents) if level.parts)
+
+
+def _slurm(name: str) -> int:
+    """0 where there is no limit, which is also how Slurm writes that."""
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else 0
+
+
+def _field(path: Path, name: str) -> int:
+    found = re.search(rf"^(?:{name})\s+(\d+)", _text(path), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
