@@ -1,15 +1,22 @@
 """Files that are not usable models, or not safe ones."""
 
 import json
+import shutil
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import h5py
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import BOTH, MODELS, STRIPES
+from PIL import Image
+from support import BOTH, MODELS, STRIPES, pixels
+
+from cnnviz_cli.models.inspection import inspect_model
+from cnnviz_cli.support.errors import CnnvizError
 
 FORMS = pytest.mark.parametrize(
     ("library", "path"),
@@ -61,6 +68,140 @@ def test_a_custom_layer_is_named(cli, library, path):
 
     small(library, Sharpen()).save(path)
     assert cli("predict", BOTH, "-m", path).refused("custom", "Sharpen")
+
+
+def keras2_file(path, layer=None, spoil_weights=None):
+    """A small Keras 2 model, with its first layer's entry or its weights file changed."""
+    small(tf_keras, tf_keras.layers.Activation("relu")).save(path)
+    if path.endswith(".keras"):
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall("m")
+    with h5py.File(path if path.endswith(".h5") else "m/model.weights.h5", "r+") as file:
+        stored = file.attrs.get("model_config")
+        config = json.loads(stored or Path("m/config.json").read_text())
+        config["config"]["layers"][1].update(layer or {})
+        if stored:
+            file.attrs["model_config"] = json.dumps(config)
+        if spoil_weights:
+            names = []
+            file.visititems(lambda name, item: names.append(name) if item_is_bias(item) else None)
+            del file[names[0]]
+            spoil_weights(file, names[0])
+    if path.endswith(".keras"):
+        Path("m/config.json").write_text(json.dumps(config))
+        Path(shutil.make_archive("m", "zip", "m")).replace(path)
+
+
+def item_is_bias(item):
+    return getattr(item, "shape", None) == (2,)
+
+
+def activation(module, name, alias="function"):
+    function = {"class_name": "function", "config": name, "registered_name": alias}
+    return {"config": {"name": "a", "activation": {**function, "module": module}}}
+
+
+UNKNOWN = {
+    "ClassMethod": {"class_name": "ClassMethod", "config": {"cls_symbol": "x", "method_name": "y"}},
+    "InstanceMethod": {"class_name": "InstanceMethod", "config": {"attr_name": "numpy"}},
+    "InstanceProperty": {"class_name": "InstanceProperty", "config": {"attr_name": "op"}},
+    "StringLookup": {"class_name": "StringLookup", "config": {"vocabulary": "private.txt"}},
+    "DropoutWrapper": {"class_name": "DropoutWrapper", "config": {}},
+    "WriteFile": {"class_name": "TensorFlowOpLayer", "config": {"node_def": {"op": "WriteFile"}}},
+    "deserialize": {"config": {"name": "a", "activation": "deserialize"}},
+    "get_file": activation("keras.utils", "get_file"),
+    "os.getcwd": activation("tf_keras.src.utils.data_utils", "os.getcwd"),
+    "func_load": activation("tf_keras.src.layers.core", "relu", alias="func_load"),
+    "this.relu": activation("this", "relu"),
+    "tf_keras.src.benchmarks.Dense": {"class_name": "Dense", "module": "tf_keras.src.benchmarks"},
+}
+
+
+@pytest.mark.parametrize("path", ["m.h5", "m.keras"])
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_keras2_may_name_only_what_is_known(cli, path, name):
+    keras2_file(path, UNKNOWN[name])
+    assert cli("layers", "-m", path).refused(name, "--trust-model")
+    assert inspect_model(Path(path), trusted=True).is_keras2
+
+
+def test_the_user_s_own_code_vouches_for_its_own_names_only():
+    keras2_file("m.h5", {"class_name": "Sharpen"})
+    assert inspect_model(Path("m.h5"), trusted=False, own={"Sharpen"}).is_keras2
+    with pytest.raises(CnnvizError, match="Sharpen"):
+        inspect_model(Path("m.h5"), trusted=False, own={"Blur"})
+
+
+def stored_outside(file, name):
+    Path("private.bin").write_bytes(bytes(8))
+    file.create_dataset(name, (2,), "f4", external=[("private.bin", 0, 8)])
+
+
+def other_file():
+    with h5py.File("private.h5", "w") as other:
+        other["x"] = np.zeros(2, "f4")
+    return "private.h5"
+
+
+def linked(file, name):
+    file[name] = h5py.ExternalLink(other_file(), "x")
+
+
+def virtual(file, name):
+    layout = h5py.VirtualLayout((2,), "f4")
+    layout[:] = h5py.VirtualSource(other_file(), "x", (2,))
+    file.create_virtual_dataset(name, layout)
+
+
+@pytest.mark.parametrize(("path", "given"), [("m.h5",) * 2, ("m.keras",) * 2, ("m.keras", "m")])
+@pytest.mark.parametrize("spoil", [stored_outside, linked, virtual])
+def test_weights_never_come_from_another_file(cli, path, given, spoil):
+    keras2_file(path, spoil_weights=spoil)
+    assert cli("layers", "-m", given).refused("could read any file", "--trust-model")
+
+
+@pytest.mark.parametrize("spoil", [stored_outside, linked, virtual])
+def test_keras3_itself_takes_no_weights_from_another_file(cli, spoil):
+    with zipfile.ZipFile(STRIPES) as archive:
+        archive.extractall("m")
+    with h5py.File("m/model.weights.h5", "r+") as file:
+        del file["layers/dense/vars/1"]
+        spoil(file, "layers/dense/vars/1")
+    assert cli("layers", "-m", "m").refused("cannot load")
+
+
+@pytest.mark.parametrize("path", ["m.h5", "m.keras"])
+def test_an_ordinary_keras2_model_needs_no_trust(path):
+    kinds = tf_keras.layers
+    head = tf_keras.Sequential(
+        [
+            kinds.Dense(4, tf.nn.relu6, kernel_regularizer="l2", kernel_constraint="max_norm"),
+            kinds.Dense(
+                4, kinds.LeakyReLU(), kernel_initializer="he_normal", dtype="mixed_float16"
+            ),
+            kinds.Dense(2, tf.nn.softmax, bias_initializer=tf.constant_initializer(0)),
+        ]
+    )
+    head.compile("adam", "categorical_crossentropy", ["accuracy", tf_keras.metrics.AUC()])
+    image = tf_keras.Input((8, 8, 3))
+    x = tf_keras.applications.xception.preprocess_input(kinds.RandomFlip()(image))
+    x = kinds.Conv2D(2, 3, activation="swish")(kinds.Normalization(mean=1, variance=2)(x))
+    tf_keras.Model(image, head(tf.reduce_mean(x, (1, 2)))).save(path)
+    assert inspect_model(Path(path), trusted=False).is_keras2
+
+
+@FORMS
+def test_the_layers_of_keras_s_own_convnext_are_known(records, library, path):
+    convnext = import_module(f"{library.__name__}.src.applications.convnext")
+    image = library.Input((8, 8, 3))
+    x = library.layers.Rescaling(1 / 255)(image)
+    x = library.layers.Add()([x, x + convnext.LayerScale(0.5, 3)(x)])
+    model = library.Model(image, small(library, convnext.StochasticDepth(0.0))(x))
+    model.save(path)
+    Image.new("RGB", (8, 8), "teal").save("teal.png")
+    (record,) = records("predict", "teal.png", "-m", path, "--preprocess", "raw")
+    expected = np.asarray(model(np.float32(pixels("teal.png"))[None])).max()
+    assert record["predictions"][0]["probability"] == pytest.approx(expected, abs=1e-4)
 
 
 def zipped(path, *names):

@@ -2,15 +2,24 @@
 
 import json
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import h5py
 
+from cnnviz_cli.models.safety import (
+    TF_INITIALIZERS,
+    config_nodes,
+    outside_data,
+    stored_code,
+    unknown_objects,
+)
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 SAVE_WHOLE = "Save the whole model with model.save('model.keras')"
@@ -27,13 +36,13 @@ BY_SUFFIX = {
     **dict.fromkeys([".safetensors", ".index", ".npz"], WEIGHTS_ONLY),
     **dict.fromkeys([".pt", ".pth", ".pkl"], PYTORCH),
 }
-KERAS_MODULE = re.compile(r"(keras|tf_keras)(\..*)?")
-# Keras 2 stores a bare operation as the name of any TensorFlow function, file writers included.
-PURE_FUNCTION = re.compile(
-    r"(compat\.v1\.)?((math|nn|linalg|image|__operators__)\.\w+|broadcast_to|cast|clip_by_value"
-    r"|concat|convert_to_tensor|einsum|expand_dims|gather|identity|norm|ones_like|pad|repeat"
-    r"|reshape|reverse|roll|shape|slice|split|squeeze|stack|stop_gradient|strided_slice|tile"
-    r"|transpose|unstack|where|zeros_like)"
+KERAS_MODULE = re.compile(rf"(keras|tf_keras)(\..*)?|{TF_INITIALIZERS}")
+WEIGHTS_FILE = "model.weights.h5"
+TRUST = "If you trust whoever made the file, pass --trust-model."
+# What a reader raises on a file that is not as Keras writes them.
+UNREADABLE = (
+    *(OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, EOFError),
+    *(zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -45,18 +54,16 @@ class ModelFile:
     loss: Any  # as given to model.compile, serialised; None if the model was not compiled
 
 
-def inspect_model(path: Path, trusted: bool) -> ModelFile:
+def inspect_model(path: Path, trusted: bool, own: Collection[str] = ()) -> ModelFile:
+    """`own` are the names under which the user's own code gives Keras classes and functions."""
     try:
         found = _read(path)
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        if isinstance(found, str):
+            raise CnnvizError(f"{path} {found}.")
+        if not trusted and (danger := _danger(path, found, own)):
+            raise CnnvizError(f"{path} {danger}. {TRUST}")
+    except UNREADABLE as error:
         raise CnnvizError(f"{path} {DAMAGED} ({brief(error)}).") from error
-    if isinstance(found, str):
-        raise CnnvizError(f"{path} {found}.")
-    if not trusted and (code := next(_stored_code(found), None)):
-        raise CnnvizError(
-            f"{path} holds {code}, and opening it could run any code. "
-            "If you trust whoever made the file, pass --trust-model."
-        )
     return found
 
 
@@ -64,7 +71,7 @@ def custom_classes(config: dict[str, Any]) -> list[str]:
     """Classes and functions that the file says are defined outside Keras."""
     return [
         str(node["config"] if node["class_name"] == "function" else node["class_name"])
-        for node in _nodes({**config, "compile_config": None})
+        for node in config_nodes(config)
         if "class_name" in node
         and "module" in node
         and not KERAS_MODULE.fullmatch(str(node["module"]))
@@ -122,26 +129,28 @@ def _from_hdf5(path: Path) -> ModelFile | str:
         )
 
 
-def _stored_code(model: ModelFile) -> Iterator[str]:
-    for node in _nodes({**model.config, "compile_config": None}):
-        kind, config = node.get("class_name"), node.get("config")
-        if kind == "__lambda__":
-            yield "a serialised Python lambda"
-        elif not isinstance(config, dict):
-            continue
-        elif kind == "Lambda" and (model.is_keras2 or model.format == "h5"):
-            yield f"a serialised Python lambda or function (layer {config.get('name')})"
-        elif kind in ("TFOpLambda", "SlicingOpLambda"):
-            if not PURE_FUNCTION.fullmatch(str(config.get("function"))):
-                yield f"a call to tf.{config.get('function')}"
-        elif kind in ("TFSMLayer", "TorchModuleWrapper"):
-            yield f"a {kind} layer"
+def _danger(path: Path, model: ModelFile, own: Collection[str]) -> str | None:
+    """Keras 3's safe mode guards the rest of its own format. Nothing guards the older ones."""
+    is_legacy = model.is_keras2 or model.format == "h5"
+    if code := next(stored_code(model.config, lambdas_are_code=is_legacy), None):
+        return f"holds {code}, and opening it could run any code"
+    if model.is_keras2 and (name := next(unknown_objects(model.config, own), None)):
+        return (
+            f"uses the custom or unknown layer or function '{name}'. Keras 2 would run whatever "
+            "has that name, so rebuild that part from built-in layers"
+        )
+    if is_legacy and (data := _outside_data(path, model)):
+        return f"holds {data}, and opening it could read any file"
+    return None
 
 
-def _nodes(value: object) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _nodes(item)
+def _outside_data(path: Path, model: ModelFile) -> str | None:
+    if model.format == "h5" or path.is_dir():
+        with h5py.File(path / WEIGHTS_FILE if path.is_dir() else path, "r") as file:
+            return outside_data(file)
+    # Copied out, since HDF5 seeks to and fro and each step back would read the member anew.
+    with zipfile.ZipFile(path) as archive, tempfile.TemporaryFile() as copy:
+        with archive.open(WEIGHTS_FILE) as member:
+            shutil.copyfileobj(member, copy)
+        with h5py.File(copy, "r") as file:
+            return outside_data(file)

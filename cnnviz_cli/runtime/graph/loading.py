@@ -8,6 +8,7 @@ from typing import Any
 
 from cnnviz_cli.models.catalogue import Entry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
+from cnnviz_cli.models.keras_objects import keras_objects
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -85,7 +86,8 @@ def _load_file(path: Path, file: ModelFile, source: Source) -> Any:
         import keras
         import tensorflow as tf
     # A trusted lambda comes back without the imports of the script that made it.
-    names = {"tf": tf} if source.trusted and file.is_keras2 else None
+    names = {"tf": tf} if source.trusted and file.is_keras2 else {}
+    names |= keras_objects(file.is_keras2, file.format == "h5")
     return keras.models.load_model(
         str(path.absolute()), custom_objects=names, compile=False, safe_mode=not source.trusted
     )
