@@ -7,6 +7,15 @@ from cnnviz_cli.support.choices import Preprocess
 
 
 @dataclass(frozen=True)
+class Pin:
+    """A commit on the hub, and the weights file in it."""
+
+    revision: str
+    sha256: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Entry:
     name: str
     side: int
@@ -14,6 +23,7 @@ class Entry:
     weights: str  # a Hugging Face repository, or the name of the file that Keras downloads
     application: str | None = None  # the builder in keras.applications; None for timm's ResNets
     filter_layer: str | None = None
+    pin: Pin | None = None  # for weights on the hub
 
 
 def _tf_file(stem: str) -> str:
@@ -21,8 +31,30 @@ def _tf_file(stem: str) -> str:
 
 
 _ENTRIES = [
-    Entry("resnet50", 224, "imagenet", "timm/resnet50.a1_in1k", filter_layer="layer3.3.conv2"),
-    Entry("resnet18", 224, "imagenet", "timm/resnet18.a1_in1k", filter_layer="layer3.1.conv2"),
+    Entry(
+        "resnet50",
+        224,
+        "imagenet",
+        "timm/resnet50.a1_in1k",
+        filter_layer="layer3.3.conv2",
+        pin=Pin(
+            "767268603ca0cb0bfe326fa87277f19c419566ef",
+            "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+            102_469_840,
+        ),
+    ),
+    Entry(
+        "resnet18",
+        224,
+        "imagenet",
+        "timm/resnet18.a1_in1k",
+        filter_layer="layer3.1.conv2",
+        pin=Pin(
+            "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+            "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+            46_807_446,
+        ),
+    ),
     Entry("xception", 299, "signed", _tf_file("xception"), "Xception", "block3_sepconv1"),
     *(Entry(f"vgg{n}", 224, "caffe", _tf_file(f"vgg{n}"), f"VGG{n}") for n in (16, 19)),
     *(

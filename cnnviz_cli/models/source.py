@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.hub import cached_weights
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, brief
 
-HUB_FILE = "model.safetensors"
 KERAS_FOLDER_FILES = ("config.json", "metadata.json", "model.weights.h5")
 
 
@@ -48,14 +48,22 @@ class Source:
 
 
 def weights_on_disk(entry: Entry) -> Path | None:
-    if entry.application:
-        path = (
-            Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models" / entry.weights
-        )
-        return path if path.is_file() else None
-    # The hub documents this layout. Its own look-up takes as long to import as a whole repeat run.
-    from huggingface_hub.constants import HF_HUB_CACHE
+    """None too for a download that was cut short."""
+    if not entry.application:
+        return cached_weights(entry)
+    path = keras_weights_path(entry)
+    return path if path.is_file() and _is_whole_hdf5(path) else None
 
-    repository = Path(HF_HUB_CACHE) / f"models--{entry.weights.replace('/', '--')}"
-    snapshots = [path for path in repository.glob(f"snapshots/*/{HUB_FILE}") if path.is_file()]
-    return max(snapshots, key=lambda path: path.stat().st_mtime, default=None)
+
+def keras_weights_path(entry: Entry) -> Path:
+    return Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models" / entry.weights
+
+
+def _is_whole_hdf5(path: Path) -> bool:
+    """Its superblock says where the file ends. h5py checks the same, but is slow to import."""
+    with path.open("rb") as file:
+        superblock = file.read(64)
+    if len(superblock) < 64 or not superblock.startswith(b"\x89HDF"):
+        return False
+    offset = {0: 40, 1: 44}.get(superblock[8], 28)  # by the superblock's version
+    return path.stat().st_size >= int.from_bytes(superblock[offset : offset + 8], "little")

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from cnnviz_cli.models import hub
 from cnnviz_cli.models.catalogue import CATALOGUE, Entry, find_entry
-from cnnviz_cli.models.source import HUB_FILE, weights_on_disk
+from cnnviz_cli.models.source import keras_weights_path, weights_on_disk
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 
@@ -37,7 +38,9 @@ def locate(
 
 def _download(entry: Entry, offline: bool, notify: Callable[[str], None]) -> Path:
     wanted = (
-        entry.weights if entry.application else f"{HUB_FILE} from huggingface.co/{entry.weights}"
+        entry.weights
+        if entry.application
+        else f"{hub.HUB_FILE} from huggingface.co/{entry.weights}"
     )
     supply = f"fetch {wanted} elsewhere and pass it with --weights FILE."
     if offline:
@@ -47,15 +50,23 @@ def _download(entry: Entry, offline: bool, notify: Callable[[str], None]) -> Pat
         )
     notify(f"Downloading the weights of {entry.name} (once).")
     try:
-        if entry.application:
-            from cnnviz_cli.runtime.graph.applications import download_weights
-
-            return download_weights(entry)
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(entry.weights, HUB_FILE))
+        return _download_with_keras(entry) if entry.application else hub.download_weights(entry)
     except Exception as error:  # Keras raises a bare Exception
         raise CnnvizError(
             f"Could not download the weights of {entry.name}: {brief(error)}. "
             f"Check the connection, or {supply}"
         ) from error
+
+
+def _download_with_keras(entry: Entry) -> Path:
+    """Keras writes straight to the file's place, and takes some files that it finds unchecked."""
+    from filelock import FileLock
+
+    from cnnviz_cli.runtime.graph.applications import download_weights
+
+    path = keras_weights_path(entry)
+    with FileLock(path.with_name(f".{path.name}.lock")):  # another shard may be fetching it
+        if whole := weights_on_disk(entry):
+            return whole
+        path.unlink(missing_ok=True)
+        return download_weights(entry)

@@ -1,0 +1,55 @@
+"""A named model's weights on the Hugging Face hub, and in its cache."""
+
+import os
+from pathlib import Path
+
+from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.support.digests import file_digest
+
+HUB_FILE = "model.safetensors"
+
+
+def forbid_telemetry() -> None:
+    """Call before anything that reaches the hub."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # the variable is read once, on import
+
+
+def cached_weights(entry: Entry) -> Path | None:
+    """The pinned file, whole, under whichever revision brought it."""
+    # The hub documents this layout. Its own look-up takes as long to import as a whole repeat run.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    pin = entry.pin
+    assert pin
+    repository = Path(HF_HUB_CACHE) / f"models--{entry.weights.replace('/', '--')}"
+    for path in sorted(repository.glob(f"snapshots/*/{HUB_FILE}")):
+        named = path.parent.name == pin.revision or path.resolve().name == pin.sha256
+        whole = path.is_file() and path.stat().st_size == pin.size
+        if whole and (named or file_digest(path) == pin.sha256):
+            return path
+    return None
+
+
+def download_weights(entry: Entry) -> Path:
+    """A mirror may serve only `main`, which will do as long as it has the same file."""
+    forbid_telemetry()
+    from huggingface_hub import hf_hub_download
+
+    pin = entry.pin
+    assert pin
+    revision = pin.revision
+    try:
+        path = Path(hf_hub_download(entry.weights, HUB_FILE, revision=revision))
+    except OSError:  # mirrors differ in how they say no, and every error of the hub's is one
+        revision = "main"
+        path = Path(hf_hub_download(entry.weights, HUB_FILE, revision=revision))
+    if file_digest(path) != pin.sha256:  # the hub hands back whatever its cache holds
+        path = Path(
+            hf_hub_download(entry.weights, HUB_FILE, revision=revision, force_download=True)
+        )
+        if file_digest(path) != pin.sha256:
+            raise ValueError(f"the hub sent another file than that of revision {pin.revision[:7]}")
+    return path
