@@ -1,6 +1,7 @@
 """Pictures as people have them."""
 
 import struct
+import sys
 import zlib
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from PIL import Image
 from support import BOTH, DATA, PATCHES, SAMPLES, STRIPES, inside, pixels
 
 from cnnviz_cli.images.decode import decode
-from cnnviz_cli.images.deep import ValueRange
+from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.fit import fit_photo
 from cnnviz_cli.images.geometry import Box, enlarge, peak
 from cnnviz_cli.support.arrays import Size
@@ -63,15 +64,13 @@ def write_tiff16(path, samples):
         278: height,
         279: len(data),
     }
-    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
-    Path(path).write_bytes(
-        b"II*\0"
-        + struct.pack("<I", 8 + len(data))
-        + data
-        + struct.pack("<H", len(tags))
-        + entries
-        + bytes(4)
-    )
+    write_tiff(path, tags, data)
+
+
+def write_tiff(path, tags, data, order="<"):
+    entries = b"".join(struct.pack(f"{order}HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
+    Path(path).write_bytes(header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
 
 
 def sideways(path, **options):
@@ -136,8 +135,10 @@ def test_grey_at_any_depth(write):
     ("write", "cause", "high"),
     [
         (lambda p: write_png16(p, np.dstack([GREY]).astype(int) * 16), "12 bits", 4080),
-        (lambda p: write_png16(p, np.dstack([GREY] * 3).astype(int)), "12 bits", 255),
-        (lambda p: write_tiff16(p, np.dstack([GREY] * 3).astype(int) * 4), "12 bits", 1020),
+        (lambda p: write_png16(p, np.dstack([GREY] * 3).astype(int)), "8 bits", 255),
+        (lambda p: write_tiff16(p, np.dstack([GREY] * 3).astype(int) * 4), "10 bits", 1020),
+        (lambda p: Image.fromarray(np.uint16(GREY) * 64).save(p, "TIFF"), "14 bits", 16320),
+        (lambda p: Image.fromarray(np.uint16(GREY) * 16).save(p, "PPM"), "12 bits", 4080),
         (lambda p: Image.fromarray(np.float32(GREY)).save(p, "TIFF"), "outside 0-1", 255),
         (lambda p: Image.fromarray(np.int32(GREY) * 1000).save(p, "TIFF"), "32-bit", 255_000),
     ],
@@ -149,6 +150,81 @@ def test_an_unclear_range_is_asked_for(write, cause, high):
     np.testing.assert_array_equal(
         np.asarray(decode(Path("deep"), ValueRange(0, high)))[..., 1], GREY
     )
+
+
+def sensor(bits):
+    return np.uint16(np.rint(GREY / 255 * (2**bits - 1)))
+
+
+@pytest.mark.parametrize("hot", [4096, 40000, 65535])
+def test_a_hot_pixel_does_not_settle_the_range(hot):
+    samples = sensor(12)
+    samples[5, 5] = hot
+    Image.fromarray(samples).save("hot.tif")
+    with pytest.raises(ImageError, match="--range 0,4095"):
+        decode(Path("hot.tif"))
+    Image.fromarray(samples).save("declared.tif", tiffinfo={281: 4095})
+    expected = np.where(samples == hot, 255, GREY)
+    np.testing.assert_array_equal(np.asarray(decode(Path("declared.tif")))[..., 0], expected)
+
+
+def write_packed_tiff(path, bits, order):
+    height, width = GREY[:, :-1].shape  # rows that end within a byte
+    planes = sensor(bits)[:, :-1, None] >> np.arange(bits)[::-1] & 1
+    data = np.packbits(planes.reshape(height, -1), axis=1).tobytes()
+    tags = {256: width, 257: height, 258: bits, 262: 1, 273: 8, 278: height, 279: len(data)}
+    write_tiff(path, tags, data, order)
+
+
+@pytest.mark.parametrize(("bits", "order"), [(10, "<"), (12, "<"), (12, ">"), (14, "<"), (14, ">")])
+def test_packed_samples_have_the_depth_that_they_declare(bits, order):
+    write_packed_tiff("packed", bits, order)
+    np.testing.assert_array_equal(np.asarray(decode(Path("packed")))[..., 0], GREY[:, :-1])
+
+
+OME = '<OME><Image><Pixels ID="p" SignificantBits="14" Type="uint16"/></Image></OME>'
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: Image.fromarray(sensor(14)).save(p, "TIFF", tiffinfo={281: 16383}),
+        lambda p: Image.fromarray(sensor(14)).save(p, "TIFF", description=OME),
+        lambda p: Image.fromarray(sensor(16)).save(p, "TIFF", description=OME),
+        lambda p: Image.fromarray(sensor(16)).save(
+            p, "TIFF", tiffinfo={281: int(sensor(16).max())}
+        ),
+        lambda p: write_png16(p, sensor(12)[..., None], chunk(b"sBIT", b"\x0c")),
+        lambda p: write_png16(p, np.dstack([sensor(16)] * 3), chunk(b"sBIT", b"\x0c" * 3)),
+        lambda p: Path(p).write_bytes(b"P5 160 106 4095 " + sensor(12).astype(">u2").tobytes()),
+        lambda p: Image.fromarray(sensor(16)).save(p, "JPEG2000"),
+        lambda p: write_tiff(
+            p, {256: 160, 257: 106, 258: 16, 262: 0, 273: 8}, (~sensor(16)).astype("<u2").tobytes()
+        ),
+    ],
+)
+def test_what_the_file_declares_is_used(write):
+    write("deep")
+    np.testing.assert_array_equal(np.asarray(decode(Path("deep")))[..., 0], GREY)
+
+
+def test_a_dark_picture_that_was_widened_from_8_bits_needs_no_range():
+    Image.fromarray(np.uint16(GREY // 8) * 257).save("dark.png")
+    np.testing.assert_array_equal(np.asarray(decode(Path("dark.png")))[..., 0], GREY // 8)
+
+
+def test_only_heic_reaches_its_decoder_and_only_a_fixed_one(monkeypatch):
+    monkeypatch.setattr("pillow_heif.libheif_version", lambda: "1.23.0")
+    with pytest.raises(ImageError, match=r"libheif 1\.23\.0.*upgrade pillow-heif"):
+        decode(DATA / "photo.heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ImageError, match=r"not installed.*pip install"):
+        decode(DATA / "photo.heic")
+    CLEAN.save("photo.avif")
+    assert decode(Path("photo.avif")).size == CLEAN.size
+    Path("other.heic").write_bytes(b"\0\0\0\x14ftypmif1\0\0\0\0j2ki" + bytes(99))
+    with pytest.raises(ImageError, match="not a picture"):
+        decode(Path("other.heic"))
 
 
 def test_black_needs_no_range():

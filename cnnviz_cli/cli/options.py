@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cnnviz_cli.support.choices import Fit, Preprocess, Runtime
+from cnnviz_cli.support.choices import Fit, Loader, Preprocess, Runtime
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_range, parse_shard, parse_size
 
@@ -97,7 +97,12 @@ class ModelOptions:
     ] = None
     labels: Annotated[
         Path | None,
-        shared("Model", "--labels", metavar="FILE", help="Class names: one a line, or JSON."),
+        shared(
+            "Model",
+            "--labels",
+            metavar="FILE|DIR",
+            help="Class names: lines, CSV, JSON, YAML or class folders.",
+        ),
     ] = None
     head: Annotated[
         str | None, shared("Model", "--head", metavar="NAME", help="Which of several outputs.")
@@ -113,6 +118,15 @@ class ModelOptions:
             "--preprocess",
             metavar="NAME",
             help="Pixel scaling: raw, unit, signed, imagenet or caffe.",
+        ),
+    ] = None
+    loader: Annotated[
+        Loader | None,
+        shared(
+            "Model",
+            "--loader",
+            metavar="NAME",
+            help="Read pictures as in training: keras, load_img, opencv or teachable-machine.",
         ),
     ] = None
     trust_model: Annotated[
@@ -140,11 +154,14 @@ class ModelOptions:
 @dataclass(frozen=True)
 class Reading:
     fit: Annotated[
-        Fit,
+        Fit | None,
         shared(
-            "Images", "--fit", metavar="NAME", help="stretch, crop or pad to the model's shape."
+            "Images",
+            "--fit",
+            metavar="NAME",
+            help="stretch (default), crop or pad to the model's shape.",
         ),
-    ] = "stretch"
+    ] = None
     range: Annotated[
         str | None,
         shared(
@@ -156,7 +173,7 @@ class Reading:
     ] = None
 
     def session(self, model: ModelOptions, terminal: "Terminal") -> "Session":
-        from cnnviz_cli.images.deep import ValueRange
+        from cnnviz_cli.images.depth import ValueRange
         from cnnviz_cli.workflows.session import Session
 
         value_range = None if self.range is None else ValueRange(*parse_range(self.range))

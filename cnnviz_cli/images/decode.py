@@ -8,7 +8,9 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cnnviz_cli.images.deep import ValueRange, is_deep, to_8_bits
+from cnnviz_cli.images.deep import admit_packed_tiffs, is_deep, to_8_bits
+from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.images.heic import is_heic, open_heic
 from cnnviz_cli.support.errors import ImageError, brief
 
 MAX_PIXELS = 256_000_000
@@ -43,8 +45,8 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
         raise ImageError(f"it is {too_large}") from error
     except UnidentifiedImageError as error:
         raise ImageError(
-            "not a picture that cnnviz can read (JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC; "
-            "floats only as grey TIFF)."
+            "not a picture that cnnviz can read (JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF, HEIC, "
+            "PPM or JPEG 2000; floats only as grey TIFF)."
         ) from error
     except Exception as error:  # decoders raise many kinds
         raise ImageError(f"cannot read the picture: {brief(error)}.") from error
@@ -65,10 +67,8 @@ def _identify(path: Path) -> Image.Image:
         # The common formats first: the other decoders take a tenth of a second to import.
         return Image.open(path, formats=FORMATS[:2])
     except UnidentifiedImageError:
-        from pi_heif import register_heif_opener
-
-        register_heif_opener()
-        return Image.open(path, formats=(*FORMATS, "HEIF"))
+        admit_packed_tiffs()
+        return open_heic(path) if is_heic(path) else Image.open(path, formats=FORMATS)
 
 
 def _widen_transparent_grey(image: Image.Image) -> None:

@@ -2,22 +2,27 @@
 
 import re
 import sys
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
+from cnnviz_cli.images.depth import ValueRange, declared_depth, natural_range
 from cnnviz_cli.support.errors import ImageError
 
-TWELVE_BITS = 4095
-FULL_RANGE = 65535
+WHITE_IS_ZERO = 0
+PACKED = "packed;"
 
 
-class ValueRange(NamedTuple):
-    low: float
-    high: float
+def admit_packed_tiffs() -> None:
+    """Pillow opens grey of 9 to 15 bits only in one form. Its bit decoder can read the others."""
+    from PIL.TiffImagePlugin import II, MM, OPEN_INFO
+
+    for order, bits in product((II, MM), range(9, 16)):
+        OPEN_INFO.setdefault((order, 1, (1,), 1, (bits,), ()), ("F", f"{PACKED}{bits}"))
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -28,16 +33,22 @@ def is_deep(image: Image.Image) -> bool:
 
 def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) -> Image.Image:
     transparent = image.info.get("transparency")
-    samples = read_samples(image, path)
-    has_alpha = samples.shape[2] in (2, 4) and image.mode != "CMYK"
-    colour = samples[..., :-1] if has_alpha else samples
-    low, high = value_range or _natural_range(colour)
-    scaled = (np.nan_to_num(colour).astype(np.float32) - low) * (255 / (high - low))
-    bands = list(np.moveaxis(np.rint(np.clip(scaled, 0, 255)).astype(np.uint8), 2, 0))
-    if has_alpha:
-        bands.append((samples[..., -1] >> 8).astype(np.uint8))
+    declared = declared_depth(image, path)
+    tags = getattr(image, "tag_v2", {})
+    # Pillow inverts such a TIFF at 8 bits, but not at more.
+    inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO
+    colour, alpha = read_samples(image, path), None
+    if colour.shape[2] in (2, 4) and image.mode != "CMYK":
+        colour, alpha = colour[..., :-1], (colour[..., -1] >> 8).astype(np.uint8)
     elif transparent is not None:
-        bands.append((samples != transparent).any(axis=2).astype(np.uint8) * 255)
+        alpha = (colour != transparent).any(axis=2).astype(np.uint8) * 255
+    visible = colour if alpha is None else colour * (alpha[..., None] > 0)
+    low, high = value_range or natural_range(visible, declared)
+    scaled = (np.nan_to_num(colour).astype(np.float32) - low) * (255 / (high - low))
+    levels = np.rint(np.clip(scaled, 0, 255)).astype(np.uint8)
+    bands = list(np.moveaxis(255 - levels if inverted else levels, 2, 0))
+    if alpha is not None:
+        bands.append(alpha)
     mode = "CMYK" if image.mode == "CMYK" else ("L", "LA", "RGB", "RGBA")[len(bands) - 1]
     return Image.merge(mode, [Image.fromarray(band) for band in bands])
 
@@ -45,8 +56,11 @@ def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) ->
 def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:
     """Height × width × channels at full depth, upright."""
     raw_mode = _raw_mode(image)
+    if raw_mode.startswith(PACKED):
+        return _unpacked(image, int(raw_mode.removeprefix(PACKED)))[..., None]
     if image.mode[0] in "IF":
-        return _upright(image)[..., None]
+        is_pgm = image.format == "PPM" and image.mode == "I"  # 16 bits, held in 32
+        return np.asarray(_upright(image)[..., None], np.uint16 if is_pgm else None)
     # Pillow keeps only the high byte of 16-bit colour; told the wrong byte order, only the low.
     if raw_mode == "LA;16B":
         both = _decoded_as(path, "RGBA")
@@ -58,24 +72,13 @@ def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:
     return np.asarray(high.astype(np.uint16) << 8 | low)
 
 
-def _natural_range(samples: NDArray[Any]) -> ValueRange:
-    lowest, highest = samples.min(), samples.max()
-    ask = "Say which values are black and white with --range LOW,HIGH"
-    if samples.dtype.kind == "f":
-        if not (lowest >= 0 and highest <= 1):
-            raise ImageError(f"its floats run from {lowest:g} to {highest:g}, outside 0-1. {ask}.")
-        return ValueRange(0, 1)
-    if samples.dtype.kind == "i" and (lowest or highest):
-        raise ImageError(
-            f"it holds signed or 32-bit values from {lowest} to {highest}, "
-            f"with no usual range. {ask}."
-        )
-    if 0 < highest <= TWELVE_BITS:
-        raise ImageError(
-            f"its 16-bit values never pass 12 bits (the largest is {highest}), so it may be dark "
-            f"or from a shallower sensor. {ask}, such as --range 0,{TWELVE_BITS}."
-        )
-    return ValueRange(0, FULL_RANGE)
+def _unpacked(image: Image.Image, bits: int) -> NDArray[Any]:
+    assert isinstance(image, ImageFile.ImageFile)
+    if image.tile[0].codec_name != "raw":
+        raise ImageError(f"it is compressed at {bits} bits a sample. Save it with 16 bits.")
+    # Rows end on a whole byte; the high bit comes first; unsigned; top to bottom.
+    image.tile = [tile._replace(codec_name="bit", args=(bits, 8, 0, 0, 1)) for tile in image.tile]
+    return _upright(image).astype(np.uint16)
 
 
 def _raw_mode(image: Image.Image) -> str:

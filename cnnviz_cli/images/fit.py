@@ -6,6 +6,8 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.images.geometry import Box, within
+from cnnviz_cli.images.orientation import UPRIGHT, Turn
+from cnnviz_cli.images.resizing import RESIZERS
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Fit, Resampling
 
@@ -15,6 +17,7 @@ class Photo:
     picture: Image.Image  # upright RGB, at its own size
     pixels: Floats  # what the model is shown, 0–255
     box: Box  # where that lies on the picture
+    turn: Turn = UPRIGHT  # makes those pixels upright, where a loader leaves them as stored
 
     @property
     def size(self) -> Size:
@@ -31,24 +34,31 @@ def fit_photo(
     picture: Image.Image, size: Size, channels: int, fit: Fit, resampling: Resampling
 ) -> Photo:
     width, height = picture.size
-    source, inner, box = picture, size, Box(0, 0, width, height)
+    inner = _largest_inside(Size(width, height), size) if fit == "pad" else size
+    box = part = Box(0, 0, width, height)
     if fit == "crop":
-        kept = _largest_inside(size, Size(width, height))
-        left, top = (width - kept.width) // 2, (height - kept.height) // 2
-        box = Box(left, top, left + kept.width, top + kept.height)
-        source = picture.crop(box)
-    elif fit == "pad":
-        inner = _largest_inside(Size(width, height), size)
-    if channels == 1:
-        source = source.convert("L")
+        box = part = _middle(Size(width, height), size, whole_pixels=resampling != "lanczos")
     left, top = (size.width - inner.width) // 2, (size.height - inner.height) // 2
     if fit == "pad":
         padded = Box(-left, -top, size.width - left, size.height - top)
         box = padded.rescaled(inner, Size(width, height))
+    source = picture.convert("L") if channels == 1 and picture.mode == "RGB" else picture
     pixels = np.zeros((size.height, size.width, channels), np.float32)
-    resized = _bilinear(source, inner) if resampling == "bilinear" else _bicubic(source, inner)
+    resized = RESIZERS[resampling](source, part, inner)
     pixels[top : top + inner.height, left : left + inner.width] = resized
     return Photo(picture, pixels, box)
+
+
+def _middle(bounds: Size, shape: Size, whole_pixels: bool) -> Box:
+    """Keras crops to whole pixels; `ImageOps.fit`, and so Teachable Machine, to fractions."""
+    if whole_pixels:
+        kept = _largest_inside(shape, bounds)
+        left, top = (bounds.width - kept.width) // 2, (bounds.height - kept.height) // 2
+        return Box(left, top, left + kept.width, top + kept.height)
+    width = min(bounds.width, shape.width / shape.height * bounds.height)
+    height = min(bounds.height, bounds.width / (shape.width / shape.height))
+    x, y = (bounds.width - width) / 2, (bounds.height - height) / 2
+    return Box(x, y, x + width, y + height)
 
 
 def _largest_inside(shape: Size, bounds: Size) -> Size:
@@ -57,20 +67,3 @@ def _largest_inside(shape: Size, bounds: Size) -> Size:
         max(1, min(bounds.width, bounds.height * shape.width // shape.height)),
         max(1, min(bounds.height, bounds.width * shape.height // shape.width)),
     )
-
-
-def _bicubic(picture: Image.Image, size: Size) -> Floats:
-    return np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BICUBIC), np.float32))
-
-
-def _bilinear(picture: Image.Image, size: Size) -> Floats:
-    """As tf.image.resize does it. Pillow's would blur when shrinking, which training never saw."""
-    values = np.atleast_3d(np.asarray(picture))
-    for axis, count in enumerate((size.height, size.width)):
-        length = values.shape[axis]
-        centres = np.clip((np.arange(count) + 0.5) * length / count - 0.5, 0, length - 1)
-        before = centres.astype(int)
-        share = (centres - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-        after = values.take(np.minimum(before + 1, length - 1), axis)
-        values = values.take(before, axis) * (1 - share) + after * share
-    return values

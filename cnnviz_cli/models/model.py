@@ -1,6 +1,7 @@
 """A described network together with the user's choices: head, pixel scaling and labels."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from cnnviz_cli.models.labels import Labels, imagenet_labels
 from cnnviz_cli.models.recipes import RECIPES, Recipe
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import Preprocess, Resampling
+from cnnviz_cli.support.choices import Loader, Preprocess, Resampling
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
@@ -23,6 +24,7 @@ class Model:
     chosen_head: str | None = None
     chosen_preprocess: Preprocess | None = None
     chosen_labels: Labels | None = None
+    chosen_loader: Loader | None = None
 
     @property
     def name(self) -> str:
@@ -95,11 +97,19 @@ class Model:
             return self.source.entry.preprocess
         if self.description.stem.scales_pixels:
             return "raw"
+        if self.chosen_loader == "teachable-machine" or self.is_teachable_machine:
+            return "signed"
         choices = "".join(f"\n  {name:9}{recipe.meaning}" for name, recipe in RECIPES.items())
         raise CnnvizError(
             f"{self.name} does not scale 0-255 pixels itself, and a guess would give plausible "
             f"but wrong results. Say how they were scaled in training with --preprocess:{choices}"
         )
+
+    @cached_property
+    def is_teachable_machine(self) -> bool:
+        """Its exports keep the names that TensorFlow.js gave the backbone and the head's layers."""
+        names = "/".join(layer.name for layer in self.description.layers)
+        return all(re.search(rf"\b{name}\d+\b", names) for name in ("model", "dense_Dense"))
 
     @property
     def recipe(self) -> Recipe:

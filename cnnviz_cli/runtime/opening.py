@@ -10,7 +10,7 @@ from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import Preprocess, Runtime
+from cnnviz_cli.support.choices import Loader, Preprocess, Runtime
 
 
 def open_probe(
@@ -21,6 +21,7 @@ def open_probe(
     head: str | None = None,
     input_size: Size | None = None,
     preprocess: Preprocess | None = None,
+    loader: Loader | None = None,
     runtime: Runtime = "auto",
     offline: bool = False,
     trust_model: bool = False,
@@ -33,5 +34,5 @@ def open_probe(
     source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
     backend = Backend(source, runtime, notify)
     return Probe(
-        Model(source, backend.digest, backend.description, head, preprocess, names), backend
+        Model(source, backend.digest, backend.description, head, preprocess, names, loader), backend
     )

@@ -61,6 +61,7 @@ class Publisher:
                 "input_size": list(model.description.input_size),
                 "preprocess": model.preprocess,
                 "fit": session.fit,
+                "loader": session.loader,
                 "range": session.value_range and list(session.value_range),
                 **settings,
             },

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cnnviz_cli.images.decode import decode
-from cnnviz_cli.images.deep import ValueRange
+from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.images.fit import Photo, fit_photo
+from cnnviz_cli.images.loaders import load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record, new_record, read_record
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support import machine
-from cnnviz_cli.support.choices import Fit
+from cnnviz_cli.support.choices import Fit, Loader
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows.parallel import Item, Result, ordered_map
 
@@ -40,7 +41,7 @@ def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found
 @dataclass(frozen=True)
 class Session:
     probe: Probe
-    fit: Fit = "stretch"
+    chosen_fit: Fit | None = None
     value_range: ValueRange | None = None
     notify: Callable[[str], None] = lambda message: None
     progress: Callable[[str, float], None] = lambda label, share_done: None
@@ -48,6 +49,17 @@ class Session:
     @property
     def model(self) -> Model:
         return self.probe.model
+
+    @property
+    def loader(self) -> Loader | None:
+        """Teachable Machine always crops, so asking for another fit sets its loader aside."""
+        if self.model.chosen_loader or not self.model.is_teachable_machine:
+            return self.model.chosen_loader
+        return "teachable-machine" if self.chosen_fit in (None, "crop") else None
+
+    @property
+    def fit(self) -> Fit:
+        return self.chosen_fit or ("crop" if self.loader == "teachable-machine" else "stretch")
 
     def new_record(self, command: str) -> Record:
         return new_record(command, self.model.name, self.model.source.is_random)
@@ -57,6 +69,11 @@ class Session:
         model = self.model
         if model.preprocess == "raw" and not model.source.entry and not model.chosen_preprocess:
             self.notify(f"{model.name} scales its own input, so it is fed 0-255.")
+        if self.loader and not model.chosen_loader:
+            self.notify(
+                f"{model.name} is a Teachable Machine export, so it is shown the middle of each "
+                "picture, as there."
+            )
         if model.source.is_random:
             self.notify(f"{model.name} has random weights: the results mean nothing.")
 
@@ -77,11 +94,11 @@ class Session:
                 self.notify(image.search.notice)
 
     def read(self, path: Path) -> Photo:
-        description = self.model.description
+        size, channels = self.model.description.input_size, self.model.description.channels
+        if self.loader:
+            return load_photo(path, size, channels, self.fit, self.loader, self.value_range)
         picture = decode(path, self.value_range)
-        return fit_photo(
-            picture, description.input_size, description.channels, self.fit, self.model.resampling
-        )
+        return fit_photo(picture, size, channels, self.fit, self.model.resampling)
 
     def each_image(
         self,

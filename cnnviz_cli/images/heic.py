@@ -1,0 +1,34 @@
+"""HEIC, whose decoder is optional, and is used only in a release without known holes."""
+
+import re
+from pathlib import Path
+
+from PIL import Image
+
+from cnnviz_cli.support.errors import ImageError
+
+HEVC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs")
+FIXED_LIBHEIF = (1, 23, 4)  # CVE-2026-84383
+INSTALL = "Run `pip install --upgrade pillow-heif`, or save the picture as JPEG"
+
+
+def is_heic(path: Path) -> bool:
+    """By the brands in its first box. AVIF has the same box, and goes to Pillow."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    box = start[: int.from_bytes(start[:4])]
+    return box[4:8] == b"ftyp" and any(box[i : i + 4] in HEVC_BRANDS for i in range(8, len(box), 4))
+
+
+def open_heic(path: Path) -> Image.Image:
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise ImageError(f"it is HEIC, whose decoder is not installed. {INSTALL}.") from error
+    # A build from source or from a distribution uses whichever libheif the system has.
+    version = pillow_heif.libheif_version()
+    if tuple(map(int, re.findall(r"\d+", version))) < FIXED_LIBHEIF:
+        raise ImageError(f"it is HEIC, and a picture can run code in libheif {version}. {INSTALL}.")
+    # Not registered with Pillow, which would then offer it the files that others open.
+    image: Image.Image = pillow_heif.HeifImageFile(path)
+    return image

@@ -1,0 +1,72 @@
+"""Each library's resizing, to the pixel. All take and give height × width × channels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.choices import Resampling
+
+Resize = Callable[[Image.Image, Box, Size], NDArray[Any]]
+OPENCV_ONE = 1 << 11  # its weights are fixed-point numbers
+
+
+def _pillow(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
+    """The filter reaches beyond the part, as in `ImageOps.fit` and `load_img`."""
+    return np.atleast_3d(np.asarray(picture.resize(size, using, part)))
+
+
+def _bicubic(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
+    """Cropped first, as timm does it."""
+    return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, Image.Resampling.BICUBIC)))
+
+
+def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
+    """As tf.image.resize does it. Pillow's would blur when shrinking, which training never saw."""
+    values = np.atleast_3d(np.asarray(_cropped(picture, part)))
+    for axis, count in enumerate((size.height, size.width)):
+        before, after, share = _neighbours(values, axis, count, np.float64)
+        values = before * (1 - share) + after * share
+    return values
+
+
+def _opencv(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
+    """As cv2.resize does it: bilinear too, but rounding as 8-bit arithmetic does."""
+    values = np.atleast_3d(np.asarray(_cropped(picture, part)))
+    left, right, share = _neighbours(values, 1, size.width, np.float32)
+    rows = (left * _fixed(1 - share) + right * _fixed(share)) >> 4
+    above, below, share = _neighbours(rows, 0, size.height, np.float32)
+    return np.asarray(((above * _fixed(1 - share) >> 16) + (below * _fixed(share) >> 16) + 2) >> 2)
+
+
+def _fixed(weights: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.rint(weights * OPENCV_ONE), np.int32)
+
+
+def _neighbours(
+    values: NDArray[Any], axis: int, count: int, precision: type[np.floating[Any]]
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The values on either side of each new pixel's centre, and the second one's share."""
+    length = values.shape[axis]
+    centres = ((np.arange(count) + 0.5) * length / count - 0.5).astype(precision)
+    before = np.floor(centres).astype(int)
+    share = (centres - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    return values.take(before, axis, mode="clip"), values.take(before + 1, axis, mode="clip"), share
+
+
+def _cropped(picture: Image.Image, part: Box) -> Image.Image:
+    return picture if part == (0, 0, *picture.size) else picture.crop(part)
+
+
+RESIZERS: dict[Resampling, Resize] = {
+    "bicubic": _bicubic,
+    "bilinear": _bilinear,
+    "opencv": _opencv,
+    "nearest": partial(_pillow, using=Image.Resampling.NEAREST),
+    "lanczos": partial(_pillow, using=Image.Resampling.LANCZOS),
+}
