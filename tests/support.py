@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.runtime.compiled.cache import Cache
+from cnnviz_cli.runtime.cache import Cache
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "sample_images"

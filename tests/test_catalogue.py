@@ -13,8 +13,10 @@ from support import SAMPLES, pixels, stored, taped_gradcam
 from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.catalogue import CATALOGUE
+from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.recipes import RECIPES
-from cnnviz_cli.runtime.graph.applications import build_application
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.keras.applications import build_application
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support.arrays import Size
 
@@ -67,10 +69,11 @@ def test_each_is_fed_what_its_own_preprocess_input_gives(entry):
 def test_each_family_builds_and_explains_its_last_map(name):
     side = 75 + 32 if name == "inceptionv3" else 64  # small, to keep the tests quick
     probe = open_probe(name, weights="random", input_size=Size(side, side), runtime="tensorflow")
-    layer = probe.model.head.default_layer
-    assert re.fullmatch(LAST_MAPS[name], layer)
-    subject = Subject(probe, np.float32(pixels(PHOTO)[:side, :side]), layer)
-    assert explain(Question(subject, 3)).values.shape == (2, 2)
+    (tap,) = cam_layers(probe.model, None)
+    assert re.fullmatch(LAST_MAPS[name], tap.name)
+    assert all(layer.placement for layer in probe.model.description.layers if layer.is_spatial)
+    subject = Subject(probe, np.float32(pixels(PHOTO)[:side, :side]), [tap])
+    assert explain(Question(subject, Target(3))).values.shape == (2, 2)
 
 
 def test_convnext_matches_a_tape_through_layer_norm():
@@ -82,12 +85,14 @@ def test_convnext_matches_a_tape_through_layer_norm():
     model = keras.applications.ConvNeXtTiny(
         weights=None, input_shape=(96, 96, 3), classifier_activation=None
     )
-    image, layer = np.float32(pixels(PHOTO)[:288:3, :288:3]), probe.model.head.default_layer
+    image, layer = np.float32(pixels(PHOTO)[:288:3, :288:3]), cam_layers(probe.model, None)
     subject = Subject(probe, image, layer)
-    index = int(subject.through.logits.argmax())
+    index = int(subject.forward.logits.argmax())
     features = keras.Model(model.input, model.layers[-3].input)
     expected = taped_gradcam(features, keras.Sequential(model.layers[-3:]), image[None], index)
-    np.testing.assert_allclose(explain(Question(subject, index)).values, expected, atol=1e-3)
+    np.testing.assert_allclose(
+        explain(Question(subject, Target(index))).values, expected, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "mobilenetv3small"])

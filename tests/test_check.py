@@ -25,7 +25,7 @@ from support import (
 
 from cnnviz_cli.engine.comparison import focus, shift
 from cnnviz_cli.engine.explain import Heatmap
-from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.masks import read_mask
 from cnnviz_cli.support.arrays import Size
 
@@ -34,7 +34,7 @@ CHECK = ["check", "-m", STRIPES, "--labels", MODELS / "labels.txt"]
 
 def test_focus_and_shift_by_hand():
     heat, mask = np.float32([[1, 0.5], [0.5, 0]]), np.float32([[1, 1], [0, 0]])
-    assert focus(Heatmap(heat), mask, Size(2, 2), Box(0, 0, 2, 2)) == 0.75
+    assert focus(Heatmap(heat), mask, Size(2, 2), Placement.over(Box(0, 0, 2, 2))) == 0.75
     assert [
         shift(heat, 3 * heat),
         shift(heat, mask),

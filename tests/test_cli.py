@@ -101,7 +101,7 @@ def test_a_terminal_gets_a_bar_with_time_left_and_no_colour_on_request(records):
     assert not re.search(rb"\x1b\[(\d+;)*3\d(;\d+)*m", shown)
 
 
-def test_only_the_graph_package_imports_tensorflow_and_only_the_cli_prints():
+def test_only_the_runtimes_import_tensorflow_and_only_the_cli_prints():
     package = ROOT / "cnnviz_cli"
     for path in package.rglob("*.py"):
         place, nodes = (
@@ -112,7 +112,7 @@ def test_only_the_graph_package_imports_tensorflow_and_only_the_cli_prints():
             alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
         }
         imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        if not place.startswith("runtime/graph/"):
+        if not place.startswith(("runtime/keras/", "runtime/litert/")):
             assert not {name.partition(".")[0] for name in imports} & {
                 "tensorflow",
                 "keras",

@@ -103,7 +103,7 @@ def test_a_keras_download_cut_short_is_fetched_again(records, monkeypatch, libve
     def listed():
         return next(one for one in records("models") if one["name"] == "mobilenet")["downloaded"]
 
-    monkeypatch.setattr("cnnviz_cli.runtime.graph.applications.download_weights", download)
+    monkeypatch.setattr("cnnviz_cli.runtime.keras.applications.download_weights", download)
     assert not listed()
     assert located("mobilenet").read_bytes() == whole
     assert listed()

@@ -200,10 +200,10 @@ def test_sheets_hold_64_in_rows_of_8_with_5_pixel_margins(records):
 def test_interrupting_keeps_the_finished_filters(cli, monkeypatch):
     ascend = filters.ASCENTS["fourier"]
 
-    def interrupted_at_the_third(objective, indices, *rest):
-        if 2 in indices:
+    def interrupted_at_the_third(probe, targets, *rest):
+        if targets[0].index == 2:
             raise KeyboardInterrupt
-        return ascend(objective, indices, *rest)
+        return ascend(probe, targets, *rest)
 
     monkeypatch.setitem(filters.ASCENTS, "fourier", interrupted_at_the_third)
     result = cli("filters", "-m", STRIPES, "--steps", 2, "--json")

@@ -10,8 +10,10 @@ from support import DATA, SAMPLES, pixels, run_process
 
 from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.runtime.compiled.program import CompiledProgram
-from cnnviz_cli.runtime.jobs import LayerGradient
+from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.jobs import Forward, LayerGradient
+from cnnviz_cli.runtime.litert.program import CompiledProgram
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.workflows.session import Session
 
@@ -27,13 +29,15 @@ def test_both_runtimes_match_the_reference_and_each_other(case):
     for runtime in ("auto", "tensorflow"):
         probe = probe_for(case["model"], runtime)
         photo = Session(probe).read(SAMPLES / case["image"])
-        subject = Subject(probe, photo.pixels, case["layer"])
-        program = probe.backend.program(LayerGradient("fc", case["layer"]), None)
-        assert isinstance(program, CompiledProgram) == (runtime == "auto")
-        logits = subject.through.logits
+        subject = Subject(probe, photo.pixels, cam_layers(probe.model, case["layer"]))
+        for kind in (Forward, LayerGradient):
+            job = kind(probe.model.head, (case["layer"],))
+            program = probe.backend.program(job, probe.model.recipe.apply)
+            assert isinstance(program, CompiledProgram) == (runtime == "auto")
+        logits, question = subject.forward.logits, Question(subject, Target(case["class"]))
         for expected in case["top5"]:
             assert logits[expected["index"]] == pytest.approx(expected["logit"], abs=0.01)
-        maps = [explain(Question(subject, case["class"]), name).values for name in case["heatmaps"]]
+        maps = [explain(question, name).values for name in case["heatmaps"]]
         np.testing.assert_allclose(maps, list(case["heatmaps"].values()), atol=0.01)
         answers.append(np.concatenate([logits, np.ravel(maps)]))
     np.testing.assert_allclose(*answers, atol=1e-3)
@@ -46,6 +50,10 @@ def test_cat_is_on_the_left_and_coffee_on_the_right(records):
     assert (cat["class"]["index"], coffee["class"]["index"]) == (285, 967)
     assert cat["peak"]["x"] < width / 2 < coffee["peak"]["x"]
     assert pixels(cat["outputs"][0]).shape == (height, width, 3)
+    # In timm's ResNets, cell i of the last map is centred on pixel 32 i of the 224.
+    x, y = width / 224, height / 224
+    expected = [[32 * x, 0, x / 2 - 0.5], [0, 32 * y, y / 2 - 0.5]]
+    np.testing.assert_allclose(cat["transform"], expected, atol=0.01)
 
 
 def test_a_prediction_is_the_same_in_every_command(records):

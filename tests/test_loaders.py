@@ -19,7 +19,9 @@ from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.fit import fit_photo
 from cnnviz_cli.images.geometry import peak
 from cnnviz_cli.images.loaders import load_photo
+from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.workflows.session import Session
 
 PHOTO = Image.open(SAMPLES / "coffee.png").convert("RGB").resize((151, 98))
 SIZE = Size(48, 40)
@@ -80,7 +82,8 @@ def load_img(path, grey, **options):
 
 
 def opencv(path, grey):
-    return cv2.resize(cv2.imread(path, cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR), SIZE)
+    read = cv2.imread(path, cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR)
+    return np.atleast_3d(cv2.resize(read, SIZE))[..., ::-1]  # the recipe makes it BGR again
 
 
 def teachable_machine(path, grey=False, size=SIZE):
@@ -160,7 +163,7 @@ def test_a_spot_maps_back_to_the_upright_picture(orientation, fit, loader):
         y, x, _ = np.argwhere(upright)[0]
         photo = load_photo(Path(name), Size(200, 190), 3, fit, loader, None)
         np.testing.assert_array_equal(photo.picture, upright)
-        assert peak(photo.turn.apply(photo.pixels[..., 0]), photo.box, photo.size) == (x, y)
+        assert peak(photo.pixels[..., 0], photo.seen, photo.size) == (x, y)
 
 
 def test_heat_lands_upright_where_the_model_saw_the_picture_sideways(records):
@@ -171,6 +174,23 @@ def test_heat_lands_upright_where_the_model_saw_the_picture_sideways(records):
     assert inside(record["peak"], PATCHES[0])
     y, x = np.unravel_index(pixels(record["outputs"][0])[..., 0].argmax(), (96, 96))
     assert inside({"x": x, "y": y}, PATCHES[0])
+
+
+def test_opencv_s_order_of_channels_comes_before_the_scaling():
+    PHOTO.save("a.png")
+    probe = open_probe(STRIPES, loader="opencv", preprocess="imagenet", runtime="tensorflow")
+    fed = probe.model.recipe.apply(Session(probe).read(Path("a.png")).pixels)
+    read = cv2.resize(cv2.imread("a.png"), (96, 96)) / 255
+    np.testing.assert_allclose(
+        fed, (read - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225), atol=0.02
+    )
+
+
+def test_a_baseline_needs_its_own_loader(cli, records):
+    records("gradcam", BOTH, "-m", STRIPES, "--loader", "load_img", "-o", "baseline")
+    arguments = ["check", BOTH, "-m", STRIPES, "--baseline", "baseline"]
+    assert cli(*arguments, "--loader", "load_img").code == 0
+    assert "made with --loader load_img" in cli(*arguments).out
 
 
 def test_the_loader_is_a_stored_setting(records):

@@ -10,31 +10,39 @@ from PIL import Image, ImageFilter
 from support import BOTH, HORIZONTAL, PATCHES, STRIPES, inside, pixels
 
 from cnnviz_cli.engine import cams, faithfulness, perturbation
+from cnnviz_cli.engine.branches import summed
 from cnnviz_cli.engine.explain import Heatmap, explain
 from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.pixel_maps import attributions
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.models.description import Head, Stem
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.recipes import RECIPES
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.runtime.probe import LayerPass
+from cnnviz_cli.runtime.probe import Pass
+from cnnviz_cli.support.arrays import blurred
 
 # One row of two cells, with two channels.
 ACTIVATION = np.array([[[1.0, 4.0], [3.0, 0.0]]])
 GRADIENT = np.array([[[2.0, -1.0], [1.0, 0.5]]])
 
 
-def question(image=None, logit=None, activation=ACTIVATION, gradient=GRADIENT, **options):
-    """A made-up network with one sigmoid output, `logit(image)`."""
+def question(
+    image=None, logit=None, activation=ACTIVATION, gradient=GRADIENT, kind="multilabel", **options
+):
+    """A made-up network with one output, `logit(image)`."""
+    tap = Tap("layer", "Conv2D", activation.shape, "convolution", 3, Placement(), cuts=("head",))
     probe = SimpleNamespace(
-        through=lambda *_: LayerPass(np.zeros(1), activation, lambda index: gradient),
-        logits=lambda batch: np.array([[logit(one)] for one in batch]),
-        model=SimpleNamespace(
-            description=SimpleNamespace(stem=Stem()), head=Head("head", "multilabel", 1)
-        ),
+        forward=lambda pixels, taps: Pass(pixels, taps, [activation], np.zeros(1)),
+        layer_gradients=lambda *_: [gradient],
+        logits=lambda batch, taps: np.array([[logit(one)] for one in batch]),
+        model=SimpleNamespace(head=Head("head", kind, 1, bypassed=True), recipe=RECIPES["raw"]),
     )
-    return Question(
-        Subject(probe, np.zeros((1, 2, 1)) if image is None else image, "layer", **options), 0
-    )
+    probe.model.description = SimpleNamespace(tap=None)
+    subject = Subject(probe, np.zeros((1, 2, 1)) if image is None else image, [tap])
+    return Question(subject, Target(0), **options)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +52,9 @@ def question(image=None, logit=None, activation=ACTIVATION, gradient=GRADIENT, *
         (cams.hirescam, [2 - 4, 3]),
         (cams.layercam, [2, 3]),
         (cams.xgradcam, [5 / 4 - 4, 3 * 5 / 4]),
-        # ΣA is 4 in both. α = 4/(8+32), 1/(2+4) in the first; 0.25/(0.5+0.5) in the second.
-        (cams.gradcam_plus_plus, [(0.2 + 1 / 6) + 4 * 0.125, 3 * (0.2 + 1 / 6)]),
+        # ΣA is 4 in both. In the first α = 4/(8+32) and 1/(2+4), or 3/8 and 5/8 of their sum, so
+        # w = 3/8 × 2 + 5/8 × 1. In the second only the cell where G = 0.5 counts.
+        (cams.gradcam_plus_plus, [11 / 8 + 4 * 0.5, 3 * 11 / 8]),
     ],
 )
 def test_gradient_cams_by_hand(method, expected):
@@ -54,16 +63,35 @@ def test_gradient_cams_by_hand(method, expected):
 
 def test_gradcam_plus_plus_has_no_epsilon_to_swamp_small_gradients():
     small = cams.gradcam_plus_plus(question(gradient=GRADIENT * 1e-9))
-    np.testing.assert_allclose(small, [[(1.5 + 4 * 0.25) * 1e-9, 3 * 1.5e-9]], rtol=1e-6)
+    np.testing.assert_allclose(small, [[(1.5 + 4 * 0.5) * 1e-9, 3 * 1.5e-9]], rtol=1e-6)
 
 
 def test_scorecam_by_hand():
-    # Channel 0 uncovers the right pixel (logit ln 3) and channel 1 the left (ln 1): weights ¾, ¼.
+    # Channel 0 uncovers the right pixel (logit ln 3) and channel 1 the left (ln 1): p = ¾ and ½.
     image = np.array([[[1.0], [3.0]]])
     arguments = (image, lambda one: np.log(one.sum()))
-    np.testing.assert_allclose(perturbation.scorecam(question(*arguments)), [[0.75 + 1, 2.25]])
+    np.testing.assert_allclose(perturbation.scorecam(question(*arguments)), [[0.75 + 2, 2.25]])
     stronger = question(*arguments, activation=ACTIVATION * [1, 2], scorecam_channels=1)
-    np.testing.assert_allclose(perturbation.scorecam(stronger), [[8, 0]])
+    np.testing.assert_allclose(perturbation.scorecam(stronger), [[4, 0]])
+    values = question(image, lambda one: 10 + one.sum(), kind="values")  # rises of 3 and 1
+    np.testing.assert_allclose(perturbation.scorecam(values), [[3 + 4, 9]])
+
+
+def test_branches_add_up_by_area():
+    # One cell of 8 over the whole input, and two of 1 and 3 over its left half, mirrored.
+    maps = [np.array([[8.0]]), np.array([[1.0, 3.0]])]
+    places = [Placement(), Placement((-0.5, 0, 0.5, 0, 1, 0), Box(0, 0, 0.5, 1))]
+    taps = [SimpleNamespace(placement=place) for place in places]
+    subject = SimpleNamespace(forward=SimpleNamespace(taps=taps), size=(8, 8))
+    total, placement = summed(lambda asked: maps[asked.branch], Question(subject, Target(0)))
+    np.testing.assert_allclose(total / 4, [[2 + 3, 2 + 1, 2, 2]], rtol=1e-6)
+    assert placement == Placement()
+
+
+def test_blurring_is_pillow_s():
+    picture = np.array(pixels(BOTH))
+    expected = np.asarray(Image.fromarray(picture).filter(ImageFilter.GaussianBlur(4)))
+    assert np.abs(blurred(np.float32(picture), 4) - expected).mean() < 0.5
 
 
 def test_occlusion_by_hand():
@@ -77,17 +105,26 @@ def test_occlusion_by_hand():
 def test_faithfulness_by_hand():
     image = np.zeros((10, 10, 1), np.float32)
     image[:2] = 255
-    blurred = np.asarray(
-        Image.fromarray(np.uint8(image[..., 0])).filter(ImageFilter.GaussianBlur(100 / 224))
-    )
-    assert blurred[1].max() < 255
     # Certain while the second row is sharp, and certainly not once it is blurred.
-    asked = question(image, lambda one: 50 if one[1].min() == 255 else -50)
+    asked = question(image, lambda one: 50 if one[1].min() > 254.9 else -50)
     top_down = np.linspace(1, 0, 10, dtype=np.float32)[:, None].repeat(10, 1)
     assert faithfulness.map_curves(asked, Heatmap(top_down)).areas == (0.85, 0.15)
     assert faithfulness.map_curves(asked, Heatmap(top_down[::-1])).areas == (0.15, 0.85)
-    centred = question(image, lambda one: 50 if one[1, 0, 0] == 255 else -50)
-    assert faithfulness.centre_curves(centred).areas == (0.05, 0.95)  # among the last 12 pixels
+    centred = question(image, lambda one: 50 if one[1, 0, 0] > 254.9 else -50)
+    assert faithfulness.centre_curves(centred).areas == (0.05, 0.85)  # tied for the last 4 to 12
+
+
+def test_faithfulness_does_not_depend_on_the_order_of_tied_pixels():
+    image = np.random.default_rng(0).uniform(0, 255, (20, 20, 1)).astype(np.float32)
+    image[:5] = 255 * (np.arange(20) % 2)[:, None]
+    heat = np.zeros((20, 20), np.float32)
+    heat[8:12, 8:12] = 1
+
+    def areas(turn):
+        asked = question(turn(image), lambda one: (turn(one)[:5].std() - 90) / 10)
+        return faithfulness.map_curves(asked, Heatmap(turn(heat))).areas
+
+    assert areas(lambda x: x) == areas(lambda x: x[::-1])
 
 
 def test_no_positive_evidence_is_empty():
@@ -102,7 +139,7 @@ def test_integrated_gradients_sum_to_the_rise_in_the_logit(index):
     model.layers[-1].activation = keras.activations.linear
     image = np.float32(pixels(BOTH))
     black, whole = model(np.stack([0 * image, image])).numpy()[:, index]
-    total = attributions(Question(Subject(open_probe(STRIPES), image, "features"), index)).sum()
+    total = attributions(Question(Subject(open_probe(STRIPES), image, []), Target(index))).sum()
     assert total == pytest.approx(whole - black, rel=0.05)
 
 
@@ -113,9 +150,12 @@ def test_integrated_gradients_that_do_not_add_up_say_so(cli):
     pooled = layers.GlobalAveragePooling2D()(maps + keras.ops.round(maps))
     keras.Model(image, layers.Dense(2, kernel_initializer="ones")(pooled)).save("model.keras")
     Image.new("RGB", (4, 4), "white").save("white.png")
-    result = cli("gradcam", "white.png", "-m", "model.keras", "--method", "integrated-gradients")
-    assert "white.png: after 512 steps" in result.err
-    assert "sum to 3, but its logit rises by 6" in result.err
+    result = cli(
+        "gradcam", "white.png", "-m", "model.keras", "--method", "integrated-gradients", "--json"
+    )
+    notice = result.records[0]["notices"][-1]
+    assert "After 512 steps, the integrated gradients sum to 3, but the logit rises by 6" in notice
+    assert notice in result.err
 
 
 def test_guided_backpropagation_by_hand():
@@ -133,10 +173,11 @@ def test_guided_backpropagation_by_hand():
     )
     model.save("model.keras")
     probe = open_probe("model.keras", preprocess="raw")
-    image, weights = np.float32([1, 1, 1, 0]).reshape(1, 2, 2, 1), np.float32([[1, 0]])
-    for guided, expected in ((False, [-1, -1, -1, 0]), (True, [2, 2, 2, 0])):
-        slope = probe.pixel_gradient(guided=guided).run(image, weights)
-        assert slope.gradient.ravel().tolist() == expected
+    image = np.float32([1, 1, 1, 0]).reshape(1, 2, 2, 1)
+    for gates, expected in (("true", [-1, -1, -1, 0]), ("guided", [2, 2, 2, 0])):
+        assert (
+            probe.pixel_gradient(image, [Target(0)], gates).at_pixels.ravel().tolist() == expected
+        )
 
 
 @pytest.fixture(scope="module")

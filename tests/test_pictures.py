@@ -16,7 +16,7 @@ from support import BOTH, DATA, PATCHES, SAMPLES, STRIPES, inside, pixels
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.fit import fit_photo
-from cnnviz_cli.images.geometry import Box, enlarge, peak
+from cnnviz_cli.images.geometry import Box, Placement, enlarge, peak
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import ImageError
 
@@ -331,7 +331,9 @@ def test_maps_are_enlarged_with_half_pixel_centres(cells, extra):
     size = Size(cells.width + extra.width, cells.height + extra.height)
     values = np.random.default_rng(0).random((cells.height, cells.width), np.float32)
     expected = tf.image.resize(values[..., None], size[::-1])[..., 0]
-    np.testing.assert_allclose(enlarge(values, Box.around(size), size), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        enlarge(values, Placement.over(Box.around(size)), size), expected, atol=1e-4
+    )
 
 
 @given(sizes, sizes, st.sampled_from(["stretch", "crop", "pad"]), st.data())
@@ -343,8 +345,9 @@ def test_a_spot_maps_back_to_where_it_was(source, target, fit, data):
     picture.putpixel((x, y), (255, 255, 255))
     photo = fit_photo(picture, target, 1, fit, "bilinear")
     assert photo.pixels.shape == (target.height, target.width, 1)
-    if photo.box.left <= x < photo.box.right and photo.box.top <= y < photo.box.bottom:
-        assert peak(photo.pixels[..., 0], photo.box, source) == (x, y)
+    left, top, right, bottom = photo.seen.view
+    if left <= x < right and top <= y < bottom:
+        assert peak(photo.pixels[..., 0], photo.seen, source) == (x, y)
     else:
         assert fit == "crop"
         assert not photo.pixels.any()

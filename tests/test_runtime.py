@@ -12,9 +12,11 @@ import tensorflow as tf
 from keras import layers
 from support import BOTH, COMMAND, MODELS, STRIPES, conversion_failures, imported_by, run_process
 
+from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime import backend
-from cnnviz_cli.runtime.compiled import cache as cache_module
-from cnnviz_cli.runtime.compiled.cache import Cache, Entry
+from cnnviz_cli.runtime import cache as cache_module
+from cnnviz_cli.runtime.cache import Cache, Entry
 from cnnviz_cli.runtime.opening import open_probe
 
 BODIES = {
@@ -72,8 +74,9 @@ def test_compiled_gradients_match_a_tape(own_cache, body):
         score = model(watched)[0, 1]
     expected = tape.gradient(score, watched).numpy()
     for runtime in ("auto", "tensorflow"):
-        gradient = open_probe("model.keras", runtime=runtime).pixel_gradient()
-        got = gradient.run(image, np.float32([[0, 1, 0]])).gradient
+        got = (
+            open_probe("model.keras", runtime=runtime).pixel_gradient(image, [Target(1)]).at_pixels
+        )
         np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
     assert conversion_failures() == []
 
@@ -82,8 +85,8 @@ def test_tied_maxima_share_no_gradient(own_cache):
     saved([layers.Conv2D(2, 1, activation="relu", name="flat"), layers.MaxPooling2D(3, 2)])
     flat = np.full((21, 26, 3), 200, np.float32)
     ours, theirs = (
-        open_probe("model.keras", runtime=r).through(flat, "flat").gradient(0)
-        for r in ("auto", "tensorflow")
+        probe.layer_gradients(probe.forward(flat, cam_layers(probe.model, "flat")), Target(0))
+        for probe in (open_probe("model.keras", runtime=r) for r in ("auto", "tensorflow"))
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
     assert conversion_failures() == []
@@ -109,12 +112,39 @@ def test_what_does_not_convert_runs_on_tensorflow_and_is_not_retried(own_cache, 
 
 
 def test_a_conversion_that_disagrees_is_not_kept(own_cache, records, monkeypatch):
-    from cnnviz_cli.runtime.graph import gradients
+    from cnnviz_cli.runtime.keras import gates
 
-    monkeypatch.setattr(gradients, "HUGE", 0.5)
+    monkeypatch.setattr(gates, "HUGE", 0.5)
     arguments = ["gradcam", BOTH, "-m", STRIPES, "--layer", "conv2d"]
-    assert records(*arguments) == records(*arguments, "--runtime", "tensorflow")
+    (ours,), (live,) = records(*arguments), records(*arguments, "--runtime", "tensorflow")
+    np.testing.assert_allclose(ours["heatmap"], live["heatmap"], atol=1e-3)
     assert "disagrees" in conversion_failures()[0]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [MemoryError(), OSError(28, "No space left on device"), RuntimeError("std::bad_alloc")],
+)
+def test_a_passing_failure_is_not_remembered(own_cache, cli, monkeypatch, failure):
+    def fail(*_):
+        raise Exception("as the converter wraps it") from failure
+
+    arguments = ["predict", BOTH, "-m", STRIPES, "--json"]
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnviz_cli.runtime.litert.convert.convert_graphdef", fail)
+        first = cli(*arguments)
+    assert (first.code, "this run uses TensorFlow" in first.err) == (0, True)
+    assert "Compiling" in cli(*arguments).err
+    assert conversion_failures() == []
+
+
+def test_ctrl_c_while_compiling_is_not_remembered(own_cache, cli, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cnnviz_cli.runtime.litert.convert.convert_graphdef", interrupt)
+    assert cli("predict", BOTH, "-m", STRIPES).code == 130
+    assert conversion_failures() == []
 
 
 def test_without_litert_everything_runs_on_tensorflow(own_cache, records, monkeypatch):
@@ -128,7 +158,7 @@ def test_without_litert_everything_runs_on_tensorflow(own_cache, records, monkey
 
 def test_only_long_jobs_go_to_a_gpu(own_cache, cli, monkeypatch):
     monkeypatch.setattr("cnnviz_cli.support.machine.may_have_gpu", lambda: True)
-    monkeypatch.setattr("cnnviz_cli.runtime.graph.network.has_gpu", lambda: True)
+    monkeypatch.setattr("cnnviz_cli.runtime.keras.network.has_gpu", lambda: True)
     long = cli("filters", "-m", STRIPES, "--size", 16, "--steps", 70)
     assert "GPU" in long.err
     assert "Compiling" not in long.err
@@ -199,8 +229,8 @@ def test_new_library_versions_start_afresh(own_cache, cli, monkeypatch):
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
-        ("0.tflite", lambda data: data[:-9000] + bytes(100) + data[-8900:]),
-        ("1.tflite", lambda data: b""),
+        ("program.tflite", lambda data: data[:-900] + b"x" * 100 + data[-800:]),
+        ("program.tflite", lambda data: b""),
         ("entry.json", lambda data: data.replace(b"softmax", b"binary")),
         ("entry.json", lambda data: b"[]"),
     ],
@@ -230,7 +260,7 @@ def test_eight_cold_processes_compile_once_and_print_no_library_log(own_cache):
     outs, errs = zip(*(process.communicate() for process in running), strict=True)
     assert [process.returncode for process in running] == [0] * 8
     assert len(set(outs)) == len(list(Path("cnnviz-out").iterdir())) == 1
-    assert "".join(errs).count("Compiling") == 1
+    assert "".join(errs).count("Compiling") == 2  # the scores, and the gradient
     ours = ("Reading", "Compiling", "Explaining", str(STRIPES))
     assert all(line.startswith(ours) for line in "".join(errs).splitlines())
 
@@ -239,11 +269,11 @@ def test_the_least_recently_used_entry_goes_first(own_cache, monkeypatch):
     monkeypatch.setenv("CNNVIZ_CACHE_LIMIT_MB", "1")
     cache, keys = Cache(), {name: name * 64 for name in "abc"}
     for age, name in enumerate("ab"):
-        cache.store(keys[name], Entry({}, [bytes(400_000)]), name, "")
+        cache.store(keys[name], Entry({}, bytes(400_000)), name, "")
         for path in [own_cache / "entries" / keys[name], *own_cache.glob(f"entries/{name}*/*")]:
             os.utime(path, (age, age))
     assert cache.load(keys["a"])
-    cache.store(keys["c"], Entry({}, [bytes(400_000)]), "c", "")
+    cache.store(keys["c"], Entry({}, bytes(400_000)), "c", "")
     assert {entry.model for entry in cache.listings()} == {"a", "c"}
 
 

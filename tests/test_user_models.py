@@ -114,7 +114,10 @@ SAME_ANSWER = {
     "softmax layer": {"head": lambda m, k, b: layers.Softmax()(dense(k, b)(pooled(m)))},
     "softmax function": {"head": lambda m, k, b: keras.ops.softmax(dense(k, b)(pooled(m)))},
     "log softmax": {"head": lambda m, k, b: dense(k, b, "log_softmax")(pooled(m))},
-    "bare logits": {"head": lambda m, k, b: dense(k, b)(pooled(m))},
+    "bare logits": {
+        "head": lambda m, k, b: dense(k, b)(pooled(m)),
+        "loss": keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    },
     "1x1 classifier": {"head": conv_head},
     "dropout forced on": {
         "head": lambda m, k, b: softmax_head(layers.SpatialDropout2D(0.5)(m, training=True), k, b)
@@ -370,16 +373,24 @@ def test_heat_follows_padding_inside_the_model(records):
 @pytest.mark.parametrize(
     "flip", [lambda x: keras.ops.flip(x, 2), lambda x: x[:, ::-1], layers.Permute((2, 1, 3))]
 )
-def test_a_flipped_branch_is_never_the_map(explained, cli, flip):
+def test_a_flipped_branch_is_turned_back(records, flip):
     backbone, (kernel, bias) = stripes_parts()
     image = keras.Input((96, 96, 3))
     branches = [
         dense(kernel, bias)(pooled(backbone(x / 255))) for x in (image[..., ::-1], flip(image))
     ]
     keras.Model(image, layers.Softmax()(layers.Add()(branches))).save("model.keras")
-    used = explained("model.keras")[0]["layer"]
-    (other,) = {"body/features", "body/features#2"} - {used}
-    assert cli("gradcam", BOTH, "-m", "model.keras", "--layer", other).refused("flipped")
+    Image.fromarray(np.pad(pixels(BOTH)[:48], ((0, 48), (0, 0), (0, 0)), "mean")).save("one.png")
+    found = records(
+        *("gradcam", "one.png", "-m", "model.keras", "--top", 2),
+        *("--layer", "body/features", "--layer", "body/features#2"),
+    )
+    (both,) = records("gradcam", "one.png", "-m", "model.keras")
+    assert both["layer"] == "body/features+body/features#2"
+    # A transposed copy sees the stripes as the other class.
+    for layer in ("body/features", "body/features#2"):
+        peaks = [record["peak"] for record in [both, *found] if layer in record["layer"].split("+")]
+        assert sum(bool(peak) and inside(peak, PATCHES[0]) for peak in peaks) >= 2
 
 
 def test_a_name_used_twice_needs_its_path_and_a_layer_called_twice_a_number(cli, records):

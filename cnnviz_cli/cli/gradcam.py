@@ -33,8 +33,8 @@ def gradcam(
         repeated("--class", "C", "Index, label or WordNet id; else the top class."),
     ] = None,
     top: Annotated[int | None, number("Explain the N likeliest classes.", 1, 1000)] = None,
-    layer: Annotated[
-        str | None, typer.Option(metavar="L", help="Else the last feature map.")
+    layers: Annotated[
+        list[str] | None, repeated("--layer", "L", "Else the last feature map of each branch.")
     ] = None,
     methods: Annotated[
         list[str] | None,
@@ -71,7 +71,7 @@ def gradcam(
     request = Request(
         classes or (),
         top,
-        layer,
+        layers or (),
         [require_choice("--method", name, METHODS) for name in methods or ()],
         score,
         scorecam_channels,
@@ -91,7 +91,8 @@ def _rows(record: Record) -> Iterator[str]:
     peak = record["peak"]
     where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"
     yield record["image"]
-    yield f"{class_cells(record['class'])}  {record['method']} at {record['layer']}, {where}"
+    how = " at ".join(filter(None, [record["method"], record["layer"]]))
+    yield f"{class_cells(record['class'])}  {how}, {where}"
     if "faithfulness" in record:
         yield f"    {verdict(record['faithfulness'])}"
     yield from written(record)

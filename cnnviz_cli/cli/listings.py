@@ -78,7 +78,7 @@ def classes(
 
 def cache_list(terminal: Terminal) -> None:
     """List what is cached, most recently used first."""
-    from cnnviz_cli.runtime.compiled.cache import Cache
+    from cnnviz_cli.runtime.cache import Cache
     from cnnviz_cli.workflows.listings import cache_entries
 
     cache = Cache()
@@ -95,7 +95,7 @@ def cache_list(terminal: Terminal) -> None:
 
 def cache_clear(terminal: Terminal) -> None:
     """Empty the cache. Downloaded weights stay."""
-    from cnnviz_cli.runtime.compiled.cache import Cache
+    from cnnviz_cli.runtime.cache import Cache
     from cnnviz_cli.workflows.listings import cache_entries
 
     cache = Cache()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cnnviz_cli.support.choices import Fit, Loader, Preprocess, Runtime
+from cnnviz_cli.support.choices import Fit, Loader, Output, Preprocess, Runtime
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_range, parse_shard, parse_size
 
@@ -106,6 +106,15 @@ class ModelOptions:
     ] = None
     head: Annotated[
         str | None, shared("Model", "--head", metavar="NAME", help="Which of several outputs.")
+    ] = None
+    output: Annotated[
+        Output | None,
+        shared(
+            "Model",
+            "--output",
+            metavar="NAME",
+            help="What its numbers are: logits, multilabel-logits, probabilities or values.",
+        ),
     ] = None
     input_size: Annotated[
         str | None,

@@ -3,13 +3,13 @@
 import numpy as np
 
 from cnnviz_cli.engine.explain import Heatmap
-from cnnviz_cli.images.geometry import Box, averaged, within
+from cnnviz_cli.images.geometry import Placement, averaged, within
 from cnnviz_cli.support.arrays import Floats, Size
 
 MEASURING_SIDE = 512
 
 
-def focus(heatmap: Heatmap, mask: Floats, size: Size, seen: Box) -> float:
+def focus(heatmap: Heatmap, mask: Floats, size: Size, seen: Placement) -> float:
     """The share of the heat on the picture that falls on the mask."""
     small = within(size, MEASURING_SIDE)
     heat = heatmap.on(small, seen.rescaled(size, small))

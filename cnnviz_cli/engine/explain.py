@@ -1,13 +1,17 @@
 """From a method's raw evidence to a heatmap."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
 import numpy as np
 
-from cnnviz_cli.engine.methods import METHODS
+from cnnviz_cli.engine.branches import summed
+from cnnviz_cli.engine.methods import METHODS, Need
 from cnnviz_cli.engine.question import Question
-from cnnviz_cli.images.geometry import Box, averaged, enlarge, peak, within
+from cnnviz_cli.images.geometry import Placement, averaged, enlarge, peak, within
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.layers import is_bypassed, joined_name
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, require_choice
@@ -21,9 +25,12 @@ LARGEST_SUMMARY = 32
 
 @dataclass(frozen=True)
 class Heatmap:
+    """In its methods, `seen` is where the model's input lies on a picture of `size`."""
+
     values: Floats  # 0–1
-    view: tuple[float, float, float, float] = (0, 0, 1, 1)  # the part of the input that it covers
+    placement: Placement = Placement()  # noqa: RUF009 - in fractions of the model's input
     is_fine: bool = False  # a value per pixel
+    notices: tuple[str, ...] = ()
 
     @property
     def empty(self) -> bool:
@@ -31,37 +38,55 @@ class Heatmap:
 
     @property
     def summary(self) -> Floats:
-        """At most 32 cells a side."""
+        """At most 32 cells a side, with the same placement."""
         size = within(Size(*self.values.shape[::-1]), LARGEST_SUMMARY)
         return normalised(averaged(self.values, size))
 
-    def on(self, size: Size, seen: Box) -> Floats:
-        """Enlarged onto a picture, of which the model was shown `seen`."""
-        return enlarge(self.values, seen.part(self.view), size)
+    def on(self, size: Size, seen: Placement) -> Floats:
+        return enlarge(self.values, self.placement.inside(seen), size)
 
-    def peak(self, size: Size, seen: Box) -> tuple[int, int] | None:
+    def peak(self, size: Size, seen: Placement) -> tuple[int, int] | None:
         cells = self.summary if self.is_fine else self.values
-        return None if self.empty else peak(cells, seen.part(self.view), size)
+        return None if self.empty else peak(cells, self.placement.inside(seen), size)
+
+    def transform(self, seen: Placement) -> Floats:
+        """From the summary's (column, row, 1) to the picture, whose first pixel is at (0, 0)."""
+        centres: Floats = self.placement.inside(seen).centres(self.summary.shape) - [0, 0, 0.5]
+        return centres
 
 
-def check_method(model: Model, name: str) -> None:
-    if METHODS[require_choice("--method", name, METHODS)].needs_relu and not model.head.has_relu:
+def check_method(model: Model, taps: Sequence[Tap], name: str) -> None:
+    """Refuses a method that needs what the model lacks, and names those that do not."""
+    lacks: dict[Need, str | bool] = {
+        "map": not taps and "no feature map with a place on the picture",
+        "relu": not model.head.has_relu and "no ReLU",
+    }
+    needs = METHODS[require_choice("--method", name, METHODS)].needs
+    if lack := next(filter(None, map(lacks.get, needs)), None):
+        others = [other for other, one in METHODS.items() if not any(map(lacks.get, one.needs))]
         raise CnnvizError(
-            f"--method {name} changes how ReLUs pass gradients, and {model.name} has no ReLU. "
-            "integrated-gradients gives a pixel-level map on any model."
+            f"{model.name} has {lack}, which --method {name} needs. "
+            f"These work: {', '.join(others)}."
         )
 
 
 def explain(question: Question, method: str = "gradcam") -> Heatmap:
-    model = question.subject.probe.model
-    check_method(model, method)
-    cells = METHODS[method].cells
-    values = normalised(resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")(question))
-    if cells == "layer":
-        return Heatmap(values, model.description.stem.view)
+    model, taps = question.subject.probe.model, question.subject.forward.taps
+    check_method(model, taps, method)
+    question, cells = replace(question, notices=[]), METHODS[method].cells
+    function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
+    evidence, placement = (
+        summed(function, question) if cells == "layer" else (function(question), Placement())
+    )
+    values = normalised(evidence)
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
         values = np.minimum(values / ceiling, 1)
-    return Heatmap(values, is_fine=cells == "pixels")
+    if "map" in METHODS[method].needs and is_bypassed(model, taps):
+        question.notices.append(
+            f"The picture also reaches the head around {joined_name(taps)}, and the map leaves "
+            "that evidence out. --method occlusion takes it in."
+        )
+    return Heatmap(values, placement, cells == "pixels", tuple(question.notices))
 
 
 def normalised(evidence: Floats) -> Floats:

@@ -1,21 +1,22 @@
 """Whether the pixels that a map ranks first are the ones that move the class's probability.
 
-Deletion and insertion follow Petsiuk et al., 2018, with a blurred copy as the blank for both.
+Petsiuk et al., 2018, "RISE": the area under the probability as pixels are deleted or inserted, best
+first. Here a blurred copy is the blank for both.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageFilter
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.question import Question
-from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, blurred
 
 STEPS = 10
 BLUR_SHARE = 10 / 224
+TIE_LEVELS = 1 << 16  # finer differences are rounding
 PASSES = 2 * (STEPS - 1)
 
 
@@ -35,8 +36,7 @@ class Curves:
 
 
 def map_curves(question: Question, heatmap: Heatmap) -> Curves:
-    size = question.subject.size
-    return _curves(question, heatmap.on(size, Box.around(size)))
+    return _curves(question, question.subject.on_input(heatmap.values, heatmap.placement))
 
 
 def centre_curves(question: Question) -> Curves:
@@ -47,30 +47,29 @@ def centre_curves(question: Question) -> Curves:
 
 def _curves(question: Question, priority: Floats, shared_as: str | None = None) -> Curves:
     subject = question.subject
-    sharp, blank = subject.pixels, _blurred(subject.pixels)
-    rank = np.empty(priority.size, int)
-    rank[np.argsort(-priority.ravel(), kind="stable")] = np.arange(priority.size)
-    rank = rank.reshape(*priority.shape, 1)
+    sharp = subject.pixels
+    blank = blurred(sharp, BLUR_SHARE * math.sqrt(priority.size))
     variants = (
-        np.where(rank < round(rank.size * step / STEPS), new, old)
+        old + share[..., None] * (new - old)
         for new, old in ((sharp, blank), (blank, sharp))
-        for step in range(1, STEPS)
+        for share in _changed_shares(priority)
     )
     logits = np.concatenate(
         [subject.logits_of([blank, sharp], "ends"), subject.logits_of(variants, shared_as)]
     )
-    probabilities = subject.probe.model.head.probabilities(logits)
+    probabilities = question.target.probability(subject.probe.model.head, logits)
     assert probabilities is not None
-    none, whole, *between = probabilities[:, question.index]
+    none, whole, *between = probabilities
     return Curves(
         np.array([none, *between[: STEPS - 1], whole]),
         np.array([whole, *between[STEPS - 1 :], none]),
     )
 
 
-def _blurred(pixels: Floats) -> Floats:
-    height, width, channels = pixels.shape
-    whole = pixels.round().astype(np.uint8)
-    picture = Image.fromarray(whole if channels == 3 else whole[..., 0])
-    blur = ImageFilter.GaussianBlur(BLUR_SHARE * math.sqrt(height * width))
-    return np.atleast_3d(np.asarray(picture.filter(blur), np.float32))
+def _changed_shares(priority: Floats) -> Iterator[Floats]:
+    """At each step, how far each pixel has changed. Those that tie all change by the same part."""
+    levels = np.round(priority * (TIE_LEVELS / np.abs(priority).max()))
+    _, which, counts = np.unique(-levels, return_inverse=True, return_counts=True)
+    ahead = np.cumsum(counts) - counts
+    for step in range(1, STEPS):
+        yield np.clip((priority.size * step / STEPS - ahead) / counts, 0, 1)[which]

@@ -6,6 +6,8 @@ Functions are given by name so that `--help` can list them without importing Num
 from dataclasses import dataclass
 from typing import Literal
 
+Need = Literal["map", "relu"]
+
 
 @dataclass(frozen=True)
 class Method:
@@ -13,7 +15,7 @@ class Method:
     # What the map's cells are: the layer's, a coarse grid over the input, or the input's pixels.
     cells: Literal["layer", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
-    needs_relu: bool = False
+    needs: tuple[Need, ...] = ("map",)
 
 
 SCORECAM_CHANNELS = 64
@@ -25,7 +27,7 @@ METHODS = {
     "layercam": Method("cams:layercam"),
     "xgradcam": Method("cams:xgradcam"),
     "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS),
-    "guided": Method("pixel_maps:guided_gradcam", "pixels", 1, needs_relu=True),
-    "integrated-gradients": Method("pixel_maps:integrated_gradients", "pixels", 56),
-    "occlusion": Method("perturbation:occlusion", "grid", 100),
+    "guided": Method("pixel_maps:guided_gradcam", "pixels", 1, ("map", "relu")),
+    "integrated-gradients": Method("pixel_maps:integrated_gradients", "pixels", 56, ()),
+    "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
 }

@@ -1,4 +1,4 @@
-"""Methods that alter the picture and watch the logit, with no gradient."""
+"""Methods that alter the picture and watch the score, with no gradient."""
 
 import itertools
 
@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from cnnviz_cli.engine.activations import strongest
 from cnnviz_cli.engine.cams import weighted_sum
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.support.arrays import Floats, Mask
+from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.support.arrays import Floats, Mask, Size
 
 GRID_CELLS = 12
 WINDOW_CELLS = 3
@@ -17,29 +17,37 @@ GREY = 127.5
 
 
 def scorecam(question: Question) -> Floats:
-    """Wang et al., 2020, Algorithm 1, on the strongest channels.
+    """Wang et al., 2020, "Score-CAM", as in the authors' code: w = p(X ∘ M).
 
-    Each channel, enlarged and stretched to 0–1, masks the picture. The weights are the softmax
-    over channels of the class's logit, in which the paper's baseline term cancels.
+    M is one of the strongest channels, enlarged and stretched to 0–1, and X the network's own
+    input. With no probability p, the paper's rise in the score over a blank input stands in.
     """
     subject, activation = question.subject, question.activation
     varying = np.flatnonzero(np.ptp(activation, axis=(0, 1)))
     if not varying.size:
         return np.zeros(activation.shape[:2])
-    channels = strongest(activation, varying.tolist(), subject.scorecam_channels)
+    channels = strongest(activation, varying.tolist(), question.scorecam_channels)
+    model, target = subject.probe.model, question.target
+    blank = np.broadcast_to(np.array(model.recipe.centre, np.float32), subject.pixels.shape)
 
     def masked(channel: int) -> Floats:
-        mask = subject.on_input(activation[..., channel] - activation[..., channel].min())
+        cells = activation[..., channel] - activation[..., channel].min()
+        mask = subject.on_input(cells / cells.max(), question.placement)
         mask -= mask.min()
-        return subject.pixels * (mask / (mask.max() or 1))[..., None]
+        return np.asarray(blank + (subject.pixels - blank) * (mask / (mask.max() or 1))[..., None])
 
-    logits = subject.logits_of(map(masked, channels), "scorecam")[:, question.index]
-    weights = np.exp(logits.astype(np.float64) - logits.max())
-    return weighted_sum(activation[..., channels], weights / weights.sum())
+    logits = subject.logits_of(map(masked, channels), ("scorecam", question.branch, len(channels)))
+    weights = target.probability(model.head, logits)
+    if weights is None:
+        weights = target.score(logits - subject.logits_of([blank], "blank"))
+    return weighted_sum(activation[..., channels], weights)
 
 
 def occlusion(question: Question) -> Floats:
-    """Zeiler and Fergus, 2014: the logit's mean fall under the grey windows that hide a cell."""
+    """Zeiler and Fergus, 2014, "Visualizing and Understanding Convolutional Networks".
+
+    A cell's value is the mean of f(X) − f(X under a grey window) over the windows that hide it.
+    """
     subject = question.subject
     cells = min(GRID_CELLS, *subject.size)
     span = max(1, cells * WINDOW_CELLS // GRID_CELLS)
@@ -53,7 +61,7 @@ def occlusion(question: Question) -> Floats:
 
     # The whole picture goes the same way, so that rounding cannot pass for a fall.
     variants = itertools.chain([subject.pixels], itertools.starmap(hidden, corners))
-    whole, *logits = subject.logits_of(variants, "occlusion")[:, question.index]
+    whole, *logits = question.target.score(subject.logits_of(variants, "occlusion"))
     falls, counts = np.zeros((cells, cells)), np.zeros((cells, cells))
     for (row, column), logit in zip(corners, logits, strict=True):
         falls[row : row + span, column : column + span] += whole - logit
@@ -63,13 +71,11 @@ def occlusion(question: Question) -> Floats:
 
 def _seen(subject: Subject, xs: NDArray[np.int_], ys: NDArray[np.int_]) -> Mask:
     """The cells that outlast a crop inside the model. Windows that straddle it blame the rest."""
-    box = Box.around(subject.size).part(subject.probe.model.description.stem.view)
-    left, top, right, bottom = box.pixels_within(subject.size)
-    seen = np.outer((ys[1:] > top) & (ys[:-1] < bottom), (xs[1:] > left) & (xs[:-1] < right))
-    if seen.all():
-        return seen
-    # The view is one branch's, and another may read what that leaves out.
-    kept = seen.repeat(np.diff(ys), 0).repeat(np.diff(xs), 1)[..., None]
-    variants = [subject.pixels, np.where(kept, subject.pixels, GREY)]
-    whole, cropped = subject.logits_of(variants, "crop")
-    return seen | (not np.allclose(whole, cropped, rtol=1e-5, atol=0))
+    model = subject.probe.model
+    seen = np.full((len(ys) - 1, len(xs) - 1), model.head.bypassed)
+    for tap in cam_layers(model, None):
+        assert tap.placement
+        box = tap.placement.view.rescaled(Size(1, 1), subject.size)
+        left, top, right, bottom = box.pixels_within(subject.size)
+        seen |= np.outer((ys[1:] > top) & (ys[:-1] < bottom), (xs[1:] > left) & (xs[:-1] < right))
+    return seen

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.output.records import ClassRecord
 from cnnviz_cli.support.arrays import Floats
 
 
@@ -12,8 +13,14 @@ from cnnviz_cli.support.arrays import Floats
 class Prediction:
     index: int
     label: str
-    probability: float | None  # None for a regression output
+    probability: float | None  # None for a head of values
     logit: float
+
+    @property
+    def record(self) -> ClassRecord:
+        return ClassRecord(
+            index=self.index, label=self.label, probability=self.probability, logit=self.logit
+        )
 
 
 def prediction(model: Model, logits: Floats, index: int) -> Prediction:

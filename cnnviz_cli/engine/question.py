@@ -1,63 +1,60 @@
-"""What a method is given: one image in one network, and the class to explain."""
+"""What a method is given: one image in one network, and the target to explain."""
 
-import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 import numpy as np
 
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
-from cnnviz_cli.images.geometry import Box, enlarge
-from cnnviz_cli.runtime.probe import LARGEST_BATCH, Probe
+from cnnviz_cli.images.geometry import Box, Placement, enlarge
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Floats, Size
 
 
 class Subject:
-    """An image's passes through the network, shared between classes and methods."""
+    """An image's passes through the network, shared between targets and methods."""
 
-    def __init__(
-        self, probe: Probe, pixels: Floats, layer: str, scorecam_channels: int = SCORECAM_CHANNELS
-    ) -> None:
+    def __init__(self, probe: Probe, pixels: Floats, taps: Sequence[Tap]) -> None:
         self.probe = probe
         self.pixels = pixels
-        self.layer = layer
-        self.scorecam_channels = scorecam_channels
         self.size = Size(pixels.shape[1], pixels.shape[0])
-        self.through = probe.through(pixels, layer)
+        self.forward = probe.forward(pixels, taps)
         # Not a cached_property: before Python 3.12 all threads would queue on its one lock.
-        self.gradient = lru_cache(maxsize=1)(self.through.gradient)
-        self.doubts: list[str] = []  # what a method wants the user to know about its map
-        self._shared_logits: dict[str, Floats] = {}
+        self.gradients = lru_cache(maxsize=1)(partial(probe.layer_gradients, self.forward))
+        self._shared_logits: dict[object, Floats] = {}
 
-    def logits_of(self, variants: Iterable[Floats], shared_as: str | None = None) -> Floats:
-        """Of altered copies of the image. A named set is run once, whichever class asks."""
-        if shared_as in self._shared_logits:
-            return self._shared_logits[shared_as]
-        waiting, parts = iter(variants), []
-        while batch := list(itertools.islice(waiting, LARGEST_BATCH)):
-            parts.append(self.probe.logits(np.stack(batch)))
-        logits = np.concatenate(parts)
-        if shared_as:
-            self._shared_logits[shared_as] = logits
-        return logits
+    def logits_of(self, variants: Iterable[Floats], shared_as: object = None) -> Floats:
+        """Of altered copies of the image. A named set is run once, whichever target asks."""
+        if shared_as is None or shared_as not in self._shared_logits:
+            self._shared_logits[shared_as] = self.probe.logits(variants, self.forward.taps)
+        return self._shared_logits[shared_as]
 
-    def on_input(self, cells: Floats) -> Floats:
-        """A map of the layer, at the size of the input."""
-        view = self.probe.model.description.stem.view
-        return enlarge(cells, Box.around(self.size).part(view), self.size)
+    def on_input(self, cells: Floats, placement: Placement) -> Floats:
+        return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)
 
 
 @dataclass(frozen=True)
 class Question:
     subject: Subject
-    index: int
+    target: Target
+    scorecam_channels: int = SCORECAM_CHANNELS
+    branch: int = 0  # which of the subject's layers is meant below
+    notices: list[str] = field(default_factory=list)  # what a method has to say about its map
+
+    @property
+    def placement(self) -> Placement:
+        placement = self.subject.forward.taps[self.branch].placement
+        assert placement
+        return placement
 
     @property
     def activation(self) -> Floats:
         # Doubles, since products of small gradients underflow in singles.
-        return self.subject.through.activation.astype(np.float64)
+        return self.subject.forward.maps[self.branch].astype(np.float64)
 
     @property
     def gradient(self) -> Floats:
-        return self.subject.gradient(self.index).astype(np.float64)
+        return self.subject.gradients(self.target)[self.branch].astype(np.float64)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.images.geometry import Box, within
-from cnnviz_cli.images.orientation import UPRIGHT, Turn
+from cnnviz_cli.images.geometry import Box, Placement, within
 from cnnviz_cli.images.resizing import RESIZERS
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Fit, Resampling
@@ -16,8 +15,7 @@ from cnnviz_cli.support.choices import Fit, Resampling
 class Photo:
     picture: Image.Image  # upright RGB, at its own size
     pixels: Floats  # what the model is shown, 0–255
-    box: Box  # where that lies on the picture
-    turn: Turn = UPRIGHT  # makes those pixels upright, where a loader leaves them as stored
+    seen: Placement  # where that lies on the picture; a loader may leave it sideways
 
     @property
     def size(self) -> Size:
@@ -46,7 +44,7 @@ def fit_photo(
     pixels = np.zeros((size.height, size.width, channels), np.float32)
     resized = RESIZERS[resampling](source, part, inner)
     pixels[top : top + inner.height, left : left + inner.width] = resized
-    return Photo(picture, pixels, box)
+    return Photo(picture, pixels, Placement.over(box))
 
 
 def _middle(bounds: Size, shape: Size, whole_pixels: bool) -> Box:

@@ -1,15 +1,19 @@
-"""Where a map lies on a picture, and enlarging it to there."""
+"""Where a map lies on a picture, and enlarging it to there.
 
+Coordinates are continuous: a picture's first pixel spans 0 to 1.
+"""
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.support.arrays import Floats, Mask, Size
+from cnnviz_cli.support.arrays import Floats, Size, interpolated
 
 
 class Box(NamedTuple):
-    """Edges in pixels. It may reach outside its picture, as padding does."""
+    """Edges. It may reach outside its picture, as padding does."""
 
     left: float
     top: float
@@ -20,6 +24,11 @@ class Box(NamedTuple):
     def around(cls, size: Size) -> "Box":
         return cls(0, 0, *size)
 
+    @classmethod
+    def union(cls, boxes: Iterable["Box"]) -> "Box":
+        lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+        return cls(min(lefts), min(tops), max(rights), max(bottoms))
+
     @property
     def width(self) -> float:
         return self.right - self.left
@@ -27,13 +36,6 @@ class Box(NamedTuple):
     @property
     def height(self) -> float:
         return self.bottom - self.top
-
-    def part(self, fractions: tuple[float, float, float, float]) -> "Box":
-        left, top, right, bottom = fractions
-        return Box(*self.point(left, top), *self.point(right, bottom))
-
-    def point(self, across: float, down: float) -> tuple[float, float]:
-        return self.left + across * self.width, self.top + down * self.height
 
     def rescaled(self, old: Size, new: Size) -> "Box":
         """The same place on a resized picture."""
@@ -48,18 +50,60 @@ class Box(NamedTuple):
         return left, top, right, max(min(round(self.bottom), size.height), top + 1)
 
 
-def enlarge(cells: Floats, box: Box, size: Size) -> Floats:
-    """A map that covers `box`, on a picture of `size`: bilinear, half-pixel centres, else 0."""
-    left, top, right, bottom = box.pixels_within(size)
-    rows, columns = cells.shape
-    xs = np.clip((np.array([left, right]) - box.left) / box.width, 0, 1) * columns
-    ys = np.clip((np.array([top, bottom]) - box.top) / box.height, 0, 1) * rows
-    part = Image.fromarray(cells.astype(np.float32)).resize(
-        (right - left, bottom - top), Image.Resampling.BILINEAR, (xs[0], ys[0], xs[1], ys[1])
-    )
-    whole = np.zeros((size.height, size.width), np.float32)
-    whole[top:bottom, left:right] = np.asarray(part)
-    return whole
+class Placement(NamedTuple):
+    """Where a grid of any resolution lies. It may be mirrored or turned by quarters.
+
+    `affine` is a to f of x = a·u + b·v + c and y = d·u + e·v + f, where u and v run from 0 to 1
+    across and down the grid. `view` is the part of the picture that the grid speaks for.
+    """
+
+    affine: tuple[float, ...] = (1, 0, 0, 0, 1, 0)
+    view: Box = Box(0, 0, 1, 1)
+
+    @classmethod
+    def over(cls, box: Box) -> "Placement":
+        return cls((box.width, 0, box.left, 0, box.height, box.top), box)
+
+    @property
+    def matrix(self) -> Floats:
+        return np.array([*self.affine, 0, 0, 1], float).reshape(3, 3)
+
+    def inside(self, outer: "Placement") -> "Placement":
+        """From fractions of a grid, such as the model's input, to where that grid lies."""
+        corners = outer.matrix[:2] @ [self.view[::2], self.view[1::2], (1, 1)]
+        view = Box(*corners.min(axis=1).tolist(), *corners.max(axis=1).tolist())
+        return Placement(tuple((outer.matrix @ self.matrix)[:2].ravel().tolist()), view)
+
+    def rescaled(self, old: Size, new: Size) -> "Placement":
+        """The same place on a resized picture."""
+        return self.inside(Placement.over(Box(0, 0, 1, 1).rescaled(old, new)))
+
+    def centres(self, shape: tuple[int, ...]) -> Floats:
+        """The 2×3 matrix from a cell's (column, row, 1) to the (x, y) of its centre."""
+        rows, columns = shape[:2]
+        to_grid = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) / [[columns], [rows], [1]]
+        return np.asarray(self.matrix[:2] @ to_grid)
+
+    def points(self, shape: tuple[int, ...]) -> Floats:
+        """2 × rows × columns: the x and the y of each cell's centre."""
+        cells = [*np.indices(shape[:2])[::-1], np.ones(shape[:2])]
+        return np.tensordot(self.centres(shape), cells, 1)
+
+    def cell_size(self, shape: tuple[int, ...]) -> Floats:
+        """Along x and along y."""
+        return np.asarray(np.abs(self.centres(shape)[:, :2]).sum(axis=1))
+
+
+def enlarge(cells: Floats, placement: Placement, size: Size) -> Floats:
+    """Bilinear between the cells' centres, level from there to the edge of the view, else 0."""
+    (a, b, x), (d, e, y) = placement.centres(cells.shape)
+    if abs(b) > abs(a):
+        cells, a, e = cells.T, b, d
+    left, top, right, bottom = placement.view.pixels_within(size)
+    for axis, start, end, first, step in ((1, left, right, x, a), (0, top, bottom, y, e)):
+        positions = (np.arange(start, end) + 0.5 - first) / step
+        cells = interpolated(cells, positions.clip(0, cells.shape[axis] - 1), axis)
+    return np.pad(cells, ((top, size.height - bottom), (left, size.width - right)))
 
 
 def within(size: Size, longest: int) -> Size:
@@ -72,16 +116,15 @@ def averaged(cells: Floats, size: Size) -> Floats:
     return np.asarray(Image.fromarray(cells.astype(np.float32)).resize(size, Image.Resampling.BOX))
 
 
-def peak(cells: Floats, box: Box, size: Size) -> tuple[int, int]:
+def peak(cells: Floats, placement: Placement, size: Size) -> tuple[int, int]:
     """The pixel at the centre of the hottest cell that touches the picture."""
-
-    def along(start: float, extent: float, count: int, length: int) -> tuple[Floats, Mask]:
-        edges = start + extent * np.arange(count + 1) / count
-        centres = np.clip((edges[:-1] + edges[1:]) / 2, 0, length - 1)
-        return centres, (edges[1:] > 0) & (edges[:-1] < length)
-
-    ys, rows_seen = along(box.top, box.height, cells.shape[0], size.height)
-    xs, columns_seen = along(box.left, box.width, cells.shape[1], size.width)
-    seen = np.where(np.outer(rows_seen, columns_seen), cells, -np.inf)
-    row, column = np.unravel_index(seen.argmax(), cells.shape)
-    return int(xs[column]), int(ys[row])
+    points = placement.points(cells.shape).reshape(2, -1).T
+    low, high = np.reshape(placement.view.pixels_within(size), (2, 2))
+    reach = placement.cell_size(cells.shape) / 2
+    touches = ((points + reach > low) & (points - reach < high)).all(axis=1)
+    heat = np.where(touches, cells.ravel(), -np.inf)
+    hottest = points[heat == heat.max()]
+    # A plateau peaks in its middle, not at whichever corner comes first.
+    middle = hottest[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()]
+    x, y = np.clip(middle, low, high - 1)
+    return int(x), int(y)

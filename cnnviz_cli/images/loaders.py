@@ -76,13 +76,12 @@ class Pipeline:
     decode: Callable[[Image.Image, Path, str], Image.Image]
     resampling: Resampling
     turns_upright: bool = False
-    bgr: bool = False
 
 
 PIPELINES: dict[Loader, Pipeline] = {
     "keras": Pipeline(_as_tensorflow, "bilinear"),
     "load_img": Pipeline(_as_load_img, "nearest"),
-    "opencv": Pipeline(_as_opencv, "opencv", turns_upright=True, bgr=True),
+    "opencv": Pipeline(_as_opencv, "opencv", turns_upright=True),
     "teachable-machine": Pipeline(_as_pillow, "lanczos"),
 }
 
@@ -108,5 +107,5 @@ def load_photo(
     elif pipeline.turns_upright:
         seen, turn = Image.fromarray(turn.apply(np.asarray(seen))), UPRIGHT
     fitted = fit_photo(seen, size, channels, fit, pipeline.resampling)
-    pixels = fitted.pixels[..., ::-1].copy() if pipeline.bgr else fitted.pixels
-    return Photo(picture, pixels, turn.box(fitted.box, Size(*picture.size)), turn)
+    on_stored = fitted.seen.rescaled(fitted.size, Size(1, 1))
+    return Photo(picture, fitted.pixels, on_stored.inside(turn.placement(Size(*picture.size))))

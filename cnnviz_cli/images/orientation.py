@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.support.arrays import Size
 
 
@@ -21,20 +22,16 @@ class Turn(NamedTuple):
         return BY_EXIF.get(image.getexif().get(ExifTags.Base.Orientation, 1), UPRIGHT)
 
     def apply(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """Pixels, or a map that covers them, turned upright."""
+        """Pixels turned upright."""
         rows = rows.swapaxes(0, 1) if self.transposed else rows
         return rows[:: -1 if self.flipped_y else 1, :: -1 if self.flipped_x else 1]
 
-    def box(self, stored: Box, upright: Size) -> Box:
-        """The same place on the upright picture, still with left < right and top < bottom."""
-        left, top, right, bottom = stored
-        if self.transposed:
-            left, top, right, bottom = top, left, bottom, right
-        if self.flipped_x:
-            left, right = upright.width - right, upright.width - left
-        if self.flipped_y:
-            top, bottom = upright.height - bottom, upright.height - top
-        return Box(left, top, right, bottom)
+    def placement(self, upright: Size) -> Placement:
+        """Where the stored picture lies on the upright one."""
+        x, y = np.eye(2, 3)[:: -1 if self.transposed else 1]
+        x = upright.width * ([0, 0, 1] - x if self.flipped_x else x)
+        y = upright.height * ([0, 0, 1] - y if self.flipped_y else y)
+        return Placement((*x.tolist(), *y.tolist()), Box.around(upright))
 
 
 UPRIGHT = Turn()

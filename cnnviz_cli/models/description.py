@@ -1,25 +1,27 @@
-"""What tracing a network tells about it, as frozen data that the cache keeps as JSON."""
+"""What has been measured on a network, as frozen data that the cache keeps as JSON."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.support.arrays import Size
 
-from cnnviz_cli.support.arrays import Floats, Size
-
-# "group" is a nested model; "layout" only pads, crops or rearranges.
-Role = Literal["convolution", "pooling", "group", "layout", "other"]
-HeadKind = Literal["softmax", "binary", "multilabel", "regression"]
+Role = Literal["convolution", "pooling", "group", "other"]  # a group is a nested model
 
 
 @dataclass(frozen=True)
-class Layer:
+class Tap:
+    """A layer's output. Whatever its layout, everything outside the runtime sees channels last."""
+
     name: str
     type: str
-    shape: tuple[int, ...]  # one image's output, channels last
+    shape: tuple[int, ...]  # for one image, channels last
     role: Role
+    channel_axis: int = 3  # in the model's own batch of maps
+    placement: Placement | None = None  # in fractions of the input; None if its cells have no place
     heads: tuple[str, ...] = ()  # those that depend on this layer
-    mirrored: bool = False  # it works on a flipped or turned copy of the picture
+    cuts: tuple[str, ...] = ()  # those that the image reaches only through this layer
 
     @property
     def is_map(self) -> bool:
@@ -35,52 +37,12 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Head:
-    """One output of the network, taken before any softmax or sigmoid."""
-
-    name: str
-    kind: HeadKind
-    units: int
-    default_layer: str | None = None
-    bypassed: bool = False  # some evidence reaches the head around the default layer
-    has_relu: bool = False
-    assumed: bool = False  # neither an activation nor a saved loss confirms the kind
-
-    @property
-    def class_count(self) -> int:
-        return 2 if self.kind == "binary" else self.units
-
-    def logits(self, units: Floats) -> Floats:
-        """A logit per class: a lone sigmoid unit speaks for class 1, its negation for class 0."""
-        return np.concatenate([-units, units], axis=-1) if self.kind == "binary" else units
-
-    def direction(self, index: int) -> Floats:
-        """The weights on the head's units that give one class's logit."""
-        if self.kind == "binary":
-            return np.array([1 if index else -1], np.float32)
-        return np.eye(1, self.units, index, np.float32).ravel()
-
-    def probabilities(self, logits: Floats) -> Floats | None:
-        if self.kind == "regression":
-            return None
-        exact = logits.astype(np.float64)
-        if self.kind == "softmax":
-            total = np.logaddexp.reduce(exact, axis=-1, keepdims=True)
-        else:
-            total = np.logaddexp(0, exact)
-        probabilities: Floats = np.exp(exact - total)
-        return probabilities
-
-
-@dataclass(frozen=True)
 class Stem:
-    """What the network does to its input before the first layer with a kernel."""
+    """What the network does to the pixels' values before the first layer with a kernel."""
 
     scales_pixels: bool = False  # it brings 0–255 into a working range
     gain: float = 1.0
     offset: float = 0.0
-    # Left, top, right and bottom as fractions of the input: less after a crop, more after padding.
-    view: tuple[float, float, float, float] = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -88,20 +50,25 @@ class Description:
     input_size: Size
     channels: int
     weight_bytes: int
+    batches: bool  # several images at once give what each gives alone
     stem: Stem
-    layers: tuple[Layer, ...]
+    layers: tuple[Tap, ...]
     heads: tuple[Head, ...]
+
+    def tap(self, name: str) -> Tap:
+        return next(tap for tap in self.layers if tap.name == name)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Description":
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
+            if place := fields.get("placement"):
+                fields = {**fields, "placement": Placement(tuple(place[0]), Box(*place[1]))}
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
-        return cls(
-            Size(*data["input_size"]),
-            data["channels"],
-            data["weight_bytes"],
-            Stem(**frozen(data["stem"])),
-            tuple(Layer(**frozen(layer)) for layer in data["layers"]),
-            tuple(Head(**head) for head in data["heads"]),
-        )
+        parts: dict[str, Any] = {
+            "input_size": Size(*data["input_size"]),
+            "stem": Stem(**data["stem"]),
+            "layers": tuple(Tap(**frozen(tap)) for tap in data["layers"]),
+            "heads": tuple(Head(**frozen(head)) for head in data["heads"]),
+        }
+        return cls(**data | parts)

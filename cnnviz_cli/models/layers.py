@@ -1,17 +1,19 @@
 """Finding the layers that someone typed, and choosing layers when they typed none."""
 
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from cnnviz_cli.models.catalogue import XCEPTION_LAYER
-from cnnviz_cli.models.description import Layer
+from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 MOST_DRAWN_BY_DEFAULT = 12
+LAYOUT = re.compile("ZeroPadding2D|Cropping2D|Reshape|Permute|Transpose|ExpandDims")
 
 
-def find_map(model: Model, typed: str) -> Layer:
+def find_map(model: Model, typed: str) -> Tap:
     """A feature map by its full path, or by the end of it where that is unique."""
     layers = model.description.layers
     matches = _named(layers, typed)
@@ -34,33 +36,39 @@ def find_map(model: Model, typed: str) -> Layer:
     return layer
 
 
-def cam_layer(model: Model, typed: str | None) -> Layer:
-    name = typed if typed is not None else model.head.default_layer
-    if name is None:
-        raise CnnvizError(
-            f"{model.name} has no map to explain: no convolution that leads to the head is larger "
-            "than 1×1 and sees the picture unflipped."
-        )
-    layer = find_map(model, name)
-    if not layer.is_spatial:
-        raise CnnvizError(
-            f"Layer '{layer.name}' is a 1×1 feature map, which cannot show where. "
-            f"Choose an earlier layer, such as {model.head.default_layer}."
-        )
-    if layer.mirrored:
-        raise CnnvizError(
-            f"Layer '{layer.name}' works on a flipped or turned copy of the picture, so its map "
-            "would point at the wrong place. Choose a layer before the flip, or beside it."
-        )
-    if model.head.name not in layer.heads:
-        raise CnnvizError(
-            f"Layer '{layer.name}' does not lead to the head '{model.head.name}'. "
-            f"Choose one that does, such as {model.head.default_layer}."
-        )
-    return layer
+def cam_layers(model: Model, typed: str | None) -> tuple[Tap, ...]:
+    """The layers whose maps are summed: `a+b` as typed, else the last of each branch, if any."""
+    if typed is None:
+        return tuple(map(model.description.tap, model.head.default_layers))
+    names = [typed] if _named(model.description.layers, typed) else typed.split("+")
+    taps = tuple(dict.fromkeys(find_map(model, name) for name in names))
+    default = "+".join(model.head.default_layers)
+    instead = f"Choose another, such as {default}." if default else "--method occlusion needs none."
+    for tap in taps:
+        if not tap.is_spatial:
+            fault = "is a 1×1 feature map, which cannot show where"
+        elif model.head.name not in tap.heads:
+            fault = f"does not lead to the head '{model.head.name}'"
+        elif tap.placement is None:
+            fault = "mixes or shuffles places, so its map would point at the wrong ones"
+        else:
+            continue
+        raise CnnvizError(f"Layer '{tap.name}' {fault}. {instead}")
+    return taps
 
 
-def activation_layers(model: Model, patterns: Sequence[str]) -> list[Layer]:
+def joined_name(taps: Sequence[Tap]) -> str | None:
+    return "+".join(tap.name for tap in taps) or None
+
+
+def is_bypassed(model: Model, taps: Sequence[Tap]) -> bool:
+    """Whether the image also reaches the head around these layers, as far as is known."""
+    if {tap.name for tap in taps} >= set(model.head.default_layers):
+        return model.head.bypassed
+    return not any(model.head.name in tap.cuts for tap in taps)
+
+
+def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
     """In the network's order. Each pattern is a name, a glob or `all`."""
     maps = [layer for layer in model.description.layers if layer.is_map]
     working = [layer for layer in maps if layer.role in ("convolution", "pooling")]
@@ -70,9 +78,9 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Layer]:
         if len(working) <= MOST_DRAWN_BY_DEFAULT:
             return working
         resolutions = {layer.shape[:2] for layer in working if layer.is_spatial}
-        last = {x.shape[:2]: x for x in maps if x.role not in ("group", "layout")}
+        last = {x.shape[:2]: x for x in maps if x.role != "group" and not LAYOUT.fullmatch(x.type)}
         return [x for x in maps if x.shape[:2] in resolutions and last[x.shape[:2]] is x]
-    chosen: set[Layer] = set()
+    chosen: set[Tap] = set()
     for pattern in patterns:
         if pattern == "all":
             chosen.update(working)
@@ -89,7 +97,7 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Layer]:
     return [layer for layer in maps if layer in chosen]
 
 
-def filter_layer(model: Model, typed: str | None) -> Layer:
+def filter_layer(model: Model, typed: str | None) -> Tap:
     """By default the middle convolution, which is past edges and short of whole objects."""
     entry = model.source.entry
     name = entry.filter_layer if entry and typed is None else typed
@@ -101,6 +109,6 @@ def filter_layer(model: Model, typed: str | None) -> Layer:
     return convolutions[len(convolutions) // 2]
 
 
-def _named(layers: Sequence[Layer], typed: str) -> list[Layer]:
+def _named(layers: Sequence[Tap], typed: str) -> list[Tap]:
     exact = [layer for layer in layers if layer.name == typed]
     return exact or [layer for layer in layers if layer.name.endswith(f"/{typed}")]

@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cnnviz_cli.models.description import Description, Head
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.heads import Head, only_classifier
 from cnnviz_cli.models.labels import Labels, imagenet_labels
 from cnnviz_cli.models.recipes import RECIPES, Recipe
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import Loader, Preprocess, Resampling
+from cnnviz_cli.support.choices import Loader, Output, Preprocess, Resampling
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
@@ -24,6 +25,7 @@ class Model:
     chosen_head: str | None = None
     chosen_preprocess: Preprocess | None = None
     chosen_labels: Labels | None = None
+    chosen_output: Output | None = None
     chosen_loader: Loader | None = None
 
     @property
@@ -42,10 +44,7 @@ class Model:
                     f"{did_you_mean(self.chosen_head, by_name)} Its heads: {self._heads_listed}."
                 )
             return by_name[self.chosen_head]
-        classifiers = [head for head in heads if head.kind != "regression"]
-        certain = [head for head in classifiers if not head.assumed]
-        candidates = certain or classifiers or heads
-        return candidates[0] if len(candidates) == 1 else None
+        return only_classifier(heads)
 
     @cached_property
     def head(self) -> Head:
@@ -54,15 +53,40 @@ class Model:
             raise CnnvizError(
                 f"{self.name} has several outputs. Choose one with --head: {self._heads_listed}."
             )
-        if head is None:
+        if head and self.chosen_output:
+            return head.read_as(self.chosen_output)
+        if head is None or head.kind == "features":
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, not scores. "
                 "`activations` and `filters` work without one."
+                + " If they are scores after all, say which with --output."
+                * bool(head)
             )
         labels = self.chosen_labels
-        if head.assumed and head.units == 1 and labels and len(labels.names) == 2:
-            return replace(head, kind="binary", assumed=False)
+        if head.kind == "values" and head.units == 1 and labels and len(labels.names) == 2:
+            return replace(head, kind="binary")
         return head
+
+    @property
+    def head_notices(self) -> list[str]:
+        """What the user did not say, and every result depends on."""
+        notices = []
+        if self.head_id and not self.chosen_head:
+            notices.append(f"Using the output '{self.head.name}'; choose another with --head.")
+        if self.head.kind == "values":
+            notices.append(
+                "Nothing in the model or its file says what its numbers are, so they are shown "
+                "as values. For probabilities, say what they are with --output, such as logits."
+            )
+        return notices
+
+    def require_probabilities(self, option: str) -> None:
+        if not self.head.has_probabilities:
+            what = "is a regression" if self.head.kind == "regression" else "gives bare values"
+            raise CnnvizError(
+                f"{option} needs probabilities, and {self.name} {what}. "
+                "If its numbers are class scores, say so with --output."
+            )
 
     @property
     def head_id(self) -> str | None:
@@ -81,7 +105,7 @@ class Model:
             return self.chosen_labels
         if self.source.entry and count == 1000:
             return imagenet_labels()
-        word = "output" if self.head.kind == "regression" else "class"
+        word = "class" if self.head.has_probabilities else "output"
         return Labels(tuple(f"{word} {index}" for index in range(count)))
 
     @cached_property
@@ -113,7 +137,8 @@ class Model:
 
     @property
     def recipe(self) -> Recipe:
-        return RECIPES[self.preprocess]
+        recipe = RECIPES[self.preprocess]
+        return recipe.after_swapping() if self.chosen_loader == "opencv" else recipe
 
     @property
     def resampling(self) -> Resampling:

@@ -21,6 +21,10 @@ class Recipe:
     def needs_colour(self) -> bool:
         return len(self.centre) == 3
 
+    def after_swapping(self) -> "Recipe":
+        """As applied to pixels that were read in BGR order, as OpenCV reads them."""
+        return Recipe(self.meaning, self.centre[::-1], self.spread[::-1], not self.bgr)
+
     def apply(self, pixels: Floats) -> Floats:
         scaled = (_rows(pixels) - _tiled(self.centre, pixels)) / _tiled(self.spread, pixels)
         return np.ascontiguousarray(self._in_order(scaled.reshape(pixels.shape)), np.float32)

@@ -10,7 +10,7 @@ from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.faithfulness import Curves
 from cnnviz_cli.engine.predictions import Prediction
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS, stamped
 from cnnviz_cli.output.overlay import Style, bare, overlay
 from cnnviz_cli.output.panel import Cell, cell_picture, panel
@@ -72,8 +72,8 @@ class Painter:
             title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style.colormap
         )
 
-    def _seen_on(self, picture: Image.Image) -> Box:
-        return self._photo.box.rescaled(self._photo.size, Size(*picture.size))
+    def _seen_on(self, picture: Image.Image) -> Placement:
+        return self._photo.seen.rescaled(self._photo.size, Size(*picture.size))
 
     def _over(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
         return overlay(picture, heatmap, self._seen_on(picture), self._style)

@@ -17,7 +17,7 @@ STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     path: Path
     id: str  # stored in the file, to know it again
     product: str
@@ -51,7 +51,7 @@ class OutputFolder:
 
     def target(
         self, subfolder: Path, words: Sequence[str], identity: object, product: str
-    ) -> Target:
+    ) -> Destination:
         """`words` make the name readable; `identity` is all that sets this result apart."""
         file_id = digest_of(identity, product)
         name = ".".join(
@@ -64,7 +64,7 @@ class OutputFolder:
             path = self.root / subfolder / f"{name}.{file_id[:8]}{counter}{suffix}"
             if not os.path.lexists(path) or self._is_replaceable(path, file_id):
                 break
-        return Target(path, file_id, product)
+        return Destination(path, file_id, product)
 
     def _is_replaceable(self, path: Path, file_id: str) -> bool:
         record = None if path.is_symlink() else read_record(path)

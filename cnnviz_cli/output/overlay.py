@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.engine.explain import Heatmap
-from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.output.colours import colourise
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
@@ -20,11 +20,11 @@ class Style:
     colormap: str = "jet"
 
 
-def bare(heatmap: Heatmap, size: Size, seen: Box, style: Style) -> Image.Image:
+def bare(heatmap: Heatmap, size: Size, seen: Placement, style: Style) -> Image.Image:
     return _coloured(heatmap.on(size, seen), style)
 
 
-def overlay(picture: Image.Image, heatmap: Heatmap, seen: Box, style: Style) -> Image.Image:
+def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
     """`seen` is the part of `picture` that the model was shown; the rest is only dimmed."""
     if heatmap.empty:
         return picture
@@ -38,7 +38,7 @@ def overlay(picture: Image.Image, heatmap: Heatmap, seen: Box, style: Style) -> 
         blended = Image.composite(_coloured(heat, style), backdrop, Image.fromarray(_levels(cover)))
     else:
         blended = Image.blend(picture, _coloured(heat, style), style.alpha)
-    covered = seen.part(heatmap.view).pixels_within(size)
+    covered = heatmap.placement.inside(seen).view.pixels_within(size)
     if covered == (0, 0, *size):
         return blended
     framed = _dimmed(picture, UNSEEN_BRIGHTNESS)

@@ -1,1 +1,1 @@
-"""The Probe, and the two ways of running the programs behind it."""
+"""The Probe, and the runtimes behind it."""

@@ -1,4 +1,4 @@
-"""Chooses how each job runs: a cached LiteRT program where there is one, else TensorFlow."""
+"""Chooses how each job runs: a cached LiteRT copy where there is one, else the live model."""
 
 import platform
 import threading
@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.compiled.cache import Cache, Entry
-from cnnviz_cli.runtime.jobs import Job, Program, Sampler, UnsupportedSizeError
+from cnnviz_cli.runtime.cache import Cache, Entry
+from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 if TYPE_CHECKING:
-    from cnnviz_cli.runtime.graph.network import Network
+    from cnnviz_cli.runtime.keras.network import Network
+    from cnnviz_cli.runtime.keras.reference import Reference
 
 # About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
 LONG_JOB_PASSES = 1000
@@ -30,70 +31,70 @@ LIBRARIES = ("tensorflow", "keras", "tf_keras", "ai_edge_litert")
 class Backend:
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         self.source = source
+        self.compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
         self._notify = notify
         self._cache = Cache() if runtime == "auto" else None
-        self._compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
         self._threads = machine.cores()
-        self._compiled_programs: dict[Job, Program | None] = {}
-        self._graph_programs: dict[Job, Program] = {}
+        self._programs: dict[Job, Program] = {}
         self._lock = threading.Lock()
         self.digest = source.digest(self._cache.file_digest if self._cache else file_digest)
 
     @cached_property
     def description(self) -> Description:
-        def build() -> Entry:
-            self._notify(f"Reading {self.source.name}; this happens once per model.")
-            return Entry(asdict(self._network.description))
+        def build() -> Description:
+            from cnnviz_cli.runtime.keras.survey import survey
 
-        entry = self._cached("description", build)
-        return Description.from_json(entry.data) if entry else self._network.description
+            return survey(self._network)
+
+        def entry() -> Entry:
+            self._notify(f"Reading {self.source.name}; this happens once per model.")
+            return Entry(asdict(build()))
+
+        found = self._cached("description", entry)
+        return Description.from_json(found.data) if found else build()
 
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
         self._threads = max(1, machine.cores() // workers)
-        if self._compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
-            from cnnviz_cli.runtime.graph.network import has_gpu
+        if self.compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
+            from cnnviz_cli.runtime.keras.network import has_gpu
 
             if has_gpu():
                 self._notify("Running this long job on the GPU.")
-                self._compiles = False
+                self.compiles = False
 
-    def program(self, job: Job, sample: Sampler) -> Program:
-        if compiled := self.compiled(job, sample):
-            return compiled
+    def program(self, job: Job, preprocess: Preprocessing) -> Program:
         with self._lock:
-            if job not in self._graph_programs:
-                self._graph_programs[job] = self._network.program(job)
-            return self._graph_programs[job]
+            if job not in self._programs:
+                compiled = self._compiled(job, preprocess) if self.compiles else None
+                self._programs[job] = compiled or self._reference.program(job)
+            return self._programs[job]
 
-    def compiled(self, job: Job, sample: Sampler) -> Program | None:
-        """None where the job has to run on TensorFlow."""
-        with self._lock:
-            if self._compiles and job not in self._compiled_programs:
-                self._compiled_programs[job] = self._compiled(job, sample)
-            return self._compiled_programs[job] if self._compiles else None
-
-    def _compiled(self, job: Job, sample: Sampler) -> Program | None:
-        from cnnviz_cli.runtime.compiled.program import CompiledProgram
-
-        entry = self._cached(job, lambda: self._convert(job, sample))
-        if entry and entry.blobs:
-            with suppress(ValueError):  # another process has just cleared the cache
-                return CompiledProgram(entry.blobs, lambda: self._threads)
-        return None
-
-    def _convert(self, job: Job, sample: Sampler) -> Entry:
-        self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
-        network = self._network  # a model that does not load is no failure to convert
-        from cnnviz_cli.runtime.graph.convert import convert
+    def _compiled(self, job: Job, preprocess: Preprocessing) -> Program | None:
+        from cnnviz_cli.runtime.litert.program import CompiledProgram
 
         try:
-            return Entry({}, convert(network, job, sample))
-        except (UnsupportedSizeError, MemoryError):
+            entry = self._cached(job, lambda: self._convert(job, preprocess))
+        except CnnvizError:
             raise
-        except Exception as error:  # the converter raises many kinds
+        except Exception as error:  # no fault of the model's, so the next run tries again
+            self._notify(f"Could not compile ({brief(error)}), so this run uses TensorFlow.")
+            return None
+        if entry and entry.program:
+            with suppress(ValueError):  # another process has just cleared the cache
+                return CompiledProgram(entry.program, lambda: self._threads)
+        return None
+
+    def _convert(self, job: Job, preprocess: Preprocessing) -> Entry:
+        self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
+        reference = self._reference
+        from cnnviz_cli.runtime.litert.convert import NotConvertibleError, convert
+
+        try:
+            return Entry({}, convert(reference, job, preprocess))
+        except NotConvertibleError as error:
             self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
-            return Entry({"failure": brief(error)})
+            return Entry({"failure": str(error)})
 
     def _cached(self, subject: Job | str, build: Callable[[], Entry]) -> Entry | None:
         """None where nothing can be kept, so that building would be wasted."""
@@ -117,10 +118,16 @@ class Backend:
             return entry
 
     @cached_property
-    def _network(self) -> "Network":
-        from cnnviz_cli.runtime.graph.network import Network
+    def _reference(self) -> "Reference":
+        from cnnviz_cli.runtime.keras.reference import Reference
 
-        network = Network(self.source)
+        return Reference(self._network, self.description)
+
+    @cached_property
+    def _network(self) -> "Network":
+        from cnnviz_cli.runtime.keras.loading import load
+
+        network = load(self.source)
         # Training may still be writing checkpoints over this path.
         if self.source.digest(file_digest) != self.digest:
             raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
@@ -133,7 +140,7 @@ def _versions() -> str:
     package = Path(__file__).parents[1]
     code = [
         file_digest(path)
-        for part in ("models", "runtime")
+        for part in ("models", "runtime", "support")
         for path in sorted((package / part).rglob("*.py"))
     ]
     # The folders' names hold the versions, and cost far less to read than importlib.metadata.

@@ -1,84 +1,62 @@
-"""The programs that a Probe asks for, and the contract of whatever runs them."""
+"""The computations that a Probe asks a runtime for. Each array's first axis is the batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
+from cnnviz_cli.models.heads import Head
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Stage 0: inputs → the head's units."""
-
-    head: str
-
-    def __str__(self) -> str:
-        return "the class scores"
+# How a ReLU passes a gradient back: as it is, only if positive, or a little even when nearly shut.
+Gates = Literal["true", "guided", "soft"]
 
 
 @dataclass(frozen=True)
-class Activations:
-    """Stage 0: inputs → each layer's output."""
+class Forward:
+    """Inputs → each layer's output, then the logits if there is a head."""
 
+    head: Head | None
     layers: tuple[str, ...]
 
     def __str__(self) -> str:
-        which = self.layers[0] if len(self.layers) == 1 else f"{len(self.layers)} layers"
-        return f"the activations of {which}"
+        maps = f"{len(self.layers)} layers" if len(self.layers) > 2 else " and ".join(self.layers)
+        return " and ".join(filter(None, ["the scores" * bool(self.head), maps]))
 
 
 @dataclass(frozen=True)
 class LayerGradient:
-    """Stage 0: one input → the head's units, the layer's output, and the state at that layer.
+    """Inputs, weights on the logits and each layer's output → the gradient at each layer.
 
-    Stage 1: weights on the units, and that state → the gradient at the layer. Each further class
-    costs stage 1 alone.
+    The layers are held at the values given, so only what goes around them is computed again.
     """
 
-    head: str
-    layer: str
+    head: Head
+    layers: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"the scores and gradient at {self.layer}"
+        return f"the gradient at {' and '.join(self.layers)}"
 
 
 @dataclass(frozen=True)
-class InputGradient:
-    """Stage 0: inputs and weights on the head's units → the units, and the inputs' gradient."""
-
-    head: str
-    guided: bool = False  # each ReLU passes back positive gradients only
-
-    def __str__(self) -> str:
-        return f"the {'guided ' if self.guided else ''}gradient of {self.head} at the pixels"
-
-
-@dataclass(frozen=True)
-class Ascent:
-    """Many gradients of one weighted target, each with only the work that depends on the picture.
-
-    Stage 0: weights on the target → the state, which is the backward pass up to its first gate.
-    Stage 1: inputs and that state → the inputs' gradient and, if soft, the target and its drive.
-    Stage 2, unless soft: inputs → the target.
+class PixelGradient:
+    """Inputs and weights on the scores → the inputs' gradient, the scores, and the scores before
+    any activation, which are what soft gates differentiate.
     """
 
+    of: Head | str  # the logits, or each channel's mean in a layer without its border
     size: Size
-    head: str | None = None  # the target is this head's units,
-    layer: str | None = None  # or this layer's output without its border
-    # Climb the drive behind the layer's activation, favour the cells that fire, and let a nearly
-    # open ReLU pass some gradient.
-    soft: bool = False
+    gates: Gates = "true"
+    centre_only: bool = False  # of a layer, just the middle cell
 
     def __str__(self) -> str:
-        kind = "soft " if self.soft else ""
-        return f"the {kind}ascent of {self.layer or self.head} at {self.size} pixels"
+        name = self.of if isinstance(self.of, str) else self.of.name
+        return f"the {self.gates} gradient of {name} at {self.size} pixels"
 
 
-Job = Scores | Activations | LayerGradient | InputGradient | Ascent
-# Makes a lifelike input of a given shape, to check a new conversion with.
-Sampler = Callable[[tuple[int, ...]], Floats]
+Job = Forward | LayerGradient | PixelGradient
+# Turns 0–255 pixels into the network's input.
+Preprocessing = Callable[[Floats], Floats]
 
 
 class UnsupportedSizeError(CnnvizError):
@@ -90,12 +68,8 @@ class UnsupportedSizeError(CnnvizError):
 
 class Program(Protocol):
     @property
-    def input_shapes(self) -> Sequence[tuple[int, ...]]:
-        """Of stage 0, for one image."""
-
-    @property
     def batches(self) -> bool:
         """Whether it takes several images at once."""
 
-    def run(self, stage: int, inputs: Sequence[Floats], wanted: int | None = None) -> list[Floats]:
-        """The stage's outputs, or the first `wanted` of them. Safe from any thread."""
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        """Safe from any thread."""

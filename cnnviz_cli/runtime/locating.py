@@ -62,7 +62,7 @@ def _download_with_keras(entry: Entry) -> Path:
     """Keras writes straight to the file's place, and takes some files that it finds unchecked."""
     from filelock import FileLock
 
-    from cnnviz_cli.runtime.graph.applications import download_weights
+    from cnnviz_cli.runtime.keras.applications import download_weights
 
     path = keras_weights_path(entry)
     with FileLock(path.with_name(f".{path.name}.lock")):  # another shard may be fetching it

@@ -10,7 +10,7 @@ from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import Loader, Preprocess, Runtime
+from cnnviz_cli.support.choices import Loader, Output, Preprocess, Runtime
 
 
 def open_probe(
@@ -19,6 +19,7 @@ def open_probe(
     weights: str | None = None,
     labels: Path | None = None,
     head: str | None = None,
+    output: Output | None = None,
     input_size: Size | None = None,
     preprocess: Preprocess | None = None,
     loader: Loader | None = None,
@@ -33,6 +34,5 @@ def open_probe(
     name = entry.name if entry else str(model)
     source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
     backend = Backend(source, runtime, notify)
-    return Probe(
-        Model(source, backend.digest, backend.description, head, preprocess, names, loader), backend
-    )
+    choices = (head, preprocess, names, output, loader)
+    return Probe(Model(source, backend.digest, backend.description, *choices), backend)

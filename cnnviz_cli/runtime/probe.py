@@ -1,21 +1,16 @@
 """The engine's only view of a network: 0–255 RGB or grey pixels in, NumPy arrays out."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.backend import Backend
-from cnnviz_cli.runtime.jobs import (
-    Activations,
-    Ascent,
-    InputGradient,
-    Job,
-    LayerGradient,
-    Program,
-    Scores,
-)
+from cnnviz_cli.runtime.jobs import Forward, Gates, Job, LayerGradient, PixelGradient
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import NotFiniteError
@@ -24,145 +19,101 @@ LARGEST_BATCH = 32
 
 
 @dataclass(frozen=True)
-class LayerPass:
-    """One image's trip through the network, from which any class's gradient is cheap."""
+class Pass:
+    """One image's trip through the network."""
 
+    pixels: Floats
+    taps: tuple[Tap, ...]
+    maps: list[Floats]  # for each tap
     logits: Floats
-    activation: Floats
-    gradient: Callable[[int], Floats]
 
 
 @dataclass(frozen=True)
-class Slope:
-    units: Floats
-    gradient: Floats  # of Σ weights × units, at the pixels
+class Gradient:
+    """For each image of a batch."""
 
-
-@dataclass(frozen=True)
-class PixelGradient:
-    """`run` takes a batch of pixels, and weights on the head's units."""
-
-    batch_size: int
-    run: Callable[[Floats, Floats], Slope]
-
-
-@dataclass(frozen=True)
-class Landscape:
-    """A target to climb, `batch_size` pictures at most at a time.
-
-    `towards` takes each picture's weights on the target, and gives a function of their pixels:
-    the gradient of Σ weights × target and, if soft, the target and the drive behind its activation.
-    """
-
-    shape: tuple[int, ...]  # of the target, for one picture
-    batch_size: int
-    towards: Callable[[Floats], Callable[[Floats], list[Floats]]]
-    target: Callable[[Floats], Floats]  # unless soft
+    at_pixels: Floats
+    scores: list[float]  # the target's
+    preactivations: list[float]  # with soft gates, the target's before the layer's activation
 
 
 class Probe:
-    """Safe to share between threads."""
+    """Safe to share between threads. No call depends on an earlier one."""
 
     def __init__(self, model: Model, backend: Backend) -> None:
         self.model = model
         self.backend = backend
         self.on_passes: Callable[[int], None] = lambda count: None
-        self._scoring_layer: str | None = None
 
-    def logits(self, pixels: Floats) -> Floats:
-        """Batch × classes."""
+    def forward(self, pixels: Floats, taps: Sequence[Tap]) -> Pass:
+        *maps, logits = self._run(Forward(self.model.head, _names(taps)), [[pixels]])
+        return Pass(pixels, tuple(taps), [one[0] for one in maps], logits[0])
+
+    def logits(self, images: Iterable[Floats], taps: Sequence[Tap] | None = None) -> Floats:
+        """Images × classes. It shares the program of `forward` at these taps, or the default."""
         head = self.model.head
-        # Scores come from Grad-CAM's program: one conversion and one cache entry serve both.
-        layer = self._scoring_layer or head.default_layer
-        shared = (
-            self.backend.compiled(LayerGradient(head.name, layer), self._sample) if layer else None
-        )
-        program = shared or self._program(Scores(head.name))
-        (units,) = self._run(program, [self.model.recipe.apply(pixels)], wanted=1)
-        return head.logits(_finite(units))
+        job = Forward(head, head.default_layers if taps is None else _names(taps))
+        return self._run(job, ([pixels] for pixels in images), slice(-1, None))[0]
 
-    def activations(self, image: Floats, layers: Sequence[str]) -> list[Floats]:
-        program = self._program(Activations(tuple(layers)))
-        return [
-            _finite(maps[0]) for maps in self._run(program, [self.model.recipe.apply(image[None])])
-        ]
+    def activations(self, pixels: Floats, taps: Sequence[Tap]) -> list[Floats]:
+        """Needs no head."""
+        return [maps[0] for maps in self._run(Forward(None, _names(taps)), [[pixels]])]
 
-    def through(self, image: Floats, layer: str) -> LayerPass:
-        head = self.model.head
-        program = self._program(LayerGradient(head.name, layer))
-        self._scoring_layer = layer
-        units, activation, *state = self._run(program, [self.model.recipe.apply(image[None])])
+    def layer_gradients(self, forward: Pass, target: Target) -> list[Floats]:
+        """At each tap of the pass, for the cost of the layers after it."""
+        job = LayerGradient(self.model.head, _names(forward.taps))
+        row = [forward.pixels, target.weights(len(forward.logits)), *forward.maps]
+        return [gradient[0] for gradient in self._run(job, [row])]
 
-        def gradient(index: int) -> Floats:
-            return _finite(program.run(1, [head.direction(index)[None], *state])[0][0])
+    def pixel_gradient(
+        self,
+        images: Sequence[Floats] | Floats,
+        targets: Sequence[Target],
+        gates: Gates = "true",
+        centre_only: bool = False,
+    ) -> Gradient:
+        """Of a target for each image, all in one layer or the head. Images may have any size."""
+        model, layer = self.model, targets[0].layer
+        count = model.description.tap(layer).channels if layer else model.head.class_count
+        job = PixelGradient(layer or model.head, Size(*images[0].shape[1::-1]), gates, centre_only)
+        rows = ([x, target.weights(count)] for x, target in zip(images, targets, strict=True))
+        gradient, *scores = self._run(job, rows)
+        after, before = (list(map(float, map(Target.score, targets, one))) for one in scores)
+        return Gradient(model.recipe.pull_back(gradient), after, before)
 
-        return LayerPass(head.logits(_finite(units))[0], _finite(activation[0]), gradient)
-
-    def pixel_gradient(self, *, guided: bool = False) -> PixelGradient:
-        program = self._program(InputGradient(self.model.head.name, guided))
-        recipe = self.model.recipe
-
-        def run(pixels: Floats, weights: Floats) -> Slope:
-            inputs = [recipe.apply(pixels), np.ascontiguousarray(weights, np.float32)]
-            units, gradient = self._run(program, inputs)
-            return Slope(units, recipe.pull_back(_finite(gradient)))
-
-        return PixelGradient(self._batch_size(program), run)
-
-    def landscape(self, size: Size, layer: str | None, *, soft: bool = False) -> Landscape:
-        """Of a layer's output or, without one, the head's units."""
-        program = self._program(Ascent(size, None if layer else self.model.head.name, layer, soft))
-        recipe = self.model.recipe
-
-        def run(stage: int, pixels: Floats, *state: Floats) -> list[Floats]:
-            outputs = program.run(stage, [recipe.apply(pixels), *state])
-            self.on_passes(len(pixels))
-            return list(map(_finite, outputs))
-
-        def towards(weights: Floats) -> Callable[[Floats], list[Floats]]:
-            state = program.run(0, [np.ascontiguousarray(weights, np.float32)])
-
-            def step(pixels: Floats) -> list[Floats]:
-                gradient, *values = run(1, pixels, *state)
-                return [recipe.pull_back(gradient), *values]
-
-            return step
-
-        shape, batch_size = program.input_shapes[0], self._batch_size(program, size)
-        return Landscape(shape, batch_size, towards, lambda pixels: run(2, pixels)[0])
-
-    def _program(self, job: Job) -> Program:
-        return self.backend.program(job, self._sample)
-
-    def _sample(self, shape: tuple[int, ...]) -> Floats:
-        return self.model.recipe.apply(np.random.default_rng(0).uniform(0, 255, (1, *shape)))
-
-    def _run(
-        self, program: Program, inputs: list[Floats], wanted: int | None = None
-    ) -> list[Floats]:
-        step, parts = self._batch_size(program), []
-        for start in range(0, len(inputs[0]), step):
-            batch = [array[start : start + step] for array in inputs]
-            parts.append(program.run(0, batch, wanted))
-            self.on_passes(len(batch[0]))
-        return (
-            parts[0]
-            if len(parts) == 1
-            else [np.concatenate(part) for part in zip(*parts, strict=True)]
-        )
-
-    def _batch_size(self, program: Program, size: Size | None = None) -> int:
+    def batch_size(self, size: Size) -> int:
         """As many images as fit in half the free memory, with a batch under way on every core."""
-        if not program.batches:
+        if self.backend.compiles:
             return 1
-        per_image = self.model.working_bytes(size or self.model.description.input_size)
-        fitting = machine.available_memory() // (2 * machine.cores() * per_image)
+        fitting = machine.available_memory() // (
+            2 * machine.cores() * self.model.working_bytes(size)
+        )
         return max(1, min(LARGEST_BATCH, fitting))
 
-
-def _finite(values: Floats) -> Floats:
-    if not np.isfinite(values).all():
-        raise NotFiniteError(
-            "the model gives NaN or infinite values. Check its weights and --preprocess."
+    def _run(
+        self, job: Job, rows: Iterable[Sequence[Floats]], wanted: slice = slice(None)
+    ) -> list[Floats]:
+        """Each row is one image's pixels, and the job's other inputs for it."""
+        preprocess = self.model.recipe.apply
+        program = self.backend.program(job, preprocess)
+        size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size
+        step = self.batch_size(size) if program.batches else 1
+        waiting, parts = iter(rows), []
+        while batch := list(itertools.islice(waiting, step)):
+            pixels, *others = (np.array(column, np.float32) for column in zip(*batch, strict=True))
+            parts.append(program.run([preprocess(pixels), *others])[wanted])
+            self.on_passes(0 if isinstance(job, LayerGradient) else len(batch))
+        outputs = (
+            parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
         )
-    return values
+        if not all(np.isfinite(values).all() for values in outputs):
+            if self.model.chosen_output == "probabilities":
+                raise NotFiniteError("the model's numbers are outside 0-1. Check --output.")
+            raise NotFiniteError(
+                "the model gives NaN or infinite values. Check its weights and --preprocess."
+            )
+        return outputs
+
+
+def _names(taps: Sequence[Tap]) -> tuple[str, ...]:
+    return tuple(tap.name for tap in taps)

@@ -1,4 +1,4 @@
-"""Names for the array and size types that every package passes around."""
+"""The array and size types that every package passes around, and resampling."""
 
 from typing import Any, NamedTuple
 
@@ -18,3 +18,27 @@ class Size(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.width}×{self.height}"
+
+
+def interpolated(values: NDArray[Any], positions: Floats, axis: int) -> Floats:
+    """Linearly, at fractional indices along an axis. Past either end the line goes on."""
+    last = values.shape[axis] - 1
+    before = np.clip(np.floor(positions), 0, max(last - 1, 0)).astype(int)
+    share = (positions - before).astype(np.float32).reshape(-1, *[1] * (values.ndim - axis - 1))
+    start = values.take(before, axis).astype(np.float32, copy=False)
+    result: Floats = values.take(np.minimum(before + 1, last), axis) - start
+    result *= share
+    result += start  # in this form, equal neighbours give exactly their value
+    return result
+
+
+def blurred(values: Floats, sigma: float) -> Floats:
+    """A Gaussian over the first two axes, with the outermost values repeated past the edges."""
+    offsets = np.arange(-int(3 * sigma), int(3 * sigma) + 1)
+    kernel = np.exp(-((offsets / sigma) ** 2) / 2)
+    for axis in (0, 1):
+        cells = np.arange(values.shape[axis])[:, None]
+        weights = np.zeros((len(cells), len(cells)), values.dtype)
+        np.add.at(weights, (cells, np.clip(cells + offsets, 0, cells[-1])), kernel / kernel.sum())
+        values = np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
+    return values

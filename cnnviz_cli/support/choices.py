@@ -3,6 +3,7 @@
 from typing import Literal
 
 Preprocess = Literal["raw", "unit", "signed", "imagenet", "caffe"]
+Output = Literal["logits", "multilabel-logits", "probabilities", "values"]
 Runtime = Literal["auto", "tensorflow"]
 Fit = Literal["stretch", "crop", "pad"]
 Product = Literal["overlay", "heatmap", "panel", "npy"]

@@ -49,9 +49,9 @@ def brief(error: BaseException) -> str:
     """A library's error as one short line."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    # Keras puts a heading before the cause, in bold, and TensorFlow a whole node after it.
-    text = re.sub(
-        r"Exception encountered when calling .*|\x1b\[\d+m| for '\{\{node .*", "", str(error)
-    )
+    # Keras puts each layer's config and a heading before the cause, in bold, and TensorFlow a
+    # whole node after it.
+    text = str(error).rpartition("Exception encountered: ")[2]
+    text = re.sub(r"Exception encountered when calling .*|\x1b\[\d+m| for '\{\{node .*", "", text)
     lines = text.strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__

@@ -10,10 +10,11 @@ from PIL import Image
 
 from cnnviz_cli.engine.activations import dead_channels, strongest, tiles
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.description import Layer
+from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.layers import activation_layers
 from cnnviz_cli.output.colours import colormap, colourise
-from cnnviz_cli.output.folder import Target
+from cnnviz_cli.output.folder import Destination
+from cnnviz_cli.output.records import ActivationsRecord
 from cnnviz_cli.output.sheet import DEAD_COLOUR, Tile, sheet, zoomed
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.support import machine
@@ -27,7 +28,6 @@ from cnnviz_cli.workflows.session import Outcome, Session
 TILE_SIDE, LONE_TILE_SIDE = 80, 512
 # A wide layer goes on to further pages: one long strip would be shown too small to read.
 ROWS_PER_PAGE, TILES_PER_PAGE = 16, 256
-FIELDS = ("layer", "shape", "channels", "dead_channels")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Run:
             session.notify(f"Too few channels for --channels, so not drawn: {', '.join(left_out)}.")
         self._per_page = request.columns * max(ROWS_PER_PAGE, TILES_PER_PAGE // request.columns)
         self._painters = max(1, machine.cores() // max(1, len(images)))
-        session.announce_input()
+        self._notices = session.announce(head=False)
         settings = {
             "columns": request.columns,
             "scale": request.scale,
@@ -80,9 +80,15 @@ class _Run:
         origin = self._publisher.origin(image)
         plans = [self._plan(origin, layer) for layer in self._channels]
         if self._skip and (stored := self._publisher.already_made(origin, itertools.chain(*plans))):
-            return Outcome([skipped_record(stored[plan[0]], FIELDS, plan) for plan in plans])
-        names = [layer.name for layer in self._channels]
-        outputs = self._session.probe.activations(self._session.read(image.path).pixels, names)
+            return Outcome(
+                [
+                    skipped_record(stored[plan[0]], ActivationsRecord.__annotations__, plan)
+                    for plan in plans
+                ]
+            )
+        outputs = self._session.probe.activations(
+            self._session.read(image.path).pixels, [*self._channels]
+        )
         records, pages = [], []
         for layer, maps, plan in zip(self._channels, outputs, plans, strict=True):
             record, levels = self._record(layer, maps), tiles(maps, self._request.scale)
@@ -95,12 +101,12 @@ class _Run:
                 page = f", page {number + 1} of {len(plan)}" if len(plan) > 1 else ""
                 pages.append((target, inside, levels, f"{page}. {image.path.name}"))
 
-        def encoded(page: tuple[Target, Record, Bytes, str]) -> tuple[Path, bytes]:
+        def encoded(page: tuple[Destination, Record, Bytes, str]) -> tuple[Path, bytes]:
             return page[0].path, png_bytes(self._draw(*page[1:]), page[1], photographic=False)
 
         return Outcome(records, list(ordered_map(encoded, pages, self._painters)))
 
-    def _plan(self, origin: Origin, layer: Layer) -> list[Target]:
+    def _plan(self, origin: Origin, layer: Tap) -> list[Destination]:
         request, channels = self._request, self._channels[layer]
         pages = math.ceil(min(len(channels), request.top or len(channels)) / self._per_page)
         chosen = [f"channels-{request.channels}"] * bool(request.channels) + [
@@ -117,13 +123,14 @@ class _Run:
             for page in range(1, pages + 1)
         ]
 
-    def _record(self, layer: Layer, maps: Floats) -> Record:
+    def _record(self, layer: Tap, maps: Floats) -> ActivationsRecord:
         channels, top = self._channels[layer], self._request.top
         return {
             "layer": layer.name,
             "shape": list(layer.shape),
             "channels": strongest(maps, channels, top) if top else channels,
             "dead_channels": dead_channels(maps),
+            "notices": self._notices,
         }
 
     def _draw(self, record: Record, levels: Bytes, about: str) -> Image.Image:

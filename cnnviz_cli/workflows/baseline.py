@@ -7,18 +7,27 @@ import numpy as np
 
 from cnnviz_cli.engine.comparison import shift
 from cnnviz_cli.engine.explain import Heatmap, explain
+from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.images.geometry import Box, enlarge
-from cnnviz_cli.models.layers import cam_layer
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats, Size
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.workflows.in_force import InForce
 from cnnviz_cli.workflows.relabelling import Relabelling
 from cnnviz_cli.workflows.session import Session
+
+# In results without a `transform`, these methods had another formula.
+REVISED = ("gradcam++", "scorecam", "guided")
+ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Comparison:
     obstacles: list[str]  # why results could not be compared; these may name a path
     changes: list[str]
     pairs: list[tuple[Explanation, Explanation]]  # before and after, of those that failed
+    notices: list[str]
 
 
 class Baseline:
@@ -38,48 +48,66 @@ class Baseline:
     def gone_from(self, folder: str) -> list[Path]:
         return self._in_force.gone_from(folder)
 
-    def compare(self, image: Found, subject: Subject) -> Comparison:
-        results = self._in_force.results_for(image)
+    def compare(self, image: Found, photo: Photo, subject: Subject) -> Comparison:
+        results, found = self._in_force.results_for(image), Comparison([], [], [], [])
         if not results:
             where = f"Write one with `cnnviz gradcam … -o {self._folder}`."
-            return Comparison([f"The baseline has no result for this image. {where}"], [], [])
-        subjects = {(subject.layer, subject.scorecam_channels): subject}
-        obstacles, changes, pairs = [], [], []
+            found.obstacles.append(f"The baseline has no result for this image. {where}")
+        subjects = {subject.forward.taps: subject}
         for result in results:
             try:
-                before, after = self._then_and_now(result, subjects, subject)
+                taps = self._layers_of(result)
+                if "transform" not in result and result["method"] in REVISED:
+                    found.notices.append(self._pass_over(result, image))
+                    result = {**result, "heatmap": None}
+                if taps not in subjects:
+                    subjects[taps] = Subject(self._session.probe, subject.pixels, taps)
+                before, after = self._then_and_now(result, photo, subjects[taps])
             except CnnvizError as error:
-                obstacles.append(f"The baseline's result cannot be repeated: {error}")
+                found.obstacles.append(f"The baseline's result cannot be repeated: {error}")
                 continue
-            if found := self._changes(result, before, after, subject):
-                changes += found
-                pairs.append((before, after))
-        return Comparison(list(dict.fromkeys(obstacles)), list(dict.fromkeys(changes)), pairs)
+            if changes := self._changes(result, before, after, subject):
+                found.changes.extend(changes)
+                found.pairs.append((before, after))
+        return found
+
+    def _layers_of(self, result: Record) -> tuple[Tap, ...]:
+        model, settings = self._session.model, result["settings"]
+        if settings["fit"] != self._session.fit:
+            raise CnnvizError(f"it was made with --fit {settings['fit']}, so give that here too.")
+        if (loader := settings.get("loader")) != self._session.loader and "loader" in settings:
+            made = f"with --loader {loader}" if loader else "without --loader"
+            raise CnnvizError(f"it was made {made}, so check it that way too.")
+        method = METHODS[require_choice("method", result["method"], METHODS)]
+        # Keras numbers unnamed layers afresh in each training run.
+        renumbered = settings["automatic_layer"] and result["model_digest"] != model.digest
+        return cam_layers(
+            model, None if renumbered or "map" not in method.needs else result["layer"]
+        )
+
+    def _pass_over(self, result: Record, image: Found) -> str:
+        """A map that no longer compares is still known to hold, if nothing at all has changed."""
+        revised = f"its {result['method']} map has the formula of an earlier cnnviz"
+        then = (result["model_digest"], result["source"]["digest"])
+        if then != (self._session.model.digest, file_digest(image.path)):
+            raise CnnvizError(f"{revised}. Renew it with the model that it was made with.")
+        return f"The baseline holds, as nothing has changed, but {revised}. Renew it."
 
     def _then_and_now(
-        self, result: Record, subjects: dict[tuple[str, int], Subject], current: Subject
+        self, result: Record, photo: Photo, subject: Subject
     ) -> tuple[Explanation, Explanation]:
-        session, settings, method = self._session, result["settings"], result["method"]
-        model = session.model
-        if settings["fit"] != session.fit:
-            raise CnnvizError(f"it was made with --fit {settings['fit']}, so give that here too.")
-        # Keras numbers unnamed layers afresh in each training run.
-        layer = cam_layer(model, None if settings["automatic_layer"] else result["layer"]).name
+        model, method = self._session.model, result["method"]
         index = model.labels.resolve(f"index:{result['class']['index']}")
-        # A subject keeps Score-CAM's passes, which hold for one number of channels only.
-        key = (layer, settings["scorecam_channels"])
-        if key not in subjects:
-            subjects[key] = Subject(session.probe, current.pixels, *key)
-        subject = subjects[key]
-        now = explain(Question(subject, index), method)
-        then = Heatmap(np.array(result["heatmap"], np.float32), now.view)
+        question = Question(subject, Target(index), result["settings"]["scorecam_channels"])
+        now = explain(question, method)
+        # Rounded as the stored one was.
+        then = now = Heatmap(now.summary.round(4), now.placement)
+        if result["heatmap"]:
+            cells = np.array(result["heatmap"], np.float32)
+            then = Heatmap(cells, _stored_placement(result, photo, now))
         return (
             Explanation(Prediction(**result["class"]), f"baseline, {method}", then),
-            Explanation(
-                prediction(model, subject.through.logits, index),
-                f"now, {method}",
-                Heatmap(now.summary, now.view),
-            ),
+            Explanation(prediction(model, subject.forward.logits, index), f"now, {method}", now),
         )
 
     def _changes(
@@ -88,7 +116,7 @@ class Baseline:
         changes = list(filter(None, [self._relabelling.since(result)]))
         old_top, (top,) = (
             result["predictions"][0],
-            best(self._session.model, subject.through.logits, 1),
+            best(self._session.model, subject.forward.logits, 1),
         )
         if old_top["index"] != top.index:
             changes.append(
@@ -96,7 +124,7 @@ class Baseline:
                 f"to {top.label} ({top.index})."
             )
         old_top_now = self._session.model.head.class_count > old_top["index"] and prediction(
-            self._session.model, subject.through.logits, old_top["index"]
+            self._session.model, subject.forward.logits, old_top["index"]
         )
         for old, new in (
             (Prediction(**old_top), old_top_now),
@@ -104,7 +132,7 @@ class Baseline:
         ):
             if new and (moved := self._score_change(old, new)):
                 changes.append(moved)
-        moved_share = shift(*_on_one_grid(before.heatmap, after.heatmap))
+        moved_share = shift(*_on_one_grid(before.heatmap, after.heatmap, subject))
         if moved_share > self._heatmap_tolerance:
             changes.append(
                 f"{moved_share:.0%} of the {result['method']} heatmap "
@@ -114,12 +142,12 @@ class Baseline:
         return changes
 
     def _score_change(self, old: Prediction, new: Prediction) -> str | None:
-        """A regression has no probability, so its value is held to the same share of itself."""
+        """A value without a probability is held to the same share of itself."""
         if old.probability is None or new.probability is None:
             what, then, now, scale = "value", old.logit, new.logit, abs(old.logit)
         else:
             what, then, now, scale = "probability", old.probability, new.probability, 1
-        if abs(now - then) <= self._probability_tolerance * scale:
+        if abs(now - then) <= self._probability_tolerance * scale + ROUNDING:
             return None
         return (
             f"The {what} of {new.label} moved from {then:.3f} to {now:.3f}; "
@@ -127,10 +155,23 @@ class Baseline:
         )
 
 
-def _on_one_grid(before: Heatmap, after: Heatmap) -> tuple[Floats, Floats]:
-    """A retrained model's map may have another resolution. Rounded as the stored one was."""
-    size = Size(*np.maximum(before.values.shape, after.values.shape)[::-1].tolist())
-    return (
-        enlarge(before.values, Box.around(size), size),
-        enlarge(after.values.astype(float).round(4), Box.around(size), size),
+def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:
+    """On the model's input. A retrained model may crop or stride otherwise."""
+    if "transform" not in result:
+        return now.placement
+    shape, seen = (
+        np.shape(result["heatmap"]),
+        photo.seen.rescaled(photo.size, Size(*result["size"])),
     )
+    if shape == now.values.shape and np.allclose(result["transform"], now.transform(seen), 0, 0.01):
+        return now.placement
+    centres = np.vstack([np.add(result["transform"], [0, 0, 0.5]), [0, 0, 1]])
+    grid = centres @ [[shape[1], 0, -0.5], [0, shape[0], -0.5], [0, 0, 1]]
+    affine = tuple(np.linalg.solve(seen.matrix, grid)[:2].ravel().tolist())
+    return Placement().inside(Placement(affine))
+
+
+def _on_one_grid(before: Heatmap, after: Heatmap, subject: Subject) -> list[Floats]:
+    if (before.values.shape, before.placement) == (after.values.shape, after.placement):
+        return [before.values, after.values]
+    return [subject.on_input(one.values, one.placement) for one in (before, after)]

@@ -1,26 +1,30 @@
 """`cnnviz check`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 from cnnviz_cli.engine.comparison import focus
-from cnnviz_cli.engine.explain import Heatmap, explain
+from cnnviz_cli.engine.explain import Heatmap, check_method, explain
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import Masks
+from cnnviz_cli.models.layers import joined_name
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Painter
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.panel import CELL
+from cnnviz_cli.output.records import CheckRecord
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.support.errors import CnnvizError, NotFiniteError
+from cnnviz_cli.support.text import score_text
 from cnnviz_cli.workflows.baseline import Baseline, Comparison
 from cnnviz_cli.workflows.class_folders import class_of_folder, require_class_folders
-from cnnviz_cli.workflows.gradcam import choose_layer
+from cnnviz_cli.workflows.gradcam import choose_layers
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.publisher import Publisher
 from cnnviz_cli.workflows.session import Outcome, Session
@@ -56,7 +60,7 @@ def check(
 
 
 def _failed(failure: str) -> Record:
-    return {"passed": False, "failures": [failure], "predictions": []}
+    return {"passed": False, "failures": [failure], "predictions": [], "notices": []}
 
 
 class _Run:
@@ -65,16 +69,16 @@ class _Run:
     ) -> None:
         self._session, self._images, self._request, self._out = session, images, request, out
         model = self._model = session.model
-        session.announce_head()
         if request.expect and request.expect_folders:
             raise CnnvizError(
                 "--expect and --expect-folders both name the class. Give one of them."
             )
-        expects = request.expect or request.expect_folders or request.min_probability
-        if expects and model.head.kind == "regression":
-            raise CnnvizError(
-                f"{model.name} is a regression: it has no class or probability to expect."
-            )
+        if request.min_probability:
+            model.require_probabilities("--min-probability")
+        # Several bare values still have a ranking.
+        ranks = model.head.kind != "regression" and model.head.class_count > 1
+        if (request.expect or request.expect_folders) and not ranks:
+            model.require_probabilities("Expecting a class")
         self._expected = list(dict.fromkeys(map(model.labels.resolve, request.expect)))
         if len(self._expected) > 1 and model.head.kind != "multilabel":
             raise CnnvizError(
@@ -87,8 +91,9 @@ class _Run:
         self._baseline = request.baseline and Baseline(
             session, request.baseline, request.probability_tolerance, request.heatmap_tolerance
         )
-        self._layer = choose_layer(session, request.layer)
-        session.announce_input()
+        self._taps = choose_layers(session, request.layer)
+        check_method(model, self._taps, "gradcam")
+        self._notices = session.announce()
 
     def work(self, image: Found) -> Outcome:
         photo = self._session.read(image.path)
@@ -107,12 +112,13 @@ class _Run:
             yield from dict.fromkeys(chain(*map(self._baseline.gone_from, folders)))
 
     def _check(self, image: Found, photo: Photo, expected: Sequence[int]) -> Outcome:
-        subject = Subject(self._session.probe, photo.pixels, self._layer)
-        logits = subject.through.logits
+        subject = Subject(self._session.probe, photo.pixels, self._taps)
+        logits = subject.forward.logits
         (top,) = best(self._model, logits, 1)
         classes = [prediction(self._model, logits, index) for index in expected] or [top]
-        heatmaps = [(one.label, explain(Question(subject, one.index))) for one in classes]
-        record: Record = {"class": asdict(classes[0]), "layer": self._layer}
+        heatmaps = [(one.label, explain(Question(subject, Target(one.index)))) for one in classes]
+        record: Record = {"class": classes[0].record, "layer": joined_name(self._taps)}
+        notices = [*self._notices, *(said for _, one in heatmaps for said in one.notices)]
         failures = [failure for one in classes for failure in self._class_failures(top, one)]
         failures += [
             f"The heatmap for {label} is empty: no positive evidence."
@@ -124,16 +130,19 @@ class _Run:
             record["focus"], missed = self._focus(self._masks, image, photo, heatmaps)
             failures += missed
         if self._baseline:
-            comparison = self._baseline.compare(image, subject)
-            failures += comparison.obstacles + comparison.changes
+            comparison = self._baseline.compare(image, photo, subject)
+            notices += comparison.notices
+            failures += dict.fromkeys(comparison.obstacles + comparison.changes)
             if comparison.pairs:
                 files.append(self._before_and_after(image, photo, comparison))
                 record["outputs"] = [str(files[0][0])]
-        predictions = predictions_record(self._model, logits)
-        return Outcome(
-            [{"passed": not failures, "failures": failures, "predictions": predictions, **record}],
-            files,
+        verdict = CheckRecord(
+            passed=not failures,
+            failures=failures,
+            predictions=predictions_record(self._model, logits),
+            notices=list(dict.fromkeys(notices)),
         )
+        return Outcome([{**verdict, **record}], files)
 
     def _class_failures(self, top: Prediction, checked: Prediction) -> list[str]:
         failures, least = [], self._request.min_probability
@@ -141,8 +150,8 @@ class _Run:
         present = self._model.head.kind == "multilabel" and probability >= PRESENT
         if checked.index != top.index and not present:
             failures.append(
-                f"Expected {checked.label} ({probability:.1%}), "
-                f"but the top class is {top.label} ({top.probability:.1%})."
+                f"Expected {checked.label} ({score_text(checked.probability, checked.logit)}), "
+                f"but the top class is {top.label} ({score_text(top.probability, top.logit)})."
             )
         if least and probability < least:
             failures.append(
@@ -158,7 +167,7 @@ class _Run:
         mask, least = masks.of(image, photo.size), self._request.min_focus
         if mask is None:
             return None, [f"There is no mask named like {image.relative} in {self._request.masks}."]
-        shares = [(round(focus(one, mask, photo.size, photo.box), 4), of) for of, one in heatmaps]
+        shares = [(round(focus(one, mask, photo.size, photo.seen), 4), of) for of, one in heatmaps]
         return min(shares)[0], [
             f"Only {share:.1%} of the heat for {label} falls on the mask; "
             f"--min-focus asks for {least:.0%}."
@@ -183,7 +192,7 @@ class _Run:
         )
         record = {
             "passed": False,
-            "changes": comparison.changes,
-            "class": asdict(comparison.pairs[0][1].prediction),
+            "changes": list(dict.fromkeys(comparison.changes)),
+            "class": comparison.pairs[0][1].prediction.record,
         }
         return target.path, png_bytes(picture, publisher.stored(origin, target, record, [target]))

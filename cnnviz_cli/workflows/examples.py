@@ -12,11 +12,14 @@ from cnnviz_cli.engine.filters.examples import (
     filter_responses,
     receptive_field,
 )
-from cnnviz_cli.engine.filters.objective import Objective
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.layers import cam_layer
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.output.filter_sheet import EXAMPLES, tile_size
+from cnnviz_cli.output.records import ExampleRecord
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.workflows.session import Outcome, Session
 
 
@@ -26,7 +29,7 @@ class Example:
     response: Response
     crop: Image.Image
 
-    def record(self, public: bool) -> Record:
+    def record(self, public: bool) -> ExampleRecord:
         return {
             "image": self.image.public_name if public else self.image.given,
             "box": list(self.response.box),
@@ -35,8 +38,11 @@ class Example:
 
 
 class ExampleSearch:
-    def __init__(self, session: Session, objective: Objective, indices: Sequence[int]) -> None:
-        self._session, self._objective, self._indices = session, objective, indices
+    def __init__(
+        self, session: Session, layer: Tap | None, indices: Sequence[int], size: Size
+    ) -> None:
+        """Without a layer, `indices` are classes."""
+        self._session, self._layer, self._indices, self._size = session, layer, indices, size
         self._kept: dict[int, list[Example]] = {index: [] for index in indices}
         self._lock = threading.Lock()
 
@@ -45,16 +51,18 @@ class ExampleSearch:
 
     def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
         """Yields only the records of photos that cannot be read."""
-        probe, layer = self._session.probe, self._objective.layer
-        field = receptive_field(self._objective) if layer else 0
-        last_map = layer or cam_layer(probe.model, None).name
+        probe, layer = self._session.probe, self._layer
+        taps = [layer] if layer else cam_layers(probe.model, None)
+        if not taps or not taps[0].placement:
+            raise CnnvizError("--examples needs a layer whose cells have a place on the picture.")
+        field = receptive_field(probe, layer, self._indices, self._size) if layer else 0
 
         def work(image: Found) -> Outcome:
             photo = self._session.read(image.path)
             if layer:
                 responses = filter_responses(probe, photo, layer, self._indices, field)
             else:
-                responses = class_responses(probe, photo, last_map, self._indices)
+                responses = class_responses(probe, photo, taps, self._indices)
             for index, response in zip(self._indices, responses, strict=True):
                 if response.activation or not layer:  # exactly zero: the filter never fired
                     self._offer(index, image, response, photo.picture)
@@ -71,5 +79,5 @@ class ExampleSearch:
         with self._lock:
             kept = self._kept[index]
             if len(kept) < EXAMPLES or (-response.activation, image.given) < rank(kept[-1]):
-                crop = ImageOps.fit(picture.crop(response.box), tile_size(self._objective.size))
+                crop = ImageOps.fit(picture.crop(response.box), tile_size(self._size))
                 kept[:] = sorted([*kept, Example(image, response, crop)], key=rank)[:EXAMPLES]

@@ -5,16 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from cnnviz_cli.engine.filters.fourier import ascend_spectrum
-from cnnviz_cli.engine.filters.objective import Objective
 from cnnviz_cli.engine.filters.pixel import ascend_pixels
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.layers import filter_layer
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.filter_sheet import filter_sheet
-from cnnviz_cli.output.folder import Target, path_id, write_file
+from cnnviz_cli.output.folder import Destination, path_id, write_file
+from cnnviz_cli.output.records import FiltersRecord, TileRecord
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.support import machine
@@ -77,8 +80,9 @@ def filters(session: Session, request: Request, out: Path) -> Iterator[Record]:
 class _Run:
     def __init__(self, session: Session, request: Request, out: Path) -> None:
         self._session, self._request = session, request
-        self._layer, self._indices = self._choose()
-        session.announce_input()
+        tap, self._indices = self._choose()
+        self._layer = tap.name if tap else None
+        self._notices = session.announce(head=tap is None)
         self._photos = _example_photos(request.examples)
         session.announce_passed_over(self._photos)
         tuning = PIXEL if request.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
@@ -88,24 +92,23 @@ class _Run:
         settings = {"steps": self._steps, "learning_rate": self._rate, "seed": request.seed}
         self._publisher = Publisher(session, "filters", out, self._photos, settings)
         session.plan(len(self._indices), self._passes)
-        self._objective = self._build_objective(tuning)
-        self._search = ExampleSearch(session, self._objective, self._indices)
+        self._size = self._choose_size(tuning)
+        self._search = ExampleSearch(session, tap, self._indices, self._size)
 
     def search_examples(self) -> Iterator[Record]:
         """Yields a record for each photo that cannot be read."""
         return self._search.scan(self._photos) if self._photos else iter(())
 
     def ascend(self) -> Iterator[list[Pattern]]:
-        indices, request = self._indices, self._request
+        indices, request, probe = self._indices, self._request, self._session.probe
         # Several rounds on each core, so that Ctrl-C finds something finished.
-        size = min(
-            self._objective.landscape.batch_size, math.ceil(len(indices) / (4 * machine.cores()))
-        )
+        size = min(probe.batch_size(self._size), math.ceil(len(indices) / (4 * machine.cores())))
         batches = [indices[start : start + size] for start in range(0, len(indices), size)]
 
         def work(batch: list[int]) -> list[Pattern]:
+            targets = [Target(index, layer=self._layer) for index in batch]
             return ASCENTS[request.method](
-                self._objective, batch, self._steps, self._rate, request.seed
+                probe, targets, self._size, self._steps, self._rate, request.seed
             )
 
         return self._session.map("filters", work, batches, self._passes)
@@ -130,8 +133,7 @@ class _Run:
         crops = [[example.crop for example in self._search.best(index)] for index in indices]
         return filter_sheet(
             f"{subject} in {self._publisher.model_caption}",
-            f"{request.method}, {self._objective.size} pixels, "
-            f"{self._steps} steps, seed {request.seed}",
+            f"{request.method}, {self._size} pixels, {self._steps} steps, seed {request.seed}",
             patterns,
             [str(i) if self._layer else f"{model.labels.names[i]} ({i})" for i in indices],
             crops if self._photos else None,
@@ -139,10 +141,10 @@ class _Run:
 
     def _record(
         self, patterns: Sequence[Pattern], boxes: Sequence[Sequence[int]], public: bool
-    ) -> Record:
+    ) -> FiltersRecord:
         model, tiles = self._session.model, []
         for pattern, box in zip(patterns, boxes, strict=True):
-            tile: Record = {
+            tile: TileRecord = {
                 "index": pattern.index,
                 "activation": float(f"{pattern.activation:.6g}"),
                 "dead": pattern.dead,
@@ -156,11 +158,12 @@ class _Run:
         return {
             "layer": self._layer or model.head.name,
             "method": self._request.method,
-            "size": list(self._objective.size),
+            "size": list(self._size),
             "filters": tiles,
+            "notices": self._notices,
         }
 
-    def _target(self, indices: list[int]) -> Target:
+    def _target(self, indices: list[int]) -> Destination:
         request, publisher = self._request, self._publisher
         stem = f"filters_for_layer_{self._layer}" if self._layer else "classes"
         run = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
@@ -171,14 +174,13 @@ class _Run:
         words = [request.method, which, *["examples"] * bool(folder)]
         return publisher.target(stem, words, identity, "sheet")
 
-    def _choose(self) -> tuple[str | None, list[int]]:
+    def _choose(self) -> tuple[Tap | None, list[int]]:
         request, session = self._request, self._session
         if request.classes:
             if request.layer is not None or request.filters is not None:
                 raise CnnvizError(
                     "--class draws classes, not filters. Leave out --layer and --filters."
                 )
-            session.announce_head()
             return None, list(dict.fromkeys(map(session.model.labels.resolve, request.classes)))
         layer = filter_layer(session.model, request.layer)
         spans = (
@@ -192,21 +194,24 @@ class _Run:
                 f"Drawing layer {layer.name} ({layer.channels} filters); "
                 "choose another with --layer."
             )
-        return layer.name, indices_below(spans, layer.channels)
+        return layer, indices_below(spans, layer.channels)
 
-    def _build_objective(self, tuning: Tuning) -> Objective:
+    def _choose_size(self, tuning: Tuning) -> Size:
         request, probe = self._request, self._session.probe
-        own = probe.model.description.input_size
-        soft = request.method == "fourier"
-        if request.size:
-            return Objective.of(probe, Size(request.size, request.size), self._layer, soft)
+        own, soft = probe.model.description.input_size, request.method == "fourier"
         # Past its own size a small model only repeats itself; the recipe wants its 200 regardless.
-        if tuning.size < max(own) or (self._layer and not soft):
-            try:
-                return Objective.of(probe, Size(tuning.size, tuning.size), self._layer, soft)
-            except UnsupportedSizeError:
-                self._session.notify(f"The model works only at its own size, {own}.")
-        return Objective.of(probe, own, self._layer, soft)
+        if not request.size and tuning.size >= max(own) and (soft or not self._layer):
+            return own
+        side = request.size or tuning.size
+        grey = np.full((side, side, probe.model.description.channels), 128.0)
+        try:
+            probe.pixel_gradient([grey], [Target(0, layer=self._layer)], "soft" if soft else "true")
+        except UnsupportedSizeError:
+            if request.size:
+                raise
+            self._session.notify(f"The model works only at its own size, {own}.")
+            return own
+        return Size(side, side)
 
 
 def _example_photos(folder: Path | None) -> list[Found]:

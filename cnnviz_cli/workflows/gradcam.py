@@ -12,11 +12,14 @@ from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.models.layers import cam_layer
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.layers import cam_layers, joined_name
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.explanations import Explanation, Painter
-from cnnviz_cli.output.folder import Target
+from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.overlay import Style
+from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
@@ -27,7 +30,6 @@ from cnnviz_cli.workflows.revisions import Revisions
 from cnnviz_cli.workflows.session import Outcome, Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
-FIELDS = ("class", "predictions", "layer", "method", "empty", "heatmap", "peak", "faithfulness")
 MOST_PANEL_CELLS = 100
 
 
@@ -35,7 +37,7 @@ MOST_PANEL_CELLS = 100
 class Request:
     classes: Sequence[str] = ()
     top: int | None = None
-    layer: str | None = None
+    layers: Sequence[str] = ()
     methods: Sequence[str] = ()
     score: bool = False
     scorecam_channels: int = SCORECAM_CHANNELS
@@ -55,19 +57,13 @@ def gradcam(
     return session.each_image("gradcam", images, run.work, run.passes)
 
 
-def choose_layer(session: Session, typed: str | None) -> str:
-    layer = cam_layer(session.model, typed)
-    if typed is None:
-        height, width, channels = layer.shape
-        session.notify(
-            f"Explaining layer {layer.name} ({height}×{width}×{channels}); "
-            "choose another with --layer."
-        )
-        if session.model.head.bypassed:
-            session.notify(
-                "The model has branches that go around that layer; its map leaves them out."
-            )
-    return layer.name
+def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
+    taps = cam_layers(session.model, typed)
+    if typed is None and taps:
+        listed = " and ".join(f"{tap.name} ({'×'.join(map(str, tap.shape))})" for tap in taps)
+        what = f"layer {listed}" if len(taps) == 1 else f"the sum of layers {listed}"
+        session.notify(f"Explaining {what}; choose another with --layer.")
+    return taps
 
 
 class _Run:
@@ -76,7 +72,6 @@ class _Run:
     ) -> None:
         self._session, self._request, self._skip = session, request, skip
         model = self._model = session.model
-        session.announce_head()
         self._methods = list(dict.fromkeys(request.methods)) or ["gradcam"]
         self._classes = list(dict.fromkeys(map(model.labels.resolve, request.classes)))
         # A rank, not the class that holds it, names the file: a rerun then replaces its own result.
@@ -86,13 +81,14 @@ class _Run:
         ]
         wanted = {*(request.save or ["overlay"]), *["panel"] * (len(self._methods) > 1)}
         self._products = [product for product in PRODUCTS if product in wanted]
+        typed: Sequence[str | None] = request.layers or [None]
+        self._layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
         self._refuse_the_impossible()
-        self._layer = choose_layer(session, request.layer)
-        session.announce_input()
+        self._notices = session.announce()
         settings = {
             "head": model.head_id,
             "labels": digest_of(model.labels.names),
-            "automatic_layer": request.layer is None,
+            "automatic_layer": not request.layers,
             "score": request.score,
             "scorecam_channels": request.scorecam_channels,
             "max_size": request.max_size,
@@ -104,65 +100,71 @@ class _Run:
     @property
     def passes(self) -> int:
         scored = len(self._methods) * len(self._choices) + 1 if self._request.score else 0
-        return 1 + sum(METHODS[m].passes for m in self._methods) + scored * faithfulness.PASSES
+        each = 1 + sum(METHODS[m].passes for m in self._methods) + scored * faithfulness.PASSES
+        return each * len(self._layers)
 
     def work(self, image: Found) -> Outcome:
         origin = self._publisher.origin(image)
-        plans = self._plan(origin)
-        everything = list(dict.fromkeys(itertools.chain(*plans)))
+        plans = {taps: self._plan(origin, joined_name(taps)) for taps in self._layers}
+        everything = list(dict.fromkeys(t for one in plans.values() for plan in one for t in plan))
         marks = self._revisions.marks(origin, everything)
         if self._skip and (stored := self._publisher.already_made(origin, everything, marks)):
-            return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in enumerate(plans)])
+            numbered = (pair for one in plans.values() for pair in enumerate(one))
+            return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in numbered])
         photo = self._session.read(image.path)
-        explanations, records = self._explain(image, photo)
         painter = Painter(
             photo, self._request.style, self._request.max_size, self._model.source.is_random
         )
-        files = {}
-        for explanation, record, plan in zip(explanations, records, plans, strict=True):
-            for target in plan:
-                if target.path in files:
-                    continue
-                inside = self._publisher.stored(origin, target, record | marks, plan)
-                if target.product == "npy":
-                    files[target.path] = npy_bytes(explanation.heatmap.values, inside)
-                elif target.product == "panel":
-                    title = f"{self._publisher.model_caption}, layer {self._layer}"
-                    picture = painter.panel(title, image.path.name, explanations)
-                    files[target.path] = png_bytes(picture, {**inside, "results": records})
-                else:
-                    draw = painter.overlay if target.product == "overlay" else painter.bare
-                    files[target.path] = png_bytes(draw(explanation.heatmap), inside)
-        listed = [{**r, "outputs": paths_of(plan)} for r, plan in zip(records, plans, strict=True)]
+        listed, files = [], {}
+        for taps, planned in plans.items():
+            explanations, records = self._explain(photo, taps)
+            for explanation, record, plan in zip(explanations, records, planned, strict=True):
+                listed.append({**record, "outputs": paths_of(plan)})
+                heatmap = explanation.heatmap
+                for target in plan:
+                    if target.path in files:
+                        continue
+                    inside = self._publisher.stored(origin, target, {**record, **marks}, plan)
+                    if target.product == "npy":
+                        files[target.path] = npy_bytes(heatmap.values, inside)
+                    elif target.product == "panel":
+                        title = [self._publisher.model_caption, record["layer"]]
+                        picture = painter.panel(
+                            ", layer ".join(filter(None, title)), image.path.name, explanations
+                        )
+                        files[target.path] = png_bytes(picture, {**inside, "results": records})
+                    else:
+                        draw = painter.overlay if target.product == "overlay" else painter.bare
+                        files[target.path] = png_bytes(draw(heatmap), inside)
         return Outcome(listed, list(files.items()))
 
     def _refuse_the_impossible(self) -> None:
         request = self._request
         for method in self._methods:
-            check_method(self._model, method)
+            check_method(self._model, self._layers[0], method)
         colormap(request.style.colormap)
         if request.classes and request.top:
             raise CnnvizError("--class and --top both choose the classes. Give one of them.")
-        if request.score and self._model.head.kind == "regression":
-            raise CnnvizError("--score follows a class's probability, and a regression has none.")
+        if request.score:
+            self._model.require_probabilities("--score")
         if "panel" in self._products and len(self._choices) * len(self._methods) > MOST_PANEL_CELLS:
             raise CnnvizError(
                 f"A panel holds at most {MOST_PANEL_CELLS} maps. Ask for fewer classes."
             )
 
-    def _plan(self, origin: Origin) -> list[list[Target]]:
+    def _plan(self, origin: Origin, layer: str | None) -> list[list[Destination]]:
         """The files of each class and method. A panel is shared by all."""
 
-        def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Target:
+        def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Destination:
             words = [
-                self._layer,
+                layer or "input",
                 "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
                 "-".join(choices) if len(choices) < 3 else f"{len(choices)}-classes",
             ]
             if product in ("heatmap", "panel"):
                 words.append(product)
             numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting
-            identity = [self._model.head_id, self._layer, numbers, methods]
+            identity = [self._model.head_id, layer, numbers, methods]
             return self._publisher.target(origin, words, identity, product)
 
         return [
@@ -175,16 +177,15 @@ class _Run:
             for choice, method in itertools.product(self._choices, self._methods)
         ]
 
-    def _explain(self, image: Found, photo: Photo) -> tuple[list[Explanation], list[Record]]:
-        subject = Subject(
-            self._session.probe, photo.pixels, self._layer, self._request.scorecam_channels
-        )
-        logits = subject.through.logits
+    def _explain(
+        self, photo: Photo, taps: Sequence[Tap]
+    ) -> tuple[list[Explanation], list[GradcamRecord]]:
+        subject = Subject(self._session.probe, photo.pixels, taps)
+        logits = subject.forward.logits
         classes = [prediction(self._model, logits, index) for index in self._classes]
-        predictions = predictions_record(self._model, logits)
         explanations, records = [], []
         for one in classes or best(self._model, logits, len(self._choices)):
-            question = Question(subject, one.index)
+            question = Question(subject, Target(one.index), self._request.scorecam_channels)
             centre = faithfulness.centre_curves(question) if self._request.score else None
             for method in self._methods:
                 heatmap = explain(question, method)
@@ -195,35 +196,35 @@ class _Run:
                 )
                 explanation = Explanation(one, method, heatmap, curves, centre)
                 explanations.append(explanation)
-                records.append(_record(explanation, photo, self._layer, predictions))
-        for doubt in subject.doubts:
-            self._session.notify(f"{image.path}: {doubt}")
+                records.append(self._record(explanation, photo, subject))
         return explanations, records
 
+    def _record(self, explanation: Explanation, photo: Photo, subject: Subject) -> GradcamRecord:
+        heatmap = explanation.heatmap
+        peak = heatmap.peak(photo.size, photo.seen)
+        record: GradcamRecord = {
+            "class": explanation.prediction.record,
+            "predictions": predictions_record(self._model, subject.forward.logits),
+            "layer": joined_name(subject.forward.taps),
+            "method": explanation.method,
+            "empty": heatmap.empty,
+            "heatmap": heatmap.summary.astype(float).round(4).tolist(),
+            "transform": (heatmap.transform(photo.seen).round(3) + 0).tolist(),
+            "size": list(photo.size),
+            "peak": peak and {"x": peak[0], "y": peak[1]},
+            "notices": [*self._notices, *heatmap.notices],
+        }
+        if centre := explanation.centre_curves:
+            insertion, deletion = explanation.curves.areas if explanation.curves else (None, None)
+            record["faithfulness"] = {
+                "insertion": insertion,
+                "deletion": deletion,
+                "centre_insertion": centre.areas[0],
+                "centre_deletion": centre.areas[1],
+            }
+        return record
 
-def _record(
-    explanation: Explanation, photo: Photo, layer: str, predictions: list[Record]
-) -> Record:
-    heatmap = explanation.heatmap
-    peak = heatmap.peak(photo.size, photo.box)
-    record = {
-        "class": asdict(explanation.prediction),
-        "predictions": predictions,
-        "layer": layer,
-        "method": explanation.method,
-        "empty": heatmap.empty,
-        "heatmap": heatmap.summary.astype(float).round(4).tolist(),
-        "peak": peak and {"x": peak[0], "y": peak[1]},
-    }
-    if explanation.centre_curves:
-        areas = explanation.curves.areas if explanation.curves else (None, None)
-        names = ("insertion", "deletion", "centre_insertion", "centre_deletion")
-        record["faithfulness"] = dict(
-            zip(names, (*areas, *explanation.centre_curves.areas), strict=True)
-        )
-    return record
 
-
-def _recalled(stored: Record, position: int, plan: Sequence[Target]) -> Record:
+def _recalled(stored: Record, position: int, plan: Sequence[Destination]) -> Record:
     result = results_in(stored)[position if stored["product"] == "panel" else 0]
-    return skipped_record(result, FIELDS, plan)
+    return skipped_record(result, GradcamRecord.__annotations__, plan)

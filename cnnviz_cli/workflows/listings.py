@@ -8,13 +8,13 @@ from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.source import weights_on_disk
 from cnnviz_cli.output.stored import Record, new_record
-from cnnviz_cli.runtime.compiled.cache import Listing
+from cnnviz_cli.runtime.cache import Listing
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
 def layers(model: Model) -> Iterator[Record]:
     heads = [model.optional_head] if model.optional_head else model.description.heads
-    defaults = {head.default_layer for head in heads}
+    defaults = {name for head in heads for name in head.default_layers}
     for layer in model.description.layers:
         yield {
             **new_record("layers", model.name, model.source.is_random),

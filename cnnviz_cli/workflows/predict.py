@@ -1,26 +1,26 @@
 """`cnnviz predict`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from cnnviz_cli.engine.predictions import best
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.output.records import ClassRecord, PredictRecord
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.workflows.session import Outcome, Session
 
 
-def predictions_record(model: Model, logits: Floats, top: int = 5) -> list[Record]:
-    return [asdict(one) for one in best(model, logits, top)]
+def predictions_record(model: Model, logits: Floats, top: int = 5) -> list[ClassRecord]:
+    return [one.record for one in best(model, logits, top)]
 
 
 def predict(session: Session, images: Sequence[Found], top: int = 5) -> Iterator[Record]:
-    session.announce_head()
-    session.announce_input()
+    notices = session.announce()
 
     def work(image: Found) -> Outcome:
-        logits = session.probe.logits(session.read(image.path).pixels[None])[0]
-        return Outcome([{"predictions": predictions_record(session.model, logits, top)}])
+        (logits,) = session.probe.logits([session.read(image.path).pixels])
+        predictions = predictions_record(session.model, logits, top)
+        return Outcome([PredictRecord(predictions=predictions, notices=notices)])
 
     return session.each_image("predict", images, work)

@@ -1,6 +1,6 @@
 """Gives a run's files their names and their stored records, and knows them again later."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -9,7 +9,7 @@ from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS
-from cnnviz_cli.output.folder import OutputFolder, Target, path_id
+from cnnviz_cli.output.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.output.stored import Record, is_whole, read_record
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import ImageError, brief
@@ -77,7 +77,7 @@ class Publisher:
 
     def target(
         self, about: Origin | str, words: Sequence[str], identity: object, product: str
-    ) -> Target:
+    ) -> Destination:
         """For an image, mirroring its folders; or for no image, under the stem given."""
         place = PurePath(about.image.relative) if isinstance(about, Origin) else None
         model = (
@@ -92,7 +92,11 @@ class Publisher:
         )
 
     def stored(
-        self, origin: Origin | None, target: Target, record: Record, outputs: Sequence[Target]
+        self,
+        origin: Origin | None,
+        target: Destination,
+        record: Mapping[str, object],
+        outputs: Sequence[Destination],
     ) -> Record:
         about = {"image": origin.image.public_name, "source": origin.stored} if origin else {}
         names = [output.path.relative_to(self.folder.root).as_posix() for output in outputs]
@@ -106,8 +110,8 @@ class Publisher:
         }
 
     def already_made(
-        self, origin: Origin, targets: Iterable[Target], marks: Record | None = None
-    ) -> dict[Target, Record] | None:
+        self, origin: Origin, targets: Iterable[Destination], marks: Record | None = None
+    ) -> dict[Destination, Record] | None:
         """The stored records, if the same source, model and settings made all of the files."""
         expected = {key: self._shared[key] for key in ("schema", "model_digest", "settings")}
         expected |= {"source": origin.stored, **(marks or {})}
@@ -124,11 +128,11 @@ class Publisher:
         return found
 
 
-def skipped_record(stored: Record, fields: Iterable[str], targets: Iterable[Target]) -> Record:
+def skipped_record(stored: Record, fields: Iterable[str], targets: Iterable[Destination]) -> Record:
     """What a run would have printed, from what an earlier one stored."""
     kept = {key: stored[key] for key in fields if key in stored}
     return {**kept, "outputs": paths_of(targets), "skipped": True}
 
 
-def paths_of(targets: Iterable[Target]) -> list[str]:
+def paths_of(targets: Iterable[Destination]) -> list[str]:
     return [str(target.path) for target in targets]

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.output.folder import STEM_BYTES, Target
+from cnnviz_cli.output.folder import STEM_BYTES, Destination
 from cnnviz_cli.output.stored import SCHEMA, Record, read_record
 from cnnviz_cli.support.text import file_name_part
 from cnnviz_cli.workflows.absences import Absences, folder_ids
@@ -27,7 +27,7 @@ class Revisions:
         self._named_like = cache(self._read_named_like)
         self._everything = cache(lambda: gradcam_entries(folder))
 
-    def marks(self, origin: Origin, targets: Iterable[Target]) -> Record:
+    def marks(self, origin: Origin, targets: Iterable[Destination]) -> Record:
         """The fields to store in each of the image's files."""
         paths = {str(target.path) for target in targets}
         earlier = list(self._earlier(origin))

@@ -1,9 +1,10 @@
 """What every command that runs a model shares: the probe, the reader, and who is told what."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
@@ -24,7 +25,7 @@ PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
 
 @dataclass(frozen=True)
 class Outcome:
-    records: list[Record]
+    records: Sequence[Mapping[str, Any]]
     files: list[tuple[Path, bytes]] = field(default_factory=list)
 
 
@@ -45,6 +46,7 @@ class Session:
     value_range: ValueRange | None = None
     notify: Callable[[str], None] = lambda message: None
     progress: Callable[[str, float], None] = lambda label, share_done: None
+    _said: set[str] = field(default_factory=set, init=False)
 
     @property
     def model(self) -> Model:
@@ -64,9 +66,10 @@ class Session:
     def new_record(self, command: str) -> Record:
         return new_record(command, self.model.name, self.model.source.is_random)
 
-    def announce_input(self) -> None:
-        """Settles how pixels are scaled before any work starts, and says what was not typed."""
+    def announce(self, head: bool = True) -> list[str]:
+        """Settles the head, labels and scaling before any work, and gives the run's notices."""
         model = self.model
+        notices = [*model.head_notices] if head and model.labels else []
         if model.preprocess == "raw" and not model.source.entry and not model.chosen_preprocess:
             self.notify(f"{model.name} scales its own input, so it is fed 0-255.")
         if self.loader and not model.chosen_loader:
@@ -75,18 +78,15 @@ class Session:
                 "picture, as there."
             )
         if model.source.is_random:
-            self.notify(f"{model.name} has random weights: the results mean nothing.")
+            notices.append("The weights are random, so the results mean nothing.")
+        for notice in notices:
+            self.say_once(notice)
+        return notices
 
-    def announce_head(self) -> None:
-        """Settles the head and its labels likewise."""
-        head, labels = self.model.head, self.model.labels
-        if len(self.model.description.heads) > 1 and not self.model.chosen_head:
-            self.notify(f"Using the output '{head.name}'; choose another with --head.")
-        if head.assumed and len(labels.names) == 1:
-            self.notify(
-                "The one output has no sigmoid, so it is read as a regression. "
-                "If it is the logit of two classes, name both with --labels."
-            )
+    def say_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            self.notify(notice)
 
     def announce_passed_over(self, images: Sequence[Found]) -> None:
         for image in images:
@@ -126,6 +126,8 @@ class Session:
             for path, content in outcome.files:
                 write_file(path, content)
             for record in outcome.records:
+                for notice in record.get("notices", ()):
+                    self.say_once(notice)
                 yield {**self.new_record(command), "image": image.given, **record}
 
     def map(

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnviz_cli.engine.explain import explain
-from cnnviz_cli.engine.filters.objective import Objective
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, peak
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.probe import Probe
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Size
 
 # Of the input's side. Early filters see a few pixels, too few to recognise anything by.
 SMALLEST_CROP = 1 / 8
 CLASS_CROP = 1 / 2
 FIELD_WEIGHT = 0.9
+FIELD_FILTERS = 8
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,12 @@ class Response:
 
 
 def filter_responses(
-    probe: Probe, photo: Photo, layer: str, indices: Sequence[int], field: float
+    probe: Probe, photo: Photo, tap: Tap, indices: Sequence[int], field: float
 ) -> list[Response]:
     """Each filter's strongest cell, boxed by `field` pixels of the model's input."""
-    (maps,) = probe.activations(photo.pixels, [layer])
-    seen = photo.box.part(probe.model.description.stem.view)
+    (maps,) = probe.activations(photo.pixels, [tap])
+    assert tap.placement
+    seen = tap.placement.inside(photo.seen)
     # Zero padding makes the outermost cells fire on the frame itself, in every photo alike.
     inner = np.full(maps.shape, -np.inf, np.float32)
     edge = 1 if min(maps.shape[:2]) > 4 else 0
@@ -45,30 +48,30 @@ def filter_responses(
 
 
 def class_responses(
-    probe: Probe, photo: Photo, layer: str, indices: Sequence[int]
+    probe: Probe, photo: Photo, taps: Sequence[Tap], indices: Sequence[int]
 ) -> list[Response]:
     """Each class's logit, boxed around its Grad-CAM peak."""
-    subject = Subject(probe, photo.pixels, layer)
+    subject = Subject(probe, photo.pixels, taps)
     middle = (photo.size.width // 2, photo.size.height // 2)
-    centres = [explain(Question(subject, i)).peak(photo.size, photo.box) or middle for i in indices]
+    centres = [
+        explain(Question(subject, Target(i))).peak(photo.size, photo.seen) or middle
+        for i in indices
+    ]
     return [
         Response(
-            float(subject.through.logits[i]), _box(photo, centre, CLASS_CROP * max(subject.size))
+            float(subject.forward.logits[i]), _box(photo, centre, CLASS_CROP * max(subject.size))
         )
         for i, centre in zip(indices, centres, strict=True)
     ]
 
 
-def receptive_field(objective: Objective) -> float:
+def receptive_field(probe: Probe, tap: Tap, indices: Sequence[int], size: Size) -> float:
     """The side, in pixels, of the square that holds nine tenths of a central cell's gradient."""
-    rng = np.random.default_rng(0)
-    rows, columns, channels = objective.landscape.shape
-    weights = np.zeros((1, rows, columns, channels), np.float32)
-    weights[0, rows // 2, columns // 2] = rng.standard_normal(channels)
-    description = objective.probe.model.description
-    noise = rng.uniform(0, 255, (1, *objective.size[::-1], description.channels))
-    (gradient,) = objective.landscape.towards(weights)(noise)[0]
-    energy = np.square(gradient, dtype=np.float64).sum(axis=2)
+    description = probe.model.description
+    noise = np.random.default_rng(0).uniform(0, 255, (*size[::-1], description.channels))
+    targets = [Target(index, layer=tap.name) for index in indices[:FIELD_FILTERS]]
+    found = probe.pixel_gradient([noise] * len(targets), targets, "soft", centre_only=True)
+    energy = np.square(found.at_pixels, dtype=np.float64).sum(axis=(0, 3))
     side = max(_width(energy.sum(axis=0)), _width(energy.sum(axis=1))) if energy.any() else 0
     return max(side, SMALLEST_CROP * max(description.input_size))
 
@@ -81,9 +84,7 @@ def _width(profile: Floats) -> int:
 
 def _box(photo: Photo, centre: tuple[int, int], side: float) -> tuple[int, int, int, int]:
     """A square of the model's input, moved inside the photo rather than cut."""
-    rows, columns, _ = photo.pixels.shape
-    width = min(side * photo.box.width / columns, photo.size.width)
-    height = min(side * photo.box.height / rows, photo.size.height)
+    width, height = np.minimum(side * photo.seen.cell_size(photo.pixels.shape), photo.size)
     left = min(max(centre[0] - width / 2, 0), photo.size.width - width)
     top = min(max(centre[1] - height / 2, 0), photo.size.height - height)
     return Box(left, top, left + width, top + height).pixels_within(photo.size)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from cnnviz_cli.engine.filters.jitter import Warp
-from cnnviz_cli.engine.filters.objective import Objective, totals
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.engine.filters.spectrum import Spectrum
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Floats, Size
 
 START_NOISE = 0.01
@@ -22,24 +23,23 @@ ROUNDING = 1e-6
 
 
 def ascend_spectrum(
-    objective: Objective, indices: Sequence[int], steps: int, rate: float, seed: int
+    probe: Probe, targets: Sequence[Target], size: Size, steps: int, rate: float, seed: int
 ) -> list[Pattern]:
-    spectrum = Spectrum(objective.size, objective.probe.model.description.channels)
+    spectrum = Spectrum(size, probe.model.description.channels)
+    indices = [target.index for target in targets]
     climbers = [_Climber(spectrum, np.random.default_rng([seed, index])) for index in indices]
-    weights = objective.weights(indices)
-    slope_at, drives = objective.landscape.towards(weights), []
+    history = []
     for step in range(steps):
-        gradients, _, drive = slope_at(np.stack([one.jittered() for one in climbers]))
-        drives.append(totals(drive, weights))
+        found = probe.pixel_gradient([one.jittered() for one in climbers], targets, "soft")
+        history.append(found.preactivations)
         # Smaller steps at the end let the last jitters' noise settle.
-        for climber, gradient in zip(climbers, gradients, strict=True):
+        for climber, gradient in zip(climbers, found.at_pixels, strict=True):
             climber.climb(gradient, rate * min(1, 3 * (1 - step / steps)))
     finished = np.stack([climber.picture for climber in climbers]).round()
-    _, target, drive = slope_at(finished)
-    seen = np.array([*drives, totals(drive, weights)])
+    found = probe.pixel_gradient(finished, targets, "soft")
+    seen = np.array([*history, found.preactivations])
     still = np.ptp(seen, axis=0) <= ROUNDING * np.abs(seen).max(axis=0)
-    values = totals(target, weights)
-    return list(map(Pattern, indices, finished.astype(np.uint8), values, still.tolist()))
+    return list(map(Pattern, indices, finished.astype(np.uint8), found.scores, still.tolist()))
 
 
 class _Climber:

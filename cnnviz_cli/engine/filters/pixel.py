@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cnnviz_cli.engine.activations import standardised
-from cnnviz_cli.engine.filters.objective import Objective, totals
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support.arrays import Floats, Size
 
 CROP_SHARE = 25 / 200
 # The recipe's noise and step suit a network whose inputs span about this much from black to white.
@@ -16,26 +17,24 @@ SENSIBLE_SPANS = (0.5, 10)
 
 
 def ascend_pixels(
-    objective: Objective, indices: Sequence[int], steps: int, rate: float, seed: int
+    probe: Probe, targets: Sequence[Target], size: Size, steps: int, rate: float, seed: int
 ) -> list[Pattern]:
-    width, height = objective.size
-    shape = (height, width, objective.probe.model.description.channels)
+    (width, height), indices = size, [target.index for target in targets]
+    shape = (height, width, probe.model.description.channels)
     # Spelt out in full: NumPy is several times slower along an axis of three channels.
-    centre, spread = (np.broadcast_to(part, shape).copy() for part in _units(objective.probe.model))
+    centre, spread = (np.broadcast_to(part, shape).copy() for part in _units(probe.model))
     noise = [np.random.default_rng([seed, index]).uniform(0.4, 0.6, shape) for index in indices]
     images = np.array(noise, np.float32)
-    weights = objective.weights(indices)
-    slope_at = objective.landscape.towards(weights)
     moved = np.zeros(len(indices), bool)
     for _ in range(steps):
-        gradients = slope_at(images * spread + centre)[0] * spread
+        gradients = probe.pixel_gradient(images * spread + centre, targets).at_pixels * spread
         for number, gradient in enumerate(gradients):
             # Scaled first, or the squares of a deep layer's small gradients would underflow.
             if largest := np.abs(gradient).max():
                 gradient /= largest
                 images[number] += gradient * (rate / np.sqrt(np.square(gradient).sum()))
                 moved[number] = True
-    values = totals(objective.landscape.target(images * spread + centre), weights)
+    values = probe.pixel_gradient(images * spread + centre, targets).scores
     top, left = int(height * CROP_SHARE), int(width * CROP_SHARE)
     return [
         Pattern(

@@ -1,0 +1,31 @@
+"""One map from the layers of several branches."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from cnnviz_cli.engine.question import Question
+from cnnviz_cli.images.geometry import Box, Placement, enlarge
+from cnnviz_cli.support.arrays import Floats, Size
+
+
+def summed(method: Callable[[Question], Floats], question: Question) -> tuple[Floats, Placement]:
+    """A layer method's evidence in every branch. Unlike grids go onto one as fine as the finest."""
+    branches = [replace(question, branch=n) for n in range(len(question.subject.forward.taps))]
+    maps, placements = list(map(method, branches)), [branch.placement for branch in branches]
+    if len({(cells.shape, place) for cells, place in zip(maps, placements, strict=True)}) == 1:
+        return np.sum(maps, axis=0), placements[0]
+    view = Box.union(placement.view for placement in placements)
+    sizes = [place.cell_size(cells.shape) for cells, place in zip(maps, placements, strict=True)]
+    finest = np.maximum(np.min(sizes, axis=0), 1 / np.array(question.subject.size))
+    grid = Size(*(math.ceil(side - 0.01) for side in (view.width, view.height) / finest))
+    x, y = grid.width / view.width, grid.height / view.height
+    on_grid = Placement((x, 0, -x * view.left, 0, y, -y * view.top))
+    total = np.zeros(grid[::-1])
+    for cells, placement, size in zip(maps, placements, sizes, strict=True):
+        # A coarse cell's evidence is spread over all that it covers.
+        largest = np.abs(cells).max() or 1  # enlarging is in singles
+        total += enlarge(cells / largest, placement.inside(on_grid), grid) * (largest / size.prod())
+    return total, Placement.over(view)

@@ -1,0 +1,85 @@
+"""A network's outputs: what their numbers mean, and which one to explain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.choices import Output
+from cnnviz_cli.support.errors import CnnvizError
+
+# What the scores mean. The last three have no probabilities: a regression says so in its saved
+# loss, features end in a backbone's pooling, and of values nothing is known.
+HeadKind = Literal["softmax", "binary", "multilabel", "regression", "features", "values"]
+# How the model's own output is made. "probabilities" come from no single squashing, as in a mean.
+Ending = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
+
+
+@dataclass(frozen=True)
+class Head:
+    name: str
+    kind: HeadKind
+    units: int
+    ending: Ending = "bare"
+    trained_as_classifier: bool = False
+    default_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
+    bypassed: bool = False  # the image also gets here through no map at all
+    has_relu: bool = False
+
+    @property
+    def class_count(self) -> int:
+        return 2 if self.kind == "binary" else self.units
+
+    @property
+    def has_probabilities(self) -> bool:
+        return self.kind in ("softmax", "binary", "multilabel")
+
+    @property
+    def has_logits(self) -> bool:
+        """Whether the model itself computes them, as its output or just before."""
+        return self.has_probabilities and self.ending != "probabilities"
+
+    def probabilities(self, logits: Floats) -> Floats | None:
+        if not self.has_probabilities:
+            return None
+        exact = logits.astype(np.float64)
+        if self.kind == "softmax":
+            total = np.logaddexp.reduce(exact, axis=-1, keepdims=True)
+        else:
+            total = np.logaddexp(0, exact)
+        probabilities: Floats = np.exp(exact - total)
+        return probabilities
+
+    def read_as(self, output: Output) -> "Head":
+        """With the meaning that the user gave its numbers."""
+        if output == "values":
+            return replace(self, kind="regression")
+        if output == "probabilities":
+            if self.ending == "log-softmax":
+                raise CnnvizError(f"'{self.name}' gives logarithms. Leave out --output {output}.")
+            if self.ending != "bare" and self.has_probabilities:
+                return self
+            ending = "probabilities" if self.ending == "bare" else self.ending
+            return replace(self, kind=kind_of(self.units, self.ending == "softmax"), ending=ending)
+        if self.ending != "bare" and (self.ending, output) != ("log-softmax", "logits"):
+            raise CnnvizError(
+                f"'{self.name}' ends in {self.ending}, so --output {output} would squash it "
+                "twice. Leave that out."
+            )
+        return replace(self, kind=kind_of(self.units, output == "logits"))
+
+
+def kind_of(units: int, exclusive: bool) -> HeadKind:
+    return "binary" if units == 1 else "softmax" if exclusive else "multilabel"
+
+
+def only_classifier(heads: Sequence[Head]) -> Head | None:
+    """None where another output is as likely to be the one: sigmoids may as well be a box."""
+    answers = [head for head in heads if head.kind != "features"] or heads
+    possible = [head for head in answers if head.kind != "regression"] or answers
+    if sum(head.has_probabilities for head in possible) == 1:
+        sure = [head for head in possible if head.kind == "softmax" or head.trained_as_classifier]
+        possible = sure or possible
+    return possible[0] if len(possible) == 1 else None

@@ -1,0 +1,154 @@
+"""The store of descriptions and converted programs. All of it is disposable."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import write_atomically
+
+DEFAULT_LIMIT_MB = 2048
+MANIFEST, PROGRAM = "entry.json", "program.tflite"
+# A file written this recently could be rewritten within one tick of a coarse file system's clock.
+SETTLING_SECONDS = 2
+REMEMBERED_DIGESTS = 500
+
+
+@dataclass(frozen=True)
+class Entry:
+    data: dict[str, Any]
+    program: bytes | Path | None = None  # content to store, or the file that it was found in
+
+
+@dataclass(frozen=True)
+class Listing:
+    path: Path
+    model: str
+    content: str
+    size: int
+    last_used: float
+
+
+class Cache:
+    def __init__(self) -> None:
+        if not (root := os.environ.get("CNNVIZ_CACHE_DIR")):
+            from platformdirs import user_cache_dir
+
+            root = user_cache_dir("cnnviz")
+        self.root = Path(root).expanduser()
+        limit = os.environ.get("CNNVIZ_CACHE_LIMIT_MB") or str(DEFAULT_LIMIT_MB)
+        if not limit.isdecimal():
+            raise CnnvizError(f"CNNVIZ_CACHE_LIMIT_MB is '{limit}'; it must be a whole number.")
+        self.limit = int(limit) * 1_000_000
+
+    def load(self, key: str) -> Entry | None:
+        """None if the entry is missing or damaged."""
+        folder = self.root / "entries" / key
+        try:
+            body = _read_sealed(folder / MANIFEST, key)
+            if body["program"] and self.file_digest(folder / PROGRAM) != body["program"]:
+                return None
+        except (OSError, ValueError):
+            return None
+        with suppress(OSError):
+            os.utime(folder / MANIFEST)
+        return Entry(body["data"], body["program"] and folder / PROGRAM)
+
+    def store(self, key: str, entry: Entry, model: str, content: str) -> None:
+        folder = self.root / "entries" / key
+        with suppress(OSError):  # a full or read-only cache only costs speed
+            digest = None
+            if isinstance(entry.program, bytes):
+                write_atomically(folder / PROGRAM, entry.program)
+                digest = hashlib.sha256(entry.program).hexdigest()
+            body = {"model": model, "content": content, "data": entry.data, "program": digest}
+            _write_sealed(folder / MANIFEST, key, body)
+            self._trim(keep=folder)
+
+    @contextmanager
+    def lock(self, key: str) -> Iterator[bool]:
+        """Keeps other processes from building the same entry. Yields whether it can be stored."""
+        from filelock import FileLock
+
+        with ExitStack() as held:
+            try:
+                (self.root / "locks").mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.root / "locks" / key))
+                writable = True
+            except OSError:
+                writable = False
+            yield writable
+
+    def file_digest(self, path: Path) -> str:
+        """The content's digest, read again whenever the file may have changed.
+
+        The stamp has the change time, which unlike the modification time cannot be set back.
+        """
+        status = path.stat()
+        stamp = digest_of(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        memo = self.root / "digests" / digest_of(path.resolve())
+        with suppress(OSError, ValueError):
+            return str(_read_sealed(memo, stamp)["digest"])
+        settled = time.time() - max(status.st_ctime, status.st_mtime) > SETTLING_SECONDS
+        digest = file_digest(path)
+        if settled and os.name == "posix":  # Windows reports the creation time instead
+            with suppress(OSError):
+                _write_sealed(memo, stamp, {"digest": digest})
+        return digest
+
+    def listings(self) -> list[Listing]:
+        """Most recently used first."""
+        found = []
+        for folder in self._own("entries"):
+            with suppress(OSError):  # another process may be removing it
+                files = [file.stat() for file in [folder, *folder.iterdir()]]
+                body = {"model": "?", "content": "damaged"}
+                with suppress(OSError, ValueError):
+                    body = _read_sealed(folder / MANIFEST, folder.name)
+                size, used = sum(f.st_size for f in files[1:]), max(f.st_mtime for f in files)
+                found.append(Listing(folder, body["model"], body["content"], size, used))
+        return sorted(found, key=lambda listing: -listing.last_used)
+
+    def clear(self) -> list[Listing]:
+        listings = self.listings()
+        for listing in listings:
+            shutil.rmtree(listing.path)
+        for file in [*self._own("digests"), *self._own("locks")]:
+            file.unlink(missing_ok=True)
+        return listings
+
+    def _own(self, kind: str) -> list[Path]:
+        """The cache may have been pointed at a folder that holds other things."""
+        return [
+            path for path in self.root.glob(f"{kind}/*") if re.fullmatch("[0-9a-f]{64}", path.name)
+        ]
+
+    def _trim(self, keep: Path) -> None:
+        total = 0
+        for listing in self.listings():
+            total += listing.size
+            if total > self.limit and listing.path != keep:
+                shutil.rmtree(listing.path, ignore_errors=True)
+        memos = sorted(self._own("digests"), key=lambda memo: -memo.stat().st_mtime)
+        for memo in memos[REMEMBERED_DIGESTS:]:
+            memo.unlink(missing_ok=True)
+
+
+def _write_sealed(path: Path, key: str, body: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"body": body, "seal": digest_of(key, body)}).encode())
+
+
+def _read_sealed(path: Path, key: str) -> dict[str, Any]:
+    match json.loads(path.read_bytes()):
+        case {"body": dict(body), "seal": seal} if seal == digest_of(key, body):
+            return body
+    raise ValueError("damaged")

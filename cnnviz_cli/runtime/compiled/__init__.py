@@ -1,1 +1,0 @@
-"""LiteRT programs and their cache."""

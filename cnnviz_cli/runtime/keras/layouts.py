@@ -1,0 +1,87 @@
+"""Each layer's layout and placement: fitted to where its values lie, then tried on the model."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.runtime.keras.places import INPUT_TOLERANCE, ROUNDING, Place
+from cnnviz_cli.support.arrays import Floats
+
+# Off every axis of symmetry, so that no flip or turn maps one onto another.
+NUDGES = ((0.15, 0.35), (0.7, 0.15), (0.4, 0.85), (0.85, 0.62), (0.58, 0.45))
+NUDGE_REACH = 1 / 16
+# The cells at a nudge must move by this share of the most that any cell moves.
+LEAST_RESPONSE = 0.1
+
+
+def fit_layout(
+    place: Place | None, shape: Sequence[int], usual_axis: int
+) -> tuple[int, Placement | None]:
+    """The channel axis of a batch of maps, and where the grid of its other two lies."""
+    if place:
+        for axis in dict.fromkeys((usual_axis, 3, 1, 2)):
+            merged = place.merged((axis,))
+            grid = [length for other, length in enumerate(shape) if other not in (0, axis)]
+            points = np.broadcast_to(merged.points.squeeze((1, axis + 1)), (2, *grid))
+            if not merged.mixed and (placement := _fit(points, merged)):
+                return axis, placement
+    return usual_axis, None
+
+
+def _fit(points: Floats, place: Place) -> Placement | None:
+    """None unless the points lie on an even grid along the input's own axes."""
+    known = np.isfinite(points).all(axis=0)
+    down, across = ((np.arange(side) + 0.5) / side for side in known.shape)
+    grid = [along[known] for along in np.meshgrid(across, down)]
+    for order in ((0, 1), (1, 0)):  # upright, or transposed
+        affine, fits = np.zeros((2, 3)), bool(known.any())
+        for component, axis in enumerate(order):
+            if not fits:
+                break
+            at, values = grid[axis], points[component][known]
+            extent = place.view[component + 2] - place.view[component]
+            slope = np.polyfit(at, values, 1)[0] if np.ptp(at) else extent
+            offsets = values - slope * at
+            affine[component, [axis, 2]] = slope, offsets.mean()
+            error = np.abs(offsets - offsets.mean()).max()
+            fits = abs(slope) > ROUNDING and error <= place.tolerance[component]
+        if fits:
+            return Placement(tuple(affine.ravel().round(6).tolist()), place.view)
+    return None
+
+
+def nudged(image: Floats) -> Iterator[Floats]:
+    """Copies of a batch of one noisy image, each with a small square redrawn."""
+    _, height, width, _ = image.shape
+    for x, y in NUDGES:
+        rows, columns = (
+            slice(int((at - NUDGE_REACH) * side), int((at + NUDGE_REACH) * side) + 1)
+            for at, side in ((y, height), (x, width))
+        )
+        copy = image.copy()
+        copy[:, rows, columns] = np.where(image[:, rows, columns] < image.mean(), image.max(), 0)
+        yield copy
+
+
+def refuted(
+    taps: Sequence[Tap], plain: Mapping[str, Any], responses: Iterator[Mapping[str, Any]]
+) -> set[str]:
+    """The layers in which nudging the input mostly moves other cells than those placed there."""
+    votes: Counter[str] = Counter()
+    for nudge, tensors in zip(NUDGES, responses, strict=True):
+        for tap in taps:
+            if not tap.placement:
+                continue
+            change = tf.reduce_sum(abs(tensors[tap.name] - plain[tap.name]), tap.channel_axis)[0]
+            change = change.numpy()
+            reach = NUDGE_REACH + INPUT_TOLERANCE + tap.placement.cell_size(tap.shape)
+            distance = np.abs(np.moveaxis(tap.placement.points(tap.shape), 0, 2) - nudge)
+            near = (distance <= reach).all(axis=2)
+            if near.any() and change.max() > 0:
+                votes[tap.name] += 1 if change[near].max() < LEAST_RESPONSE * change.max() else -1
+    return {name for name, against in votes.items() if against > 0}

@@ -1,0 +1,117 @@
+"""A live Keras model, called so that every layer's output can be read or replaced.
+
+Wrapping each layer's `call` reaches layers at any depth in both Keras 2 and Keras 3, where
+building a second model on `layer.output` fails inside a nested backbone.
+"""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from cnnviz_cli.runtime.keras.inputs import ImageInput
+from cnnviz_cli.support.arrays import Size
+
+# Given a layer's name and output, gives what the rest of the model gets instead.
+Hook = Callable[[str, Any], Any]
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+@dataclass
+class Run:
+    """What one call gave, by name and in the order of execution."""
+
+    layers: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+
+
+class _Reached(BaseException):
+    """Ends a call at a layer. Keras would rewrap an Exception."""
+
+
+@dataclass(frozen=True)
+class Network:
+    model: Any
+    name: str
+    input: ImageInput
+    loss: Any = None  # as given to model.compile, serialised
+
+    def __call__(
+        self, images: Any, hook: Hook = lambda name, output: output, until: str | None = None
+    ) -> Run:
+        """In inference mode, eagerly or in a trace. `images` have channels last and any size.
+
+        The model is as it was afterwards, but only one thread may be in here at a time.
+        """
+        run = Run()
+        path: list[str] = []
+        calls: Counter[str] = Counter()
+
+        def tapped(layer: Any, original: Any) -> Any:
+            has_training = "training" in inspect.signature(original).parameters
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                # A model may have been built with training=True baked into a call.
+                if has_training and (len(args) == 1 or "training" in kwargs):
+                    kwargs["training"] = False
+                path.append(layer.name)
+                output, name = original(*args, **kwargs), "/".join(path)
+                path.pop()
+                flat = tf.nest.flatten(output)
+                if len(flat) != 1 or not tf.is_tensor(flat[0]) or not flat[0].dtype.is_floating:
+                    return output
+                calls[name] += 1
+                name += f"#{calls[name]}" * (calls[name] > 1)
+                run.layers[name], run.tensors[name] = layer, hook(name, flat[0])
+                if name == until:
+                    raise _Reached
+                return tf.nest.pack_sequence_as(output, [run.tensors[name]])
+
+            return tf.autograph.experimental.do_not_convert(call)
+
+        with ExitStack() as undo, suppress(_Reached):
+            parts = {id(part): part for part in parts_of(self.model)}.values()
+            for part in parts:
+                method = "quantized_call" if getattr(part, "quantization_mode", None) else "call"
+                own = vars(part)
+                if method in own:
+                    undo.callback(own.update, {method: own[method]})
+                else:
+                    undo.callback(own.pop, method)
+                own[method] = tapped(part, getattr(part, method))
+            if Size(*images.shape[1:3][::-1]) != self.input.size:
+                # A model would refuse any size but its own, even where its layers do not mind.
+                for group in filter(is_group, (self.model, *parts)):
+                    undo.callback(setattr, group, "input_spec", group.input_spec)
+                    group.input_spec = None
+            result = self.model(self.input.feed(images), training=False)
+            run.outputs.update(zip(self._names(result), tf.nest.flatten(result), strict=True))
+        return run
+
+    def _names(self, result: Any) -> list[str]:
+        count = len(tf.nest.flatten(result))
+        if isinstance(result, dict) and len(result) == count:
+            return sorted(result)  # the order of tf.nest.flatten
+        names = getattr(self.model, "output_names", None) or [self.model.layers[-1].name]
+        if len(set(names)) == len(names) == count:
+            return list(names)
+        return [f"output_{index}" for index in range(count)]
+
+
+def is_group(layer: Any) -> bool:
+    return hasattr(layer, "layers")
+
+
+def parts_of(model: Any) -> Iterator[Any]:
+    """Every layer and bare operation, at any depth."""
+    for part in getattr(model, "operations", None) or getattr(model, "layers", ()):
+        yield part
+        yield from parts_of(part)

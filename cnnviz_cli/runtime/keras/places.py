@@ -1,0 +1,167 @@
+"""Where on the input each value of a network lies: the centre of its receptive field.
+
+Each tensor gets the x and y of its elements. A window takes them from its middle. An operation that
+only moves values is run on the coordinates themselves. Any other leaves them where they are.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.runtime.keras.graph import CONVOLUTIONS, MATRIX_PRODUCTS, Graph
+from cnnviz_cli.runtime.keras.windows import Window
+from cnnviz_cli.support.arrays import Floats, interpolated
+
+WINDOWS = (*CONVOLUTIONS, "MaxPool", "AvgPool")
+JOINS = ("ConcatV2", "Pack")
+MOVES = (
+    *JOINS,
+    *("Reshape", "Squeeze", "ExpandDims", "Transpose", "ReverseV2", "Roll", "Tile", "BroadcastTo"),
+    *("Slice", "StridedSlice", "Split", "SplitV", "Unpack", "GatherV2", "GatherNd"),
+    *("Pad", "PadV2", "MirrorPad", "ExtractImagePatches"),
+    *("SpaceToBatchND", "BatchToSpaceND", "SpaceToDepth", "DepthToSpace"),
+    *("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea"),
+    *("ScaleAndTranslate", "CropAndResize", "ImageProjectiveTransformV3"),
+    *("If", "StatelessIf"),  # Keras 2's crops
+)
+# Branches that differ by less than this share of a cell, or of the input, are in one place.
+CELL_TOLERANCE, INPUT_TOLERANCE = 0.75, 1 / 16
+ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class Place:
+    # x and y as fractions of the input, then the tensor's axes, of length 1 where nothing varies.
+    points: Floats  # NaN in padding
+    cell: Floats  # along x and y, of the coarsest grid on the way here
+    view: Box
+    mixed: bool = False  # its values come from several places at once
+
+    @property
+    def tolerance(self) -> Floats:
+        return (CELL_TOLERANCE * self.cell).clip(INPUT_TOLERANCE)
+
+    def merged(self, axes: tuple[int, ...]) -> "Place":
+        """After values have been combined along these of the tensor's axes."""
+        along = tuple(axis + 1 for axis in axes)
+        low, high = (f.reduce(self.points, along, keepdims=True) for f in (np.fmin, np.fmax))
+        middle = (low + high) / 2
+        place = replace(self, points=middle, cell=np.maximum(self.cell, _steps(middle)))
+        apart = bool((place.tolerance < (high - low).T).any())
+        return replace(place, mixed=self.mixed or apart)
+
+
+def follow(graph: Graph) -> dict[str, Place]:
+    """By the tensors' names. Those that are about no place in particular are left out."""
+    _, height, width, _ = graph.input.shape
+    grid = np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height)
+    start = Place(np.array(grid)[:, None, :, :, None], np.zeros(2), Box(0, 0, 1, 1))
+    places = {graph.input.name: start}
+    for name, tensor in graph.dependent.items():
+        given = graph.dependent_sources(tensor)
+        placed = [(source, places[source.name]) for source in given if source.name in places]
+        kind = tensor.op.type
+        if not placed or not tensor.dtype.is_numeric:
+            continue
+        if kind in WINDOWS and len(given) == 1:
+            place = _windowed(graph, tensor, *placed[0])
+        elif kind in MOVES and (len(given) == 1 or kind in JOINS):
+            place = _moved(graph, tensor, given, places)
+        elif kind in (*WINDOWS, *MOVES, *MATRIX_PRODUCTS) and len(given) > 1:
+            continue  # the picture itself decides what goes where, as in attention
+        else:
+            place = _combined(list(_kept(graph.shape(tensor), placed)))
+        if place and place.points.size > 2 and np.isfinite(place.points).any():
+            places[name] = place
+    return places
+
+
+def _windowed(graph: Graph, tensor: Any, source: Any, place: Place) -> Place | None:
+    window = Window(tensor.op, graph.shape(source), graph.shape(tensor))
+    place = place.merged((window.channel_axis,))
+    points = place.points
+    for axis, centres in zip(window.axes, window.centres(), strict=True):
+        if points.shape[axis + 1] > 1:
+            nearest = points.take(centres.round().astype(int), axis + 1, mode="clip")
+            between = interpolated(points, centres, axis + 1)
+            points = np.where(np.isnan(between), nearest, between)  # beside padding
+    return replace(place, points=points, cell=np.maximum(place.cell, _steps(points)))
+
+
+def _moved(graph: Graph, tensor: Any, given: list[Any], places: dict[str, Place]) -> Place | None:
+    move = graph.part(given, [tensor])
+    found = [places.get(source.name) for source in given]
+
+    def run(values: list[Any]) -> Floats:
+        shaped = list(map(np.broadcast_to, values, map(graph.shape, given)))
+        if given[0].dtype.is_floating:
+            return move(*shaped)[0]
+        # Bytes hold too little for a coordinate, which goes through as two digits.
+        high, low = zip(*(np.divmod(np.nan_to_num(v) * 127**2, 127) for v in shaped), strict=True)
+        return (move(*high)[0] * 127 + move(*low)[0]) / 127**2
+
+    padding = run([0.0] * len(given))
+    share = run([float(place is not None) for place in found]) - padding
+    moved = [run([place.points[i] if place else 0.0 for place in found]) - padding for i in (0, 1)]
+    points = _compact(np.array(moved) / np.where(share > 0.5, share, np.nan))
+    known = [place for place in found if place]
+    whole = _with_points(known, points)
+    # The view shrinks on each side where the outermost cells were cut off.
+    had, has = Box.union(_extent(place.points) for place in known), _extent(points)
+    reach = np.tile(_steps(points), 2) / 2
+    reach = np.where(reach, reach, np.tile(_steps(known[0].points), 2) / 2)
+    outwards = np.array([-1, -1, 1, 1])
+    was_cut = np.subtract(had, has) * outwards > ROUNDING
+    tighter = np.minimum(whole.view * outwards, has * outwards + reach) * outwards
+    return replace(whole, view=Box(*np.where(was_cut, tighter, whole.view).tolist()))
+
+
+def _kept(shape: tuple[int, ...], placed: list[tuple[Any, Place]]) -> Iterator[Place]:
+    """The inputs' places that outlast an operation; pooling over the picture leaves none."""
+    for _, place in placed:
+        lengths = place.points.shape[1:]
+        if len(lengths) == len(shape):
+            summed = tuple(i for i, length in enumerate(lengths) if length not in (1, shape[i]))
+            if not summed:
+                yield place
+            elif not replace(place, mixed=False).merged(summed).mixed:
+                yield place.merged(summed)
+
+
+def _combined(places: list[Place]) -> Place | None:
+    if len(places) < 2:
+        return next(iter(places), None)
+    stacked = np.stack(np.broadcast_arrays(*(place.points for place in places)), axis=1)
+    place = _with_points(places, stacked).merged((0,))
+    return replace(place, points=place.points[:, 0])
+
+
+def _with_points(places: list[Place], points: Floats) -> Place:
+    cell = np.max([place.cell for place in places], axis=0)
+    view = Box.union(place.view for place in places)
+    return Place(points, cell, view, any(place.mixed for place in places))
+
+
+def _compact(points: Floats) -> Floats:
+    for axis in range(points.ndim - 1, 0, -1):
+        first = points.take([0], axis)
+        if np.allclose(points, first, 0, ROUNDING, equal_nan=True):
+            points = first
+    return points
+
+
+def _extent(points: Floats) -> Box:
+    flat = points.reshape(2, -1)
+    return Box(*np.fmin.reduce(flat, 1).tolist(), *np.fmax.reduce(flat, 1).tolist())
+
+
+def _steps(points: Floats) -> Floats:
+    """The least distance between neighbours along x and along y, or 0."""
+    least = np.full(2, np.inf)
+    for axis in range(1, points.ndim):
+        gaps = np.abs(np.diff(points, axis=axis)).reshape(2, -1)
+        least = np.minimum(least, gaps.min(axis=1, where=gaps > ROUNDING, initial=np.inf))
+    return np.where(np.isfinite(least), least, 0)

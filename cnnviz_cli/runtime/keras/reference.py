@@ -1,0 +1,173 @@
+"""Each job as a function of the live model. A compiled program is traced from the same function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, PixelGradient, UnsupportedSizeError
+from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
+from cnnviz_cli.runtime.keras.network import Network
+from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+# Gives the gradient of Σ weights × output at each source.
+Differentiate = Callable[[Any, list[Any], Any], list[Any]]
+
+
+class _NoGradientError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class LiveProgram:
+    function: Any
+    batches: bool
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        try:
+            return [output.numpy() for output in self.function(*map(tf.constant, inputs))]
+        except tf.errors.ResourceExhaustedError as error:
+            raise MemoryError from error
+        except tf.errors.OpError as error:
+            raise CnnvizError(
+                f"TensorFlow could not run the model: {type(error).__name__}. --debug shows more."
+            ) from error
+
+
+@dataclass(frozen=True)
+class Reference:
+    network: Network
+    description: Description
+
+    def program(self, job: Job) -> LiveProgram:
+        if isinstance(job, PixelGradient) and job.size != self.description.input_size:
+            self._require_size(job)
+        batches = self.description.batches
+        try:
+            return LiveProgram(self.trace(job, None if batches else 1), batches)
+        except (LookupError, _NoGradientError) as error:
+            raise CnnvizError(
+                f"The model cannot be differentiated: {brief(error)}. "
+                "--method occlusion and scorecam need no gradient."
+            ) from error
+
+    def trace(self, job: Job, batch: int | None, rules: Mapping[str, str] = {}) -> Any:
+        """`rules` give types of operation another registered gradient."""
+        head = job.of if isinstance(job, PixelGradient) else job.head
+        if isinstance(job, PixelGradient):
+            rules = {**rules, **GATES[job.gates]}
+        if isinstance(head, Head) and not head.has_logits:
+            rules = {**rules, **UNSATURATED}
+        try:
+            return self._trace(job, batch, rules)
+        except _NoGradientError:
+            # A stop that cuts off everything only froze a backbone for training.
+            return self._trace(job, batch, {**rules, **UNSTOPPED})
+
+    def _trace(self, job: Job, batch: int | None, rules: Mapping[str, str]) -> Any:
+        def function(*inputs: Any) -> list[Any]:
+            with (
+                tf.compat.v1.get_default_graph().gradient_override_map(dict(rules)),
+                tf.GradientTape(watch_accessed_variables=False) as tape,
+            ):
+                if isinstance(job, Forward):
+                    return self._forward(job, *inputs)
+
+                def differentiate(output: Any, sources: list[Any], weights: Any) -> list[Any]:
+                    # A tape knows no overrides, and cannot have watched what comes after bytes.
+                    symbolic = rules or not self.network.input.dtype.is_floating
+                    with tape.stop_recording():
+                        found = (tf.gradients if symbolic else tape.gradient)(
+                            output, sources, weights
+                        )
+                    if any(gradient is None for gradient in found):
+                        raise _NoGradientError("an operation on the way has no gradient")
+                    return list(map(tf.convert_to_tensor, found))
+
+                if isinstance(job, LayerGradient):
+                    tape.watch(inputs[2:])
+                    return self._layer_gradient(job, differentiate, *inputs)
+                tape.watch(inputs[0])
+                return self._pixel_gradient(job, differentiate, *inputs)
+
+        specs = [tf.TensorSpec((batch, *shape)) for shape in self.input_shapes(job)]
+        return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+    def input_shapes(self, job: Job) -> list[tuple[int, ...]]:
+        """For one image."""
+        tap, channels = self.description.tap, self.description.channels
+        if isinstance(job, PixelGradient):
+            count = tap(job.of).channels if isinstance(job.of, str) else job.of.class_count
+            return [(*job.size[::-1], channels), (count,)]
+        image = (*self.description.input_size[::-1], channels)
+        if isinstance(job, Forward):
+            return [image]
+        return [image, (job.head.class_count,), *(tap(name).shape for name in job.layers)]
+
+    def _forward(self, job: Forward, images: Any) -> list[Any]:
+        run = self.network(images)
+        maps = [self._channels_last(name, run.tensors[name]) for name in job.layers]
+        return [*maps, logits_of(job.head, run)] if job.head else maps
+
+    def _layer_gradient(
+        self,
+        job: LayerGradient,
+        differentiate: Differentiate,
+        images: Any,
+        weights: Any,
+        *maps: Any,
+    ) -> list[Any]:
+        held = {
+            name: tf.experimental.numpy.moveaxis(values, 3, self.description.tap(name).channel_axis)
+            for name, values in zip(job.layers, maps, strict=True)
+        }
+        return differentiate(logits_of(job.head, self.network(images, held.get)), [*maps], weights)
+
+    def _pixel_gradient(
+        self, job: PixelGradient, differentiate: Differentiate, images: Any, weights: Any
+    ) -> list[Any]:
+        if isinstance(job.of, str):
+            layer = job.of
+            output = self.network(images, until=layer).tensors[layer]
+            climbed, spread, *scores = channel_scores(
+                job, output, lambda maps: self._channels_last(layer, maps)
+            )
+            weights = weights[:, None, None] * spread
+        else:
+            climbed = logits_of(job.of, self.network(images))
+            scores = [climbed, climbed]
+        return [sum(differentiate(climbed, self._floats(images), weights)), *scores]
+
+    def _floats(self, images: Any) -> list[Any]:
+        """Bytes have no gradient, so it is taken where the model turns them into floats."""
+        if self.network.input.dtype.is_floating:
+            return [images]
+        casts = [op for op in images.graph.get_operations() if op.type == "Cast"]
+        made = next(op.outputs[0] for op in casts if op.outputs[0].dtype.is_integer)
+        floats = [op.outputs[0] for op in made.consumers()]
+        if made.shape[1:] != images.shape[1:] or any(op not in casts for op in made.consumers()):
+            raise _NoGradientError("it works on bytes before it turns them into floats")
+        return floats
+
+    def _channels_last(self, layer: str, maps: Any) -> Any:
+        return tf.experimental.numpy.moveaxis(maps, self.description.tap(layer).channel_axis, 3)
+
+    def _require_size(self, job: PixelGradient) -> None:
+        """Refuses a size that leaves nothing, or that a fixed Reshape folds into the batch."""
+        layer = job.of if isinstance(job.of, str) else None
+        try:
+            run = self.network(tf.zeros(self.network.input.shape(1, job.size)), until=layer)
+        except Exception as error:  # Keras raises every kind
+            raise UnsupportedSizeError(job.size, brief(error)) from error
+        if isinstance(job.of, str):
+            fits = run.tensors[job.of].shape[0] == 1 and np.size(run.tensors[job.of]) > 0
+        else:
+            fits = np.size(run.outputs[job.of.name]) == job.of.units
+        if not fits:
+            raise UnsupportedSizeError(job.size, "its layers need the size that it was built for")

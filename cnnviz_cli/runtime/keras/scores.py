@@ -1,0 +1,70 @@
+"""The numbers that are differentiated: a head's logits, or a layer's channel means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.jobs import PixelGradient
+from cnnviz_cli.runtime.keras.gates import is_positive
+from cnnviz_cli.runtime.keras.graph import COPIES, before, sources, upstream
+from cnnviz_cli.runtime.keras.heads import unsquashed
+from cnnviz_cli.runtime.keras.network import Run
+
+# They keep the logarithm finite at a probability of 0, and at one that has rounded to 1.
+TINY, ROUNDING = 1e-30, 3e-7
+ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")
+BORDER = 2
+# The weight of cells that do not fire. Without the difference, an edge filter's mean is flat.
+LEAK = 0.1
+# A flat map equals its own mean, and rounding must not decide whether it fires.
+MARGIN = 1.0001
+
+
+def logits_of(head: Head, run: Run) -> Any:
+    """One for each class, which `Head.probabilities` turns into the model's own; or the values."""
+    output = run.outputs[head.name]
+    if head.has_logits and head.ending != "bare":
+        output = unsquashed(output)
+    scores = tf.cast(tf.reshape(output, (-1, head.units)), tf.float32)
+    if head.kind == "softmax" and not head.has_logits:
+        # The winner as 1 less the others, whose gradients do not vanish when it rounds to 1.
+        rest = 1 - tf.reduce_sum(scores, 1, keepdims=True)
+        scores = tf.math.log(scores + tf.cast(scores > 0.5, tf.float32) * rest + TINY)
+    elif head.has_probabilities and not head.has_logits:
+        scores = tf.math.log(scores + TINY) - tf.math.log(1 - scores + ROUNDING)
+    # A lone unit speaks for class 1, and its negation for class 0.
+    return tf.concat([-scores, scores], 1) if head.kind == "binary" else scores
+
+
+def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any], Any]) -> Any:
+    """The maps to differentiate, the weight of each of their cells, and the two kinds of mean."""
+    maps = climbed = channels_last(output)
+    # Padding disturbs the border, which is left out as far as the map can spare it.
+    rows, columns = (
+        np.arange(side) == side // 2
+        if job.centre_only
+        else np.abs(np.arange(side) - (side - 1) / 2) < side / 2 - min(BORDER, (side - 1) // 2)
+        for side in maps.shape[1:3]
+    )
+    cells = np.outer(rows, columns).astype(np.float32)[None, :, :, None]
+    spread = shares = cells / cells.sum()
+    if job.gates == "soft":
+        climbed = channels_last(_preactivation(output))
+        threshold = MARGIN * tf.minimum(tf.reduce_mean(climbed, (1, 2), keepdims=True), 0.0)
+        spread = shares * (LEAK + (1 - LEAK) * is_positive(tf.nn.relu(climbed - threshold)))
+    return climbed, spread, *(tf.reduce_sum(one * shares, (1, 2)) for one in (maps, climbed))
+
+
+def _preactivation(output: Any) -> Any:
+    last = before(output, COPIES)
+    if last.op.type in ACTIVATIONS:
+        return sources(last)[0]
+    if last.op.type == "Mul":  # swish: x × sigmoid(x), perhaps with a factor inside
+        value, gate = sources(last)
+        if gate.op.type == "Sigmoid":
+            inside = upstream(sources(gate), lambda tensor: tensor.op.type != "Mul")
+            return value if value.name in inside else output
+    return output

@@ -1,0 +1,50 @@
+"""Measuring what a network does to the pixels' values before the first convolution.
+
+Measuring beats looking for layer types: it covers Rescaling, Normalization and bare arithmetic at
+any depth, and it tells a model that scales 0–255 from one whose arithmetic expects 0–1.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from cnnviz_cli.models.description import Stem
+from cnnviz_cli.runtime.keras.graph import CONVOLUTIONS, MATRIX_PRODUCTS, Graph, upstream
+from cnnviz_cli.support.arrays import Floats
+
+# Unscaled pixels reach 255. Subtracting a mean, the mildest scaling in use, leaves less than this.
+LARGEST_SCALED_VALUE = 240
+
+
+def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
+    firsts = _first_inputs(graph, CONVOLUTIONS) or _first_inputs(graph, MATRIX_PRODUCTS)
+    if not firsts:
+        return Stem(scales_pixels=takes_bytes)
+    respond, shape = graph.part([graph.input], firsts), tuple(graph.input.shape)
+    # Blocks, not single pixels, so that a Resizing layer cannot average the extremes away.
+    blocks = np.random.default_rng(0).uniform(0, 255, shape)
+    blocks[:, : shape[1] // 2, : shape[2] // 2] = 255
+    blocks[:, shape[1] // 2 :, shape[2] // 2 :] = 0
+    largest = max(np.abs(values).max() for values in respond(blocks))
+    black, white = (_middle(respond(np.full(shape, level))[0]) for level in (0.0, 255.0))
+    return Stem(takes_bytes or bool(largest < LARGEST_SCALED_VALUE), (white - black) / 255, black)
+
+
+def _first_inputs(graph: Graph, op_types: tuple[str, ...]) -> list[Any]:
+    """What is fed to the operations of these types that have none of them upstream."""
+    used, behind, found = upstream(graph.run.outputs.values()), set(), {}
+    for name, tensor in graph.dependent.items():
+        given = graph.dependent_sources(tensor)
+        if any(source.name in behind for source in given):
+            behind.add(name)
+        elif tensor.op.type in op_types and name in used:
+            behind.add(name)
+            found[given[0].name] = given[0]
+    return list(found.values())
+
+
+def _middle(values: Floats) -> float:
+    """The value at the centre, clear of any padding."""
+    if values.ndim == 4:
+        values = values[:, values.shape[1] // 2, values.shape[2] // 2]
+    return float(values.mean())

@@ -1,0 +1,50 @@
+"""Running a converted program, without TensorFlow."""
+
+import os
+import queue
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ai_edge_litert.interpreter import Interpreter
+
+from cnnviz_cli.support.arrays import Floats
+
+
+class CompiledProgram:
+    """An interpreter serves one thread at a time, so it keeps as many as were needed."""
+
+    batches = False
+
+    def __init__(self, flatbuffer: bytes | Path, threads: Callable[[], int]) -> None:
+        self._flatbuffer, self._threads = flatbuffer, threads
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._idle.put(first := self._new())  # now, while the file is sure to be there
+        self._inputs = [tensor["index"] for tensor in first.get_input_details()]
+        self._outputs = [tensor["index"] for tensor in first.get_output_details()]
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        interpreter = self._take()
+        try:
+            for index, value in zip(self._inputs, inputs, strict=True):
+                interpreter.set_tensor(index, value)
+            interpreter.invoke()
+            return list(map(interpreter.get_tensor, self._outputs))
+        finally:
+            self._idle.put(interpreter)
+
+    def _take(self) -> Any:
+        with suppress(queue.Empty):
+            return self._idle.get_nowait()
+        with suppress(ValueError):  # another process has dropped the file from the cache
+            return self._new()
+        return self._idle.get()
+
+    def _new(self) -> Any:
+        source = self._flatbuffer
+        # A file is mapped, not read: a tenth of a repeat run's time.
+        path, content = (None, source) if isinstance(source, bytes) else (os.fspath(source), None)
+        interpreter = Interpreter(path, content, num_threads=self._threads())
+        interpreter.allocate_tensors()
+        return interpreter
