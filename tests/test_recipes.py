@@ -56,9 +56,18 @@ def test_gradcam(xception, session, tmp_path):
     assert record["layer"] == "block14_sepconv2_act"
     assert expected.max() == 1
     np.testing.assert_allclose(record["heatmap"], expected, atol=2e-3)
-    # Enlarged with half-pixel centres, then coloured, then blended: not added and rescaled.
+    # Enlarged, then coloured, then blended: not added and rescaled. Two unpadded convolutions
+    # centre the first cell on pixel 3. One pooling is padded unevenly, which moves its branch on
+    # by 4 pixels and its shortcut not at all.
     photo = pixels(PHOTO)
-    large = tf.image.resize(expected[..., None], photo.shape[:2]).numpy()[..., 0]
+    first = np.array(record["transform"])[:, 2]
+    scale = np.array(photo.shape[1::-1]) / 299
+    np.testing.assert_allclose((first + 0.5) / scale - 0.5, 3 + 2, atol=0.01)
+    xs, ys = (first[i] + 32 * scale[i] * np.arange(10) for i in (0, 1))
+    rows = [np.interp(np.arange(photo.shape[1]), xs, row) for row in expected]
+    large = np.transpose(
+        [np.interp(np.arange(photo.shape[0]), ys, one) for one in np.transpose(rows)]
+    )
     blend = 0.6 * photo + 0.4 * 255 * matplotlib.colormaps["jet"](large)[..., :3]
     assert np.abs(pixels(record["outputs"][0]) - blend).max() < 6
 

@@ -17,6 +17,7 @@ from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime import backend
 from cnnviz_cli.runtime import cache as cache_module
 from cnnviz_cli.runtime.cache import Cache, Entry
+from cnnviz_cli.runtime.keras import backend as keras_backend
 from cnnviz_cli.runtime.opening import open_probe
 
 BODIES = {
@@ -148,9 +149,11 @@ def test_ctrl_c_while_compiling_is_not_remembered(own_cache, cli, monkeypatch):
 
 
 def test_without_litert_everything_runs_on_tensorflow(own_cache, records, monkeypatch):
-    find_spec = backend.find_spec
+    find_spec = keras_backend.find_spec
     monkeypatch.setattr(
-        backend, "find_spec", lambda name: None if name == "ai_edge_litert" else find_spec(name)
+        keras_backend,
+        "find_spec",
+        lambda name: None if name == "ai_edge_litert" else find_spec(name),
     )
     assert not records("gradcam", BOTH, "-m", STRIPES)[0]["empty"]
     assert list(own_cache.rglob("*.tflite")) == []
@@ -222,7 +225,7 @@ def test_content_decides_and_time_does_not(own_cache, cli, monkeypatch):
 
 def test_new_library_versions_start_afresh(own_cache, cli, monkeypatch):
     cli("predict", BOTH, "-m", STRIPES)
-    monkeypatch.setattr(backend, "_versions", lambda: "newer")
+    monkeypatch.setattr(backend, "_versions", lambda _: "newer")
     assert "Compiling" in cli("predict", BOTH, "-m", STRIPES).err
 
 

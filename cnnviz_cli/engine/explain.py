@@ -21,6 +21,7 @@ ROUNDING = 1e-6
 # A few extreme pixels would push the rest of a pixel-level map to the bottom of the scale.
 PIXEL_CEILING_PERCENTILE = 99.5
 LARGEST_SUMMARY = 32
+LACKS: dict[Need, str] = {"map": "feature map with a place on the picture", "relu": "ReLU"}
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,22 @@ class Heatmap:
         return centres
 
 
+def usable_methods(model: Model, taps: Sequence[Tap]) -> list[str]:
+    """In the table's order, so the first is the one to use where the user cannot choose."""
+    return [name for name in METHODS if not _lack(model, taps, name)]
+
+
 def check_method(model: Model, taps: Sequence[Tap], name: str) -> None:
-    """Refuses a method that needs what the model lacks, and names those that do not."""
-    lacks: dict[Need, str | bool] = {
-        "map": not taps and "no feature map with a place on the picture",
-        "relu": not model.head.has_relu and "no ReLU",
-    }
-    needs = METHODS[require_choice("--method", name, METHODS)].needs
-    if lack := next(filter(None, map(lacks.get, needs)), None):
-        others = [other for other, one in METHODS.items() if not any(map(lacks.get, one.needs))]
+    if lack := _lack(model, taps, require_choice("--method", name, METHODS)):
         raise CnnvizError(
-            f"{model.name} has {lack}, which --method {name} needs. "
-            f"These work: {', '.join(others)}."
+            f"{model.name} has no {lack}, which --method {name} needs. "
+            f"These work: {', '.join(usable_methods(model, taps))}."
         )
+
+
+def _lack(model: Model, taps: Sequence[Tap], method: str) -> str | None:
+    has = {*model.description.calls, *["map"] * bool(taps), *["relu"] * model.head.has_relu}
+    return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 
 def explain(question: Question, method: str = "gradcam") -> Heatmap:

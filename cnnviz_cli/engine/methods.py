@@ -6,7 +6,7 @@ Functions are given by name so that `--help` can list them without importing Num
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["map", "relu"]
+Need = Literal["map", "relu", "layer gradient", "pixel gradient"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Method:
     # What the map's cells are: the layer's, a coarse grid over the input, or the input's pixels.
     cells: Literal["layer", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
-    needs: tuple[Need, ...] = ("map",)
+    needs: tuple[Need, ...] = ("map", "layer gradient")
 
 
 SCORECAM_CHANNELS = 64
@@ -26,8 +26,15 @@ METHODS = {
     "hirescam": Method("cams:hirescam"),
     "layercam": Method("cams:layercam"),
     "xgradcam": Method("cams:xgradcam"),
-    "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS),
-    "guided": Method("pixel_maps:guided_gradcam", "pixels", 1, ("map", "relu")),
-    "integrated-gradients": Method("pixel_maps:integrated_gradients", "pixels", 56, ()),
+    "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS, needs=("map",)),
+    "guided": Method(
+        "pixel_maps:guided_gradcam",
+        "pixels",
+        1,
+        ("map", "relu", "layer gradient", "pixel gradient"),
+    ),
+    "integrated-gradients": Method(
+        "pixel_maps:integrated_gradients", "pixels", 56, ("pixel gradient",)
+    ),
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
 }

@@ -9,6 +9,9 @@ from cnnviz_cli.support.arrays import Size
 
 Role = Literal["convolution", "pooling", "group", "other"]  # a group is a nested model
 
+# What a runtime may be able to do besides a forward pass.
+Call = Literal["layer gradient", "pixel gradient"]
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -54,6 +57,7 @@ class Description:
     stem: Stem
     layers: tuple[Tap, ...]
     heads: tuple[Head, ...]
+    calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
 
     def tap(self, name: str) -> Tap:
         return next(tap for tap in self.layers if tap.name == name)
@@ -71,4 +75,4 @@ class Description:
             "layers": tuple(Tap(**frozen(tap)) for tap in data["layers"]),
             "heads": tuple(Head(**frozen(head)) for head in data["heads"]),
         }
-        return cls(**data | parts)
+        return cls(**frozen(data) | parts)

@@ -1,14 +1,13 @@
-"""Chooses how each job runs: a cached LiteRT copy where there is one, else the live model."""
+"""What every runtime gives a Probe: a description of the model, and a program for each job."""
 
 import platform
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
@@ -17,21 +16,13 @@ from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
-from cnnviz_cli.support.errors import CnnvizError, brief
-
-if TYPE_CHECKING:
-    from cnnviz_cli.runtime.keras.network import Network
-    from cnnviz_cli.runtime.keras.reference import Reference
-
-# About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
-LONG_JOB_PASSES = 1000
-LIBRARIES = ("tensorflow", "keras", "tf_keras", "ai_edge_litert")
 
 
-class Backend:
+class Backend(ABC):
+    libraries: tuple[str, ...]  # whose versions shape what is cached
+
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         self.source = source
-        self.compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
         self._notify = notify
         self._cache = Cache() if runtime == "auto" else None
         self._threads = machine.cores()
@@ -41,67 +32,42 @@ class Backend:
 
     @cached_property
     def description(self) -> Description:
-        def build() -> Description:
-            from cnnviz_cli.runtime.keras.survey import survey
-
-            return survey(self._network)
-
         def entry() -> Entry:
             self._notify(f"Reading {self.source.name}; this happens once per model.")
-            return Entry(asdict(build()))
+            return Entry(asdict(self._describe()))
 
         found = self._cached("description", entry)
-        return Description.from_json(found.data) if found else build()
+        return Description.from_json(found.data) if found else self._describe()
+
+    @property
+    def batches(self) -> bool:
+        """Whether several images at once are quicker than one after another."""
+        return False
 
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
         self._threads = max(1, machine.cores() // workers)
-        if self.compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
-            from cnnviz_cli.runtime.keras.network import has_gpu
-
-            if has_gpu():
-                self._notify("Running this long job on the GPU.")
-                self.compiles = False
 
     def program(self, job: Job, preprocess: Preprocessing) -> Program:
         with self._lock:
             if job not in self._programs:
-                compiled = self._compiled(job, preprocess) if self.compiles else None
-                self._programs[job] = compiled or self._reference.program(job)
+                self._programs[job] = self._program(job, preprocess)
             return self._programs[job]
 
-    def _compiled(self, job: Job, preprocess: Preprocessing) -> Program | None:
-        from cnnviz_cli.runtime.litert.program import CompiledProgram
+    @abstractmethod
+    def _describe(self) -> Description: ...
 
-        try:
-            entry = self._cached(job, lambda: self._convert(job, preprocess))
-        except CnnvizError:
-            raise
-        except Exception as error:  # no fault of the model's, so the next run tries again
-            self._notify(f"Could not compile ({brief(error)}), so this run uses TensorFlow.")
-            return None
-        if entry and entry.program:
-            with suppress(ValueError):  # another process has just cleared the cache
-                return CompiledProgram(entry.program, lambda: self._threads)
-        return None
-
-    def _convert(self, job: Job, preprocess: Preprocessing) -> Entry:
-        self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
-        reference = self._reference
-        from cnnviz_cli.runtime.litert.convert import NotConvertibleError, convert
-
-        try:
-            return Entry({}, convert(reference, job, preprocess))
-        except NotConvertibleError as error:
-            self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
-            return Entry({"failure": str(error)})
+    @abstractmethod
+    def _program(self, job: Job, preprocess: Preprocessing) -> Program: ...
 
     def _cached(self, subject: Job | str, build: Callable[[], Entry]) -> Entry | None:
         """None where nothing can be kept, so that building would be wasted."""
         if self._cache is None:
             return None
         source = self.source
-        key = digest_of(_versions(), self.digest, source.input_size, source.trusted, repr(subject))
+        key = digest_of(
+            _versions(self.libraries), self.digest, source.input_size, source.trusted, repr(subject)
+        )
         if entry := self._cache.load(key):
             return entry
         with self._cache.lock(key) as writable:
@@ -117,25 +83,9 @@ class Backend:
                 self._cache.store(key, entry, source.short_name, f"{subject}{failure}")
             return entry
 
-    @cached_property
-    def _reference(self) -> "Reference":
-        from cnnviz_cli.runtime.keras.reference import Reference
-
-        return Reference(self._network, self.description)
-
-    @cached_property
-    def _network(self) -> "Network":
-        from cnnviz_cli.runtime.keras.loading import load
-
-        network = load(self.source)
-        # Training may still be writing checkpoints over this path.
-        if self.source.digest(file_digest) != self.digest:
-            raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
-        return network
-
 
 @cache
-def _versions() -> str:
+def _versions(libraries: tuple[str, ...]) -> str:
     """Of all that shapes a program. Our own code goes by content, as a checkout has no version."""
     package = Path(__file__).parents[1]
     code = [
@@ -146,7 +96,7 @@ def _versions() -> str:
     # The folders' names hold the versions, and cost far less to read than importlib.metadata.
     installed = [
         sorted(info.name for info in Path(spec.origin).parents[1].glob(f"{name}*.dist-info"))
-        for name in LIBRARIES
+        for name in libraries
         if (spec := find_spec(name)) and spec.origin
     ]
     return digest_of(code, installed, platform.machine())

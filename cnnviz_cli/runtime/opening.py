@@ -6,7 +6,7 @@ from pathlib import Path
 from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.backend import Backend
+from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Size
@@ -33,6 +33,6 @@ def open_probe(
     entry, path = locate(str(model), weights, offline, notify)
     name = entry.name if entry else str(model)
     source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
-    backend = Backend(source, runtime, notify)
+    backend = KerasBackend(source, runtime, notify)
     choices = (head, preprocess, names, output, loader)
     return Probe(Model(source, backend.digest, backend.description, *choices), backend)

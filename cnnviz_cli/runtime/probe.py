@@ -83,7 +83,7 @@ class Probe:
 
     def batch_size(self, size: Size) -> int:
         """As many images as fit in half the free memory, with a batch under way on every core."""
-        if self.backend.compiles:
+        if not self.backend.batches:
             return 1
         fitting = machine.available_memory() // (
             2 * machine.cores() * self.model.working_bytes(size)

@@ -59,6 +59,7 @@ def follow(graph: Graph) -> dict[str, Place]:
     _, height, width, _ = graph.input.shape
     grid = np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height)
     start = Place(np.array(grid)[:, None, :, :, None], np.zeros(2), Box(0, 0, 1, 1))
+    place: Place | None
     places = {graph.input.name: start}
     for name, tensor in graph.dependent.items():
         given = graph.dependent_sources(tensor)
@@ -66,7 +67,9 @@ def follow(graph: Graph) -> dict[str, Place]:
         kind = tensor.op.type
         if not placed or not tensor.dtype.is_numeric:
             continue
-        if kind in WINDOWS and len(given) == 1:
+        if kind == "ConcatV2" and all(_spans(place, graph.shape(tensor)) for _, place in placed):
+            place = _combined([place for _, place in placed])  # channels, side by side
+        elif kind in WINDOWS and len(given) == 1:
             place = _windowed(graph, tensor, *placed[0])
         elif kind in MOVES and (len(given) == 1 or kind in JOINS):
             place = _moved(graph, tensor, given, places)
@@ -77,6 +80,10 @@ def follow(graph: Graph) -> dict[str, Place]:
         if place and place.points.size > 2 and np.isfinite(place.points).any():
             places[name] = place
     return places
+
+
+def _spans(place: Place, shape: tuple[int, ...]) -> bool:
+    return all(n in (1, length) for n, length in zip(place.points.shape[1:], shape, strict=True))
 
 
 def _windowed(graph: Graph, tensor: Any, source: Any, place: Place) -> Place | None:

@@ -115,6 +115,8 @@ def _batches(network: Network, image: Floats, alone: Run) -> bool:
 def _same(ours: dict[str, Any], theirs: dict[str, Any], share: float) -> bool:
     return all(
         ours[name].shape == output.shape
-        and np.allclose(ours[name], output, 0, share * np.abs(output).max(), equal_nan=True)
+        and np.allclose(
+            ours[name], output, 0, share * np.abs(np.nan_to_num(output)).max(), equal_nan=True
+        )
         for name, output in theirs.items()
     )

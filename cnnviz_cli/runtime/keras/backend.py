@@ -1,0 +1,99 @@
+"""Chooses how a Keras model's jobs run: a cached LiteRT copy where there is one, else live.
+
+TensorFlow is imported only where that cannot be helped.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.backend import Backend
+from cnnviz_cli.runtime.cache import Entry
+from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.choices import Runtime
+from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+if TYPE_CHECKING:
+    from cnnviz_cli.runtime.keras.network import Network
+    from cnnviz_cli.runtime.keras.reference import Reference
+
+# About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
+LONG_JOB_PASSES = 1000
+
+
+class KerasBackend(Backend):
+    libraries = ("tensorflow", "keras", "tf_keras", "ai_edge_litert")
+
+    def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
+        super().__init__(source, runtime, notify)
+        self._compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
+
+    @property
+    def batches(self) -> bool:
+        return not self._compiles
+
+    def plan(self, workers: int, passes: int) -> None:
+        super().plan(workers, passes)
+        if self._compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
+            from cnnviz_cli.runtime.keras.network import has_gpu
+
+            if has_gpu():
+                self._notify("Running this long job on the GPU.")
+                self._compiles = False
+
+    def _describe(self) -> Description:
+        from cnnviz_cli.runtime.keras.survey import survey
+
+        return survey(self._network)
+
+    def _program(self, job: Job, preprocess: Preprocessing) -> Program:
+        compiled = self._compiled(job, preprocess) if self._compiles else None
+        return compiled or self._reference.program(job)
+
+    def _compiled(self, job: Job, preprocess: Preprocessing) -> Program | None:
+        from cnnviz_cli.runtime.litert.program import CompiledProgram
+
+        try:
+            entry = self._cached(job, lambda: self._convert(job, preprocess))
+        except CnnvizError:
+            raise
+        except Exception as error:  # no fault of the model's, so the next run tries again
+            self._notify(f"Could not compile ({brief(error)}), so this run uses TensorFlow.")
+            return None
+        if entry and entry.program:
+            with suppress(ValueError):  # another process has just cleared the cache
+                return CompiledProgram(entry.program, lambda: self._threads)
+        return None
+
+    def _convert(self, job: Job, preprocess: Preprocessing) -> Entry:
+        self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
+        reference = self._reference
+        from cnnviz_cli.runtime.litert.convert import NotConvertibleError, convert
+
+        try:
+            return Entry({}, convert(reference, job, preprocess))
+        except NotConvertibleError as error:
+            self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
+            return Entry({"failure": str(error)})
+
+    @cached_property
+    def _reference(self) -> "Reference":
+        from cnnviz_cli.runtime.keras.reference import Reference
+
+        return Reference(self._network, self.description)
+
+    @cached_property
+    def _network(self) -> "Network":
+        from cnnviz_cli.runtime.keras.loading import load
+
+        network = load(self.source)
+        # Training may still be writing checkpoints over this path.
+        if self.source.digest(file_digest) != self.digest:
+            raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
+        return network
