@@ -25,7 +25,9 @@ def sources(tensor: Any) -> list[Any]:
 
 
 def upstream(
-    tensors: Iterable[Any], stop: Callable[[Any], bool] = lambda tensor: False
+    tensors: Iterable[Any],
+    stop: Callable[[Any], bool] = lambda tensor: False,
+    inputs: Callable[[Any], Iterable[Any]] = sources,
 ) -> dict[str, Any]:
     """By name: these tensors and all that they are computed from, no further back than `stop`."""
     found, waiting = {}, list(tensors)
@@ -33,7 +35,7 @@ def upstream(
         tensor = waiting.pop()
         if tensor.name not in found:
             found[tensor.name] = tensor
-            waiting += [] if stop(tensor) else sources(tensor)
+            waiting += [] if stop(tensor) else inputs(tensor)
     return found
 
 
@@ -67,10 +69,11 @@ class Graph:
 
         with flattened():
             signature = [tf.TensorSpec(network.input.shape(1))]
-            self._function = tf.compat.v1.wrap_function(call, signature)
+            self._graph = tf.compat.v1.wrap_function(call, signature).graph
+        self._captures = {inner.name: outer for outer, inner in self._graph.captures}
         # By name and in order, all that depends on the image's values.
         self.dependent = {self.input.name: self.input}
-        for op in self._function.graph.get_operations():
+        for op in self._graph.get_operations():
             self.dependent |= {t.name: t for t in op.outputs if self.dependent_sources(t)}
 
     def dependent_sources(self, tensor: Any) -> list[Any]:
@@ -78,15 +81,27 @@ class Graph:
 
     def part(self, given: list[Any], wanted: list[Any]) -> Callable[..., list[Floats]]:
         """A function from values for some tensors to those of others, for a black image."""
-        image = [] if any(tensor is self.input for tensor in given) else [self.input]
-        function = self._function.prune([*given, *image], wanted)
+        names = [tensor.name for tensor in given]
+        outside = {*names, self.input.name, *self._captures}
+        needed = upstream(wanted, lambda t: t.name in outside, lambda t: t.op.inputs)
+        nodes = {t.op.name: t.op.node_def for name, t in needed.items() if name not in outside}
+        # The function's own `prune` would copy every variable of the model each time.
+        definition = tf.compat.v1.GraphDef(node=nodes.values())
+        if any(value.HasField("func") for node in nodes.values() for value in node.attr.values()):
+            definition.library.CopyFrom(self._graph.as_graph_def().library)
 
-        def run(*values: Floats) -> list[Floats]:
-            fed = [tf.cast(value, t.dtype) for value, t in zip(values, given, strict=True)]
-            outputs = function(*fed, *(tf.zeros(tensor.shape) for tensor in image))
-            return [tf.cast(output, tf.float32).numpy() for output in outputs]
+        @tf.function(autograph=False)  # type: ignore[untyped-decorator]
+        def part(*values: Any) -> list[Any]:
+            fed = {self.input.name: tf.zeros(self.input.shape), **self._captures}
+            fed |= {t.name: tf.cast(value, t.dtype) for t, value in zip(given, values, strict=True)}
+            fed = {name: tf.identity(value) for name, value in fed.items() if name in needed}
+            if computed := [tensor.name for tensor in wanted if tensor.name not in fed]:
+                fed |= zip(computed, tf.import_graph_def(definition, fed, computed), strict=True)
+            return [tf.cast(fed[tensor.name], tf.float32) for tensor in wanted]
 
-        return run
+        return lambda *values: [
+            output.numpy() for output in part(*(tf.constant(v, tf.float32) for v in values))
+        ]
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         if not tensor.shape.is_fully_defined():
