@@ -1,3 +1,3 @@
 """See what a convolutional network sees."""
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
