@@ -150,6 +150,9 @@ class ModelOptions:
             help="auto, or tensorflow to compile and cache nothing.",
         ),
     ] = "auto"
+    fast: Annotated[
+        bool, shared("Model", "--fast", help="Reduced precision, where the CPU has bfloat16.")
+    ] = False
     offline: Annotated[bool, shared("Model", "--offline", help="Never download weights.")] = False
 
     def open(self, terminal: "Terminal") -> "Probe":

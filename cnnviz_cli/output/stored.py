@@ -5,7 +5,6 @@ import json
 import os
 import re
 import struct
-import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -19,6 +18,7 @@ SCHEMA = 1
 KEYWORD = "cnnviz"
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_END = b"IEND\xaeB`\x82"
+PNG_RGB, PNG_FILTER_UP = 2, 2
 NPY_MARK = b"\ncnnviz\n"
 NPY_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.npy$")  # another's array may be too large to read
 
@@ -30,16 +30,27 @@ def new_record(command: str, model: str | None, random_weights: bool = False) ->
     return {"schema": SCHEMA, "command": command, "model": model, **random}
 
 
-def png_bytes(picture: "Image.Image", record: Record, photographic: bool = True) -> bytes:
-    from PIL.PngImagePlugin import PngInfo
+def png_bytes(picture: "Image.Image", record: Record) -> bytes:
+    """With one fixed row filter and ISA-L: an eighth of Pillow's time, for a tenth more bytes."""
+    import numpy as np
+    from isal import isal_zlib
 
-    chunks = PngInfo()
-    chunks.add_text(KEYWORD, _text(record))
-    buffer = io.BytesIO()
-    # On photos a thorough search costs three times as long, for 3% fewer bytes.
-    strategy = zlib.Z_RLE if photographic else zlib.Z_DEFAULT_STRATEGY
-    picture.save(buffer, "PNG", pnginfo=chunks, compress_level=2, compress_type=strategy)
-    return buffer.getvalue()
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        check = isal_zlib.crc32(data, isal_zlib.crc32(kind))
+        return b"".join([struct.pack(">I4s", len(data), kind), data, struct.pack(">I", check)])
+
+    rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
+    rows = np.asarray(rgb).reshape(picture.height, -1)
+    filtered = np.empty((picture.height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0], filtered[0, 1:] = PNG_FILTER_UP, rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    chunks = {
+        b"IHDR": struct.pack(">II5B", *picture.size, 8, PNG_RGB, 0, 0, 0),
+        b"tEXt": f"{KEYWORD}\0{_text(record)}".encode(),
+        b"IDAT": isal_zlib.compress(filtered.data, 1),
+        b"IEND": b"",
+    }
+    return b"".join([PNG_SIGNATURE, *map(chunk, chunks, chunks.values())])
 
 
 def npy_bytes(values: "Floats", record: Record) -> bytes:

@@ -3,7 +3,7 @@
 import platform
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache, cached_property
 from importlib.util import find_spec
@@ -14,6 +14,7 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import Cache, Entry
 from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
 
@@ -27,12 +28,15 @@ class Backend(ABC):
         self._cache = Cache() if runtime == "auto" else None
         self._threads = machine.cores()
         self._programs: dict[Job, Program] = {}
+        self._rough_programs: dict[Job, Program] = {}
+        self._is_new = False  # no earlier run has met this model
         self._lock = threading.Lock()
         self.digest = source.digest(self._cache.file_digest if self._cache else file_digest)
 
     @cached_property
     def description(self) -> Description:
         def entry() -> Entry:
+            self._is_new = True
             self._notify(f"Reading {self.source.name}; this happens once per model.")
             return Entry(asdict(self._describe()))
 
@@ -44,6 +48,10 @@ class Backend(ABC):
         """Whether several images at once are quicker than one after another."""
         return False
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return False
+
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
         self._threads = max(1, machine.cores() // workers)
@@ -53,6 +61,19 @@ class Backend(ABC):
             if job not in self._programs:
                 self._programs[job] = self._program(job, preprocess)
             return self._programs[job]
+
+    def rough_program(
+        self, job: Job, preprocess: Preprocessing, sample: Sequence[Floats]
+    ) -> Program:
+        """In reduced precision where that is quicker and, on these inputs, close."""
+        exact = self.program(job, preprocess)
+        with self._lock:
+            if job not in self._rough_programs:
+                self._rough_programs[job] = self._rough(exact, sample)
+            return self._rough_programs[job]
+
+    def _rough(self, exact: Program, sample: Sequence[Floats]) -> Program:
+        return exact
 
     @abstractmethod
     def _describe(self) -> Description: ...
@@ -80,7 +101,7 @@ class Backend(ABC):
                     if "failure" in entry.data
                     else ""
                 )
-                self._cache.store(key, entry, source.short_name, f"{subject}{failure}")
+                entry = self._cache.store(key, entry, source.short_name, f"{subject}{failure}")
             return entry
 
 

@@ -63,7 +63,8 @@ class Cache:
             os.utime(folder / MANIFEST)
         return Entry(body["data"], body["program"] and folder / PROGRAM)
 
-    def store(self, key: str, entry: Entry, model: str, content: str) -> None:
+    def store(self, key: str, entry: Entry, model: str, content: str) -> Entry:
+        """The entry, with its program as a file if that could be written."""
         folder = self.root / "entries" / key
         with suppress(OSError):  # a full or read-only cache only costs speed
             digest = None
@@ -73,6 +74,8 @@ class Cache:
             body = {"model": model, "content": content, "data": entry.data, "program": digest}
             _write_sealed(folder / MANIFEST, key, body)
             self._trim(keep=folder)
+            return Entry(entry.data, folder / PROGRAM if digest else None)
+        return entry
 
     @contextmanager
     def lock(self, key: str) -> Iterator[bool]:

@@ -24,6 +24,7 @@ def open_probe(
     preprocess: Preprocess | None = None,
     loader: Loader | None = None,
     runtime: Runtime = "auto",
+    fast: bool = False,
     offline: bool = False,
     trust_model: bool = False,
     notify: Callable[[str], None] = lambda message: None,
@@ -35,4 +36,4 @@ def open_probe(
     source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
     backend = KerasBackend(source, runtime, notify)
     choices = (head, preprocess, names, output, loader)
-    return Probe(Model(source, backend.digest, backend.description, *choices), backend)
+    return Probe(Model(source, backend.digest, backend.description, *choices), backend, fast)

@@ -33,6 +33,7 @@ class Gradient:
     """For each image of a batch."""
 
     at_pixels: Floats
+    outputs: Floats  # every class's logit, or every channel's mean
     scores: list[float]  # the target's
     preactivations: list[float]  # with soft gates, the target's before the layer's activation
 
@@ -40,9 +41,10 @@ class Gradient:
 class Probe:
     """Safe to share between threads. No call depends on an earlier one."""
 
-    def __init__(self, model: Model, backend: Backend) -> None:
+    def __init__(self, model: Model, backend: Backend, fast: bool = False) -> None:
         self.model = model
         self.backend = backend
+        self.fast = fast and backend.has_bfloat16  # forward passes are in reduced precision
         self.on_passes: Callable[[int], None] = lambda count: None
 
     def forward(self, pixels: Floats, taps: Sequence[Tap]) -> Pass:
@@ -71,15 +73,19 @@ class Probe:
         targets: Sequence[Target],
         gates: Gates = "true",
         centre_only: bool = False,
+        rough: bool = False,
     ) -> Gradient:
-        """Of a target for each image, all in one layer or the head. Images may have any size."""
+        """Of a target for each image, all in one layer or the head. Images may have any size.
+
+        `rough` allows reduced precision, for a loop whose result is only a picture.
+        """
         model, layer = self.model, targets[0].layer
         count = model.description.tap(layer).channels if layer else model.head.class_count
         job = PixelGradient(layer or model.head, Size(*images[0].shape[1::-1]), gates, centre_only)
         rows = ([x, target.weights(count)] for x, target in zip(images, targets, strict=True))
-        gradient, *scores = self._run(job, rows)
+        gradient, *scores = self._run(job, rows, rough=rough)
         after, before = (list(map(float, map(Target.score, targets, one))) for one in scores)
-        return Gradient(model.recipe.pull_back(gradient), after, before)
+        return Gradient(model.recipe.pull_back(gradient), scores[0], after, before)
 
     def batch_size(self, size: Size) -> int:
         """As many images as fit in half the free memory, with a batch under way on every core."""
@@ -91,7 +97,11 @@ class Probe:
         return max(1, min(LARGEST_BATCH, fitting))
 
     def _run(
-        self, job: Job, rows: Iterable[Sequence[Floats]], wanted: slice = slice(None)
+        self,
+        job: Job,
+        rows: Iterable[Sequence[Floats]],
+        wanted: slice = slice(None),
+        rough: bool = False,
     ) -> list[Floats]:
         """Each row is one image's pixels, and the job's other inputs for it."""
         preprocess = self.model.recipe.apply
@@ -101,7 +111,10 @@ class Probe:
         waiting, parts = iter(rows), []
         while batch := list(itertools.islice(waiting, step)):
             pixels, *others = (np.array(column, np.float32) for column in zip(*batch, strict=True))
-            parts.append(program.run([preprocess(pixels), *others])[wanted])
+            inputs = [preprocess(pixels), *others]
+            if rough or (self.fast and isinstance(job, Forward)):
+                program = self.backend.rough_program(job, preprocess, inputs)
+            parts.append(program.run(inputs)[wanted])
             self.on_passes(0 if isinstance(job, LayerGradient) else len(batch))
         outputs = (
             parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))

@@ -102,7 +102,7 @@ class _Run:
                 pages.append((target, inside, levels, f"{page}. {image.path.name}"))
 
         def encoded(page: tuple[Destination, Record, Bytes, str]) -> tuple[Path, bytes]:
-            return page[0].path, png_bytes(self._draw(*page[1:]), page[1], photographic=False)
+            return page[0].path, png_bytes(self._draw(*page[1:]), page[1])
 
         return Outcome(records, list(ordered_map(encoded, pages, self._painters)))
 

@@ -63,6 +63,7 @@ class Publisher:
                 "fit": session.fit,
                 "loader": session.loader,
                 "range": session.value_range and list(session.value_range),
+                **({"fast": True} if session.probe.fast else {}),
                 **settings,
             },
         }

@@ -64,7 +64,8 @@ class Session:
         return self.chosen_fit or ("crop" if self.loader == "teachable-machine" else "stretch")
 
     def new_record(self, command: str) -> Record:
-        return new_record(command, self.model.name, self.model.source.is_random)
+        record = new_record(command, self.model.name, self.model.source.is_random)
+        return record | {"fast": True} if self.probe.fast else record
 
     def announce(self, head: bool = True) -> list[str]:
         """Settles the head, labels and scaling before any work, and gives the run's notices."""
@@ -79,6 +80,8 @@ class Session:
             )
         if model.source.is_random:
             notices.append("The weights are random, so the results mean nothing.")
+        if self.probe.fast:
+            notices.append("--fast allows bfloat16, so the numbers are approximate.")
         for notice in notices:
             self.say_once(notice)
         return notices

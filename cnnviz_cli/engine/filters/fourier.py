@@ -28,16 +28,17 @@ def ascend_spectrum(
     spectrum = Spectrum(size, probe.model.description.channels)
     indices = [target.index for target in targets]
     climbers = [_Climber(spectrum, np.random.default_rng([seed, index])) for index in indices]
-    history = []
     for step in range(steps):
-        found = probe.pixel_gradient([one.jittered() for one in climbers], targets, "soft")
-        history.append(found.preactivations)
+        jittered = [climber.jittered() for climber in climbers]
+        found = probe.pixel_gradient(jittered, targets, "soft", rough=step > 0)
+        if step == 0:
+            at_first = found.preactivations
         # Smaller steps at the end let the last jitters' noise settle.
         for climber, gradient in zip(climbers, found.at_pixels, strict=True):
             climber.climb(gradient, rate * min(1, 3 * (1 - step / steps)))
     finished = np.stack([climber.picture for climber in climbers]).round()
     found = probe.pixel_gradient(finished, targets, "soft")
-    seen = np.array([*history, found.preactivations])
+    seen = np.array([at_first, found.preactivations])
     still = np.ptp(seen, axis=0) <= ROUNDING * np.abs(seen).max(axis=0)
     return list(map(Pattern, indices, finished.astype(np.uint8), found.scores, still.tolist()))
 

@@ -3,7 +3,7 @@
 TensorFlow is imported only where that cannot be helped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import Entry
 from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
 LONG_JOB_PASSES = 1000
+# Compiling takes about as long as this many passes save, or next to nothing for a small model.
+PASSES_THAT_PAY, SMALL_MODEL_BYTES = 100, 2 << 20
 
 
 class KerasBackend(Backend):
@@ -33,13 +36,23 @@ class KerasBackend(Backend):
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, runtime, notify)
         self._compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
+        self._passes = 0
 
     @property
     def batches(self) -> bool:
         return not self._compiles
 
+    @property
+    def has_bfloat16(self) -> bool:
+        if not self._compiles:
+            return False
+        from cnnviz_cli.runtime.litert import bfloat16
+
+        return bfloat16.is_available()
+
     def plan(self, workers: int, passes: int) -> None:
         super().plan(workers, passes)
+        self._passes = max(self._passes, passes)
         if self._compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
             from cnnviz_cli.runtime.keras.network import has_gpu
 
@@ -53,8 +66,18 @@ class KerasBackend(Backend):
         return survey(self._network)
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
-        compiled = self._compiled(job, preprocess) if self._compiles else None
+        # A model that has just been trained may never be seen again.
+        is_small = self.description.weight_bytes < SMALL_MODEL_BYTES
+        pays = not self._is_new or is_small or self._passes >= PASSES_THAT_PAY
+        compiled = self._compiled(job, preprocess) if self._compiles and pays else None
         return compiled or self._reference.program(job)
+
+    def _rough(self, exact: Program, sample: Sequence[Floats]) -> Program:
+        if not self.has_bfloat16:
+            return exact
+        from cnnviz_cli.runtime.litert.bfloat16 import in_bfloat16
+
+        return in_bfloat16(exact, sample, self._threads) or exact
 
     def _compiled(self, job: Job, preprocess: Preprocessing) -> Program | None:
         from cnnviz_cli.runtime.litert.program import CompiledProgram

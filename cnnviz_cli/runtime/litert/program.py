@@ -18,11 +18,12 @@ class CompiledProgram:
     batches = False
 
     def __init__(self, flatbuffer: bytes | Path, threads: Callable[[], int]) -> None:
-        self._flatbuffer, self._threads = flatbuffer, threads
+        self.flatbuffer, self._threads = flatbuffer, threads
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._idle.put(first := self._new())  # now, while the file is sure to be there
         self._inputs = [tensor["index"] for tensor in first.get_input_details()]
         self._outputs = [tensor["index"] for tensor in first.get_output_details()]
+        self.output_names = [tensor["name"] for tensor in first.get_output_details()]
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         interpreter = self._take()
@@ -42,7 +43,7 @@ class CompiledProgram:
         return self._idle.get()
 
     def _new(self) -> Any:
-        source = self._flatbuffer
+        source = self.flatbuffer
         # A file is mapped, not read: a tenth of a repeat run's time.
         path, content = (None, source) if isinstance(source, bytes) else (os.fspath(source), None)
         interpreter = Interpreter(path, content, num_threads=self._threads())

@@ -1,0 +1,75 @@
+"""A compiled program in bfloat16, which LiteRT lacks. OpenVINO runs the same file."""
+
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cnnviz_cli.runtime.jobs import Program
+from cnnviz_cli.runtime.litert.program import CompiledProgram
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats
+
+# Importing OpenVINO imports its converter, which reports that to its makers. Running needs neither.
+REPORTERS = ("openvino.tools.ovc", "openvino_telemetry")
+# Relative to the whole tensor. Rounding takes ResNet-50's deepest gradients half as far.
+TOLERANCE = 0.6
+
+
+@cache
+def _core() -> Any:
+    blocked = [name for name in REPORTERS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(blocked))  # type: ignore[arg-type]
+    try:
+        import openvino
+    finally:
+        for name in blocked:
+            del sys.modules[name]
+    return openvino.Core()
+
+
+def is_available() -> bool:
+    """Whether the CPU has the instructions. OpenVINO is installed only on x86-64."""
+    with suppress(ImportError):
+        return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return False
+
+
+def in_bfloat16(exact: Program, sample: Sequence[Floats], threads: int) -> Program | None:
+    """None if OpenVINO cannot run the program, or strays further than rounding explains."""
+    if not isinstance(exact, CompiledProgram) or isinstance(exact.flatbuffer, bytes):
+        return None
+    with suppress(RuntimeError):
+        program = _Program(exact.flatbuffer, exact.output_names, threads)
+        if all(
+            np.linalg.norm(ours - theirs) <= TOLERANCE * np.linalg.norm(theirs)
+            for ours, theirs in zip(program.run(sample), exact.run(sample), strict=True)
+        ):
+            return program
+    return None
+
+
+class _Program:
+    batches = False
+
+    def __init__(self, path: Path, outputs: list[str], threads: int) -> None:
+        settings = {
+            "INFERENCE_PRECISION_HINT": "bf16",
+            "INFERENCE_NUM_THREADS": machine.cores(),
+            "NUM_STREAMS": max(1, machine.cores() // threads),
+            "ENABLE_CPU_PINNING": False,  # the machine may be shared
+        }
+        self._model = _core().compile_model(path, "CPU", settings)
+        self._outputs = outputs  # by position, two that are the same would be one
+        self._local = threading.local()
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        if not hasattr(self._local, "request"):
+            self._local.request = self._model.create_infer_request()
+        results = self._local.request.infer(list(inputs))
+        return [results[name] for name in self._outputs]
