@@ -3,20 +3,20 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.models.description import Description, Role, Tap
-from cnnviz_cli.runtime.keras.branches import cuts, last_maps
-from cnnviz_cli.runtime.keras.graph import Graph, upstream
+from cnnviz_cli.models.description import Description, Role
+from cnnviz_cli.runtime.keras.graph import Graph
 from cnnviz_cli.runtime.keras.heads import loss_of, read_head
-from cnnviz_cli.runtime.keras.layouts import fit_layout, nudged, refuted
 from cnnviz_cli.runtime.keras.network import Network, Run, is_group
-from cnnviz_cli.runtime.keras.places import follow
-from cnnviz_cli.runtime.keras.stem import measure_stem
+from cnnviz_cli.runtime.keras.nodes import KerasGraph
+from cnnviz_cli.runtime.survey.branches import with_branches
+from cnnviz_cli.runtime.survey.layouts import confirmed
+from cnnviz_cli.runtime.survey.stem import measure_stem
+from cnnviz_cli.runtime.survey.taps import Layer, propose_taps
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -42,24 +42,22 @@ def survey(network: Network) -> Description:
         raise CnnvizError(
             f"{network.name} does not run on a {network.input.size} picture: {brief(error)}."
         ) from error
-    stem = measure_stem(graph, network.input.dtype.is_integer)
+    nodes = KerasGraph(graph)
+    stem = measure_stem(nodes, network.input.dtype.is_integer)
     image = noise * (255 if stem.scales_pixels else 1)
-    plain, taps = run(image), list(_taps(graph, network))
+    plain, taps = run(image), list(propose_taps(nodes, _layers(graph, network)))
     if not _same(network(tf.constant(image)).outputs, plain.outputs, 1e-5):
         raise CnnvizError(
             f"{network.name} is not a pure function of the picture: it gives other numbers each "
             "time, even when not training. Save it without its random layer."
         )
-    wrong = refuted(taps, plain.tensors, (run(copy).tensors for copy in nudged(image)))
-    taps = [replace(tap, placement=None) if tap.name in wrong else tap for tap in taps]
+    taps = confirmed(taps, image, plain.tensors, lambda copy: run(copy).tensors)
     run(1000 * (noise - 0.5))  # far out of range, where only a true probability stays within 0–1
     heads = []
-    for position, (name, output) in enumerate(graph.run.outputs.items()):
+    for position, name in enumerate(graph.run.outputs):
         values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
         if head := read_head(graph, name, values, loss_of(network.loss, name, position)):
-            layers, bypassed = last_maps(graph, taps, name)
-            has_relu = any(t.op.type in ("Relu", "Relu6") for t in upstream([output]).values())
-            heads.append(replace(head, default_layers=layers, bypassed=bypassed, has_relu=has_relu))
+            heads.append(with_branches(head, nodes, taps))
     return Description(
         network.input.size,
         network.input.channels,
@@ -71,32 +69,12 @@ def survey(network: Network) -> Description:
     )
 
 
-def _taps(graph: Graph, network: Network) -> Iterator[Tap]:
-    places, outputs = follow(graph), graph.run.outputs
-    feeding = {head: upstream([output]) for head, output in outputs.items()}
-    cutting = {head: cuts(graph, output) for head, output in outputs.items()}
+def _layers(graph: Graph, network: Network) -> Iterator[Layer]:
     usual_axis = network.input.channel_axis or 3
-    for name, tensor in graph.run.tensors.items():
-        layer = graph.run.layers[name]
+    for name, layer in graph.run.layers.items():
         if hasattr(layer, "kernel_size"):
             usual_axis = 1 if layer.data_format == "channels_first" else 3
-        if tensor.name not in graph.dependent or tensor.shape.rank < 2:
-            continue
-        (batch, *shape), axis, placement = tensor.shape, 3, None
-        if len(shape) == 3:
-            place = places.get(tensor.name) if batch == 1 else None
-            axis, placement = fit_layout(place, tensor.shape, usual_axis)
-            shape.append(shape.pop(axis - 1))
-        yield Tap(
-            name,
-            type(layer).__name__,
-            tuple(shape),
-            _role(layer),
-            axis,
-            placement,
-            tuple(head for head in outputs if tensor.name in feeding[head]),
-            tuple(head for head in outputs if tensor.name in cutting[head]),
-        )
+        yield Layer(name, type(layer).__name__, _role(layer), usual_axis)
 
 
 def _role(layer: Any) -> Role:

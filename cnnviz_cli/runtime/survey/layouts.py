@@ -1,15 +1,15 @@
 """Each layer's layout and placement: fitted to where its values lie, then tried on the model."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import Tap
-from cnnviz_cli.runtime.keras.places import INPUT_TOLERANCE, ROUNDING, Place
+from cnnviz_cli.runtime.survey.places import INPUT_TOLERANCE, ROUNDING, Place
 from cnnviz_cli.support.arrays import Floats
 
 # Off every axis of symmetry, so that no flip or turn maps one onto another.
@@ -68,20 +68,26 @@ def nudged(image: Floats) -> Iterator[Floats]:
         yield copy
 
 
-def refuted(
-    taps: Sequence[Tap], plain: Mapping[str, Any], responses: Iterator[Mapping[str, Any]]
-) -> set[str]:
-    """The layers in which nudging the input mostly moves other cells than those placed there."""
+def confirmed(
+    taps: Sequence[Tap],
+    image: Floats,
+    plain: Mapping[str, Any],
+    run: Callable[[Floats], Mapping[str, Any]],
+) -> list[Tap]:
+    """Without the placement where nudging the input mostly moves other cells than those there.
+
+    `run` gives each layer's output in the model's own layout, and `plain` is that of the image.
+    """
     votes: Counter[str] = Counter()
-    for nudge, tensors in zip(NUDGES, responses, strict=True):
+    for nudge, tensors in zip(NUDGES, map(run, nudged(image)), strict=True):
         for tap in taps:
             if not tap.placement:
                 continue
-            change = tf.reduce_sum(abs(tensors[tap.name] - plain[tap.name]), tap.channel_axis)[0]
-            change = change.numpy()
+            moved = np.subtract(tensors[tap.name], plain[tap.name], dtype=np.float32)
+            change = np.abs(moved, out=moved).sum(tap.channel_axis)[0]
             reach = NUDGE_REACH + INPUT_TOLERANCE + tap.placement.cell_size(tap.shape)
             distance = np.abs(np.moveaxis(tap.placement.points(tap.shape), 0, 2) - nudge)
             near = (distance <= reach).all(axis=2)
             if near.any() and change.max() > 0:
                 votes[tap.name] += 1 if change[near].max() < LEAST_RESPONSE * change.max() else -1
-    return {name for name, against in votes.items() if against > 0}
+    return [replace(tap, placement=None) if votes[tap.name] > 0 else tap for tap in taps]

@@ -11,22 +11,13 @@ from typing import Any
 import numpy as np
 
 from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.runtime.keras.graph import CONVOLUTIONS, MATRIX_PRODUCTS, Graph
-from cnnviz_cli.runtime.keras.windows import Window
+from cnnviz_cli.runtime.survey.graph import Graph, Node
+from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.support.arrays import Floats, interpolated
 
-WINDOWS = (*CONVOLUTIONS, "MaxPool", "AvgPool")
-JOINS = ("ConcatV2", "Pack")
-MOVES = (
-    *JOINS,
-    *("Reshape", "Squeeze", "ExpandDims", "Transpose", "ReverseV2", "Roll", "Tile", "BroadcastTo"),
-    *("Slice", "StridedSlice", "Split", "SplitV", "Unpack", "GatherV2", "GatherNd"),
-    *("Pad", "PadV2", "MirrorPad", "ExtractImagePatches"),
-    *("SpaceToBatchND", "BatchToSpaceND", "SpaceToDepth", "DepthToSpace"),
-    *("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea"),
-    *("ScaleAndTranslate", "CropAndResize", "ImageProjectiveTransformV3"),
-    *("If", "StatelessIf"),  # Keras 2's crops
-)
+WINDOWS = ("convolution", "pooling")
+JOINS = ("concat", "stack")
+MOVES = (*JOINS, "reshape", "rearrange", "move")
 # Branches that differ by less than this share of a cell, or of the input, are in one place.
 CELL_TOLERANCE, INPUT_TOLERANCE = 0.75, 1 / 16
 ROUNDING = 1e-5
@@ -56,27 +47,26 @@ class Place:
 
 def follow(graph: Graph) -> dict[str, Place]:
     """By the tensors' names. Those that are about no place in particular are left out."""
-    _, height, width, _ = graph.input.shape
+    _, height, width, _ = graph.shape(graph.input)
     grid = np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height)
     start = Place(np.array(grid)[:, None, :, :, None], np.zeros(2), Box(0, 0, 1, 1))
     place: Place | None
-    places = {graph.input.name: start}
-    for name, tensor in graph.dependent.items():
-        given = graph.dependent_sources(tensor)
-        placed = [(source, places[source.name]) for source in given if source.name in places]
-        kind = tensor.op.type
-        if not placed or not tensor.dtype.is_numeric:
+    places = {graph.input: start}
+    for name, node in graph.nodes.items():
+        placed = [places[source] for source in node.sources if source in places]
+        kind, alone = node.kind, len(node.sources) == 1
+        if not placed or node.holds == "other":
             continue
-        if kind == "ConcatV2" and all(_spans(place, graph.shape(tensor)) for _, place in placed):
-            place = _combined([place for _, place in placed])  # channels, side by side
-        elif kind in WINDOWS and len(given) == 1:
-            place = _windowed(graph, tensor, *placed[0])
-        elif kind in MOVES and (len(given) == 1 or kind in JOINS):
-            place = _moved(graph, tensor, given, places)
-        elif kind in (*WINDOWS, *MOVES, *MATRIX_PRODUCTS) and len(given) > 1:
+        if kind == "concat" and all(_spans(place, graph.shape(name)) for place in placed):
+            place = _combined(placed)  # channels, side by side
+        elif kind in WINDOWS and alone:
+            place = _windowed(window, placed[0]) if (window := graph.window(name)) else None
+        elif kind in MOVES and (alone or kind in JOINS):
+            place = _moved(graph, node, places)
+        elif kind in (*WINDOWS, *MOVES, "product") and not alone:
             continue  # the picture itself decides what goes where, as in attention
         else:
-            place = _combined(list(_kept(graph.shape(tensor), placed)))
+            place = _combined(list(_kept(graph.shape(name), placed)))
         if place and place.points.size > 2 and np.isfinite(place.points).any():
             places[name] = place
     return places
@@ -86,8 +76,7 @@ def _spans(place: Place, shape: tuple[int, ...]) -> bool:
     return all(n in (1, length) for n, length in zip(place.points.shape[1:], shape, strict=True))
 
 
-def _windowed(graph: Graph, tensor: Any, source: Any, place: Place) -> Place | None:
-    window = Window(tensor.op, graph.shape(source), graph.shape(tensor))
+def _windowed(window: Window, place: Place) -> Place:
     place = place.merged((window.channel_axis,))
     points = place.points
     for axis, centres in zip(window.axes, window.centres(), strict=True):
@@ -98,13 +87,13 @@ def _windowed(graph: Graph, tensor: Any, source: Any, place: Place) -> Place | N
     return replace(place, points=points, cell=np.maximum(place.cell, _steps(points)))
 
 
-def _moved(graph: Graph, tensor: Any, given: list[Any], places: dict[str, Place]) -> Place | None:
-    move = graph.part(given, [tensor])
-    found = [places.get(source.name) for source in given]
+def _moved(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
+    given = list(node.sources)
+    move, found = graph.part(given, [node.name]), list(map(places.get, given))
 
     def run(values: list[Any]) -> Floats:
         shaped = list(map(np.broadcast_to, values, map(graph.shape, given)))
-        if given[0].dtype.is_floating:
+        if graph.nodes[given[0]].holds == "floats":
             return move(*shaped)[0]
         # Bytes hold too little for a coordinate, which goes through as two digits.
         high, low = zip(*(np.divmod(np.nan_to_num(v) * 127**2, 127) for v in shaped), strict=True)
@@ -126,9 +115,9 @@ def _moved(graph: Graph, tensor: Any, given: list[Any], places: dict[str, Place]
     return replace(whole, view=Box(*np.where(was_cut, tighter, whole.view).tolist()))
 
 
-def _kept(shape: tuple[int, ...], placed: list[tuple[Any, Place]]) -> Iterator[Place]:
+def _kept(shape: tuple[int, ...], placed: list[Place]) -> Iterator[Place]:
     """The inputs' places that outlast an operation; pooling over the picture leaves none."""
-    for _, place in placed:
+    for place in placed:
         lengths = place.points.shape[1:]
         if len(lengths) == len(shape):
             summed = tuple(i for i, length in enumerate(lengths) if length not in (1, shape[i]))

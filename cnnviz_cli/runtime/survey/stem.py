@@ -4,12 +4,10 @@ Measuring beats looking for layer types: it covers Rescaling, Normalization and 
 any depth, and it tells a model that scales 0–255 from one whose arithmetic expects 0–1.
 """
 
-from typing import Any
-
 import numpy as np
 
 from cnnviz_cli.models.description import Stem
-from cnnviz_cli.runtime.keras.graph import CONVOLUTIONS, MATRIX_PRODUCTS, Graph, upstream
+from cnnviz_cli.runtime.survey.graph import Graph, Kind
 from cnnviz_cli.support.arrays import Floats
 
 # Unscaled pixels reach 255. Subtracting a mean, the mildest scaling in use, leaves less than this.
@@ -17,10 +15,10 @@ LARGEST_SCALED_VALUE = 240
 
 
 def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
-    firsts = _first_inputs(graph, CONVOLUTIONS) or _first_inputs(graph, MATRIX_PRODUCTS)
+    firsts = _first_inputs(graph, "convolution") or _first_inputs(graph, "product")
     if not firsts:
         return Stem(scales_pixels=takes_bytes)
-    respond, shape = graph.part([graph.input], firsts), tuple(graph.input.shape)
+    respond, shape = graph.part([graph.input], firsts), graph.shape(graph.input)
     # Blocks, not single pixels, so that a Resizing layer cannot average the extremes away.
     blocks = np.random.default_rng(0).uniform(0, 255, shape)
     blocks[:, : shape[1] // 2, : shape[2] // 2] = 255
@@ -30,21 +28,22 @@ def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
     return Stem(takes_bytes or bool(largest < LARGEST_SCALED_VALUE), (white - black) / 255, black)
 
 
-def _first_inputs(graph: Graph, op_types: tuple[str, ...]) -> list[Any]:
-    """What is fed to the operations of these types that have none of them upstream."""
-    used, behind, found = upstream(graph.run.outputs.values()), set(), {}
-    for name, tensor in graph.dependent.items():
-        given = graph.dependent_sources(tensor)
-        if any(source.name in behind for source in given):
+def _first_inputs(graph: Graph, kind: Kind) -> list[str]:
+    """What is fed to the nodes of this kind that have none of them upstream."""
+    used, behind, found = graph.upstream(graph.outputs.values()), set(), []
+    for name, node in graph.nodes.items():
+        if any(source in behind for source in node.sources):
             behind.add(name)
-        elif tensor.op.type in op_types and name in used:
+        elif node.kind == kind and name in used:
             behind.add(name)
-            found[given[0].name] = given[0]
-    return list(found.values())
+            found.append(node.sources[0])
+    return list(dict.fromkeys(found))
 
 
 def _middle(values: Floats) -> float:
     """The value at the centre, clear of any padding."""
     if values.ndim == 4:
+        if values.shape[1] < values.shape[3]:  # channels first
+            values = np.moveaxis(values, 1, 3)
         values = values[:, values.shape[1] // 2, values.shape[2] // 2]
     return float(values.mean())

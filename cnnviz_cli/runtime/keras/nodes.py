@@ -1,0 +1,65 @@
+"""A traced Keras call, in the survey's terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cnnviz_cli.runtime.keras import graph as traced
+from cnnviz_cli.runtime.keras.windows import Window
+from cnnviz_cli.runtime.survey.graph import Graph, Node, by_operation
+from cnnviz_cli.support.arrays import Floats
+
+KINDS = by_operation(
+    {
+        "convolution": traced.CONVOLUTIONS,
+        "pooling": ("MaxPool", "AvgPool"),
+        "reduce": ("Mean", "Max"),
+        "product": traced.MATRIX_PRODUCTS,
+        "copy": traced.COPIES,
+        "reshape": ("Reshape", "Squeeze", "ExpandDims"),
+        "rearrange": ("Transpose", "ReverseV2", "Pad"),
+        "concat": ("ConcatV2",),
+        "stack": ("Pack",),
+        "move": (
+            *("Roll", "Tile", "BroadcastTo", "PadV2", "MirrorPad", "ExtractImagePatches"),
+            *("Slice", "StridedSlice", "Split", "SplitV", "Unpack", "GatherV2", "GatherNd"),
+            *("SpaceToBatchND", "BatchToSpaceND", "SpaceToDepth", "DepthToSpace"),
+            *("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea"),
+            *("ScaleAndTranslate", "CropAndResize", "ImageProjectiveTransformV3"),
+            *("If", "StatelessIf"),  # Keras 2's crops
+        ),
+        "add": ("BiasAdd", "AddV2"),
+        "multiply": ("Mul",),
+        "relu": ("Relu", "Relu6"),
+        "softmax": ("Softmax",),
+        "log-softmax": ("LogSoftmax",),
+        "sigmoid": ("Sigmoid",),
+    }
+)
+
+
+class KerasGraph(Graph):
+    def __init__(self, trace: traced.Graph) -> None:
+        self._trace, self._tensors = trace, trace.dependent
+        self.input = trace.input.name
+        self.nodes = {name: self._node(tensor) for name, tensor in self._tensors.items()}
+        self.layers = {name: tensor.name for name, tensor in trace.run.tensors.items()}
+        self.outputs = {name: tensor.name for name, tensor in trace.run.outputs.items()}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._trace.shape(self._tensors[name])
+
+    def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
+        return self._trace.part(*([self._tensors[n] for n in names] for names in (given, wanted)))
+
+    def window(self, name: str) -> Window:
+        source = self.nodes[name].sources[0]
+        return Window(self._tensors[name].op, self.shape(source), self.shape(name))
+
+    def _node(self, tensor: Any) -> Node:
+        dtype = tensor.dtype
+        return Node(
+            tensor.name,
+            KINDS.get(tensor.op.type, "other"),
+            tuple(source.name for source in self._trace.dependent_sources(tensor)),
+            "floats" if dtype.is_floating else "integers" if dtype.is_numeric else "other",
+        )

@@ -1,0 +1,59 @@
+"""Which layers stand between the image and a head, and which of them Grad-CAM takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
+
+# They rearrange a map and lose none of it, so the layer that made the map gives it its name.
+LOSSLESS = (*RESHAPES, "rearrange")
+
+
+def cuts(graph: Graph, output: str) -> set[str]:
+    """The nodes that, held fixed, leave the output independent of the image."""
+    passed: dict[str, int] = {}  # as a bit for each node on every way from the image
+    for bit, (name, node) in enumerate(graph.nodes.items()):
+        ways = [passed[source] for source in node.sources]
+        passed[name] = 1 << bit | (reduce(int.__and__, ways) if ways else 0)
+    return {name for bit, name in enumerate(passed) if passed.get(output, 0) >> bit & 1}
+
+
+def with_branches(head: Head, graph: Graph, taps: Sequence[Tap]) -> Head:
+    layers, bypassed = last_maps(graph, taps, head.name)
+    feeding = graph.upstream([graph.outputs[head.name]]).values()
+    has_relu = any(node.kind == "relu" for node in feeding)
+    return replace(head, default_layers=layers, bypassed=bypassed, has_relu=has_relu)
+
+
+def last_maps(graph: Graph, taps: Sequence[Tap], head: str) -> tuple[tuple[str, ...], bool]:
+    """The last placed map of each branch, and whether some branch has none."""
+    usable = [tap for tap in taps if tap.placement and tap.is_spatial and tap.role != "group"]
+    by_node = {graph.layers[tap.name]: tap for tap in reversed(usable)}
+
+    def maker(node: Node) -> Tap:
+        tap = by_node[node.name]
+        while node.kind in LOSSLESS:
+            node = graph.nodes[node.sources[0]]
+            tap = by_node.get(node.name, tap)
+        return tap
+
+    tail = graph.upstream([graph.outputs[head]], lambda node: node.name in by_node)
+    reached = {maker(node) for name, node in tail.items() if name in by_node}
+    last = [tap for tap in usable if tap in reached]
+    feeding = graph.upstream(graph.layers[tap.name] for tap in last)
+    if not any(node.kind == "convolution" for node in feeding.values()):
+        return (), True
+    weighs = any(
+        node.kind in ("multiply", "product") and len(node.sources) > 1
+        for name, node in tail.items()
+        if name not in by_node
+    )
+    if weighs and len(last) > 1:
+        # In attention pooling one map only weighs another. Their common source holds the evidence.
+        grid = last[-1].shape[:2]
+        shared = [tap for tap in usable if head in tap.cuts and tap.shape[:2] == grid]
+        last = [maker(graph.nodes[graph.layers[tap.name]]) for tap in shared[-1:]] or last
+    return tuple(sorted(tap.name for tap in last)), graph.input in tail

@@ -1,0 +1,89 @@
+"""What an output's numbers are, by the evidence of the model and of its saved loss."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from cnnviz_cli.models.heads import Ending, Head, HeadKind, kind_of
+from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
+from cnnviz_cli.support.arrays import Floats
+
+SQUASHES: dict[str, tuple[Ending, Callable[[Floats], Floats]]] = {
+    "softmax": ("softmax", lambda x: np.exp(x - np.logaddexp.reduce(x))),
+    "log-softmax": ("log-softmax", lambda x: x - np.logaddexp.reduce(x)),
+    "sigmoid": ("sigmoid", lambda x: np.exp(x - np.logaddexp(0, x))),
+}
+REGRESSION_LOSS = re.compile(r"\bm(se|ae|ape|sle)\b|mean_?squared|mean_?absolute|huber|log_?cosh")
+CLASSIFIER_LOSS = re.compile(r"crossentropy|\b(bce|kld)\b|kl_?divergence")
+INDEPENDENT_LOSS = re.compile(r"binary|\bbce\b")
+ROUNDING = 1e-4
+
+
+def read_head(graph: Graph, name: str, samples: Floats, loss: str = "") -> Head | None:
+    """`samples` are its outputs for some very different images. None if it is a map."""
+    units = samples[0].size
+    if units != max(samples.shape[2:], default=1) or not units:
+        return None
+    output, values = graph.outputs[name], samples.reshape(-1, units)
+    if output not in graph.nodes:
+        return Head(name, "values", units)
+    is_classifier, is_regression = CLASSIFIER_LOSS.search(loss), REGRESSION_LOSS.search(loss)
+    from_logits = '"from_logits": true' in loss
+    in_range = values.min() >= 0 and values.max() <= 1 + ROUNDING
+    sums_to_one = units > 1 and np.allclose(values.sum(axis=1), 1, 0, ROUNDING)
+    ending, said = _squash(graph, output, units), is_classifier and not from_logits
+    if ending == "bare" and in_range and (sums_to_one or said or _pools_squashed(graph, output)):
+        ending = "probabilities"
+    kind: HeadKind
+    if ending in ("softmax", "log-softmax") or (ending == "probabilities" and sums_to_one):
+        kind = "softmax"
+    elif is_regression and not is_classifier:
+        kind = "regression"
+    elif ending != "bare":
+        kind = kind_of(units, exclusive=False)
+    elif from_logits:
+        kind = kind_of(units, exclusive=not INDEPENDENT_LOSS.search(loss))
+    else:
+        kind = "features" if not is_classifier and _is_features(graph, output) else "values"
+    return Head(name, kind, units, ending, bool(is_classifier))
+
+
+def unsquashed(graph: Graph, output: str) -> str:
+    """The logits of an output that ends in a squashing."""
+    return graph.before(output, RESHAPES).sources[0]
+
+
+def _squash(graph: Graph, output: str, units: int) -> Ending:
+    """What the last operation seems to be, if doing that to any logits gives the model's output."""
+    if (last := graph.before(output, RESHAPES).kind) not in SQUASHES:
+        return "bare"
+    ending, squash = SQUASHES[last]
+    logits = np.linspace(-3, 4, units, dtype=np.float32)
+    given = unsquashed(graph, output)
+    (own,) = graph.part([given], [output])(logits.reshape(graph.shape(given)))
+    return ending if np.allclose(own.ravel(), squash(logits), 0, ROUNDING) else "bare"
+
+
+def _pools_squashed(graph: Graph, output: str) -> bool:
+    """Whether it only averages or picks among probabilities, with no weights of its own."""
+
+    def is_squashed(node: Node) -> bool:
+        return node.kind in ("softmax", "sigmoid")
+
+    tail = graph.upstream([output], is_squashed)
+    if graph.input in tail or any(n.kind in ("convolution", "product") for n in tail.values()):
+        return False
+    squashed = [name for name, node in tail.items() if is_squashed(node)]
+    pool = graph.part(squashed, [output])
+    return all(
+        np.allclose(pool(*(np.full(graph.shape(n), level) for n in squashed)), level, 0, ROUNDING)
+        for level in (0.0, 1.0)
+    )
+
+
+def _is_features(graph: Graph, output: str) -> bool:
+    """A backbone that ends in pooling or Flatten, unless what it pools is a map of scores."""
+    last = graph.before(output, (*RESHAPES, "reduce", "pooling")).name
+    source = graph.before(last, (*RESHAPES, "add"))
+    return len(graph.shape(last)) == 4 and source.kind not in ("convolution", "product")

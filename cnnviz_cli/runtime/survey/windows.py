@@ -1,0 +1,44 @@
+"""The geometry of a convolution or a pooling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cnnviz_cli.support.arrays import Floats
+
+
+class Window:
+    """Each attribute but `channel_axis` has a value for the rows and one for the columns."""
+
+    def __init__(
+        self,
+        shapes: tuple[Sequence[int], Sequence[int]],
+        channel_axis: int,
+        kernel: Sequence[int],
+        strides: Sequence[int],
+        dilations: Sequence[int] = (1, 1),
+        before: Sequence[int] | None = None,
+        transposed: bool = False,
+    ) -> None:
+        """`shapes` are the input's and the output's. `before` is the padding above and on the left:
+        by default the smaller half of what the shapes call for.
+        """
+        self.channel_axis, self._transposed = channel_axis, transposed
+        self.axes = [axis for axis in (1, 2, 3) if axis != channel_axis]
+        self.input, self.output = ([shape[axis] for axis in self.axes] for shape in shapes)
+        self.kernel, self.strides = list(kernel), list(strides)
+        self.span = [(side - 1) * gap + 1 for side, gap in zip(kernel, dilations, strict=True)]
+        fine, coarse = (self.output, self.input) if transposed else (self.input, self.output)
+        self.padding = [
+            max((coarse[i] - 1) * strides[i] + self.span[i] - fine[i], 0) for i in (0, 1)
+        ]
+        self.before = list(before or (cells // 2 for cells in self.padding))
+
+    def centres(self) -> list[Floats]:
+        """For each output cell, the fractional index of the input that is at its middle."""
+        centres = []
+        for i in (0, 1):
+            cells, first = np.arange(self.output[i]), (self.span[i] - 1) / 2 - self.before[i]
+            step = self.strides[i]
+            centres.append((cells - first) / step if self._transposed else first + cells * step)
+        return centres

@@ -1,0 +1,14 @@
+"""The optional parts of an installation."""
+
+from importlib.util import find_spec
+
+from cnnviz_cli.support.errors import CnnvizError
+
+
+def require_extra(name: str, *modules: str) -> None:
+    """Refuses unless the extra's modules are installed. It imports none of them."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise CnnvizError(
+            f"This needs {' and '.join(missing)}. "
+            f'In your clone of cnnviz, run: pip install ".[{name}]"'
+        )
