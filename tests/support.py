@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "sample_images"
 DATA = ROOT / "tests" / "data"
 MODELS = DATA / "user-models"
+FORMS = DATA / "model-forms"
+EXPECTED = json.loads((FORMS / "expected.json").read_text())
 STRIPES = MODELS / "sequential.keras"
 BOTH, HORIZONTAL, VERTICAL = (MODELS / f"{name}.png" for name in ("both", "horizontal", "vertical"))
 PATCHES = {0: (12, 10, 40, 38), 1: (56, 58, 84, 86)}  # in both.png: left, top, right, bottom
@@ -80,6 +82,21 @@ def retrained(path, change):
 
 def inside(point, box):
     return box[0] <= point["x"] <= box[2] and box[1] <= point["y"] <= box[3]
+
+
+def by_index(record, field="probability"):
+    return [one[field] for one in sorted(record["predictions"], key=lambda one: one["index"])]
+
+
+def assert_stripes(records, name, *options):
+    """A model form gives its own probabilities, and each class's patch. Returns the maps."""
+    found = records("predict", BOTH, HORIZONTAL, VERTICAL, *options)
+    np.testing.assert_allclose(list(map(by_index, found)), EXPECTED[name], atol=1e-4)
+    maps = records("gradcam", BOTH, *options, "--class", 0, "--class", 1)
+    assert [inside(record["peak"], PATCHES[index]) for index, record in enumerate(maps)] == [
+        True
+    ] * 2
+    return maps
 
 
 def pixels(path):

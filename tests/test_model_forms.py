@@ -1,6 +1,5 @@
 """Forms of model that a reading of layer types gets wrong."""
 
-import json
 from pathlib import Path
 
 import keras
@@ -9,16 +8,22 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 from PIL import Image
-from support import BOTH, DATA, HORIZONTAL, PATCHES, VERTICAL, dense, inside, pixels, stored
+from support import (
+    BOTH,
+    EXPECTED,
+    FORMS,
+    HORIZONTAL,
+    PATCHES,
+    VERTICAL,
+    by_index,
+    dense,
+    inside,
+    pixels,
+    stored,
+)
 
-FORMS = DATA / "model-forms"
-EXPECTED = json.loads((FORMS / "expected.json").read_text())
 RUNTIMES = pytest.mark.parametrize("runtime", ["auto", "tensorflow"])
 BATCH = np.float32(pixels(BOTH))[None]
-
-
-def by_index(record, field="probability"):
-    return [one[field] for one in sorted(record["predictions"], key=lambda one: one["index"])]
 
 
 def saved(head, loss=None, shape=(96, 96, 3), stem=lambda x: x):

@@ -18,6 +18,7 @@ from cnnviz_cli.cli.terminal import Record, Terminal
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import require_choice
+from cnnviz_cli.support.parsing import parse_region
 
 EXAMPLE = "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel"
 PICTURE = "Picture"
@@ -43,6 +44,10 @@ def gradcam(
     score: Annotated[
         bool, typer.Option("--score", help="Measure how faithful each map is.")
     ] = False,
+    region: Annotated[
+        str | None,
+        typer.Option(metavar="L,T,R,B", help="For a segmenter: explain this box of pixels."),
+    ] = None,
     scorecam_channels: Annotated[
         int, number("How many of the strongest channels scorecam tries.", 1, 10**5)
     ] = SCORECAM_CHANNELS,
@@ -78,6 +83,7 @@ def gradcam(
         Style(alpha, colormap),
         max_size,
         [require_choice("--save", name, get_args(Product)) for name in save or ()],
+        region=None if region is None else parse_region(region),
     )
     found = batch.find(images)
     terminal.show(

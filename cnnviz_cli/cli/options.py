@@ -138,6 +138,24 @@ class ModelOptions:
             help="Read pictures as in training: keras, load_img, opencv or teachable-machine.",
         ),
     ] = None
+    code: Annotated[
+        list[str] | None,
+        shared(
+            "Model",
+            "--code",
+            metavar="FILE.py|MODULE",
+            help="Your own layers; it is run. Add :FUNCTION to build the model. Repeatable.",
+        ),
+    ] = None
+    input: Annotated[
+        list[str] | None,
+        shared(
+            "Model",
+            "--input",
+            metavar="NAME=NUMBERS|FILE",
+            help="Fixes an input other than the image. Repeatable.",
+        ),
+    ] = None
     trust_model: Annotated[
         bool, shared("Model", "--trust-model", help="Let the model's file run its own code.")
     ] = False

@@ -85,6 +85,11 @@ def explain(question: Question, method: str = "gradcam") -> Heatmap:
     values = normalised(evidence)
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
         values = np.minimum(values / ceiling, 1)
+    if (over := question.subject.probe.cells) is not None and not over.any():
+        question.notices.append(
+            f"No pixel is predicted as {model.labels.names[question.target.index]}, so there is "
+            "nothing to explain. --region shows what speaks for it in a part of the picture."
+        )
     if "map" in METHODS[method].needs and is_bypassed(model, taps):
         question.notices.append(
             f"The picture also reaches the head around {joined_name(taps)}, and the map leaves "

@@ -25,6 +25,8 @@ class Prediction:
 
 def prediction(model: Model, logits: Floats, index: int) -> Prediction:
     probabilities = model.head.probabilities(logits)
+    if probabilities is not None and model.head.grid:
+        probabilities = probabilities.round(9)  # a share of the pixels may be exactly 0
     probability = None if probabilities is None else float(f"{probabilities[index]:.6g}")
     return Prediction(index, model.labels.names[index], probability, float(f"{logits[index]:.7g}"))
 

@@ -1,12 +1,14 @@
 """What a method is given: one image in one network, and the target to explain."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import numpy as np
 
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
+from cnnviz_cli.engine.regions import cells_in
 from cnnviz_cli.images.geometry import Box, Placement, enlarge
 from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.targets import Target
@@ -32,6 +34,21 @@ class Subject:
             self._shared_logits[shared_as] = self.probe.logits(variants, self.forward.taps)
         return self._shared_logits[shared_as]
 
+    def over(self, target: Target) -> "Subject":
+        """A segmenter as a classifier, whose logits are its means over the target's cells."""
+        probe, head, taps = self.probe, self.probe.model.head, self.forward.taps
+        if not head.grid or probe.cells is not None:
+            return self
+        if target.region:
+            cells = cells_in(target.region, head)
+        elif head.has_probabilities:
+            cells = head.predicted(probe.cell_logits(self.pixels, taps))[..., target.index]
+        else:
+            cells = np.ones(head.grid, bool)
+        over_cells = copy(probe)
+        over_cells.cells = cells.astype(np.float32)
+        return Subject(over_cells, self.pixels, taps)
+
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
         return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)
 
@@ -43,6 +60,9 @@ class Question:
     scorecam_channels: int = SCORECAM_CHANNELS
     branch: int = 0  # which of the subject's layers is meant below
     notices: list[str] = field(default_factory=list)  # what a method has to say about its map
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "subject", self.subject.over(self.target))
 
     @property
     def placement(self) -> Placement:

@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.choices import Output
 from cnnviz_cli.support.errors import CnnvizError
 
@@ -15,6 +16,7 @@ from cnnviz_cli.support.errors import CnnvizError
 HeadKind = Literal["softmax", "binary", "multilabel", "regression", "features", "values"]
 # How the model's own output is made. "probabilities" come from no single squashing, as in a mean.
 Ending = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
+DETECTION = "is a detection model. cnnviz explains classifiers and segmenters, not lists of boxes."
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,15 @@ class Head:
     default_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
     bypassed: bool = False  # the image also gets here through no map at all
     has_relu: bool = False
+    # A segmenter scores every cell of a grid. The rest is as for a Tap.
+    grid: tuple[int, ...] = ()
+    channel_axis: int = 3
+    placement: Placement | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image's logits."""
+        return (*self.grid, self.class_count)
 
     @property
     def class_count(self) -> int:
@@ -51,6 +62,13 @@ class Head:
             total = np.logaddexp(0, exact)
         probabilities: Floats = np.exp(exact - total)
         return probabilities
+
+    def predicted(self, logits: Floats) -> Mask:
+        """Whether each class is the answer, or one of them."""
+        if self.kind == "multilabel":
+            return logits > 0
+        chosen: Mask = logits.argmax(axis=-1)[..., None] == np.arange(self.class_count)
+        return chosen
 
     def read_as(self, output: Output) -> "Head":
         """With the meaning that the user gave its numbers."""
@@ -77,7 +95,8 @@ def kind_of(units: int, exclusive: bool) -> HeadKind:
 
 def only_classifier(heads: Sequence[Head]) -> Head | None:
     """None where another output is as likely to be the one: sigmoids may as well be a box."""
-    answers = [head for head in heads if head.kind != "features"] or heads
+    answers = [head for head in heads if head.kind != "features"] or list(heads)
+    answers = [head for head in answers if not head.grid] or answers
     possible = [head for head in answers if head.kind != "regression"] or answers
     if sum(head.has_probabilities for head in possible) == 1:
         sure = [head for head in possible if head.kind == "softmax" or head.trained_as_classifier]

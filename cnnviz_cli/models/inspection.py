@@ -6,10 +6,11 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import h5py
 
@@ -22,18 +23,21 @@ from cnnviz_cli.models.safety import (
 )
 from cnnviz_cli.support.errors import CnnvizError, brief
 
-SAVE_WHOLE = "Save the whole model with model.save('model.keras')"
 WEIGHTS_ONLY = (
-    f"holds only weights, not a model. {SAVE_WHOLE}, or pass the file with --model NAME --weights"
+    "holds only weights, not a model. Name the function that builds the model with "
+    "--code FILE.py:FUNCTION, or pass the file with --model NAME --weights"
 )
-SAVED_MODEL = f"is a TensorFlow SavedModel, which keeps no Keras layers to look into. {SAVE_WHOLE}"
+FOREIGN_WEIGHTS = (
+    "holds only weights, not a model. Save the whole model with model.save('model.keras'), or "
+    "pass the file with --model NAME --weights"
+)
 PYTORCH = "is a PyTorch file or a pickle. cnnviz reads Keras models: rebuild it in Keras"
 DAMAGED = "is truncated or damaged. Copy or save it again"
 BY_SUFFIX = {
     ".onnx": "is an ONNX model. cnnviz reads Keras models: use the one it was exported from",
     ".tflite": "is a LiteRT model, which has no gradients. Use the Keras model it was made from",
-    ".pb": SAVED_MODEL,
-    **dict.fromkeys([".safetensors", ".index", ".npz"], WEIGHTS_ONLY),
+    ".pb": "is a bare TensorFlow graph. Pass a whole SavedModel folder, or a Keras file",
+    **dict.fromkeys([".safetensors", ".npz"], FOREIGN_WEIGHTS),
     **dict.fromkeys([".pt", ".pth", ".pkl"], PYTORCH),
 }
 KERAS_MODULE = re.compile(rf"(keras|tf_keras)(\..*)?|{TF_INITIALIZERS}")
@@ -48,18 +52,24 @@ UNREADABLE = (
 
 @dataclass(frozen=True)
 class ModelFile:
-    format: Literal["keras", "h5"]
+    format: Literal["keras", "h5", "checkpoint"]
     is_keras2: bool
-    config: dict[str, Any]
+    config: dict[str, Any]  # empty in a file of weights
     loss: Any  # as given to model.compile, serialised; None if the model was not compiled
 
 
-def inspect_model(path: Path, trusted: bool, own: Collection[str] = ()) -> ModelFile:
+def inspect_model(
+    path: Path, trusted: bool, own: Collection[str] = (), only_weights: bool = False
+) -> ModelFile:
     """`own` are the names under which the user's own code gives Keras classes and functions."""
     try:
         found = _read(path)
         if isinstance(found, str):
             raise CnnvizError(f"{path} {found}.")
+        if only_weights:
+            found = replace(found, config={})
+        elif not found.config:
+            raise CnnvizError(f"{path} {WEIGHTS_ONLY}.")
         if not trusted and (danger := _danger(path, found, own)):
             raise CnnvizError(f"{path} {danger}. {TRUST}")
     except UNREADABLE as error:
@@ -67,8 +77,8 @@ def inspect_model(path: Path, trusted: bool, own: Collection[str] = ()) -> Model
     return found
 
 
-def custom_classes(config: dict[str, Any]) -> list[str]:
-    """Classes and functions that the file says are defined outside Keras."""
+def custom_classes(config: dict[str, Any], own: Collection[str]) -> list[str]:
+    """Classes and functions that the file says are defined outside Keras and `own`."""
     return [
         str(node["config"] if node["class_name"] == "function" else node["class_name"])
         for node in config_nodes(config)
@@ -76,6 +86,8 @@ def custom_classes(config: dict[str, Any]) -> list[str]:
         and "module" in node
         and not KERAS_MODULE.fullmatch(str(node["module"]))
         and not (node["module"] == "builtins" and node["class_name"] == "function")
+        and str(node["config" if node["class_name"] == "function" else "class_name"]) not in own
+        and str(node.get("registered_name")) not in own
     ]
 
 
@@ -96,6 +108,8 @@ def _read(path: Path) -> ModelFile | str:
         return PYTORCH
     if not start:
         return DAMAGED
+    if path.suffix == ".index":
+        return ModelFile("checkpoint", True, {}, None)
     return BY_SUFFIX.get(
         path.suffix.lower(), "is not a Keras model (.keras, .h5 or a Keras folder)"
     )
@@ -107,11 +121,15 @@ def _from_members(names: set[str], root: Path | zipfile.Path) -> ModelFile | str
         version = json.loads((root / "metadata.json").read_bytes())["keras_version"]
         loss = (config.get("compile_config") or {}).get("loss")
         return ModelFile("keras", version.startswith("2"), config, loss)
-    if any(name.endswith("saved_model.pb") for name in names):
-        return SAVED_MODEL
+    if isinstance(root, Path):
+        names |= {file.relative_to(root).as_posix() for file in root.glob("*/saved_model.pb")}
+        if (root / "variables").is_dir():
+            return "is a SavedModel folder without its saved_model.pb. Copy or save it again"
     if any(name.endswith("data.pkl") for name in names):
         return PYTORCH
-    if inside := sorted(name for name in names if name.endswith((".h5", ".keras"))):
+    if inside := sorted(
+        name for name in names if name.endswith((".h5", ".keras", "saved_model.pb"))
+    ):
         unzip = "" if isinstance(root, Path) else "unzip it and "
         return f"is not a model itself: {unzip}pass {inside[0]} from inside it"
     return "holds no Keras model (no config.json and metadata.json)"
@@ -119,14 +137,12 @@ def _from_members(names: set[str], root: Path | zipfile.Path) -> ModelFile | str
 
 def _from_hdf5(path: Path) -> ModelFile | str:
     with h5py.File(path, "r") as file:
-        if "model_config" not in file.attrs:
-            return WEIGHTS_ONLY
-        version = file.attrs.get("keras_version", "2")
+        config = json.loads(file.attrs.get("model_config", "{}"))
+        is_old = config or "layer_names" in file.attrs or "_layer_checkpoint_dependencies" in file
+        version = file.attrs.get("keras_version", "2" if is_old else "3")
         version = version.decode() if isinstance(version, bytes) else str(version)
         loss = json.loads(file.attrs.get("training_config", "{}")).get("loss")
-        return ModelFile(
-            "h5", version.startswith("2"), json.loads(file.attrs["model_config"]), loss
-        )
+        return ModelFile("h5", version.startswith("2"), config, loss)
 
 
 def _danger(path: Path, model: ModelFile, own: Collection[str]) -> str | None:
@@ -137,20 +153,24 @@ def _danger(path: Path, model: ModelFile, own: Collection[str]) -> str | None:
     if model.is_keras2 and (name := next(unknown_objects(model.config, own), None)):
         return (
             f"uses the custom or unknown layer or function '{name}'. Keras 2 would run whatever "
-            "has that name, so rebuild that part from built-in layers"
+            "has that name, so give the file that defines it with --code FILE.py"
         )
-    if is_legacy and (data := _outside_data(path, model)):
-        return f"holds {data}, and opening it could read any file"
+    if (is_legacy or not model.config) and model.format != "checkpoint":
+        with weights_in(path, model) as weights, h5py.File(weights, "r") as file:
+            if data := outside_data(file):
+                return f"holds {data}, and opening it could read any file"
     return None
 
 
-def _outside_data(path: Path, model: ModelFile) -> str | None:
+@contextmanager
+def weights_in(path: Path, model: ModelFile) -> Iterator[IO[bytes]]:
+    """The HDF5 file that holds them."""
     if model.format == "h5" or path.is_dir():
-        with h5py.File(path / WEIGHTS_FILE if path.is_dir() else path, "r") as file:
-            return outside_data(file)
+        with (path / WEIGHTS_FILE if path.is_dir() else path).open("rb") as file:
+            yield file
+        return
     # Copied out, since HDF5 seeks to and fro and each step back would read the member anew.
     with zipfile.ZipFile(path) as archive, tempfile.TemporaryFile() as copy:
         with archive.open(WEIGHTS_FILE) as member:
             shutil.copyfileobj(member, copy)
-        with h5py.File(copy, "r") as file:
-            return outside_data(file)
+        yield copy

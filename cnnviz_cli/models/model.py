@@ -55,12 +55,16 @@ class Model:
             )
         if head and self.chosen_output:
             return head.read_as(self.chosen_output)
-        if head is None or head.kind == "features":
+        if head is None:
+            raise CnnvizError(
+                f"{self.name} has no classifier head: it puts out features or, as detection models "
+                "do, boxes, which cnnviz does not explain. `activations` and `filters` work."
+            )
+        if head.kind == "features":
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, not scores. "
-                "`activations` and `filters` work without one."
-                + " If they are scores after all, say which with --output."
-                * bool(head)
+                "`activations` and `filters` work without one. If they are scores after all"
+                f"{', for each pixel' * bool(head.grid)}, say which with --output, such as logits."
             )
         labels = self.chosen_labels
         if head.kind == "values" and head.units == 1 and labels and len(labels.names) == 2:
@@ -73,6 +77,11 @@ class Model:
         notices = []
         if self.head_id and not self.chosen_head:
             notices.append(f"Using the output '{self.head.name}'; choose another with --head.")
+        if self.head.grid and self.head.has_probabilities:
+            notices.append(
+                "This is a segmenter, so a class's probability is its share of the pixels that "
+                "the model is shown."
+            )
         if self.head.kind == "values":
             notices.append(
                 "Nothing in the model or its file says what its numbers are, so they are shown "
@@ -91,7 +100,8 @@ class Model:
     @property
     def head_id(self) -> str | None:
         """None for an only head, whose name Keras may number differently in each training run."""
-        return self.head.name if len(self.description.heads) > 1 else None
+        rivals = [head for head in self.description.heads if self.head.grid or not head.grid]
+        return self.head.name if len(rivals) > 1 else None
 
     @cached_property
     def labels(self) -> Labels:

@@ -1,12 +1,15 @@
 """Which model is meant, and where its files are."""
 
+import glob
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.fixed_inputs import FixedInput
 from cnnviz_cli.models.hub import cached_weights
+from cnnviz_cli.models.own_code import Code
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -24,6 +27,8 @@ class Source:
     input_size: Size | None = None
     trusted: bool = False
     stock: bool = False  # the catalogue's own weights, wherever this machine keeps them
+    code: tuple[Code, ...] = ()
+    inputs: tuple[FixedInput, ...] = ()
 
     @property
     def is_random(self) -> bool:
@@ -34,17 +39,30 @@ class Source:
         """A name that is safe to publish: never a path."""
         return self.entry.name if self.entry else Path(os.path.abspath(self.name)).name
 
+    @property
+    def stored_inputs(self) -> dict[str, list[float] | str]:
+        return {one.name: one.stored for one in self.inputs}
+
     def digest(self, hash_file: Callable[[Path], str]) -> str:
         """Of the content alone, so it survives a move or a touch."""
         if self.path is None:
             return digest_of(self.name, "random")
         files = [self.path]
-        if self.path.is_dir():
+        if is_saved_model(self.path):
+            files = sorted([*self.path.glob("*.pb"), *self.path.glob("variables/variables.*")])
+        elif self.path.is_dir():
             files = [file for name in KERAS_FOLDER_FILES if (file := self.path / name).exists()]
+        elif self.path.suffix == ".index":
+            files += sorted(self.path.parent.glob(f"{glob.escape(self.path.stem)}.data-*"))
         try:
-            return digest_of(self.entry and self.entry.name, [hash_file(file) for file in files])
+            code = [one.digest for one in self.code]
+            return digest_of(self.entry and self.entry.name, list(map(hash_file, files)), *code)
         except OSError as error:
             raise CnnvizError(f"Cannot read {self.path}: {brief(error)}.") from error
+
+
+def is_saved_model(path: Path) -> bool:
+    return (path / "saved_model.pb").is_file()
 
 
 def weights_on_disk(entry: Entry) -> Path | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.support.arrays import Floats
 
@@ -15,6 +16,7 @@ class Target:
     index: int
     versus: int | None = None
     layer: str | None = None
+    region: Box | None = None  # of a segmenter's input, in fractions; else the class's own pixels
 
     def weights(self, count: int) -> Floats:
         """On the `count` classes or channels."""

@@ -41,6 +41,7 @@ class GradcamRecord(_OfClass, PredictRecord):
     transform: list[list[float]]
     size: list[int]
     peak: Point | None
+    region: NotRequired[list[int]]
     faithfulness: NotRequired[Faithfulness]
 
 

@@ -4,10 +4,13 @@ import platform
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import asdict
 from functools import cache, cached_property
+from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Self
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
@@ -30,6 +33,7 @@ class Backend(ABC):
         self._programs: dict[Job, Program] = {}
         self._rough_programs: dict[Job, Program] = {}
         self._is_new = False  # no earlier run has met this model
+        self._pictures: dict[str, Floats] = {}
         self._lock = threading.Lock()
         self.digest = source.digest(self._cache.file_digest if self._cache else file_digest)
 
@@ -55,6 +59,13 @@ class Backend(ABC):
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
         self._threads = max(1, machine.cores() // workers)
+
+    def with_pictures(self, pictures: dict[str, Floats]) -> Self:
+        """A copy that feeds these to the inputs so named. Each is a scaled batch of one."""
+        other = copy(self)
+        other._pictures, other._programs = pictures, {}
+        other._rough_programs = {}
+        return other
 
     def program(self, job: Job, preprocess: Preprocessing) -> Program:
         with self._lock:
@@ -86,9 +97,9 @@ class Backend(ABC):
         if self._cache is None:
             return None
         source = self.source
-        key = digest_of(
-            _versions(self.libraries), self.digest, source.input_size, source.trusted, repr(subject)
-        )
+        pictures = [sha256(values.tobytes()).hexdigest() for values in self._pictures.values()]
+        choices = (source.input_size, source.trusted, source.stored_inputs, pictures)
+        key = digest_of(_versions(self.libraries), self.digest, choices, repr(subject))
         if entry := self._cache.load(key):
             return entry
         with self._cache.lock(key) as writable:

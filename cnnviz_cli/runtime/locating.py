@@ -25,7 +25,7 @@ def locate(
             )
         if weights:
             raise CnnvizError(f"--weights is for named models; {model} holds its own weights.")
-        return None, path
+        return None, path.parent if path.name == "saved_model.pb" else path
     if weights == "random":
         return entry, None
     if weights:

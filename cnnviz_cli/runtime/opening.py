@@ -1,16 +1,20 @@
 """The way in: from a model's name or path to a Probe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from cnnviz_cli.models.fixed_inputs import read_inputs
 from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.own_code import find_code
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Output, Preprocess, Runtime
+from cnnviz_cli.support.errors import CnnvizError
 
 
 def open_probe(
@@ -27,6 +31,8 @@ def open_probe(
     fast: bool = False,
     offline: bool = False,
     trust_model: bool = False,
+    code: Sequence[str] | None = None,
+    input: Sequence[str] | None = None,
     notify: Callable[[str], None] = lambda message: None,
 ) -> Probe:
     """The arguments are the command line's options of the same names."""
@@ -34,6 +40,11 @@ def open_probe(
     entry, path = locate(str(model), weights, offline, notify)
     name = entry.name if entry else str(model)
     source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
+    if entry and (code or input):
+        raise CnnvizError(f"--code and --input are for your own model; {name} needs neither.")
+    source = replace(
+        source, code=tuple(map(find_code, code or ())), inputs=read_inputs(input or ())
+    )
     backend = KerasBackend(source, runtime, notify)
     choices = (head, preprocess, names, output, loader)
     return Probe(Model(source, backend.digest, backend.description, *choices), backend, fast)

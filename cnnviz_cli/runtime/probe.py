@@ -11,6 +11,7 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.jobs import Forward, Gates, Job, LayerGradient, PixelGradient
+from cnnviz_cli.runtime.pooling import pooled
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import NotFiniteError
@@ -45,6 +46,7 @@ class Probe:
         self.model = model
         self.backend = backend
         self.fast = fast and backend.has_bfloat16  # forward passes are in reduced precision
+        self.cells: Floats | None = None  # of a segmenter's grid; its logits are averaged there
         self.on_passes: Callable[[int], None] = lambda count: None
 
     def forward(self, pixels: Floats, taps: Sequence[Tap]) -> Pass:
@@ -56,6 +58,13 @@ class Probe:
         head = self.model.head
         job = Forward(head, head.default_layers if taps is None else _names(taps))
         return self._run(job, ([pixels] for pixels in images), slice(-1, None))[0]
+
+    def cell_logits(self, pixels: Floats, taps: Sequence[Tap]) -> Floats:
+        """A segmenter's, as rows × columns × classes."""
+        preprocess = self.model.recipe.apply
+        program = self.backend.program(Forward(self.model.head, _names(taps)), preprocess)
+        logits: Floats = program.run([preprocess(pixels[None])])[-1][0]
+        return logits
 
     def activations(self, pixels: Floats, taps: Sequence[Tap]) -> list[Floats]:
         """Needs no head."""
@@ -108,13 +117,16 @@ class Probe:
         program = self.backend.program(job, preprocess)
         size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size
         step = self.batch_size(size) if program.batches else 1
+
+        def run(inputs: Sequence[Floats]) -> list[Floats]:
+            if rough or (self.fast and isinstance(job, Forward)):
+                return self.backend.rough_program(job, preprocess, inputs).run(inputs)
+            return program.run(inputs)
+
         waiting, parts = iter(rows), []
         while batch := list(itertools.islice(waiting, step)):
             pixels, *others = (np.array(column, np.float32) for column in zip(*batch, strict=True))
-            inputs = [preprocess(pixels), *others]
-            if rough or (self.fast and isinstance(job, Forward)):
-                program = self.backend.rough_program(job, preprocess, inputs)
-            parts.append(program.run(inputs)[wanted])
+            parts.append(pooled(run, job, self.cells, [preprocess(pixels), *others])[wanted])
             self.on_passes(0 if isinstance(job, LayerGradient) else len(batch))
         outputs = (
             parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))

@@ -30,6 +30,16 @@ def parse_range(text: str) -> tuple[float, float]:
     return low, high
 
 
+def parse_region(text: str) -> tuple[int, ...]:
+    match = re.fullmatch(",".join([_NUMBER] * 4), text.strip().strip("[]()"))
+    edges = tuple(map(int, match.groups())) if match else (0, 0, 0, 0)
+    if edges[0] >= edges[2] or edges[1] >= edges[3]:
+        raise CnnvizError(
+            f"--region '{text}' is not LEFT,TOP,RIGHT,BOTTOM in whole pixels, such as 10,20,90,80."
+        )
+    return edges
+
+
 def parse_shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(f"{_NUMBER}/{_NUMBER}", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):

@@ -10,6 +10,7 @@ from cnnviz_cli.engine.explain import Heatmap, explain
 from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
+from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
@@ -78,6 +79,8 @@ class Baseline:
         if (loader := settings.get("loader")) != self._session.loader and "loader" in settings:
             made = f"with --loader {loader}" if loader else "without --loader"
             raise CnnvizError(f"it was made {made}, so check it that way too.")
+        if settings.get("inputs", {}) != model.source.stored_inputs:
+            raise CnnvizError("it was made with other --input values, so give those here too.")
         method = METHODS[require_choice("method", result["method"], METHODS)]
         # Keras numbers unnamed layers afresh in each training run.
         renumbered = settings["automatic_layer"] and result["model_digest"] != model.digest
@@ -98,7 +101,8 @@ class Baseline:
     ) -> tuple[Explanation, Explanation]:
         model, method = self._session.model, result["method"]
         index = model.labels.resolve(f"index:{result['class']['index']}")
-        question = Question(subject, Target(index), result["settings"]["scorecam_channels"])
+        target = Target(index, region=on_input(result.get("region"), photo))
+        question = Question(subject, target, result["settings"]["scorecam_channels"])
         now = explain(question, method)
         # Rounded as the stored one was.
         then = now = Heatmap(now.summary.round(4), now.placement)

@@ -148,6 +148,7 @@ class _Run:
         failures, least = [], self._request.min_probability
         probability = checked.probability or 0
         present = self._model.head.kind == "multilabel" and probability >= PRESENT
+        present |= bool(self._model.head.grid and probability)  # a segmenter has found some
         if checked.index != top.index and not present:
             failures.append(
                 f"Expected {checked.label} ({score_text(checked.probability, checked.logit)}), "

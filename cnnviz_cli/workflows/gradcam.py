@@ -10,6 +10,7 @@ from cnnviz_cli.engine.explain import check_method, explain
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
 from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
+from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import Tap
@@ -44,6 +45,7 @@ class Request:
     style: Style = Style()  # noqa: RUF009 - frozen
     max_size: int = 2048
     save: Sequence[Product] = ()
+    region: Sequence[int] | None = None
 
 
 def gradcam(
@@ -145,6 +147,10 @@ class _Run:
         colormap(request.style.colormap)
         if request.classes and request.top:
             raise CnnvizError("--class and --top both choose the classes. Give one of them.")
+        if request.region and not self._model.head.grid:
+            raise CnnvizError(
+                f"--region is for segmenters, and {self._model.name} scores the picture as a whole."
+            )
         if request.score:
             self._model.require_probabilities("--score")
         if "panel" in self._products and len(self._choices) * len(self._methods) > MOST_PANEL_CELLS:
@@ -165,6 +171,9 @@ class _Run:
                 words.append(product)
             numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting
             identity = [self._model.head_id, layer, numbers, methods]
+            if region := self._request.region:
+                words.insert(3, "-".join(map(str, ["region", *region])))
+                identity = [*identity, list(region)]
             return self._publisher.target(origin, words, identity, product)
 
         return [
@@ -184,8 +193,14 @@ class _Run:
         logits = subject.forward.logits
         classes = [prediction(self._model, logits, index) for index in self._classes]
         explanations, records = [], []
+        region = on_input(self._request.region, photo)
+        if region and not classes:  # the classes that lead there
+            there = subject.over(Target(0, region=region)).forward.logits
+            leading = best(self._model, there, len(self._choices))
+            classes = [prediction(self._model, logits, one.index) for one in leading]
         for one in classes or best(self._model, logits, len(self._choices)):
-            question = Question(subject, Target(one.index), self._request.scorecam_channels)
+            target = Target(one.index, region=region)
+            question = Question(subject, target, self._request.scorecam_channels)
             centre = faithfulness.centre_curves(question) if self._request.score else None
             for method in self._methods:
                 heatmap = explain(question, method)
@@ -214,6 +229,8 @@ class _Run:
             "peak": peak and {"x": peak[0], "y": peak[1]},
             "notices": [*self._notices, *heatmap.notices],
         }
+        if self._request.region:
+            record["region"] = list(self._request.region)
         if centre := explanation.centre_curves:
             insertion, deletion = explanation.curves.areas if explanation.curves else (None, None)
             record["faithfulness"] = {

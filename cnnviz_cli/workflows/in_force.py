@@ -38,6 +38,7 @@ class InForce:
             (
                 result["model_digest"],
                 result["layer"],
+                str(result.get("region")),
                 result["method"],
                 result["class"]["index"],
                 result["settings"]["scorecam_channels"],

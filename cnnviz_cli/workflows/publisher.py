@@ -64,6 +64,7 @@ class Publisher:
                 "loader": session.loader,
                 "range": session.value_range and list(session.value_range),
                 **({"fast": True} if session.probe.fast else {}),
+                **({"inputs": model.source.stored_inputs} if model.source.inputs else {}),
                 **settings,
             },
         }
@@ -85,6 +86,8 @@ class Publisher:
             PurePath(self._model.source.short_name).stem + "-random" * self._model.source.is_random
         )
         which = about.path_id if isinstance(about, Origin) else None
+        if self._model.source.inputs:
+            identity = [identity, self._model.source.stored_inputs]
         return self.folder.target(
             Path(place.parent if place else ""),
             [place.stem if place else str(about), model, *words],

@@ -17,7 +17,7 @@ from cnnviz_cli.output.stored import Record, new_record, read_record
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Fit, Loader
-from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.workflows.parallel import Item, Result, ordered_map
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
@@ -47,6 +47,21 @@ class Session:
     notify: Callable[[str], None] = lambda message: None
     progress: Callable[[str, float], None] = lambda label, share_done: None
     _said: set[str] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        """A picture from `--input` is read and scaled as the others are."""
+        pictures = {}
+        for one in self.model.source.inputs:
+            if one.picture:
+                try:
+                    pictures[one.name] = self.model.recipe.apply(
+                        self.read(one.picture).pixels[None]
+                    )
+                except ImageError as error:
+                    raise CnnvizError(f"--input {one.name}: {one.picture}: {error}") from error
+        if pictures:
+            backend = self.probe.backend.with_pictures(pictures)
+            object.__setattr__(self, "probe", Probe(self.model, backend, self.probe.fast))
 
     @property
     def model(self) -> Model:

@@ -5,6 +5,7 @@ TensorFlow is imported only where that cannot be helped.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -105,11 +106,12 @@ class KerasBackend(Backend):
             self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
             return Entry({"failure": str(error)})
 
-    @cached_property
+    @property
     def _reference(self) -> "Reference":
         from cnnviz_cli.runtime.keras.reference import Reference
 
-        return Reference(self._network, self.description)
+        fed = self._network.input.with_pictures(self._pictures)
+        return Reference(replace(self._network, input=fed), self.description)
 
     @cached_property
     def _network(self) -> "Network":

@@ -26,6 +26,10 @@ def repaired(config: Any, layers: Any, is_keras2: bool) -> Any:
             for base in getattr(layers, kind).__mro__:
                 known |= inspect.signature(base.__init__).parameters.keys()
             node["config"] = {key: value for key, value in settings.items() if key in known}
+        # Keras 2 writes a custom activation to an .h5 in a form that it reads only by name.
+        match settings.get("activation"):
+            case {"class_name": "function", "config": str(name)} if is_keras2:
+                settings["activation"] = name
         # Keras 3.4 wrote a lone output as a list of one, which a Sequential now passes on as such.
         if kind == "Sequential" and not is_keras2:
             for inner in (layer["config"] for layer in settings["layers"]):

@@ -9,6 +9,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import h5py
 import keras
@@ -17,18 +18,22 @@ import tensorflow as tf
 from cnnviz_cli.models.catalogue import Entry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
 from cnnviz_cli.models.keras_objects import keras_objects
-from cnnviz_cli.models.source import KERAS_FOLDER_FILES, Source
+from cnnviz_cli.models.source import KERAS_FOLDER_FILES, Source, is_saved_model
 from cnnviz_cli.runtime.keras.applications import build_application
 from cnnviz_cli.runtime.keras.configs import repaired
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import Network, parts_of
+from cnnviz_cli.runtime.keras.own_objects import OwnObjects, own_objects
 from cnnviz_cli.runtime.keras.resnet import build_resnet
+from cnnviz_cli.runtime.keras.saved_model import open_saved_model
+from cnnviz_cli.runtime.keras.weights import built_with_weights
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 UNKNOWN_OBJECT = re.compile(
     r"(?:Unknown (?:layer|activation function|object)|Could not locate (?:class|function)"
     r"|Could not interpret activation function identifier):? '?([\w>.]+)"
+    r"|name '(\w+)' is not defined"
 )
 
 
@@ -45,18 +50,37 @@ def load(source: Source) -> Network:
 def _open(source: Source) -> tuple[Any, Any]:
     """The model, and the loss that it was compiled with, if its file says."""
     assert source.path
-    file = inspect_model(source.path, source.trusted)
+    builds = any(code.builder for code in source.code)
+    if is_saved_model(source.path):
+        if builds:
+            raise CnnvizError(f"{source.name} is a SavedModel, which is whole. Leave out --code.")
+        model = open_saved_model(source.path, source.trusted)
+        return model, model.loss
+    # Only to learn which Keras the user's code is meant for; nothing is loaded yet.
+    is_keras2 = inspect_model(source.path, True, only_weights=builds).is_keras2
+    library = importlib.import_module("tf_keras") if is_keras2 else keras
+    with own_objects(source.code, library) as own:
+        file = inspect_model(source.path, source.trusted, own.custom, builds)
+        if own.builder:
+            model = built_with_weights(own.builder, source, file)
+            return model, file.loss or library.saving.serialize_keras_object(
+                getattr(model, "loss", None)
+            )
+        return _load_whole(source, file, library, own), file.loss
+
+
+def _load_whole(source: Source, file: ModelFile, library: Any, own: OwnObjects) -> Any:
     # Keras 2 would import whatever module the file names.
-    if custom := custom_classes(file.config):
+    if custom := custom_classes(file.config, own.custom):
         raise _needs_custom_code(source, custom[0])
     try:
-        return _load_file(source.path, file, source.trusted), file.loss
+        return _load_file(source, file, library, own)
     except Exception as error:  # Keras raises every kind
         if unknown := UNKNOWN_OBJECT.search(str(error)):
-            raise _needs_custom_code(source, unknown[1]) from error
+            raise _needs_custom_code(source, unknown[1] or unknown[2]) from error
         raise CnnvizError(
-            f"Keras cannot load {source.name}: {brief(error)}. "
-            "If the file is whole, save it again with model.save('model.keras')."
+            f"Keras cannot load {source.name}: {brief(error)}. If the file is whole, give a "
+            "function that builds the model with --code FILE.py:FUNCTION."
         ) from error
 
 
@@ -81,19 +105,29 @@ def _build(entry: Entry, source: Source) -> Any:
         ) from error
 
 
-def _load_file(path: Path, file: ModelFile, trusted: bool) -> Any:
-    library = importlib.import_module("tf_keras") if file.is_keras2 else keras
+def _load_file(source: Source, file: ModelFile, library: Any, own: OwnObjects) -> Any:
+    path = source.path
+    assert path
     config = repaired(file.config, library.layers, file.is_keras2)
-    # A trusted lambda comes back without the imports of the script that made it.
-    names = {"tf": tf} if trusted and file.is_keras2 else {}
-    names |= keras_objects(file.is_keras2, file.format == "h5")
-    with tempfile.TemporaryDirectory() as scratch:
+    names = keras_objects(file.is_keras2, file.format == "h5") | own.custom
+    with tempfile.TemporaryDirectory() as scratch, _lambdas_seeing(own.names, file.is_keras2):
         # Keras goes by the extension, and Keras 2 reads no folder.
         if config != file.config or path.is_dir() or path.suffix != f".{file.format}":
             path = _copy(path, Path(scratch, f"model.{file.format}"), json.dumps(config))
         return library.models.load_model(
-            str(path.absolute()), custom_objects=names, compile=False, safe_mode=not trusted
+            str(path.absolute()), custom_objects=names, compile=False, safe_mode=not source.trusted
         )
+
+
+def _lambdas_seeing(names: dict[str, Any], is_keras2: bool) -> Any:
+    """A trusted lambda comes back without the imports of the script that made it."""
+    module = "tf_keras.src.utils.generic_utils" if is_keras2 else "keras.src.utils.python_utils"
+    original = importlib.import_module(module).func_load
+
+    def load(*arguments: Any, globs: Any = None, **options: Any) -> Any:
+        return original(*arguments, globs={**(globs or {}), **names}, **options)
+
+    return patch(f"{module}.func_load", load)
 
 
 def _copy(path: Path, copy: Path, config: str) -> Path:
@@ -118,5 +152,6 @@ def _needs_custom_code(source: Source, name: str) -> CnnvizError:
         )
     return CnnvizError(
         f"{source.name} uses the custom layer or function '{name}', whose code is not in the "
-        "file. Rebuild that part from built-in Keras layers, and save the model again."
+        f"file{' or in --code' * bool(source.code)}. "
+        "Give the file that defines it with --code FILE.py."
     )

@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from cnnviz_cli.models.inspection import KERAS_MODULE
 from cnnviz_cli.runtime.keras.inputs import ImageInput
 from cnnviz_cli.support.arrays import Size
 
@@ -78,6 +79,9 @@ class Network:
             return tf.autograph.experimental.do_not_convert(call)
 
         with ExitStack() as undo, suppress(_Reached):
+            # A tf.function in the user's code would hide its layers in a graph of its own.
+            undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+            tf.config.run_functions_eagerly(True)
             parts = {id(part): part for part in parts_of(self.model)}.values()
             for part in parts:
                 method = "quantized_call" if getattr(part, "quantization_mode", None) else "call"
@@ -100,7 +104,9 @@ class Network:
         count = len(tf.nest.flatten(result))
         if isinstance(result, dict) and len(result) == count:
             return sorted(result)  # the order of tf.nest.flatten
-        names = getattr(self.model, "output_names", None) or [self.model.layers[-1].name]
+        names = getattr(self.model, "output_names", None) or [
+            layer.name for layer in self.model.layers[-1:]
+        ]
         if len(set(names)) == len(names) == count:
             return list(names)
         return [f"output_{index}" for index in range(count)]
@@ -111,7 +117,11 @@ def is_group(layer: Any) -> bool:
 
 
 def parts_of(model: Any) -> Iterator[Any]:
-    """Every layer and bare operation, at any depth."""
-    for part in getattr(model, "operations", None) or getattr(model, "layers", ()):
+    """Every layer and bare operation, at any depth, and inside the user's own layers too."""
+    parts = getattr(model, "operations", None) or getattr(model, "layers", ())
+    if hasattr(model, "_flatten_layers") and not KERAS_MODULE.fullmatch(type(model).__module__):
+        inner = model._flatten_layers(include_self=False, recursive=False)
+        parts = getattr(model, "operations", None) or inner
+    for part in parts:
         yield part
         yield from parts_of(part)

@@ -103,12 +103,12 @@ class Reference:
         """For one image."""
         tap, channels = self.description.tap, self.description.channels
         if isinstance(job, PixelGradient):
-            count = tap(job.of).channels if isinstance(job.of, str) else job.of.class_count
-            return [(*job.size[::-1], channels), (count,)]
+            scores = (tap(job.of).channels,) if isinstance(job.of, str) else job.of.shape
+            return [(*job.size[::-1], channels), scores]
         image = (*self.description.input_size[::-1], channels)
         if isinstance(job, Forward):
             return [image]
-        return [image, (job.head.class_count,), *(tap(name).shape for name in job.layers)]
+        return [image, job.head.shape, *(tap(name).shape for name in job.layers)]
 
     def _forward(self, job: Forward, images: Any) -> list[Any]:
         run = self.network(images)
@@ -168,6 +168,6 @@ class Reference:
         if isinstance(job.of, str):
             fits = run.tensors[job.of].shape[0] == 1 and np.size(run.tensors[job.of]) > 0
         else:
-            fits = np.size(run.outputs[job.of.name]) == job.of.units
+            fits = np.size(run.outputs[job.of.name]) == job.of.units * np.prod(job.of.grid)
         if not fits:
             raise UnsupportedSizeError(job.size, "its layers need the size that it was built for")

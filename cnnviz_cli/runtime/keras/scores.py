@@ -24,19 +24,25 @@ MARGIN = 1.0001
 
 
 def logits_of(head: Head, run: Run) -> Any:
-    """One for each class, which `Head.probabilities` turns into the model's own; or the values."""
+    """One for each class, which `Head.probabilities` turns into the model's own; or the values.
+
+    A segmenter's are batch × rows × columns × classes.
+    """
     output = run.outputs[head.name]
     if head.has_logits and head.ending != "bare":
         output = unsquashed(output)
-    scores = tf.cast(tf.reshape(output, (-1, head.units)), tf.float32)
+    shape, axis = [-1, *head.grid], head.channel_axis if head.grid else 1
+    scores = tf.cast(tf.reshape(output, (*shape[:axis], head.units, *shape[axis:])), tf.float32)
+    if axis < len(shape):
+        scores = tf.experimental.numpy.moveaxis(scores, axis, 3)
     if head.kind == "softmax" and not head.has_logits:
         # The winner as 1 less the others, whose gradients do not vanish when it rounds to 1.
-        rest = 1 - tf.reduce_sum(scores, 1, keepdims=True)
+        rest = 1 - tf.reduce_sum(scores, -1, keepdims=True)
         scores = tf.math.log(scores + tf.cast(scores > 0.5, tf.float32) * rest + TINY)
     elif head.has_probabilities and not head.has_logits:
         scores = tf.math.log(scores + TINY) - tf.math.log(1 - scores + ROUNDING)
     # A lone unit speaks for class 1, and its negation for class 0.
-    return tf.concat([-scores, scores], 1) if head.kind == "binary" else scores
+    return tf.concat([-scores, scores], -1) if head.kind == "binary" else scores
 
 
 def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any], Any]) -> Any:

@@ -9,12 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from cnnviz_cli.models.description import Description, Role
+from cnnviz_cli.models.heads import DETECTION
 from cnnviz_cli.runtime.keras.graph import Graph
-from cnnviz_cli.runtime.keras.heads import loss_of, read_head
+from cnnviz_cli.runtime.keras.heads import loss_of
 from cnnviz_cli.runtime.keras.network import Network, Run, is_group
 from cnnviz_cli.runtime.keras.nodes import KerasGraph
 from cnnviz_cli.runtime.survey.branches import with_branches
+from cnnviz_cli.runtime.survey.heads import read_head
 from cnnviz_cli.runtime.survey.layouts import confirmed
+from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
 from cnnviz_cli.runtime.survey.taps import Layer, propose_taps
 from cnnviz_cli.support.arrays import Floats
@@ -34,6 +37,8 @@ def survey(network: Network) -> Description:
     def run(images: Floats) -> Run:
         found = network(tf.constant(images))
         samples.append(found.outputs)
+        if any(one.shape != samples[0][name].shape for name, one in found.outputs.items()):
+            raise CnnvizError(f"{network.name} {DETECTION}")  # as many rows as it finds things
         return found
 
     try:
@@ -56,8 +61,11 @@ def survey(network: Network) -> Description:
     heads = []
     for position, name in enumerate(graph.run.outputs):
         values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
-        if head := read_head(graph, name, values, loss_of(network.loss, name, position)):
+        loss = loss_of(network.loss, name, position)
+        if head := read_head(nodes, name, values, loss):
             heads.append(with_branches(head, nodes, taps))
+        elif head := read_mask(nodes, taps, name, values, loss):
+            heads.append(head)
     return Description(
         network.input.size,
         network.input.channels,
@@ -72,7 +80,7 @@ def survey(network: Network) -> Description:
 def _layers(graph: Graph, network: Network) -> Iterator[Layer]:
     usual_axis = network.input.channel_axis or 3
     for name, layer in graph.run.layers.items():
-        if hasattr(layer, "kernel_size"):
+        if hasattr(layer, "kernel_size") and hasattr(layer, "data_format"):
             usual_axis = 1 if layer.data_format == "channels_first" else 3
         yield Layer(name, type(layer).__name__, _role(layer), usual_axis)
 

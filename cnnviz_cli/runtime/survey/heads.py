@@ -1,5 +1,6 @@
 """What an output's numbers are, by the evidence of the model and of its saved loss."""
 
+import math
 import re
 from collections.abc import Callable
 
@@ -21,18 +22,27 @@ ROUNDING = 1e-4
 
 
 def read_head(graph: Graph, name: str, samples: Floats, loss: str = "") -> Head | None:
-    """`samples` are its outputs for some very different images. None if it is a map."""
+    """`samples` are its outputs for some very different images. None if it is a map, or boxes."""
     units = samples[0].size
-    if units != max(samples.shape[2:], default=1) or not units:
+    if units != max(samples.shape[2:], default=1) or not units or _lists_boxes(graph, units):
         return None
-    output, values = graph.outputs[name], samples.reshape(-1, units)
+    return read_scores(graph, name, samples.reshape(-1, units), loss, 1)
+
+
+def read_scores(graph: Graph, name: str, samples: Floats, loss: str, axis: int) -> Head:
+    """The classes lie along this axis of the samples."""
+    output, units = graph.outputs[name], samples.shape[axis]
+    values = np.moveaxis(samples, axis, -1).reshape(-1, units)
     if output not in graph.nodes:
         return Head(name, "values", units)
     is_classifier, is_regression = CLASSIFIER_LOSS.search(loss), REGRESSION_LOSS.search(loss)
     from_logits = '"from_logits": true' in loss
     in_range = values.min() >= 0 and values.max() <= 1 + ROUNDING
     sums_to_one = units > 1 and np.allclose(values.sum(axis=1), 1, 0, ROUNDING)
-    ending, said = _squash(graph, output, units), is_classifier and not from_logits
+    ending, said = (
+        _squash(graph, output, samples[:1].shape, axis),
+        is_classifier and not from_logits,
+    )
     if ending == "bare" and in_range and (sums_to_one or said or _pools_squashed(graph, output)):
         ending = "probabilities"
     kind: HeadKind
@@ -54,15 +64,25 @@ def unsquashed(graph: Graph, output: str) -> str:
     return graph.before(output, RESHAPES).sources[0]
 
 
-def _squash(graph: Graph, output: str, units: int) -> Ending:
+def _squash(graph: Graph, output: str, shape: tuple[int, ...], axis: int) -> Ending:
     """What the last operation seems to be, if doing that to any logits gives the model's output."""
     if (last := graph.before(output, RESHAPES).kind) not in SQUASHES:
         return "bare"
     ending, squash = SQUASHES[last]
-    logits = np.linspace(-3, 4, units, dtype=np.float32)
+    logits = np.linspace(-3, 4, math.prod(shape), dtype=np.float32).reshape(shape)
     given = unsquashed(graph, output)
     (own,) = graph.part([given], [output])(logits.reshape(graph.shape(given)))
-    return ending if np.allclose(own.ravel(), squash(logits), 0, ROUNDING) else "bare"
+    ours = squash(np.moveaxis(logits, axis, 0))
+    theirs = np.moveaxis(own.reshape(shape), axis, 0)
+    return ending if np.allclose(theirs, ours, 0, ROUNDING) else "bare"
+
+
+def _lists_boxes(graph: Graph, units: int) -> bool:
+    """Beside a list of boxes, an output with a number for each, or their count, is no head."""
+    shapes = [graph.shape(node) for node in graph.outputs.values() if node in graph.nodes]
+    return any(
+        len(one) == 3 and one[1] > 1 and one[2] == 4 and units in (1, one[1]) for one in shapes
+    )
 
 
 def _pools_squashed(graph: Graph, output: str) -> bool:

@@ -1,0 +1,70 @@
+"""The values that `--input` gives to a model's inputs other than the image."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
+MOST_NUMBERS_STORED = 32
+
+
+@dataclass(frozen=True)
+class FixedInput:
+    name: str
+    numbers: tuple[float, ...] = ()
+    shape: tuple[int, ...] = ()  # of an array, without its axes of length 1
+    picture: Path | None = None
+
+    @cached_property
+    def stored(self) -> list[float] | str:
+        """Tells values apart, and holds no path."""
+        if self.picture:
+            return file_digest(self.picture)
+        short = len(self.numbers) <= MOST_NUMBERS_STORED
+        return list(self.numbers) if short else digest_of(self.numbers)
+
+
+def read_inputs(typed: Sequence[str]) -> tuple[FixedInput, ...]:
+    inputs = sorted(map(_read, typed), key=lambda one: one.name)
+    if len({one.name for one in inputs}) < len(inputs):
+        raise CnnvizError("--input names the same input twice. Give each one value.")
+    return tuple(inputs)
+
+
+def _read(typed: str) -> FixedInput:
+    name, _, value = (part.strip() for part in typed.partition("="))
+    if not name or not value:
+        raise CnnvizError(f"--input '{typed}' is not NAME=NUMBERS or NAME=FILE, such as facts=2,0.")
+    try:
+        values = _numbers(value)
+    except ValueError:
+        path = Path(value).expanduser()
+        try:
+            with path.open("rb") as file:
+                if path.suffix.lower() == ".npy":
+                    values = np.lib.format.read_array(file).astype(float).squeeze()
+                elif path.suffix.lower() in TEXT_SUFFIXES:
+                    values = _numbers(file.read().decode("utf-8-sig"))
+                else:
+                    return FixedInput(name, picture=path)
+        except (OSError, ValueError, TypeError) as error:
+            raise CnnvizError(
+                f"--input {name}: '{value}' is not numbers, a picture, a .npy file or a UTF-8 "
+                f"file of numbers alone ({brief(error)})."
+            ) from error
+    if not values.size or not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise CnnvizError(f"--input {name} must hold finite numbers.")
+    return FixedInput(name, tuple(values.ravel().tolist()), values.shape)
+
+
+def _numbers(text: str) -> np.ndarray:
+    """Between commas or spaces, perhaps in brackets. An empty field is no number."""
+    bare = re.sub(r"[][()\"]", " ", text).strip().removesuffix(",")
+    return np.array([float(field) for field in re.split(r"\s*,\s*|\s+", bare)])

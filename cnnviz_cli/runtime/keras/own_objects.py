@@ -1,0 +1,152 @@
+"""Running the user's `--code`, and what it gives Keras."""
+
+import builtins
+import importlib
+import inspect
+import runpy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+
+from cnnviz_cli.models.inspection import KERAS_MODULE
+from cnnviz_cli.models.own_code import Code
+from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
+
+RUN_NAME = "cnnviz_code"  # not __main__, so that a script does not start training
+
+
+@dataclass(frozen=True)
+class OwnObjects:
+    custom: dict[str, Any]  # classes and functions, by each name that a file may know them under
+    names: dict[str, Any]  # what a stored lambda may refer to
+    builder: Callable[[], Any] | None
+
+
+@contextmanager
+def own_objects(codes: Sequence[Code], library: Any) -> Iterator[OwnObjects]:
+    """`library` is the Keras that saved the file. Its registry is as it was afterwards."""
+    files = {file for code in codes for file in code.files}
+    own_tf = tf if library.__name__ == "keras" else _tensorflow_with(library)
+    names = {"tf": own_tf, "tensorflow": own_tf, "np": np, "keras": library}
+    names |= {"K": own_tf.keras.backend, "layers": library.layers}
+    names |= {"ops": library.ops} if hasattr(library, "ops") else {}
+    registry, builder = library.utils.get_custom_objects(), None
+    if not codes:
+        yield OwnObjects(dict(registry), names, None)
+        return
+    with (
+        patch.dict(registry),
+        _numbering_afresh(library),
+        patch.object(sys, "path", [*(one for code in codes for one in code.folders), *sys.path]),
+        patch.object(sys, "argv", [RUN_NAME]),
+        patch.object(sys, "dont_write_bytecode", True),
+        patch.object(builtins, "__import__", _importer(files, own_tf, library)),
+    ):
+        # What an earlier model imported may have been edited since.
+        for name in _modules_in(files):
+            del sys.modules[name]
+        importlib.invalidate_caches()
+        for code in codes:
+            names |= (found := _run(code))
+            if code.builder:
+                builder = _builder(code.builder, found)
+        modules = _modules_in(files)
+        everything = [*(vars(module) for module in modules.values()), names]
+        custom = {
+            alias: value
+            for namespace in everything
+            for name, value in namespace.items()
+            if _is_own(value, modules)
+            for alias in (value.__name__, name)
+        }
+        yield OwnObjects(custom | registry, names, builder)
+
+
+def _numbering_afresh(library: Any) -> Any:
+    """Layers that code makes without a name are numbered, and must come out the same each time."""
+    if library.__name__ == "keras":
+        state = global_state.GLOBAL_STATE_TRACKER
+        return patch.object(state, "object_name_uids", defaultdict(int), create=True)
+    return patch("tf_keras.src.backend.PER_GRAPH_OBJECT_NAME_UIDS", WeakKeyDictionary())
+
+
+def _run(code: Code) -> dict[str, Any]:
+    target = code.target
+    try:
+        if isinstance(target, str):
+            return vars(importlib.import_module(target))
+        package = target.parent.relative_to(code.folders[1]).parts
+        return runpy.run_path(str(target), run_name=".".join([*package, RUN_NAME]))
+    except (Exception, SystemExit) as error:
+        raise CnnvizError(
+            f"--code {Path(target).name} failed with {type(error).__name__}: {brief(error)}. "
+            "--debug shows where."
+        ) from error
+
+
+def _builder(name: str, names: dict[str, Any]) -> Any:
+    if not callable(names.get(name)):
+        functions = [key for key, value in names.items() if callable(value)]
+        raise CnnvizError(f"--code has no function '{name}'.{did_you_mean(name, functions)}")
+    return names[name]
+
+
+def _modules_in(files: set[Path]) -> dict[str, ModuleType]:
+    names = {file.name for file in files}
+    paths = {
+        name: Path(vars(module).get("__file__") or "")
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType)
+        and name.partition(".")[0] not in ("__main__", "cnnviz_cli")
+    }
+    return {
+        name: sys.modules[name]
+        for name, path in paths.items()
+        if path.name in names and path.resolve() in files
+    }
+
+
+def _is_own(value: Any, modules: dict[str, ModuleType]) -> bool:
+    """A file may call what it names, so a function that the code only imports does not count."""
+    if inspect.isclass(value) and hasattr(value, "from_config"):
+        return not KERAS_MODULE.fullmatch(value.__module__)
+    if not callable(value) or not isinstance(getattr(value, "__name__", None), str):
+        return False
+    module = str(getattr(value, "__module__", ""))
+    return module in modules or module.endswith(RUN_NAME)
+
+
+def _tensorflow_with(keras2: Any) -> Any:
+    stand_in = ModuleType("tensorflow")
+    vars(stand_in).update(vars(tf), keras=keras2)
+    return stand_in
+
+
+def _importer(files: set[Path], own_tf: Any, library: Any) -> Callable[..., Any]:
+    """Code that was written beside a Keras 2 file means Keras 2 by `keras` and `tf.keras`."""
+    original = builtins.__import__
+
+    def find(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        top, *rest = name.split(".")
+        is_keras = top in ("keras", "tensorflow") and not level
+        if not is_keras or Path((globals or {}).get("__file__") or "").resolve() not in files:
+            return original(name, globals, locals, fromlist, level)
+        if top == "keras" or rest[:1] == ["keras"]:
+            name = ".".join([library.__name__, *rest[top != "keras" :]])
+        found = original(name, globals, locals, fromlist, level)
+        return own_tf if found is tf or (top == "tensorflow" and not fromlist) else found
+
+    return original if own_tf is tf else find

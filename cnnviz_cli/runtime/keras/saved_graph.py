@@ -1,0 +1,216 @@
+"""A SavedModel's graph as a flat list of steps, which cnnviz runs itself.
+
+TensorFlow's loader runs whatever the file holds. Here only listed operations run, and the weights
+come from the folder's own checkpoint whichever file the graph names.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CHOICES = ("If", "StatelessIf")
+PASSED_ON = ("Identity", "IdentityN", "ReadVariableOp", "PlaceholderWithDefault", "CheckNumerics")
+VARIABLES = ("VarHandleOp", "VariableV2")
+# They give nothing that the outputs need, and are never run.
+SKIPPED = ("NoOp", "Assert", "PrintV2", "StringFormat", "DisableCopyOnRead")
+
+
+class UnlistedOperationError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Step:
+    name: str
+    node: Any
+    inputs: list["Value"] = field(default_factory=list)
+    branches: list[list["Value"]] = field(default_factory=list)  # the results of each
+
+
+Value = tuple[Step, int]  # one of a step's outputs
+
+
+class SavedGraph:
+    def __init__(self, meta_graph: Any, folder: Path, trusted: bool) -> None:
+        graph = meta_graph.graph_def
+        self._nodes, self._trusted = graph.node, trusted
+        self._functions = {one.signature.name: one for one in graph.library.function}
+        self._checkpoint = str(folder.absolute() / "variables" / "variables")
+        # By a variable's node. The part of the graph that restores them is read, not run.
+        self._keys: dict[str, str] = {}
+        if restore := meta_graph.saver_def.restore_op_name:
+            self._inline(self._nodes, {}, [f"^{restore}"], "", self._note_key)
+        self.variables: dict[str, Any] = {}
+
+    def values(self, given: Sequence[str], wanted: Sequence[str]) -> list[Value]:
+        """The given tensors and then the wanted, by their names in a signature."""
+        fed = {name.partition(":")[0]: (Step(name, None), 0) for name in given}
+        return [*fed.values(), *self._inline(self._nodes, fed, wanted, "", self._admit)]
+
+    def _note_key(self, step: Step) -> None:
+        if step.node.op in ("AssignVariableOp", "Assign"):
+            (variable, _), (restore, index) = step.inputs
+            if restore.node.op == "RestoreV2":
+                keys = restore.inputs[1][0].node.attr["value"].tensor.string_val
+                self._keys[variable.name] = keys[index].decode()
+
+    def _admit(self, step: Step) -> None:
+        kind = step.node.op
+        if kind in VARIABLES:
+            if step.name in self._keys and step.name not in self.variables:
+                value = tf.train.load_variable(self._checkpoint, self._keys[step.name])
+                self.variables[step.name] = tf.Variable(value, trainable=False)
+        elif kind not in (*SKIPPED, *CHOICES, *_listed()) and (
+            not self._trusted or any(one.HasField("func") for one in step.node.attr.values())
+        ):
+            raise UnlistedOperationError(kind)
+
+    def _inline(
+        self,
+        nodes: Sequence[Any],
+        given: dict[str, Value],
+        wanted: Sequence[str],
+        scope: str,
+        visit: Callable[[Step], None],
+    ) -> list[Value]:
+        by_name = {node.name: node for node in nodes}
+        needs: dict[str, list[str]] = {}
+        waiting = list(map(_node_name, wanted))
+        while waiting:
+            if (name := waiting.pop()) not in needs:
+                needs[name] = [] if name in given else list(map(_node_name, by_name[name].input))
+                waiting += needs[name]
+        made: dict[str, Step | list[Value]] = {name: [value] for name, value in given.items()}
+
+        def value(reference: str) -> Value:
+            name, *place = reference.split(":")
+            index = int(place[-1]) if place else 0
+            if len(place) == 2:  # in a function: the name of an output, and a place in that
+                outputs = op_def_registry.get(by_name[name].op).output_arg
+                ahead = outputs[: [one.name for one in outputs].index(place[0])]
+                index += sum(_length(one, by_name[name]) or 1 for one in ahead)
+            found = made[name]
+            return found[index] if isinstance(found, list) else (found, index)
+
+        def call(node: Any, key: str, arguments: list[Value]) -> list[Value]:
+            function = self._functions[node.attr[key].func.name]
+            signature = function.signature
+            bound = dict(zip((one.name for one in signature.input_arg), arguments, strict=True))
+            results = [function.ret[one.name] for one in signature.output_arg]
+            results += [f"^{name}" for name in function.control_ret.values()]
+            inner = scope + "".join(node.name.rpartition("/")[:2])
+            return self._inline(function.node_def, bound, results, inner, visit)
+
+        for name in TopologicalSorter(needs).static_order():
+            if name in given:
+                continue
+            node = by_name[name]
+            inputs = [value(one) for one in node.input if not one.startswith("^")]
+            if node.op in PASSED_ON:
+                made[name] = inputs
+            elif node.op in CALLS:
+                made[name] = call(node, "f", inputs)
+            else:
+                made[name] = step = Step(scope + name, node, inputs)
+                if node.op in CHOICES:
+                    step.branches = [
+                        call(node, f"{k}_branch", inputs[1:]) for k in ("then", "else")
+                    ]
+                visit(step)
+        return [value(one) for one in wanted if not one.startswith("^")]
+
+
+def in_order(wanted: Sequence[Value], done: Any = ()) -> Iterator[Step]:
+    """The steps that lead to these values, each after its inputs, and branch by branch."""
+    seen, waiting = set(done), [(step, False) for step, _ in reversed(wanted)]
+    while waiting:
+        step, is_ready = waiting.pop()
+        if is_ready:
+            yield step
+        elif step not in seen:
+            seen.add(step)
+            waiting += [(step, True), *((source, False) for source, _ in reversed(step.inputs))]
+
+
+def run(
+    wanted: Sequence[Value],
+    results: dict[Step, list[Any]],
+    variables: dict[str, Any],
+    after: dict[Step, Any],
+) -> list[Any]:
+    """`results` has those of the inputs. A step's output goes through its layer in `after`."""
+    for step in in_order(wanted, results):
+        inputs = [results[source][index] for source, index in step.inputs]
+        if step.node.op in VARIABLES:
+            outputs = [tf.convert_to_tensor(variables[step.name])]
+        elif step.branches:
+            branches = (
+                lambda branch=branch: run(branch, dict(results), variables, {})
+                for branch in step.branches
+            )
+            outputs = tf.nest.flatten(tf.cond(inputs[0], *branches))
+        else:
+            outputs = _apply(step.node, inputs)
+        if step in after:
+            outputs[0] = after[step].call(outputs[0])
+        results[step] = outputs
+    return [results[step][index] for step, index in wanted]
+
+
+def _apply(node: Any, inputs: list[Any]) -> list[Any]:
+    if node.op == "Const":
+        return [tf.constant(tf.make_ndarray(node.attr["value"].tensor))]
+    if node.op == "ResourceGather":  # its variable has been read already
+        return [tf.gather(*inputs, batch_dims=node.attr["batch_dims"].i)]
+    definition, waiting = op_def_registry.get(node.op), iter(inputs)
+    function, parameters = _raw_operation(node.op)
+    arguments, inferred = {}, set()
+    # Python has other names for some inputs, and for one setting.
+    for one, name in zip(definition.input_arg, parameters, strict=False):
+        length = _length(one, node)
+        value = [next(waiting) for _ in range(length)] if length else next(waiting)
+        arguments[one.name if one.name in parameters else name] = value
+        inferred |= {one.type_attr, one.number_attr, one.type_list_attr}
+    for one in definition.attr:
+        if one.name in node.attr and one.name not in inferred:
+            arguments[one.name.replace("squeeze_dims", "axis")] = _setting(node.attr[one.name])
+    return list(tf.nest.flatten(function(**arguments)))
+
+
+@cache
+def _raw_operation(kind: str) -> tuple[Any, list[str]]:
+    function = getattr(tf.raw_ops, kind)
+    return function, list(inspect.signature(function).parameters)
+
+
+def _setting(attribute: Any) -> Any:
+    kind = attribute.WhichOneof("value")
+    if kind == "list":
+        return [item for _, items in attribute.list.ListFields() for item in items]
+    return tf.TensorShape(attribute.shape) if kind == "shape" else getattr(attribute, kind)
+
+
+def _length(argument: Any, node: Any) -> int | None:
+    """Of an input or output that is a list."""
+    if argument.type_list_attr:
+        return len(node.attr[argument.type_list_attr].list.type)
+    return node.attr[argument.number_attr].i if argument.number_attr else None
+
+
+def _node_name(reference: str) -> str:
+    return reference.removeprefix("^").partition(":")[0]
+
+
+@cache
+def _listed() -> frozenset[str]:
+    text = Path(__file__).with_name("pure_operations.txt").read_text(encoding="utf-8")
+    return frozenset(re.sub("#.*", "", text).split())

@@ -1,0 +1,149 @@
+"""A SavedModel in the form of a Keras model. Its layers are the name scopes of its graph."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
+
+from cnnviz_cli.models.heads import DETECTION
+from cnnviz_cli.models.inspection import DAMAGED, TRUST, UNREADABLE
+from cnnviz_cli.runtime.keras.saved_graph import (
+    SavedGraph,
+    Step,
+    UnlistedOperationError,
+    in_order,
+    run,
+)
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+# Scopes that TensorFlow opens inside a layer's own.
+INNER_SCOPE = re.compile(
+    r"/(batchnorm|moments|Tensordot|Gelu|einsum|resize|convolution|separable_conv2d|depthwise"
+    r"|l2_normalize|Repeat|cond)(_\d+)?(?=/).*"
+)
+TYPES = {
+    "Conv2D": "Conv2D",
+    "DepthwiseConv2dNative": "DepthwiseConv2D",
+    "Conv2DBackpropInput": "Conv2DTranspose",
+    "MaxPool": "MaxPooling2D",
+    "AvgPool": "AveragePooling2D",
+    "MatMul": "Dense",
+    "Rsqrt": "Normalization",
+}
+LOOPS_AND_PROGRAMS = re.compile(r"(Stateless)?(While|Case)|TensorList.*|XlaCallModule|Switch|Merge")
+
+
+class _Layer:
+    """Passes its scope's last tensor on, for a Network to tap."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def call(self, output: Any) -> Any:
+        return output
+
+
+class GraphModel:
+    input_spec = None
+
+    def __init__(self, meta_graph: Any, signature: Any, folder: Path, trusted: bool) -> None:
+        graph = SavedGraph(meta_graph, folder, trusted)
+        given, wanted = (dict(sorted(one.items())) for one in (signature.inputs, signature.outputs))
+        values = graph.values(*([t.name for t in one.values()] for one in (given, wanted)))
+        self._given = dict(zip(given, (step for step, _ in values), strict=False))
+        self._wanted = dict(zip(wanted, values[len(given) :], strict=True))
+        self._variables = graph.variables
+        types, self.loss = _keras_metadata(folder)
+        self._after = dict(_layers(list(in_order(values)), types))
+        self.layers, self.weights = list(self._after.values()), list(graph.variables.values())
+        self.input = {
+            name: tf.TensorSpec(tf.TensorShape(tensor.tensor_shape), tensor.dtype)
+            for name, tensor in given.items()
+        }
+        self.inputs = list(self.input.values())
+        if any(one.shape.rank is None for one in self.inputs):
+            raise CnnvizError(
+                f"{folder} does not say what shape its input has. Export it with one."
+            )
+
+    def __call__(self, inputs: dict[str, Any], training: bool) -> dict[str, Any]:
+        fed = {step: [inputs[name]] for name, step in self._given.items()}
+        outputs = run(list(self._wanted.values()), fed, self._variables, self._after)
+        return dict(zip(self._wanted, outputs, strict=True))
+
+
+def open_saved_model(folder: Path, trusted: bool) -> GraphModel:
+    try:
+        graphs = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
+        if not graphs:
+            raise ValueError("saved_model.pb holds no graph")
+        graph = next((one for one in graphs if "serve" in one.meta_info_def.tags), graphs[0])
+        return GraphModel(graph, _signature(graph, folder), folder, trusted)
+    except UnlistedOperationError as error:
+        if "NonMaxSuppression" in str(error):
+            raise CnnvizError(f"{folder} {DETECTION}") from error
+        if LOOPS_AND_PROGRAMS.fullmatch(str(error)):
+            raise CnnvizError(
+                f"{folder} holds a loop or a compiled program ({error}), which cnnviz cannot look "
+                "into. Use the Keras model that it was exported from."
+            ) from error
+        raise CnnvizError(
+            f"{folder} holds the TensorFlow operation {error}, which is not known only to "
+            f"compute. {TRUST}"
+        ) from error
+    except tf.errors.OpError as error:
+        raise CnnvizError(
+            f"{folder} {DAMAGED} (the weights in its variables folder are missing or unreadable)."
+        ) from error
+    except (*UNREADABLE, IndexError, DecodeError) as error:
+        raise CnnvizError(f"{folder} {DAMAGED} ({brief(error)}).") from error
+
+
+def _signature(graph: Any, folder: Path) -> Any:
+    names = sorted(name for name in graph.signature_def if not name.startswith("__"))
+    usual = [name for name in ("serving_default", "serve") if name in names]
+    if not usual and len(names) != 1:
+        raise CnnvizError(
+            f"{folder} is a SavedModel with no serving_default signature to say what to run "
+            f"(it has: {', '.join(names) or 'none'}). Export it with model.export(folder)."
+        )
+    return graph.signature_def[(usual or names)[0]]
+
+
+def _keras_metadata(folder: Path) -> tuple[dict[str, str], Any]:
+    """Keras 2 lists each layer's type by its name, and the loss. Nothing is built from them."""
+    path = folder / "keras_metadata.pb"
+    nodes = SavedMetadata.FromString(path.read_bytes()).nodes if path.exists() else []
+    found = {node.node_path: json.loads(node.metadata) for node in nodes}
+    loss = (found.get("root", {}).get("training_config") or {}).get("loss")
+    return {one["name"]: one["class_name"] for one in found.values() if "name" in one}, loss
+
+
+def _layers(steps: Sequence[Step], types: dict[str, str]) -> Iterator[tuple[Step, _Layer]]:
+    """Each layer with its last step. An operation between layers is a layer by itself."""
+    dependent = dict.fromkeys(step for step in steps if step.node is None)
+    for step in steps:
+        if any(source in dependent for source, _ in step.inputs) and step.node.op != "Shape":
+            dependent[step] = None
+    paths = {step: INNER_SCOPE.sub("/", step.name).split("/") for step in dependent if step.node}
+    scopes = {tuple(path[:-1]) for path in paths.values()}
+    groups = {(), *(scope[:end] for scope in scopes for end in range(len(scope)))}
+    roots = {scope[:1] for scope in scopes if scope}
+    skipped = int(len(roots) == 1 and roots <= groups)  # the model's own name
+    # Some releases of Keras 3 open each scope twice, and TensorFlow numbers the second.
+    is_numbered = not types and all(re.search(r"_\d+$", part) for one in scopes for part in one)
+    members: dict[str, list[Step]] = {}
+    for step, (*scope, own) in paths.items():
+        parts = [re.sub(r"_\d+$", "", part) if is_numbered else part for part in scope[skipped:]]
+        parts += [own or step.node.op] * (tuple(scope) in groups)
+        members.setdefault("/".join(parts), []).append(step)
+    for name, inside in members.items():
+        kinds = [TYPES[step.node.op] for step in inside if step.node.op in TYPES]
+        kind = types.get(name.rpartition("/")[2]) or (kinds or [inside[-1].node.op])[0]
+        yield inside[-1], type(kind, (_Layer,), {})(name)

@@ -1,0 +1,73 @@
+"""A model that the user's function builds, filled with the weights in a file."""
+
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import h5py
+import tensorflow as tf
+
+from cnnviz_cli.models.inspection import ModelFile, weights_in
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.keras.inputs import image_input
+from cnnviz_cli.runtime.keras.network import parts_of
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+TRAINING_STATE = re.compile("optimizer|metric")
+
+
+def built_with_weights(builder: Callable[[], Any], source: Source, file: ModelFile) -> Any:
+    assert source.path
+    name = f"{builder.__name__}()"
+    try:
+        model = builder()
+    except Exception as error:
+        raise CnnvizError(
+            f"--code's {name} failed with {type(error).__name__}: {brief(error)}. "
+            "It is called with no arguments; --debug shows where."
+        ) from error
+    if not hasattr(model, "load_weights"):
+        raise CnnvizError(f"--code's {name} must return a Keras model, not {type(model).__name__}.")
+    image = image_input(model, parts_of(model), source)
+    try:
+        model(image.feed(tf.zeros(image.shape(1))))  # a subclass makes its weights when called
+        _fill(model, source.path, file)
+    except Exception as error:  # Keras raises every kind
+        raise CnnvizError(
+            f"{source.name} does not fit the model that {name} builds: {brief(error)}."
+        ) from error
+    return model
+
+
+def _fill(model: Any, path: Path, file: ModelFile) -> None:
+    if file.format == "checkpoint":
+        status = model.load_weights(str(path.absolute().with_suffix("")))
+        status.expect_partial().assert_existing_objects_matched()
+        saved = tf.train.list_variables(str(path.absolute().with_suffix("")))
+        shapes = {name: shape for name, shape in saved if "OPTIMIZER" not in name}
+    else:
+        with weights_in(path, file) as weights, tempfile.TemporaryDirectory() as scratch:
+            with h5py.File(weights, "r") as stored:
+                shapes = {}
+                stored.visititems(lambda name, item: shapes.update({name: _shape(item)}))
+                by_order = "layer_names" in stored.attrs or "model_weights" in stored
+            # Keras tells the layout by the name.
+            named = Path(scratch, "old.h5" if by_order else "new.weights.h5")
+            with named.open("wb") as copy:
+                weights.seek(0)
+                shutil.copyfileobj(weights, copy)
+            model.load_weights(str(named))
+    # Keras says nothing where the file has layers that the model lacks.
+    sizes = [
+        math.prod(one) for name, one in shapes.items() if one and not TRAINING_STATE.search(name)
+    ]
+    if sum(sizes) > sum(math.prod(variable.shape) for variable in model.variables):
+        raise ValueError("it holds more weights than the model has")
+
+
+def _shape(item: Any) -> tuple[int, ...]:
+    return getattr(item, "shape", None) or ()

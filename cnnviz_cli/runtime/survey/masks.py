@@ -1,0 +1,83 @@
+"""A segmenter's output, which scores each class at every place, and the layer to explain it at."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.survey.branches import with_branches
+from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
+from cnnviz_cli.runtime.survey.heads import read_scores
+from cnnviz_cli.runtime.survey.layouts import fit_layout
+from cnnviz_cli.runtime.survey.places import follow
+from cnnviz_cli.support.arrays import Floats
+
+# In pixels a cell. A coarser map of sigmoids or bare numbers is a detector's grid, or features.
+COARSEST_MASK = 4
+# A map of fewer cells, or coarser than this, is pooled context, as in PSPNet's pyramid.
+FEWEST_CELLS, COARSEST_LAYER = 4, 32
+
+
+def read_mask(
+    graph: Graph, taps: Sequence[Tap], name: str, samples: Floats, loss: str = ""
+) -> Head | None:
+    """None unless the output is a map of scores, perhaps flattened to a row for each pixel."""
+    if (output := graph.outputs[name]) not in graph.nodes or graph.nodes[output].holds != "floats":
+        return None
+    node = graph.nodes[output]
+    while not _is_grid(shape := graph.shape(node.name)):
+        if node.kind not in (*RESHAPES, "softmax", "log-softmax", "sigmoid"):
+            return None
+        node = graph.nodes[node.sources[0]]
+    size = graph.shape(graph.input)[1:3]
+    axis, placement = fit_layout(follow(graph).get(node.name), shape, 3)
+    grid = tuple(side for other, side in enumerate(shape) if other not in (0, axis))
+    # Attention loses track of places, but a mask of the picture's own size lies on it.
+    placement = placement or (Placement() if grid == size else None)
+    if not placement or 1 in grid:
+        return None
+    head = read_scores(graph, name, samples.reshape(-1, *shape[1:]), loss, axis)
+    is_fine = (placement.cell_size(grid) * size[::-1]).max() < COARSEST_MASK + 0.5
+    if head.kind == "regression" or not (is_fine or head.kind == "softmax"):
+        return None
+    if not head.has_probabilities:
+        if not _is_weighing(graph.before(output, (*RESHAPES, "add", "move", "rearrange"))):
+            return None
+        head = replace(head, kind="features")  # until --output says that they are scores
+    head = with_branches(
+        replace(head, grid=grid, channel_axis=axis, placement=placement), graph, taps
+    )
+    if (tap := _bottleneck(graph, taps, output)) is None:
+        return head
+    return replace(head, default_layers=(tap.name,), bypassed=name not in tap.cuts)
+
+
+def _bottleneck(graph: Graph, taps: Sequence[Tap], output: str) -> Tap | None:
+    """The last of the coarsest maps before the scores, as Vinogradova et al., 2020, advise.
+
+    Later layers draw the mask itself, whatever the evidence for it was.
+    """
+    scoring = filter(_is_weighing, graph.upstream([output], _is_weighing).values())
+    earlier = graph.upstream(source for node in scoring for source in node.sources)
+    pixels: set[str] = set()  # what no weights have worked on yet
+    for name, node in graph.nodes.items():
+        if not _is_weighing(node) and pixels.issuperset(node.sources):
+            pixels.add(name)
+    maps = [
+        tap
+        for tap in taps
+        if tap.placement and tap.is_spatial and tap.role != "group"
+        if graph.layers[tap.name] in earlier and graph.layers[tap.name] not in pixels
+    ]
+    fewest = max(FEWEST_CELLS, min(graph.shape(graph.input)[1:3]) // COARSEST_LAYER)
+    maps = [tap for tap in maps if min(tap.shape[:2]) >= fewest] or maps
+    return min(reversed(maps), key=lambda tap: tap.shape[0] * tap.shape[1], default=None)
+
+
+def _is_grid(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 4 and shape[0] == 1
+
+
+def _is_weighing(node: Node) -> bool:
+    return node.kind in ("convolution", "product")

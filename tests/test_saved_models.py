@@ -1,0 +1,111 @@
+"""SavedModel folders, whose graphs cnnviz runs itself."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from PIL import Image
+from support import (
+    BOTH,
+    FORMS,
+    assert_stripes,
+    by_index,
+    conversion_failures,
+    pixels,
+    taped_gradcam,
+)
+
+SAVED = FORMS / "saved_model"
+
+
+@pytest.mark.parametrize("runtime", ["auto", "tensorflow"])
+def test_an_export_has_layers_and_right_peaks(records, own_cache, runtime):
+    options = ["-m", SAVED, "--runtime", runtime]
+    assert assert_stripes(records, "saved_model", *options)[0]["layer"] == "features"
+    assert records("activations", BOTH, *options, "--layer", "conv2d")[0]["shape"] == [96, 96, 4]
+    assert records("filters", *options, "--filters", 0, "--steps", 2)[0]["layer"] == "features"
+    assert conversion_failures() == []
+
+
+def test_a_keras2_folder_needs_no_code_and_keeps_its_names_and_loss(records):
+    class Gate(tf_keras.layers.Layer):
+        def call(self, x):
+            first, second = tf.split(x, 2, axis=3)
+            return first * tf.nn.swish(second)
+
+    tf_keras.utils.set_random_seed(1)
+    kinds, image = tf_keras.layers, tf_keras.Input((96, 96, 3))
+    normalise = kinds.BatchNormalization(moving_mean_initializer="random_normal")
+    parts = [kinds.Conv2D(4, 5, 4), normalise, kinds.DepthwiseConv2D(3, dilation_rate=2)]
+    x = kinds.Lambda(lambda x: x / 255)(kinds.CenterCrop(80, 80)(image))
+    maps = Gate(name="gate")(tf_keras.Sequential(parts, name="body")(x))
+    head = tf_keras.Sequential([kinds.GlobalMaxPooling2D(), kinds.Dropout(0.5), kinds.Dense(3)])
+    model = tf_keras.Model(image, head(maps))
+    model.compile(loss=tf_keras.losses.CategoricalCrossentropy(from_logits=True))
+    model.save("saved")
+    batch = np.float32(pixels(BOTH))[None]
+    (record,) = records("gradcam", BOTH, "-m", "saved/saved_model.pb")
+    assert by_index(record) == pytest.approx(tf.nn.softmax(model(batch)).numpy()[0], abs=1e-5)
+    own = taped_gradcam(tf_keras.Model(image, maps), head, batch, record["class"]["index"])
+    np.testing.assert_allclose(record["heatmap"], own, atol=1e-3)
+    types = {one["name"]: one["type"] for one in records("layers", "-m", "saved")}
+    assert (record["layer"], types["gate"]) == ("gate", "Gate")
+    assert types[f"body/{normalise.name}"] == "BatchNormalization"
+
+
+def exported(function):
+    module = tf.Module()
+    module.serve = tf.function(function, input_signature=[tf.TensorSpec((None, 8, 8, 3))])
+    tf.saved_model.save(module, "saved", signatures=module.serve)
+    return ["predict", BOTH, "-m", "saved", "--preprocess", "raw"]
+
+
+@pytest.mark.parametrize(
+    ("operation", "effect"),
+    [
+        ("WriteFile", lambda: tf.io.write_file("written", "x")),
+        ("ReadFile", lambda: tf.io.read_file("private.txt")),
+        ("EagerPyFunc", lambda: tf.py_function(Path("written").touch, [], [])),
+    ],
+)
+def test_only_operations_that_compute_are_run(cli, operation, effect):
+    def function(images):
+        found = effect()
+        extra = tf.strings.to_number(found) if operation == "ReadFile" else 0
+        return tf.reduce_mean(images, (1, 2)) + extra
+
+    Path("private.txt").write_text("1")
+    options = exported(function)
+    assert cli(*options).refused("--trust-model", operation)
+    assert not Path("written").exists()
+
+
+def test_printing_to_a_file_is_left_out(records):
+    def function(images):
+        tf.print("seen", output_stream=f"file://{Path('written').absolute()}")
+        return tf.reduce_mean(images, (1, 2))
+
+    options = exported(function)
+    Image.new("RGB", (8, 8), (1, 2, 3)).save("flat.png")
+    options[1] = "flat.png"
+    assert by_index(*records(*options, "--output", "values"), "logit") == [1, 2, 3]
+    assert not Path("written").exists()
+
+
+@pytest.mark.parametrize("keep", [0, 0.5, None])
+@pytest.mark.parametrize(
+    "name",
+    ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"],
+)
+def test_a_damaged_folder_gets_one_line(cli, name, keep):
+    file = shutil.copytree(SAVED, Path("saved"), copy_function=shutil.copyfile) / name
+    content = file.read_bytes()
+    file.unlink()
+    if keep is not None:
+        file.write_bytes(content[: int(keep * len(content) / 20)])
+    result = cli("predict", BOTH, "-m", "saved", "-q")
+    assert result.refused("Copy or save it again")
+    assert len(result.err.splitlines()) == 1
