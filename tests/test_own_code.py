@@ -148,6 +148,20 @@ def test_a_change_to_imported_code_renews_the_cache(records):
     assert not Path("src/__pycache__").exists()
 
 
+def test_a_class_need_not_be_registered_as_it_was(records):
+    Path("own.py").write_text(re.sub("@keras.*", "", CODE.read_text()))
+    found = records("layers", "-m", FORMS / "custom_layer.keras", "--code", "own.py")
+    assert "Doubler" in [layer["type"] for layer in found]
+
+
+def test_code_that_the_digest_would_miss_is_asked_for(cli):
+    copy(CODE, "elsewhere/hidden.py")
+    Path("own.py").write_text("import sys; sys.path.append('elsewhere'); from hidden import *")
+    options = ["layers", "-m", FORMS / "custom_layer.keras", "--code", "own.py"]
+    assert cli(*options).refused("Add --code", "hidden.py")
+    assert cli(*options, "--code", "elsewhere/hidden.py").code == 0
+
+
 def test_a_package_s_digest_covers_its_files_and_not_their_place():
     for root in "ab":
         for name in ("__init__.py", "layers.py", "deep/more.py"):

@@ -23,7 +23,7 @@ SAVED = FORMS / "saved_model"
 
 @pytest.mark.parametrize("runtime", ["auto", "tensorflow"])
 def test_an_export_has_layers_and_right_peaks(records, own_cache, runtime):
-    options = ["-m", SAVED, "--runtime", runtime]
+    options = ["-m", shutil.copytree(SAVED, "run [1]"), "--runtime", runtime]
     assert assert_stripes(records, "saved_model", *options)[0]["layer"] == "features"
     assert records("activations", BOTH, *options, "--layer", "conv2d")[0]["shape"] == [96, 96, 4]
     assert records("filters", *options, "--filters", 0, "--steps", 2)[0]["layer"] == "features"

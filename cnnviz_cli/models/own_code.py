@@ -13,6 +13,7 @@ from pathlib import Path
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
 
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 MODULE_NAME = re.compile(r"\w+(\.\w+)*")
 
 
@@ -34,6 +35,7 @@ def find_code(typed: str) -> Code:
     name, builder = (name, function) if colon and function.isidentifier() else (typed, None)
     path, here = Path(name).expanduser(), str(Path.cwd())
     target: Path | str
+    folders: tuple[str, ...]
     if path.suffix == ".py":
         if not path.is_file():
             raise CnnvizError(f"--code {name} does not exist.")
@@ -53,6 +55,11 @@ def find_code(typed: str) -> Code:
     return Code(target, builder, folders, frozenset(_with_imports(own, folders)))
 
 
+def is_library(path: Path) -> bool:
+    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
+    return bool(installed) or path.is_relative_to(STANDARD_LIBRARY)
+
+
 def _files_of(module: str, folders: tuple[str, ...]) -> list[Path]:
     """Of a top-level module or package."""
     spec = PathFinder.find_spec(module, [*folders, *sys.path])
@@ -67,11 +74,9 @@ def _files_of(module: str, folders: tuple[str, ...]) -> list[Path]:
 
 def _with_imports(own: list[Path], folders: tuple[str, ...]) -> list[Path]:
     """Libraries are left out, and not searched."""
-    libraries = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    search = [*folders, *(folder for folder in sys.path if not folder.startswith(libraries))]
     files, tried = list(own), set(sys.stdlib_module_names)
     for file in files:
-        if file.suffix != ".py" or str(file).startswith(libraries):
+        if file.suffix != ".py" or is_library(file):
             continue
         try:
             imported = set(_imports(file)) - tried
@@ -81,7 +86,9 @@ def _with_imports(own: list[Path], folders: tuple[str, ...]) -> list[Path]:
             continue  # it may never be imported
         tried |= imported
         for module in imported:
-            if PathFinder.find_spec(module, search):
+            spec = PathFinder.find_spec(module, [*folders, *sys.path])
+            places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+            if places and not any(is_library(Path(place).resolve()) for place in places):
                 files += _files_of(module, folders)
     return files
 

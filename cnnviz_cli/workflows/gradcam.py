@@ -173,7 +173,7 @@ class _Run:
             identity = [self._model.head_id, layer, numbers, methods]
             if region := self._request.region:
                 words.insert(3, "-".join(map(str, ["region", *region])))
-                identity = [*identity, list(region)]
+                identity = [*identity, words[3]]
             return self._publisher.target(origin, words, identity, product)
 
         return [

@@ -121,6 +121,7 @@ def _image(inputs: dict[str, Declared], layers: Sequence[Any], source: Source) -
         )
     rank = max(len(one.shape) for one in pictures)
     pictures = [one for one in pictures if len(one.shape) == rank]
+    pictures.sort(key=lambda one: {1, 3}.isdisjoint(one.shape))
     image = next((one for one in pictures if one.name not in given), None)
     if image is None:
         raise CnnvizError(

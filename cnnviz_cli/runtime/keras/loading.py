@@ -57,9 +57,10 @@ def _open(source: Source) -> tuple[Any, Any]:
         model = open_saved_model(source.path, source.trusted)
         return model, model.loss
     # Only to learn which Keras the user's code is meant for; nothing is loaded yet.
-    is_keras2 = inspect_model(source.path, True, only_weights=builds).is_keras2
-    library = importlib.import_module("tf_keras") if is_keras2 else keras
-    with own_objects(source.code, library) as own:
+    file = inspect_model(source.path, True, only_weights=builds)
+    library = importlib.import_module("tf_keras") if file.is_keras2 else keras
+    with own_objects(source.code, library) as found:
+        own = found.as_named_in(file.config)
         file = inspect_model(source.path, source.trusted, own.custom, builds)
         if own.builder:
             model = built_with_weights(own.builder, source, file)

@@ -3,12 +3,13 @@
 import builtins
 import importlib
 import inspect
+import os
 import runpy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,8 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 
 from cnnviz_cli.models.inspection import KERAS_MODULE
-from cnnviz_cli.models.own_code import Code
+from cnnviz_cli.models.own_code import Code, is_library
+from cnnviz_cli.models.safety import config_nodes
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 RUN_NAME = "cnnviz_code"  # not __main__, so that a script does not start training
@@ -31,6 +33,18 @@ class OwnObjects:
     custom: dict[str, Any]  # classes and functions, by each name that a file may know them under
     names: dict[str, Any]  # what a stored lambda may refer to
     builder: Callable[[], Any] | None
+
+    def as_named_in(self, config: dict[str, Any]) -> "OwnObjects":
+        """The code need not register them, or not under the package that the file has."""
+        saved = (
+            value
+            for node in config_nodes(config)
+            for value in node.values()
+            if isinstance(value, str)
+        )
+        bare = {name: name.partition(">")[2] for name in saved}
+        aliases = {name: self.custom[own] for name, own in bare.items() if own in self.custom}
+        return replace(self, custom=aliases | self.custom)
 
 
 @contextmanager
@@ -43,7 +57,7 @@ def own_objects(codes: Sequence[Code], library: Any) -> Iterator[OwnObjects]:
     names |= {"ops": library.ops} if hasattr(library, "ops") else {}
     registry, builder = library.utils.get_custom_objects(), None
     if not codes:
-        yield OwnObjects(dict(registry), names, None)
+        yield OwnObjects({}, names, None)
         return
     with (
         patch.dict(registry),
@@ -57,10 +71,21 @@ def own_objects(codes: Sequence[Code], library: Any) -> Iterator[OwnObjects]:
         for name in _modules_in(files):
             del sys.modules[name]
         importlib.invalidate_caches()
+        earlier = set(sys.modules)
         for code in codes:
             names |= (found := _run(code))
             if code.builder:
                 builder = _builder(code.builder, found)
+        for name, path in _module_files().items():
+            if (
+                name not in earlier
+                and path.resolve() not in files
+                and not is_library(path.resolve())
+            ):
+                raise CnnvizError(
+                    f"--code imports {path.name} from a place where a change to it would go "
+                    f"unnoticed. Add --code {path}."
+                )
         modules = _modules_in(files)
         everything = [*(vars(module) for module in modules.values()), names]
         custom = {
@@ -102,17 +127,21 @@ def _builder(name: str, names: dict[str, Any]) -> Any:
     return names[name]
 
 
+def _module_files() -> dict[str, Path]:
+    """Of what has been imported, but for cnnviz itself and the likes of __main__."""
+    return {
+        name: Path(file)
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType) and not name.startswith(("__", "cnnviz_cli"))
+        if os.path.isabs(file := vars(module).get("__file__") or "")
+    }
+
+
 def _modules_in(files: set[Path]) -> dict[str, ModuleType]:
     names = {file.name for file in files}
-    paths = {
-        name: Path(vars(module).get("__file__") or "")
-        for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType)
-        and name.partition(".")[0] not in ("__main__", "cnnviz_cli")
-    }
     return {
         name: sys.modules[name]
-        for name, path in paths.items()
+        for name, path in _module_files().items()
         if path.name in names and path.resolve() in files
     }
 

@@ -24,7 +24,7 @@ ROUNDING = 1e-4
 def read_head(graph: Graph, name: str, samples: Floats, loss: str = "") -> Head | None:
     """`samples` are its outputs for some very different images. None if it is a map, or boxes."""
     units = samples[0].size
-    if units != max(samples.shape[2:], default=1) or not units or _lists_boxes(graph, units):
+    if units != max(samples.shape[2:], default=1) or not units or lists_boxes(graph, (units,)):
         return None
     return read_scores(graph, name, samples.reshape(-1, units), loss, 1)
 
@@ -77,12 +77,11 @@ def _squash(graph: Graph, output: str, shape: tuple[int, ...], axis: int) -> End
     return ending if np.allclose(theirs, ours, 0, ROUNDING) else "bare"
 
 
-def _lists_boxes(graph: Graph, units: int) -> bool:
-    """Beside a list of boxes, an output with a number for each, or their count, is no head."""
+def lists_boxes(graph: Graph, rows: tuple[int, ...]) -> bool:
+    """Beside a list of boxes, an output with a row for each, or their count, is no head."""
     shapes = [graph.shape(node) for node in graph.outputs.values() if node in graph.nodes]
-    return any(
-        len(one) == 3 and one[1] > 1 and one[2] == 4 and units in (1, one[1]) for one in shapes
-    )
+    counts = [one[1] for one in shapes if len(one) == 3 and one[1] > 1 and one[2] == 4]
+    return any(rows in ((1,), (count,)) for count in counts)
 
 
 def _pools_squashed(graph: Graph, output: str) -> bool:

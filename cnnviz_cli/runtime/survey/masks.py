@@ -8,7 +8,7 @@ from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
-from cnnviz_cli.runtime.survey.heads import read_scores
+from cnnviz_cli.runtime.survey.heads import lists_boxes, read_scores
 from cnnviz_cli.runtime.survey.layouts import fit_layout
 from cnnviz_cli.runtime.survey.places import follow
 from cnnviz_cli.support.arrays import Floats
@@ -26,6 +26,8 @@ def read_mask(
     if (output := graph.outputs[name]) not in graph.nodes or graph.nodes[output].holds != "floats":
         return None
     node = graph.nodes[output]
+    if len(graph.outputs) > 1 and lists_boxes(graph, graph.shape(output)[1:2]):
+        return None
     while not _is_grid(shape := graph.shape(node.name)):
         if node.kind not in (*RESHAPES, "softmax", "log-softmax", "sigmoid"):
             return None
@@ -39,7 +41,8 @@ def read_mask(
         return None
     head = read_scores(graph, name, samples.reshape(-1, *shape[1:]), loss, axis)
     is_fine = (placement.cell_size(grid) * size[::-1]).max() < COARSEST_MASK + 0.5
-    if head.kind == "regression" or not (is_fine or head.kind == "softmax"):
+    is_sure = head.kind in ("softmax", "binary") or head.trained_as_classifier
+    if head.kind == "regression" or not (is_fine or is_sure):
         return None
     if not head.has_probabilities:
         if not _is_weighing(graph.before(output, (*RESHAPES, "add", "move", "rearrange"))):
