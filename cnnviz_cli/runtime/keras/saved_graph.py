@@ -40,11 +40,11 @@ Value = tuple[Step, int]  # one of a step's outputs
 
 
 class SavedGraph:
-    def __init__(self, meta_graph: Any, folder: Path, trusted: bool) -> None:
+    def __init__(self, meta_graph: Any, checkpoint: Path, trusted: bool) -> None:
         graph = meta_graph.graph_def
         self._nodes, self._trusted = graph.node, trusted
         self._functions = {one.signature.name: one for one in graph.library.function}
-        self._checkpoint = str(folder.absolute() / "variables" / "variables")
+        self._checkpoint = str(checkpoint)
         # By a variable's node. The part of the graph that restores them is read, not run.
         self._keys: dict[str, str] = {}
         if restore := meta_graph.saver_def.restore_op_name:

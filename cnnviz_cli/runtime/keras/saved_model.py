@@ -1,7 +1,10 @@
 """A SavedModel in the form of a Keras model. Its layers are the name scopes of its graph."""
 
+import glob
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,8 +55,7 @@ class _Layer:
 class GraphModel:
     input_spec = None
 
-    def __init__(self, meta_graph: Any, signature: Any, folder: Path, trusted: bool) -> None:
-        graph = SavedGraph(meta_graph, folder, trusted)
+    def __init__(self, graph: SavedGraph, signature: Any, folder: Path) -> None:
         given, wanted = (dict(sorted(one.items())) for one in (signature.inputs, signature.outputs))
         values = graph.values(*([t.name for t in one.values()] for one in (given, wanted)))
         self._given = dict(zip(given, (step for step, _ in values), strict=False))
@@ -84,7 +86,14 @@ def open_saved_model(folder: Path, trusted: bool) -> GraphModel:
         if not graphs:
             raise ValueError("saved_model.pb holds no graph")
         graph = next((one for one in graphs if "serve" in one.meta_info_def.tags), graphs[0])
-        return GraphModel(graph, _signature(graph, folder), folder, trusted)
+        with tempfile.TemporaryDirectory() as scratch:
+            weights = folder.absolute() / "variables"
+            if glob.has_magic(str(weights)):  # TensorFlow would take the path for a pattern
+                weights = shutil.copytree(
+                    weights, Path(scratch, "copy"), copy_function=shutil.copyfile
+                )
+            saved = SavedGraph(graph, weights / "variables", trusted)
+            return GraphModel(saved, _signature(graph, folder), folder)
     except UnlistedOperationError as error:
         if "NonMaxSuppression" in str(error):
             raise CnnvizError(f"{folder} {DETECTION}") from error
