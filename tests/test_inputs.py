@@ -37,6 +37,8 @@ def test_facts_shape_the_answer_and_the_stored_result(cli, records, runtime):
         (["fact=2,0"], "Did you mean facts"),
         (["facts=1,2,3"], "3 number"),
         (["facts=2,,0"], "not numbers"),
+        (['facts="1,000"'], "not numbers"),
+        (["facts=2,5;0"], "not numbers"),
         (["facts=nan,0"], "finite"),
         (["2,0"], "NAME=NUMBERS"),
         (["facts=2,0", "facts=0,2"], "twice"),
@@ -50,8 +52,8 @@ def test_wrong_inputs_are_named(cli, typed, words):
 
 @given(
     st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=5),
-    st.sampled_from([",", ", ", " ", "\r\n", "\t"]),
-    st.sampled_from(["{}", "[{}]", " {},\n"]),
+    st.sampled_from([",", ", ", ";", " ", "\r\n", "\t"]),
+    st.sampled_from(["{}", "[{}]", " {}\n"]),
 )
 def test_numbers_are_read_as_typed_or_saved(numbers, separator, frame):
     text = frame.format(separator.join(map(repr, numbers)))

@@ -65,6 +65,8 @@ def _read(typed: str) -> FixedInput:
 
 
 def _numbers(text: str) -> np.ndarray:
-    """Between commas or spaces, perhaps in brackets. An empty field is no number."""
-    bare = re.sub(r"[][()\"]", " ", text).strip().removesuffix(",")
-    return np.array([float(field) for field in re.split(r"\s*,\s*|\s+", bare)])
+    """Perhaps in brackets. An empty field is no number, nor is one with a comma inside it."""
+    bare = re.sub(r'[][()]|"([^",]*)"', r" \1 ", text).strip()
+    separator = ";" if ";" in bare else ","
+    fields = re.split(rf"\s*{separator}\s*|\s+", bare.removesuffix(separator).strip())
+    return np.array(list(map(float, fields)))
