@@ -6,6 +6,8 @@ from support import Result
 
 from cnnviz_cli.cli.app import app
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests also run ONNX Runtime by itself
+
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -80,6 +80,10 @@ def retrained(path, change):
     model.save(path)
 
 
+def by_index(record, field="probability"):
+    return [one[field] for one in sorted(record["predictions"], key=lambda one: one["index"])]
+
+
 def inside(point, box):
     return box[0] <= point["x"] <= box[2] and box[1] <= point["y"] <= box[3]
 

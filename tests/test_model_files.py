@@ -222,7 +222,6 @@ NOT_MODELS = {
     ),
     "saved": (lambda p: tf.saved_model.save(tf.Module(), p), "SavedModel"),
     "m.pt": (lambda p: zipped(p, "archive/data.pkl"), "PyTorch"),
-    "m.onnx": (lambda p: Path(p).write_bytes(b"\x08\x07\x12"), "ONNX"),
     "cut.keras": (lambda p: Path(p).write_bytes(STRIPES.read_bytes()[:40000]), "truncated"),
     "cut.h5": (
         lambda p: Path(p).write_bytes((MODELS / "keras2_transfer.h5").read_bytes()[:40000]),

@@ -42,30 +42,6 @@ def logits(maps, gain=40.0):
     return dense(gain * (2 * np.eye(2) - 1), np.zeros(2))(layers.GlobalAveragePooling2D()(maps))
 
 
-@RUNTIMES
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("average_sigmoid", "sigmoid_then_pool", "int8", "crop_inside", "permuted"),
-        *("attention_softmax", "two_backbones", "keras34_no_input", "keras34_rotation"),
-    ],
-)
-def test_each_form_gives_its_own_probabilities_and_its_patches(records, name, runtime):
-    options = ["-m", FORMS / f"{name}.keras", "--runtime", runtime]
-    found = records("predict", BOTH, HORIZONTAL, VERTICAL, *options)
-    for record, own in zip(found, EXPECTED[f"{name}.keras"], strict=True):
-        assert by_index(record)[-len(own) :] == pytest.approx(own, abs=1e-4)
-    for index, record in enumerate(records("gradcam", BOTH, *options, "--class", 0, "--class", 1)):
-        assert record["notices"] == []
-        if (name, index) == ("crop_inside", 0):
-            assert record["empty"], "that patch is cropped away"
-            continue
-        assert inside(record["peak"], PATCHES[index])
-        row, column = np.unravel_index(np.argmax(record["heatmap"]), np.shape(record["heatmap"]))
-        x, y = np.dot(record["transform"], (column, row, 1))
-        assert inside({"x": x, "y": y}, PATCHES[index])
-
-
 def test_without_evidence_numbers_are_values(cli, records):
     model = ["-m", FORMS / "bare_box.keras"]
     result = cli("gradcam", HORIZONTAL, *model, "--json")

@@ -21,7 +21,13 @@ ROUNDING = 1e-6
 # A few extreme pixels would push the rest of a pixel-level map to the bottom of the scale.
 PIXEL_CEILING_PERCENTILE = 99.5
 LARGEST_SUMMARY = 32
-LACKS: dict[Need, str] = {"map": "feature map with a place on the picture", "relu": "ReLU"}
+LACKS: dict[Need, str] = {
+    "map": "feature map with a place on the picture",
+    "relu": "ReLU",
+    "channel gradient": "gradients",
+    "layer gradient": "gradient for each cell of this layer",
+    "pixel gradient": "gradients at the pixels",
+}
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ def check_method(model: Model, taps: Sequence[Tap], name: str) -> None:
 
 def _lack(model: Model, taps: Sequence[Tap], method: str) -> str | None:
     has = {*model.description.calls, *["map"] * bool(taps), *["relu"] * model.head.has_relu}
+    if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in taps)):
+        has |= {"channel gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 

@@ -6,7 +6,7 @@ Functions are given by name so that `--help` can list them without importing Num
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["map", "relu", "layer gradient", "pixel gradient"]
+Need = Literal["map", "relu", "channel gradient", "layer gradient", "pixel gradient"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Method:
 SCORECAM_CHANNELS = 64
 
 METHODS = {
-    "gradcam": Method("cams:gradcam"),
+    "gradcam": Method("cams:gradcam", needs=("map", "channel gradient")),
     "gradcam++": Method("cams:gradcam_plus_plus"),
     "hirescam": Method("cams:hirescam"),
     "layercam": Method("cams:layercam"),
@@ -31,7 +31,7 @@ METHODS = {
         "pixel_maps:guided_gradcam",
         "pixels",
         1,
-        ("map", "relu", "layer gradient", "pixel gradient"),
+        ("map", "pixel gradient", "layer gradient", "relu"),
     ),
     "integrated-gradients": Method(
         "pixel_maps:integrated_gradients", "pixels", 56, ("pixel gradient",)

@@ -1,6 +1,7 @@
 """Any supported picture as upright 8-bit RGB."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,12 +11,16 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cnnviz_cli.images.deep import admit_packed_tiffs, is_deep, to_8_bits
 from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.images.dicom import is_dicom, open_dicom
 from cnnviz_cli.images.heic import is_heic, open_heic
 from cnnviz_cli.support.errors import ImageError, brief
 
 MAX_PIXELS = 256_000_000
 # Pillow knows more, some by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
+VOLUMES_AND_VIDEO = re.compile(
+    r"(?i)\.(nii(\.gz)?|nrrd|mh[ad]|mg[hz]|mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv)$"
+)
 HUGE_PIXELS = 50_000_000
 _one_huge_picture_at_a_time = threading.Lock()
 
@@ -28,12 +33,15 @@ def require_file(path: Path) -> None:
 
 
 @contextmanager
-def open_picture(path: Path) -> Iterator[Image.Image]:
-    """The picture with only its header read. Whatever fails inside becomes an ImageError."""
+def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[Image.Image]:
+    """The picture with only its header read. Whatever fails inside becomes an ImageError.
+
+    DICOM comes whole, at 8 bits, with `value_range` in place of its window.
+    """
     too_large = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first."
     require_file(path)
     try:
-        with _identify(path) as image:
+        with _identify(path, value_range) as image:
             pixels = image.width * image.height
             if pixels > MAX_PIXELS:
                 raise ImageError(f"{image.width}×{image.height} is {too_large}")
@@ -44,16 +52,21 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise ImageError(f"it is {too_large}") from error
     except UnidentifiedImageError as error:
+        if VOLUMES_AND_VIDEO.search(path.name):
+            raise ImageError(
+                "it is a volume or a video, and cnnviz explains single pictures. "
+                "Save the slices or frames that you want as pictures."
+            ) from error
         raise ImageError(
             "not a picture that cnnviz can read (JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF, HEIC, "
-            "PPM or JPEG 2000; floats only as grey TIFF)."
+            "PPM, JPEG 2000 or DICOM; floats only as grey TIFF)."
         ) from error
     except Exception as error:  # decoders raise many kinds
         raise ImageError(f"cannot read the picture: {brief(error)}.") from error
 
 
 def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
-    with open_picture(path) as image:
+    with open_picture(path, value_range) as image:
         if is_deep(image):
             return _on_white(to_8_bits(image, path, value_range))
         _widen_transparent_grey(image)
@@ -61,12 +74,14 @@ def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
         return _on_white(image)
 
 
-def _identify(path: Path) -> Image.Image:
+def _identify(path: Path, value_range: ValueRange | None) -> Image.Image:
     Image.preinit()
     try:
         # The common formats first: the other decoders take a tenth of a second to import.
         return Image.open(path, formats=FORMATS[:2])
     except UnidentifiedImageError:
+        if is_dicom(path):
+            return open_dicom(path, value_range)
         admit_packed_tiffs()
         return open_heic(path) if is_heic(path) else Image.open(path, formats=FORMATS)
 

@@ -11,14 +11,15 @@ from cnnviz_cli.support.errors import brief
 from cnnviz_cli.support.text import counted
 
 EXTENSIONS = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|avif|hei[cf]|hif|p[bgpn]m|jp[2fx]|j2[ck])"
+    r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|avif|hei[cf]|hif|p[bgpn]m|jp[2fx]|j2[ck]|dcm|dicom)"
 )
 # Not worth opening: the annotations that data sets keep beside each picture, and cameras' raw
 # files, which start like a TIFF but would give only their thumbnail.
 NEVER_PICTURES = re.compile(r"\.(txt|json|xml|csv|arw|cr2|dng|nef|nrw|pef|sr2|srw|3fr|erf|iiq)")
 SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0{4}|GIF8[79]a|II[*+]\0|MM\0[*+]"
-    rb"|....ftyp(avi[fs]|hei[cx]|mif1)|P[1-6]\s+(#|\d+\s+\d)|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    rb"|....ftyp(avi[fs]|hei[cx]|mif1)|P[1-6]\s+(#|\d+\s+\d)|\0\0\0\x0cjP  |\xff\x4f\xff\x51"
+    rb"|.{128}DICM",
     re.DOTALL,
 )
 MOST_KINDS_NAMED = 5
@@ -88,11 +89,13 @@ def _is_picture(path: Path) -> bool:
     suffix = path.suffix.lower()
     if EXTENSIONS.fullmatch(suffix):
         return True
+    if path.name == "DICOMDIR":  # a disc's index
+        return False
     if NEVER_PICTURES.fullmatch(suffix) or not os.path.isfile(path):  # a pipe would never end
         return False
     try:
         with path.open("rb") as file:
-            return bool(SIGNATURES.match(file.read(32)))
+            return bool(SIGNATURES.match(file.read(132)))
     except OSError:
         return False
 

@@ -91,7 +91,7 @@ def load_photo(
 ) -> Photo:
     """The model is shown what the pipeline would give it; people see the picture upright."""
     pipeline = PIPELINES[loader]
-    with open_picture(path) as image:
+    with open_picture(path, value_range) as image:
         # Teachable Machine trains in a browser, which scales 16 bits; its script would clip them.
         scaled = is_deep(image) and bool(value_range or loader == "teachable-machine")
         seen = None if scaled else pipeline.decode(image, path, "L" if channels == 1 else "RGB")

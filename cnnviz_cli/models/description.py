@@ -10,7 +10,8 @@ from cnnviz_cli.support.arrays import Size
 Role = Literal["convolution", "pooling", "group", "other"]  # a group is a nested model
 
 # What a runtime may be able to do besides a forward pass.
-Call = Literal["layer gradient", "pixel gradient"]
+# A channel gradient is the mean of the layer gradient over the cells.
+Call = Literal["channel gradient", "layer gradient", "pixel gradient"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Tap:
     placement: Placement | None = None  # in fractions of the input; None if its cells have no place
     heads: tuple[str, ...] = ()  # those that depend on this layer
     cuts: tuple[str, ...] = ()  # those that the image reaches only through this layer
+    averaged: bool = False  # known to reach the heads only as each channel's mean
 
     @property
     def is_map(self) -> bool:

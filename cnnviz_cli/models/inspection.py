@@ -34,8 +34,6 @@ FOREIGN_WEIGHTS = (
 PYTORCH = "is a PyTorch file or a pickle. cnnviz reads Keras models: rebuild it in Keras"
 DAMAGED = "is truncated or damaged. Copy or save it again"
 BY_SUFFIX = {
-    ".onnx": "is an ONNX model. cnnviz reads Keras models: use the one it was exported from",
-    ".tflite": "is a LiteRT model, which has no gradients. Use the Keras model it was made from",
     ".pb": "is a bare TensorFlow graph. Pass a whole SavedModel folder, or a Keras file",
     **dict.fromkeys([".safetensors", ".npz"], FOREIGN_WEIGHTS),
     **dict.fromkeys([".pt", ".pth", ".pkl"], PYTORCH),

@@ -9,6 +9,7 @@ from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.own_code import find_code
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.formats import exported_backend
 from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
@@ -45,6 +46,6 @@ def open_probe(
     source = replace(
         source, code=tuple(map(find_code, code or ())), inputs=read_inputs(input or ())
     )
-    backend = KerasBackend(source, runtime, notify)
+    backend = (exported_backend(source) or KerasBackend)(source, runtime, notify)
     choices = (head, preprocess, names, output, loader)
     return Probe(Model(source, backend.digest, backend.description, *choices), backend, fast)

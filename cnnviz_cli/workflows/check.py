@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from cnnviz_cli.engine.comparison import focus
-from cnnviz_cli.engine.explain import Heatmap, check_method, explain
+from cnnviz_cli.engine.explain import Heatmap, explain, usable_methods
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
@@ -92,7 +92,7 @@ class _Run:
             session, request.baseline, request.probability_tolerance, request.heatmap_tolerance
         )
         self._taps = choose_layers(session, request.layer)
-        check_method(model, self._taps, "gradcam")
+        self._method = usable_methods(model, self._taps)[0]
         self._notices = session.announce()
 
     def work(self, image: Found) -> Outcome:
@@ -116,7 +116,10 @@ class _Run:
         logits = subject.forward.logits
         (top,) = best(self._model, logits, 1)
         classes = [prediction(self._model, logits, index) for index in expected] or [top]
-        heatmaps = [(one.label, explain(Question(subject, Target(one.index)))) for one in classes]
+        heatmaps = [
+            (one.label, explain(Question(subject, Target(one.index)), self._method))
+            for one in classes
+        ]
         record: Record = {"class": classes[0].record, "layer": joined_name(self._taps)}
         notices = [*self._notices, *(said for _, one in heatmaps for said in one.notices)]
         failures = [failure for one in classes for failure in self._class_failures(top, one)]

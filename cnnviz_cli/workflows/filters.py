@@ -80,6 +80,11 @@ def filters(session: Session, request: Request, out: Path) -> Iterator[Record]:
 class _Run:
     def __init__(self, session: Session, request: Request, out: Path) -> None:
         self._session, self._request = session, request
+        if "pixel gradient" not in session.model.description.calls:
+            raise CnnvizError(
+                f"{session.model.name} has no gradients at the pixels, which `filters` needs. "
+                "`activations` works, or use the model that it was exported from."
+            )
         tap, self._indices = self._choose()
         self._layer = tap.name if tap else None
         self._notices = session.announce(head=tap is None)

@@ -1,0 +1,106 @@
+"""One DICOM picture as a viewer shows it. Nothing but its pixels leaves this file."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import ImageError
+
+SUFFIXES = (".dcm", ".dicom")
+PREAMBLE = 128
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(PREAMBLE + 4)[PREAMBLE:] == b"DICM" or path.suffix.lower() in SUFFIXES
+
+
+def open_dicom(path: Path, value_range: ValueRange | None) -> Image.Image:
+    import pydicom
+
+    # pydicom's warnings and errors may quote any field, so none is passed on.
+    warnings.filterwarnings("ignore", module="pydicom")
+    try:
+        dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)  # old files have no preamble
+        shares = _shown(dataset, _samples(dataset), value_range)
+        return Image.fromarray(np.rint(255 * shares.clip(0, 1)).astype(np.uint8))
+    except (ImageError, Image.DecompressionBombError, MemoryError):
+        raise
+    except Exception:
+        raise ImageError("this DICOM file is truncated or damaged. Copy it again.") from None
+
+
+def _samples(dataset: Any) -> NDArray[Any]:
+    from pydicom import pixels, uid
+
+    if "Rows" not in dataset and "SOPClassUID" in dataset:
+        raise ImageError("this DICOM file holds no picture: it is a report, or is truncated.")
+    if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
+        raise ImageError(
+            f"it is a DICOM volume or video of {frames} frames, and cnnviz explains single "
+            "pictures. Save the frames that you want as files of their own."
+        )
+    if dataset.Rows * dataset.Columns > (Image.MAX_IMAGE_PIXELS or np.inf):
+        raise Image.DecompressionBombError
+    syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
+    if syntax.is_compressed and not pixels.get_decoder(syntax).is_available:
+        raise ImageError(
+            f"it is DICOM compressed as {syntax.name}, whose decoder is not installed. "
+            "Run `pip install python-gdcm`, or save it uncompressed."
+        )
+    return pixels.pixel_array(dataset, index=0)
+
+
+def _shown(dataset: Any, samples: NDArray[Any], value_range: ValueRange | None) -> Floats:
+    """From 0 for black to 1 for white."""
+    from pydicom import pixels
+
+    kind, bits = dataset.PhotometricInterpretation, dataset.get("BitsStored", 32)
+    if kind == "PALETTE COLOR":
+        colours = pixels.apply_color_lut(samples, dataset)[..., :3]
+        return np.asarray(colours / np.iinfo(colours.dtype).max)
+    if samples.ndim == 3:
+        return np.asarray(samples / (2**bits - 1))
+    values = pixels.apply_modality_lut(samples, _group(dataset, "PixelValueTransformationSequence"))
+    window = _group(dataset, "FrameVOILUTSequence")
+    if value_range and bits > 8:
+        shares = _between(values, *value_range)
+    elif window.get("VOILUTSequence"):
+        depth = window.VOILUTSequence[0].LUTDescriptor[2]
+        shares = pixels.apply_voi(np.rint(values).astype(np.int32), window) / (2**depth - 1)
+    elif window.get("WindowCenter") is not None and window.get("WindowWidth"):
+        shares = _windowed(values, window)
+    elif bits == 8 and values.min() >= 0 and values.max() <= 255:
+        shares = values / 255
+    else:
+        shares = _between(values, float(np.nanmin(values)), float(np.nanmax(values)))
+    inverted = kind == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
+    return np.nan_to_num(1 - shares if inverted else shares)
+
+
+def _group(dataset: Any, name: str) -> Any:
+    """Enhanced files keep a frame's settings in functional groups."""
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        if dataset.get(groups) and (found := dataset.get(groups)[0].get(name)):
+            return found[0]
+    return dataset
+
+
+def _windowed(values: NDArray[Any], window: Any) -> Floats:
+    """The first window, by PS3.3 C.11.2.1 of the standard."""
+    centre, width = (float(np.ravel(one)[0]) for one in (window.WindowCenter, window.WindowWidth))
+    function = window.get("VOILUTFunction")
+    if function == "SIGMOID":
+        return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)
+    return _between(values, centre - width / 2, centre + width / 2 - (function != "LINEAR_EXACT"))
+
+
+def _between(values: NDArray[Any], low: float, high: float) -> Floats:
+    above = values.astype(np.float32) - low
+    return np.asarray(above / (high - low) if high > low else above > 0, np.float32)

@@ -1,0 +1,123 @@
+"""Runs each job of an exported network as a smaller file of the same format, which is cached."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cnnviz_cli.models.description import Call, Description, Tap
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.backend import Backend
+from cnnviz_cli.runtime.cache import Entry
+from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after
+from cnnviz_cli.runtime.exported.inputs import Feed
+from cnnviz_cli.runtime.exported.network import Network, blamed
+from cnnviz_cli.runtime.exported.scores import logits_of, scores_at
+from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, Program
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.errors import CnnvizError
+
+if TYPE_CHECKING:
+    from cnnviz_cli.runtime.exported.graph import ExportedGraph
+
+Fetch = Callable[[Floats], list[Floats]]
+
+
+@dataclass(frozen=True)
+class ForwardProgram:
+    fetch: Fetch
+    head: Head | None
+    taps: Sequence[Tap]
+    batches = False
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        values = self.fetch(inputs[0])
+        maps = [np.moveaxis(values[n], tap.channel_axis, 3) for n, tap in enumerate(self.taps)]
+        return [*maps, logits_of(self.head, values[-1])] if self.head else maps
+
+
+class ExportedBackend(Backend):
+    calls: tuple[Call, ...] = ()
+
+    @abstractmethod
+    def _read(self) -> Network: ...
+
+    @abstractmethod
+    def _load(self, file: bytes | Path) -> Program: ...
+
+    def _digest_now(self) -> str:
+        return self.source.digest(file_digest)
+
+    def _describe(self) -> Description:
+        from cnnviz_cli.runtime.exported.survey import survey
+
+        with blamed(f"{self.source.name} does not run"):
+            return survey(self._graph, self.source, self.calls)
+
+    def _program(self, job: Job, preprocess: Preprocessing) -> Program:
+        assert isinstance(job, Forward | LayerGradient), "the description offers no other call"
+        head, taps = job.head, list(map(self.description.tap, job.layers))
+        if isinstance(job, Forward):
+
+            def wanted() -> list[str]:
+                scores = [scores_at(self._graph, head)] if head else []
+                return [*(self._graph.layers[name] for name in job.layers), *scores]
+
+            return ForwardProgram(self._fetch(job, wanted, preprocess), head, taps)
+
+        def build() -> Entry:
+            with blamed(f"{self.source.name} cannot be cut for {job}; try --method scorecam"):
+                cut, file = cut_after(self._graph, job.head, taps)
+            return Entry(cut._asdict(), file)
+
+        entry, program = self._built(job, build)
+        cut = Cut(**entry.data)
+        around: Fetch = (
+            self._fetch(
+                f"what goes around {', '.join(job.layers)} to {cut.around}",
+                lambda: cut.around,
+                preprocess,
+            )
+            if cut.around
+            else lambda image: []
+        )
+        return Differences(job.head, taps, cut, program, around)
+
+    def _fetch(
+        self, subject: Job | str, wanted: Callable[[], list[str]], preprocess: Preprocessing
+    ) -> Fetch:
+        def build() -> Entry:
+            names = wanted()
+            unique = list(dict.fromkeys(names))
+            data = {"feed": self._graph.feed, "order": list(map(unique.index, names))}
+            return Entry(data, self._graph.exact(unique))
+
+        entry, program = self._built(subject, build)
+        feed = Feed(*entry.data["feed"]).fed_by(
+            preprocess, self.description.channels, self.source.name
+        )
+
+        def fetch(image: Floats) -> list[Floats]:
+            values = program.run([feed(image)])
+            return [np.asarray(values[n], np.float32) for n in entry.data["order"]]
+
+        return fetch
+
+    def _built(self, subject: Job | str, build: Callable[[], Entry]) -> tuple[Entry, Program]:
+        entry = self._cached(subject, build) or build()
+        assert entry.program
+        return entry, self._load(entry.program)
+
+    @cached_property
+    def _graph(self) -> "ExportedGraph":
+        from cnnviz_cli.runtime.exported.graph import ExportedGraph
+
+        network = self._read()
+        if self._digest_now() != self.digest:
+            raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
+        return ExportedGraph(network, self.source, self._load)

@@ -1,0 +1,18 @@
+"""Which files are exported networks. It imports no runtime until one is meant."""
+
+from pkgutil import resolve_name
+
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.backend import Backend
+
+BACKENDS = {
+    ".onnx": "onnx.backend:OnnxBackend",
+    **dict.fromkeys((".tflite", ".lite"), "tflite.backend:TfliteBackend"),
+}
+
+
+def exported_backend(source: Source) -> type[Backend] | None:
+    if source.entry or not source.path or not source.path.is_file():
+        return None
+    name = BACKENDS.get(source.path.suffix.lower())
+    return resolve_name(f"cnnviz_cli.runtime.{name}") if name else None

@@ -1,0 +1,158 @@
+"""An exported network's call on one image, in the survey's terms."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnviz_cli.models.description import Role
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.inputs import image_input
+from cnnviz_cli.runtime.exported.network import Network, Op
+from cnnviz_cli.runtime.jobs import Program
+from cnnviz_cli.runtime.survey.graph import Graph, Node
+from cnnviz_cli.runtime.survey.places import JOINS, MOVES
+from cnnviz_cli.runtime.survey.taps import Layer
+from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import CnnvizError
+
+ROLES: dict[str, Role] = {"convolution": "convolution", "pooling": "pooling"}
+DETECTION = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_PostProcess")
+
+
+class ExportedGraph(Graph):
+    """Its parts are smooth, so that rounding hides nothing from the survey."""
+
+    input = "<image>"
+
+    def __init__(self, network: Network, source: Source, load: Callable[[bytes], Program]) -> None:
+        if any(op.type.startswith(DETECTION) for op in network.ops):
+            raise CnnvizError(f"{source.name} is a detector, and cnnviz explains classifiers.")
+        self.network, self.load = network, load
+        self.feed, self.size, self.channels = image_input(
+            network.inputs, network.channel_axis, source
+        )
+        self.fed = network.inputs[0].name
+        self.noise = np.random.default_rng(0).random(
+            (1, *self.size[::-1], self.channels), np.float32
+        )
+        if (batch := network.inputs[0].shape[0] or 1) > 1:
+            self._unbatch(batch, source.name)
+        self._ops = network.needed([self.fed], network.outputs.values())
+        self._trace()
+        self._name_layers()
+        self.outputs = {
+            name: tensor
+            for name, tensor in network.outputs.items()
+            if tensor in self.nodes and self.nodes[tensor].holds == "floats"
+        }
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._like[name].shape
+
+    def window(self, name: str) -> Window | None:
+        shapes = self.shape(self.nodes[name].sources[0]), self.shape(name)
+        return self.network.window(self._makers[name], shapes) if len(shapes[0]) == 4 else None
+
+    def build(self, given: Sequence[str], wanted: Sequence[str]) -> bytes:
+        ops = self.network.needed([*given, *self._measured], wanted)
+        like = {name: self._like[name] for name in given}
+        return self.network.build(ops, like, wanted, self._measured, smooth=True)
+
+    def exact(self, wanted: Sequence[str]) -> bytes:
+        """The network as it is, from what `feed` gives to these tensors."""
+        ops = self.network.needed([self.fed], wanted)
+        return self.network.build(ops, {self.fed: self.feed(self.noise)}, wanted, {}, smooth=False)
+
+    def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
+        names = [self.fed if name == self.input else name for name in given]
+        computed = [name for name in wanted if name not in names]
+        program = self.load(self.build(names, computed)) if computed else None
+
+        def run(*values: Floats) -> list[Floats]:
+            if given == [self.input]:
+                values = (self.feed.arranged(values[0]),)
+            found = dict(zip(names, values, strict=True))
+            if program:
+                cast = [np.ascontiguousarray(found[n], self._like[n].dtype) for n in names]
+                found |= zip(computed, program.run(cast), strict=True)
+            return [np.asarray(found[name], np.float32) for name in wanted]
+
+        return run
+
+    def _unbatch(self, batch: int, name: str) -> None:
+        network, image = self.network, self.feed(self.noise)
+        wanted = list(network.outputs.values())
+
+        def first_output(images: NDArray[Any]) -> Floats:
+            file = network.build(network.ops, {self.fed: images}, wanted, {}, smooth=False)
+            return self.load(file).run([images])[0].astype(float)
+
+        own = first_output(np.repeat(image, batch, 0))[:1]
+        network.unbatch(batch)
+        try:
+            alone = first_output(image)
+        except Exception:  # each runtime has its own kinds
+            alone = np.empty(0)
+        if alone.shape != own.shape or np.abs(alone - own).max() > 0.01 * np.abs(own).max():
+            raise CnnvizError(
+                f"{name} works only on {batch} pictures at once. "
+                "Export it with a batch of 1, or a free one."
+            )
+
+    def _trace(self) -> None:
+        """Runs it once, for each tensor's shape and type."""
+        sources: dict[str, tuple[str, ...]] = {self.fed: (self.input,)}
+        self._makers: dict[str, Op] = {name: op for op in self._ops for name in op.outputs}
+        for name, op in self._makers.items():
+            if not op.measures and (given := [one for one in op.inputs if one in sources]):
+                sources[name] = tuple(dict.fromkeys(given))
+        measured = [name for name, op in self._makers.items() if op.measures]
+        wanted, image = [*list(sources)[1:], *measured], self.feed(self.noise)
+        values = dict(zip(wanted, self.load(self.exact(wanted)).run([image]), strict=True))
+        self._measured = {name: values[name] for name in measured}
+        values |= {self.input: self.noise, self.fed: self.noise.reshape(image.shape)}
+        if not self.feed.scale:
+            values[self.fed] = image
+        self._like = {name: _like(value) for name, value in values.items()}
+        self.nodes = {self.input: Node(self.input, "other", ())}
+        for name, given_by in sources.items():
+            maker = self._makers.get(name)
+            kind = maker.kind if maker else "rearrange"
+            if maker and kind in MOVES and kind not in JOINS and maker.inputs[0] not in sources:
+                kind = "other"  # the image only chooses among constants
+            code = self._like[name].dtype.kind
+            self.nodes[name] = Node(
+                name,
+                kind,
+                given_by,
+                "floats" if code == "f" else "integers" if code in "iu" else "other",
+            )
+
+    def _name_layers(self) -> None:
+        """A layer's output is taken after any rounding or casting that is all its next step."""
+        readers = Counter(source for node in self.nodes.values() for source in node.sources)
+        ends: dict[str, str] = {}
+        for name, node in reversed(self.nodes.items()):
+            if node.kind == "copy" and node.holds == "floats" and readers[node.sources[0]] == 1:
+                ends[node.sources[0]] = ends.get(name, name)
+        self.layers, self.listed, count = {}, list[Layer](), Counter[str]()
+        for name, op in self._makers.items():
+            if name in self.nodes and self.nodes[name].holds == "floats" and op.kind != "copy":
+                count[op.name] += 1
+                label = op.name + f"#{count[op.name]}" * (count[op.name] > 1)
+                self.layers[label] = ends.get(name, name)
+                role = ROLES.get(op.kind, "other")
+                self.listed.append(Layer(label, op.type, role, self.network.channel_axis))
+
+
+def _like(value: Any) -> NDArray[Any]:
+    """Its shape and its type in a smooth part, without its memory."""
+    if not isinstance(value, np.ndarray):  # a sequence or a map
+        return np.array(None)
+    return np.broadcast_to(
+        np.zeros((), "float32" if value.dtype.kind == "f" else value.dtype), value.shape
+    )

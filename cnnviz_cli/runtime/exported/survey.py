@@ -1,0 +1,76 @@
+"""Describing an exported network."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cnnviz_cli.models.description import Call, Description, Tap
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.differences import averaged_at
+from cnnviz_cli.runtime.exported.graph import ExportedGraph
+from cnnviz_cli.runtime.survey.branches import with_branches
+from cnnviz_cli.runtime.survey.heads import read_head
+from cnnviz_cli.runtime.survey.layouts import confirmed
+from cnnviz_cli.runtime.survey.stem import measure_stem
+from cnnviz_cli.runtime.survey.taps import propose_taps
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import CnnvizError
+
+
+def survey(graph: ExportedGraph, source: Source, calls: tuple[Call, ...]) -> Description:
+    stem, taps = (
+        measure_stem(graph, graph.feed.takes_pixels),
+        list(propose_taps(graph, graph.listed)),
+    )
+    placed = {tap.name: graph.layers[tap.name] for tap in taps if tap.placement}
+    wanted = list(dict.fromkeys([*graph.outputs.values(), *placed.values()]))
+    if not wanted:
+        raise CnnvizError(f"{source.name} puts out no scores. Export it without its ArgMax.")
+    file = graph.exact(wanted)
+    program, samples = graph.load(file), []
+
+    def run(image: Floats) -> dict[str, Floats]:
+        found = dict(zip(wanted, program.run([graph.feed(image)]), strict=True))
+        samples.append({name: found[tensor] for name, tensor in graph.outputs.items()})
+        return {name: found[tensor] for name, tensor in placed.items()}
+
+    image = graph.noise * (255 if stem.scales_pixels else 1)
+    run(image)
+    plain = run(image)
+    if not all(
+        np.allclose(samples[0][n], again, equal_nan=True) for n, again in samples[1].items()
+    ):
+        raise CnnvizError(
+            f"{source.name} is not a pure function of the picture: it gives other numbers each "
+            "time. Export it in evaluation mode."
+        )
+    taps = confirmed(taps, image, plain, run)
+    run(255 * graph.noise)
+    run(1000 * (graph.noise - 0.5))  # far out of range, where only a probability stays within 0–1
+    heads = []
+    for name in graph.outputs:
+        values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
+        finite = [one for one in values if np.isfinite(one).all()]  # a softmax by hand overflows
+        if head := read_head(graph, name, np.array(finite) if finite else values):
+            heads.append(_past_patches(with_branches(head, graph, taps), graph))
+    taps = _with_averages(taps, graph) if calls else taps
+    return Description(
+        graph.size, graph.channels, len(file), False, stem, tuple(taps), tuple(heads), calls
+    )
+
+
+def _with_averages(taps: Sequence[Tap], graph: ExportedGraph) -> list[Tap]:
+    return [replace(t, averaged=bool(t.placement and averaged_at(graph, t))) for t in taps]
+
+
+def _past_patches(head: Head, graph: ExportedGraph) -> Head:
+    """A transformer's only map is its patch embedding, which knows nothing of classes yet."""
+    feeding = graph.upstream([graph.outputs[head.name]]).values()
+    attends = sum(node.kind == "softmax" for node in feeding) > 2 or any(
+        "Attention" in layer.type for layer in graph.listed
+    )
+    if attends and sum(node.kind == "convolution" for node in feeding) == 1:
+        return replace(head, default_layers=(), bypassed=True)
+    return head

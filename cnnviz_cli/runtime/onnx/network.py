@@ -1,0 +1,178 @@
+"""An ONNX graph as a list of operations."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.network import Arrays, Network, Op, Port
+from cnnviz_cli.runtime.onnx.quantised import ROUND, ROUND_DYNAMIC, on_floats, rounding
+from cnnviz_cli.runtime.onnx.reading import damage, read_model
+from cnnviz_cli.runtime.survey.graph import by_operation
+from cnnviz_cli.runtime.survey.windows import Window
+
+KINDS = by_operation(
+    {
+        "convolution": ("Conv", "ConvTranspose", "FusedConv"),
+        "pooling": ("MaxPool", "AveragePool", "LpPool"),
+        "reduce": ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax"),
+        "product": ("Gemm", "FusedGemm", "MatMul", "FusedMatMul", "Einsum", "Attention"),
+        "copy": ("Identity", "Cast", "Dropout", ROUND, ROUND_DYNAMIC),
+        "reshape": ("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+        "rearrange": ("Transpose", "Pad"),
+        "concat": ("Concat",),
+        "move": (
+            *("Slice", "Split", "Gather", "GatherElements", "GatherND", "Tile", "Expand"),
+            *("Resize", "Upsample", "SpaceToDepth", "DepthToSpace", "GridSample", "CenterCropPad"),
+        ),
+        "add": ("Add",),
+        "multiply": ("Mul",),
+        "relu": ("Relu",),
+        "softmax": ("Softmax",),
+        "log-softmax": ("LogSoftmax",),
+        "sigmoid": ("Sigmoid",),
+    }
+)
+LEAST_IR = 4  # before it, weights had to be listed among the inputs
+
+
+class OnnxNetwork(Network):
+    channel_axis = 1
+
+    def __init__(self, source: Source) -> None:
+        with damage(source):
+            self._model = read_model(source)
+            graph = self._model.graph
+            self._constants = {tensor.name: tensor for tensor in graph.initializer}
+            self.inputs = [_port(one) for one in graph.input if one.name not in self._constants]
+            self.outputs = {one.name: one.name for one in graph.output}
+            known = [*self._constants, *(port.name for port in self.inputs)]
+            self.ops = list(map(_op, on_floats(_in_order(graph.node, known), self._constants)))
+        for op in self.ops:
+            if op.type == "Constant" and op.body.attribute[0].name == "value":
+                self._constants[op.outputs[0]] = tensor = op.body.attribute[0].t
+                tensor.name = op.outputs[0]
+        self.ops = [op for op in self.ops if op.outputs[0] not in self._constants]
+        self._makers = {name: op for op in self.ops for name in op.outputs}
+
+    def build(
+        self, ops: Sequence[Op], given: Arrays, wanted: Sequence[str], fixed: Arrays, smooth: bool
+    ) -> bytes:
+        model = helper.make_model(
+            helper.make_graph([], "part", [], [ValueInfoProto(name=name) for name in wanted]),
+            opset_imports=self._model.opset_import,
+            functions=self._model.functions,
+            ir_version=max(self._model.ir_version, LEAST_IR),
+        )
+        graph = model.graph
+        for name, like in given.items():
+            dtype = helper.np_dtype_to_tensor_dtype(like.dtype)
+            shape = [None, *like.shape[1:]] if smooth and like.ndim else like.shape
+            graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
+        for op in ops:
+            graph.node.extend(self._smooth(op) if smooth else _exact(op))
+        for name in dict.fromkeys(name for op in ops for name in op.inputs):
+            if name in fixed:
+                graph.initializer.append(numpy_helper.from_array(fixed[name], name))
+            elif (tensor := self._constants.get(name)) is not None:
+                if smooth and tensor.data_type == TensorProto.FLOAT16:
+                    tensor = numpy_helper.from_array(self._array(name).astype(np.float32), name)
+                graph.initializer.append(tensor)
+        return bytes(model.SerializeToString())
+
+    def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
+        said = {one.name: helper.get_attribute_value(one) for one in op.body.attribute}
+        automatic = said.get("auto_pad", b"").startswith(b"SAME") or "output_shape" in said
+        window = Window(
+            shapes,
+            self.channel_axis,
+            said.get("kernel_shape") or self._kernel(op.inputs[1]),
+            said.get("strides", (1, 1)),
+            said.get("dilations", (1, 1)),
+            None if automatic else said.get("pads", (0, 0))[:2],
+            transposed=op.type == "ConvTranspose",
+        )
+        if said.get("auto_pad") == b"SAME_LOWER":
+            window.before = [cells - cells // 2 for cells in window.padding]
+        return window
+
+    def unbatch(self, batch: int) -> None:
+        shapes = {op.inputs[1] for op in self.ops if op.type in ("Reshape", "Expand")}
+        for name in shapes & self._constants.keys():
+            shape = self._array(name).copy()
+            if shape.size and shape[0] > 0 and shape[0] % batch == 0:
+                shape[0] //= batch
+                self._constants[name] = numpy_helper.from_array(shape, name)
+
+    def _array(self, name: str) -> Any:
+        return numpy_helper.to_array(self._constants[name])
+
+    def _kernel(self, weights: str) -> Sequence[int]:
+        while weights not in self._constants:  # they may be dequantised first
+            weights = self._makers[weights].inputs[0]
+        return list(self._constants[weights].dims[2:])
+
+    def _smooth(self, op: Op) -> list[Any]:
+        node = op.body
+        if op.type == "Cast" and any(
+            (one.name, one.i) == ("to", TensorProto.FLOAT16) for one in node.attribute
+        ):
+            return [helper.make_node("Cast", op.inputs, op.outputs, to=TensorProto.FLOAT)]
+        if op.type not in (ROUND, ROUND_DYNAMIC):
+            return [node]
+        # A quantiser drops a ReLU and lets the lowest level, which is 0, do its work.
+        maker, zero = self._makers.get(op.inputs[0]), op.inputs[-1]
+        is_relu = (
+            op.type == ROUND
+            and maker
+            and maker.kind in ("convolution", "product", "add")
+            and zero in self._constants
+            and (point := self._array(zero)).dtype.kind in "iu"
+            and (point == np.iinfo(point.dtype).min).all()
+        )
+        return [helper.make_node("Relu" if is_relu else "Identity", op.inputs[:1], op.outputs)]
+
+
+def _exact(op: Op) -> list[Any]:
+    return rounding(op.body) if op.type in (ROUND, ROUND_DYNAMIC) else [op.body]
+
+
+def _op(node: Any) -> Op:
+    outputs = tuple(filter(None, node.output))
+    name = (node.name or outputs[0]).lstrip("/")
+    kind = KINDS.get(node.op_type, "other")
+    return Op(name, node.op_type, kind, tuple(_read_by(node)), outputs, node)
+
+
+def _read_by(node: Any) -> Iterator[str]:
+    """With what the branches of an If, or the body of a Loop, read from around them."""
+    yield from filter(None, node.input)
+    for graph in (one.g for one in node.attribute if one.HasField("g")):
+        own = {one.name for one in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        yield from (name for inner in graph.node for name in _read_by(inner) if name not in own)
+
+
+def _in_order(nodes: Iterable[Any], given: Iterable[str]) -> Iterator[Any]:
+    """Converters to half floats leave their casts at the end, and ONNX Runtime does not mind."""
+    known, waiting = set(given), list(nodes)
+    while waiting:
+        later = []
+        for node in waiting:
+            if known.issuperset(_read_by(node)):
+                known.update(node.output)
+                yield node
+            else:
+                later.append(node)
+        if len(later) == len(waiting):
+            raise ValueError(f"nothing gives the input of its {later[0].op_type}")
+        waiting = later
+
+
+def _port(declared: Any) -> Port:
+    tensor = declared.type.tensor_type
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "object"
+    return Port(declared.name, shape if tensor.HasField("shape") else (None,) * 4, dtype)

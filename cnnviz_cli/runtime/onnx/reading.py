@@ -1,0 +1,66 @@
+"""An ONNX file as one message with all its weights, so that ONNX Runtime opens nothing."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import onnx
+
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.network import LARGEST_FILE, blamed, content_of, too_large
+from cnnviz_cli.runtime.onnx.external import beside
+from cnnviz_cli.support.errors import CnnvizError
+
+
+def damage(source: Source) -> AbstractContextManager[None]:
+    return blamed(
+        f"{source.name} is truncated or damaged, or is no ONNX model. Copy or export it again"
+    )
+
+
+def external_names(source: Source) -> list[str]:
+    with damage(source):
+        return sorted({place["location"] for _, place in _external(_parsed(source))})
+
+
+def read_model(source: Source) -> Any:
+    """`onnx.load` will not do: it misses some tensors, and refuses a download cache's links."""
+    model = _parsed(source)
+    external = list(_external(model))
+    files = {name: beside(source, name) for name in {place["location"] for _, place in external}}
+    if sum(path.stat().st_size for path in files.values()) + model.ByteSize() > LARGEST_FILE:
+        raise too_large(source)
+    for tensor, place in external:
+        length = int(place.get("length", -1))
+        with files[place["location"]].open("rb") as file:
+            file.seek(int(place.get("offset", 0)))
+            tensor.raw_data = content = file.read(min(length, LARGEST_FILE))
+        if len(content) < length:
+            raise CnnvizError(
+                f"'{place['location']}', which has the weights of {source.name}, is truncated. "
+                "Copy it again."
+            )
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return model
+
+
+def _parsed(source: Source) -> Any:
+    model = onnx.ModelProto.FromString(content_of(source))
+    if not (model.graph.node and model.graph.output and model.opset_import):
+        raise ValueError("it has no whole graph")
+    if any(node.op_type == "EPContext" for node in model.graph.node):  # names a binary to load
+        raise CnnvizError(f"{source.name} is compiled for one device. Use the ONNX it came from.")
+    return model
+
+
+def _external(message: Any) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Each tensor that is kept elsewhere, at any depth, and where."""
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message, {entry.key: entry.value for entry in message.external_data}
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _external(inner)

@@ -1,0 +1,140 @@
+"""A .tflite file as a list of operations. Its tensors go by their indices."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.network import Arrays, Network, Op, Port, blamed, content_of
+from cnnviz_cli.runtime.survey.graph import by_operation
+from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, is_quantised, values_of
+from cnnviz_cli.support.errors import CnnvizError
+
+NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+KINDS = by_operation(
+    {
+        "convolution": ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"),
+        "pooling": ("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D"),
+        "reduce": ("MEAN", "REDUCE_MAX"),
+        "product": ("FULLY_CONNECTED", "BATCH_MATMUL"),
+        "copy": ("CAST", "QUANTIZE", "DEQUANTIZE"),
+        "reshape": ("RESHAPE", "SQUEEZE", "EXPAND_DIMS"),
+        "rearrange": ("TRANSPOSE", "REVERSE_V2", "PAD"),
+        "concat": ("CONCATENATION",),
+        "stack": ("PACK",),
+        "move": (
+            *("SLICE", "STRIDED_SLICE", "SPLIT_V", "UNPACK", "GATHER", "GATHER_ND", "SPLIT"),
+            *("PADV2", "MIRROR_PAD", "TILE", "BROADCAST_TO", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE"),
+            *("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"),
+            *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
+        ),
+        "add": ("ADD",),
+        "multiply": ("MUL",),
+        "relu": ("RELU", "RELU6"),
+        "softmax": ("SOFTMAX",),
+        "log-softmax": ("LOG_SOFTMAX",),
+        "sigmoid": ("LOGISTIC",),
+    }
+)
+
+
+class TfliteNetwork(Network):
+    channel_axis = 3
+
+    def __init__(self, source: Source) -> None:
+        content = content_of(source)
+        with blamed(
+            f"{source.name} is truncated or damaged, or is no .tflite model. Export it again"
+        ):
+            Interpreter(model_content=content)  # checks the whole flatbuffer
+            self._model = model = schema.ModelT.InitFromPackedBuf(content)
+            if getattr(model, "externalBuffers", None):
+                raise CnnvizError(
+                    f"{source.name} keeps weights in other files, which are not read."
+                )
+            for buffer in model.buffers:
+                if buffer.offset > 1:  # kept after the flatbuffer
+                    buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+                    buffer.offset = buffer.size = 0
+            graph = model.subgraphs[0]
+            self._tensors = graph.tensors
+            self.inputs = list(map(self._port, graph.inputs))
+            self.ops = _shortened([self._op(one) for one in graph.operators if len(one.outputs)])
+            signed = [s.outputs for s in model.signatureDefs or () if s.subgraphIndex == 0]
+            names = {one.tensorIndex: one.name.decode() for one in (signed or [()])[0]}
+            self.outputs = {names.get(n) or self._name(n): str(n) for n in graph.outputs}
+
+    def build(
+        self, ops: Sequence[Op], given: Arrays, wanted: Sequence[str], fixed: Arrays, smooth: bool
+    ) -> bytes:
+        part = Part(self._model, fixed, smooth)
+        inputs = [part.given(int(name), like) for name, like in given.items()]
+        for op in ops:
+            part.add(op.body, op.type)
+        return part.packed(inputs, [part.real(int(name)) for name in wanted])
+
+    def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
+        said = op.body.builtinOptions
+        kernel = (
+            (said.filterHeight, said.filterWidth)
+            if op.kind == "pooling"
+            else self._tensors[op.body.inputs[1]].shape[1:3].tolist()
+        )
+        return Window(
+            shapes,
+            self.channel_axis,
+            kernel,
+            (said.strideH, said.strideW),
+            [getattr(said, f"dilation{side}Factor", 1) for side in "HW"],
+            transposed=op.type == "TRANSPOSE_CONV",
+        )
+
+    def unbatch(self, batch: int) -> None:
+        reshapes = [op for op in self.ops if op.type == "RESHAPE" and len(op.inputs) > 1]
+        for tensor in {self._tensors[int(op.inputs[1])] for op in reshapes}:
+            shape = values_of(self._model, tensor)
+            if shape is not None and shape.size and shape[0] > 0 and shape[0] % batch == 0:
+                tensor.buffer = len(self._model.buffers)
+                self._model.buffers.append(schema.BufferT())
+                changed = np.array([shape[0] // batch, *shape[1:]], shape.dtype)
+                self._model.buffers[-1].data = changed.view(np.uint8)
+
+    def _op(self, operator: Any) -> Op:
+        code = self._model.operatorCodes[operator.opcodeIndex]
+        name = NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+        name = code.customCode.decode() if name == "CUSTOM" else name
+        given = () if operator.inputs is None else operator.inputs
+        inputs, outputs = (tuple(str(n) for n in ns if n >= 0) for ns in (given, operator.outputs))
+        inputs = inputs[::-1] if name == "SPLIT" else inputs  # its axis comes first
+        label = self._name(operator.outputs[0])
+        return Op(label, name, KINDS.get(name, "other"), inputs, outputs, operator)
+
+    def _name(self, index: int) -> str:
+        """A fused operation's tensor has the names of all its parts, the last one first."""
+        return (self._tensors[index].name or b"").decode().partition(";")[0] or f"tensor_{index}"
+
+    def _port(self, index: int) -> Port:
+        tensor = self._tensors[index]
+        sides = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
+        shape = tuple(int(side) if side > 0 else None for side in sides)
+        port = Port(str(index), shape, DTYPES.get(tensor.type, "object"))
+        if not is_quantised(tensor):
+            return port
+        levels = tensor.quantization
+        return port._replace(scale=float(levels.scale[0]), zero=int(levels.zeroPoint[0]))
+
+
+def _shortened(ops: Sequence[Op]) -> list[Op]:
+    """`model/conv/Relu` is the layer `model/conv`, where that made no other operation."""
+    scopes = [op.name.rpartition("/")[0] for op in ops]
+    count = Counter(scopes)
+    return [
+        replace(op, name=scope) if scope and count[scope] == 1 else op
+        for op, scope in zip(ops, scopes, strict=True)
+    ]

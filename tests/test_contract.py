@@ -1,0 +1,168 @@
+"""What holds for every runtime: each command and method either works or names those that do."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+from support import BOTH, FORMS, HORIZONTAL, PATCHES, VERTICAL, by_index, inside, stored
+
+from cnnviz_cli.cli.app import app
+from cnnviz_cli.engine.methods import METHODS
+
+EXPECTED = json.loads((FORMS / "expected.json").read_text())
+CLASSES = ["--class", 0, "--class", 1]
+CAMS = {"gradcam", "gradcam++", "hirescam", "layercam", "xgradcam"}
+FORWARD_ONLY = {"scorecam", "occlusion"}
+CONVOLUTIONAL = set(METHODS) - {"rollout"}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A model that tells horizontal stripes from vertical ones, at a 24×24 layer `features`."""
+
+    model: object  # a path, or a function that makes one
+    methods: set[str]
+    options: tuple = ()
+    draws_filters: bool = True
+
+    @property
+    def arguments(self):
+        return ["-m", self.model() if callable(self.model) else self.model, *self.options]
+
+
+KERAS = FORMS / "keras34_rotation.keras"
+RUNTIMES = {
+    "keras": Runtime(KERAS, CONVOLUTIONAL),
+    "tensorflow": Runtime(KERAS, CONVOLUTIONAL, ("--runtime", "tensorflow")),
+    "onnx": Runtime(FORMS / "stripes.onnx", CAMS | FORWARD_ONLY, ("--preprocess", "unit"), False),
+    "tflite": Runtime(FORMS / "quantised.tflite", FORWARD_ONLY, ("--preprocess", "raw"), False),
+}
+
+
+@pytest.fixture(params=RUNTIMES)
+def runtime(request):
+    return RUNTIMES[request.param]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_finds_both_patches_or_names_those_that_do(cli, records, runtime, method):
+    command = ["gradcam", BOTH, *runtime.arguments, "--method", method, *CLASSES]
+    if method in runtime.methods:
+        peaks = [record["peak"] for record in records(*command)]
+        assert [inside(peak, PATCHES[n]) for n, peak in enumerate(peaks)] == [True, True], peaks
+    else:
+        result = cli(*command)
+        assert result.refused(method)
+        assert set(result.err.split("These work: ")[1].strip(".\n").split(", ")) == runtime.methods
+        assert not Path("cnnviz-out").exists()
+
+
+def predict(cli, records, runtime):
+    found = records("predict", HORIZONTAL, VERTICAL, *runtime.arguments)
+    own = EXPECTED["stripes.onnx"][1:]
+    np.testing.assert_allclose(list(map(by_index, found)), own, atol=1e-4)
+
+
+def gradcam(cli, records, runtime):
+    options = [*runtime.arguments, "--method", "scorecam", "--layer", "features", "--score"]
+    (record,) = records("gradcam", HORIZONTAL, *options)
+    assert stored(record["outputs"][0])["heatmap"] == record["heatmap"]
+    assert record["faithfulness"]["insertion"] > record["faithfulness"]["deletion"]
+    np.testing.assert_allclose(record["transform"], [[4, 0, 1.5], [0, 4, 1.5]], atol=0.01)
+
+
+def activations(cli, records, runtime):
+    options = [*runtime.arguments, "--layer", "features", "--top", 1]
+    found = records("activations", HORIZONTAL, VERTICAL, *options)
+    assert [(r["shape"], r["channels"]) for r in found] == [([24, 24, 2], [n]) for n in (0, 1)]
+
+
+def filters(cli, records, runtime):
+    command = ["filters", *runtime.arguments, "--layer", "features", "--steps", 8]
+    if runtime.draws_filters:
+        (record,) = records(*command)
+        assert [tile["index"] for tile in record["filters"]] == [0, 1]
+    else:
+        assert cli(*command).refused("no gradients", "activations")
+
+
+def check(cli, records, runtime):
+    for index, picture in enumerate((HORIZONTAL, VERTICAL)):
+        assert cli("check", picture, *runtime.arguments, "--expect", 0).code == index
+    records("gradcam", HORIZONTAL, *runtime.arguments, "--method", "scorecam", "-o", "before")
+    assert records("check", HORIZONTAL, *runtime.arguments, "--baseline", "before")[0]["passed"]
+
+
+def layers(cli, records, runtime):
+    (default,) = [r for r in records("layers", *runtime.arguments) if r["default"]]
+    assert (default["name"].split("/")[-1], default["shape"]) == ("features", [24, 24, 2])
+
+
+def classes(cli, records, runtime):
+    Path("labels.txt").write_text("across\nupright\n")
+    (record,) = records("classes", "up", *runtime.arguments, "--labels", "labels.txt")
+    assert record["index"] == 1
+
+
+COMMANDS = {f.__name__: f for f in (predict, gradcam, activations, filters, check, layers, classes)}
+WITHOUT_A_MODEL = {"report", "models", "cache"}
+
+
+@pytest.mark.parametrize(
+    "command", sorted(typer.main.get_command(app).commands.keys() - WITHOUT_A_MODEL)
+)
+def test_each_command(cli, records, runtime, command):
+    COMMANDS[command](cli, records, runtime)
+
+
+DAMAGE = {
+    "empty": (lambda content: b"", "damaged"),
+    "cut": (lambda content: content[: len(content) // 2], "truncated"),
+    "a web page": (lambda content: b"<!DOCTYPE html><title>Sign in</title>", "damaged"),
+    "a pointer": (lambda content: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["stripes.onnx", "quantised.tflite"])
+def test_a_damaged_export_gets_a_one_line_cause(cli, name, damage):
+    change, cause = DAMAGE[damage]
+    Path(name).write_bytes(change((FORMS / name).read_bytes()))
+    result = cli("predict", BOTH, "-m", name, "--quiet")
+    assert result.refused(name, cause)
+    assert len(result.err.splitlines()) == 1
+
+
+NEEDS = {
+    "class_and_box.keras": ["--head", "kind"],
+    "stripes.onnx": ["--preprocess", "unit"],
+    "quantised.tflite": ["--preprocess", "raw"],  # the converter folded its Rescaling away
+}
+BARE = {"bare_box.keras", "class_and_box.keras"}
+
+
+@pytest.mark.parametrize("runner", ["auto", "tensorflow"])
+@pytest.mark.parametrize("name", EXPECTED)
+def test_each_form_gives_its_own_numbers_and_its_patches(records, name, runner):
+    options = ["-m", FORMS / name, *NEEDS.get(name, ()), "--runtime", runner]
+    found = records("predict", BOTH, HORIZONTAL, VERTICAL, *options)
+    for record, own in zip(found, EXPECTED[name], strict=True):
+        if name in BARE:
+            assert by_index(record, "logit") == pytest.approx(own, abs=1e-3)
+        else:
+            assert by_index(record)[-len(own) :] == pytest.approx(own, abs=1e-4)
+    if name == "bare_box.keras":  # its units are coordinates, with no patch of their own
+        return
+    method = ["--method", "scorecam"] if name.endswith(".tflite") else []
+    for index, record in enumerate(records("gradcam", BOTH, *options, *method, *CLASSES)):
+        assert name in BARE or record["notices"] == []
+        if (name, index) == ("crop_inside.keras", 0):
+            assert record["empty"], "that patch is cropped away"
+            continue
+        assert inside(record["peak"], PATCHES[index])
+        row, column = np.unravel_index(np.argmax(record["heatmap"]), np.shape(record["heatmap"]))
+        x, y = np.dot(record["transform"], (column, row, 1))
+        assert inside({"x": x, "y": y}, PATCHES[index])
