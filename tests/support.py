@@ -88,10 +88,6 @@ def inside(point, box):
     return box[0] <= point["x"] <= box[2] and box[1] <= point["y"] <= box[3]
 
 
-def by_index(record, field="probability"):
-    return [one[field] for one in sorted(record["predictions"], key=lambda one: one["index"])]
-
-
 def assert_stripes(records, name, *options):
     """A model form gives its own probabilities, and each class's patch. Returns the maps."""
     found = records("predict", BOTH, HORIZONTAL, VERTICAL, *options)

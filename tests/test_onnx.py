@@ -249,6 +249,18 @@ def test_a_flat_digit_classifier_is_explained_by_occlusion(records):
     assert record["peak"] == {"x": 2, "y": 9} or inside(record["peak"], (0, 9, 2, 11))
 
 
+def test_a_segmenter_gives_shares_and_is_explained_over_each_class(records):
+    saved(
+        f"{BODY} s = Conv(features, mix, bias)  y = Softmax<axis=1>(s)",
+        gives="float[1,3,24,24] y",
+        mix=np.reshape([[9.0, 0], [0, 9], [0, 0]], (3, 2, 1, 1)),
+        bias=[0.0, 0, 1],
+    )
+    shares = np.bincount(own_output(fed(BOTH)).argmax(0).ravel()) / 24**2
+    assert by_index(records("predict", BOTH, *UNIT)[0]) == pytest.approx(shares, abs=1e-4)
+    assert finds_both_patches(records, *UNIT)
+
+
 def with_external_weights(location="weights.bin"):
     Path("model").mkdir()
     options = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
@@ -289,7 +301,7 @@ def test_weights_are_never_read_from_another_folder(cli, location):
         (f"{BODY} {HEAD}", "float[1,4,96,96] x", "4 channels"),
         (f"{BODY} {HEAD}", "float[1,3,96,96] x, float[1,2] facts", "2 inputs"),
         ("y = Softmax(x)", "float[1,5] x", "no image"),
-        ("y = NonMaxSuppression(x, x)", "float[1,3,96,96] x", "detector"),
+        ("y = NonMaxSuppression(x, x)", "float[1,3,96,96] x", "detection"),
         (f"{BODY} {LOGITS} y = Unheard(s)", "float[1,3,96,96] x", "Unheard"),
         (f"{BODY} {LOGITS} r = RandomUniformLike(s) y = Add(r, s)", "float[1,3,96,96] x", "pure"),
     ],

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from PIL import Image
-from support import BOTH, FORMS, assert_stripes, by_index, copy, imported_by
+from support import BOTH, FORMS, by_index, copy, imported_by
 
 from cnnviz_cli.models.own_code import find_code
 
@@ -71,12 +71,9 @@ def written_for(library):
     return names
 
 
-@pytest.mark.parametrize("runtime", ["auto", "tensorflow"])
 @pytest.mark.parametrize(("name", "needs"), [("custom_layer", "Doubler"), ("subclassed", "Mine")])
-def test_own_classes_open_with_their_code_only(cli, records, name, needs, runtime):
-    options = ["-m", FORMS / f"{name}.keras", "--runtime", runtime]
-    assert_stripes(records, f"{name}.keras", *options, "--code", CODE)
-    assert cli("predict", BOTH, *options).refused(needs, "--code")
+def test_own_classes_need_their_code(cli, name, needs):
+    assert cli("predict", BOTH, "-m", FORMS / f"{name}.keras").refused(needs, "--code")
 
 
 @pytest.mark.parametrize("path", ["m.keras", "m.h5"])

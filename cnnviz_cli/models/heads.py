@@ -16,6 +16,8 @@ from cnnviz_cli.support.errors import CnnvizError
 HeadKind = Literal["softmax", "binary", "multilabel", "regression", "features", "values"]
 # How the model's own output is made. "probabilities" come from no single squashing, as in a mean.
 Ending = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
+# They keep the logarithm finite at a probability of 0, and at one that has rounded to 1.
+TINY, ROUNDING = 1e-30, 3e-7
 DETECTION = "is a detection model. cnnviz explains classifiers and segmenters, not lists of boxes."
 
 

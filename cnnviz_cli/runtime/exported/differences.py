@@ -1,7 +1,7 @@
 """Grad-CAM's weights without gradients: how a logit changes when a whole channel is nudged."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -115,31 +115,41 @@ class Differences:
         given += self._around(image)
         gradients = []
         for which, one in enumerate(maps):
-            slopes = self._fixed_slopes[which] if self._cut.affine else self._slopes(given, which)
-            each = slopes @ weights[0] / math.prod(one.shape[1:3])
+            if self._cut.affine:
+                slopes = self._fixed_slopes[which] @ weights[0]
+            else:
+                slopes = self._slopes(given, which, weights[0])
+            each = slopes / math.prod(one.shape[1:3])
             gradients.append(np.broadcast_to(each, one.shape))
         return gradients
 
     @cached_property
     def _fixed_slopes(self) -> list[Floats]:
-        """The same for every picture, and exact at any step."""
+        """Channels × classes: the same for every picture, and exact at any step."""
         zeros = [np.zeros(shape, np.float32) for shape in self._cut.shapes]
         base = logits_of(self._head, self._program.run(zeros)[0])
-        return [logits_of(self._head, self._nudged(zeros, n, 1)) - base for n in range(len(zeros))]
+        raised = (np.concatenate([*self._nudged(zeros, n, 1)]) for n in range(len(zeros)))
+        return [logits_of(self._head, scores) - base for scores in raised]
 
-    def _slopes(self, given: list[Floats], which: int) -> Floats:
-        """Channels × classes."""
-        typical = float(np.sqrt(np.mean(np.square(given[which])))) or 1
+    def _slopes(self, given: list[Floats], which: int, weights: Floats) -> Floats:
+        """Of the weighted logits, for each channel."""
+        head, typical = self._head, float(np.sqrt(np.mean(np.square(given[which])))) or 1
         for step in (share * typical for share in STEPS):
-            up, down = self._nudged(given, which, step), self._nudged(given, which, -step)
-            scale = np.abs(up) if self._head.ending == "probabilities" else np.abs(up).max()
-            if not (np.abs(up - down) <= ROUNDING * scale).all():
-                return (logits_of(self._head, up) - logits_of(self._head, down)) / (2 * step)
-        return np.zeros((len(up), self._head.class_count))
+            rises, resolved = [], False
+            for up, down in zip(
+                *(self._nudged(given, which, s) for s in (step, -step)), strict=True
+            ):
+                scale = np.abs(up) if head.ending == "probabilities" else np.abs(up).max()
+                resolved |= not (np.abs(up - down) <= ROUNDING * scale).all()
+                rise = logits_of(head, up) - logits_of(head, down)
+                rises.append(np.tensordot(rise, weights, weights.ndim))
+            if resolved:
+                return np.concatenate(rises) / (2 * step)
+        return np.zeros(self._taps[which].channels)
 
-    def _nudged(self, given: list[Floats], which: int, step: float) -> Floats:
-        """The scores with each channel in turn raised by `step`."""
-        tap, scores = self._taps[which], []
+    def _nudged(self, given: list[Floats], which: int, step: float) -> Iterator[Floats]:
+        """In batches, the scores with each channel in turn raised by `step`."""
+        tap = self._taps[which]
         for first in range(0, tap.channels, self._cut.rows):
             channels = np.arange(first, min(first + self._cut.rows, tap.channels))
             batch = [np.concatenate([one] * len(channels), dtype=np.float32) for one in given]
@@ -148,5 +158,4 @@ class Differences:
                 own.reshape(-1, tap.channels) if tap.averaged else own.swapaxes(1, tap.channel_axis)
             )
             view[channels - first, channels] += step
-            scores.append(self._program.run(batch)[0].reshape(len(channels), -1))
-        return np.concatenate(scores)
+            yield self._program.run(batch)[0].reshape(len(channels), -1)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.models.description import Role
+from cnnviz_cli.models.heads import DETECTION
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.inputs import image_input
 from cnnviz_cli.runtime.exported.network import Network, Op
@@ -20,7 +21,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
 
 ROLES: dict[str, Role] = {"convolution": "convolution", "pooling": "pooling"}
-DETECTION = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_PostProcess")
+SUPPRESSIONS = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_PostProcess")
 
 
 class ExportedGraph(Graph):
@@ -29,8 +30,8 @@ class ExportedGraph(Graph):
     input = "<image>"
 
     def __init__(self, network: Network, source: Source, load: Callable[[bytes], Program]) -> None:
-        if any(op.type.startswith(DETECTION) for op in network.ops):
-            raise CnnvizError(f"{source.name} is a detector, and cnnviz explains classifiers.")
+        if any(op.type.startswith(SUPPRESSIONS) for op in network.ops):
+            raise CnnvizError(f"{source.name} {DETECTION}")
         self.network, self.load = network, load
         self.feed, self.size, self.channels = image_input(
             network.inputs, network.channel_axis, source

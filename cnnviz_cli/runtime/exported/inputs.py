@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.network import Port
 from cnnviz_cli.runtime.jobs import Preprocessing
-from cnnviz_cli.runtime.survey.inputs import input_size
+from cnnviz_cli.runtime.survey.inputs import SMALLEST_SIDE, input_size
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
 
-SMALLEST_BARE_SIDE = 8  # with no channel axis, anything smaller is more likely a table's row
 # A quantised input that ends below the first cannot hold pixels; past the second, nothing else.
 SCALED_CEILING, PIXEL_CEILING = 16, 200
 MOST_CLIPPED = 1 / 3  # calibration on dull pictures leaves some of a recipe's range out
@@ -110,4 +109,4 @@ def _bare_sides(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
     """Height and width, where a grey picture comes without a channel axis, or as a flat square."""
     if len(shape) == 1 and shape[0] and math.isqrt(shape[0]) ** 2 == shape[0]:
         shape = (math.isqrt(shape[0]),) * 2
-    return shape if len(shape) == 2 and min(n or 0 for n in shape) >= SMALLEST_BARE_SIDE else ()
+    return shape if len(shape) == 2 and min(n or 0 for n in shape) >= SMALLEST_SIDE else ()

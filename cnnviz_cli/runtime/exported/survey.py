@@ -13,6 +13,7 @@ from cnnviz_cli.runtime.exported.graph import ExportedGraph
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.heads import read_head
 from cnnviz_cli.runtime.survey.layouts import confirmed
+from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
 from cnnviz_cli.runtime.survey.taps import propose_taps
 from cnnviz_cli.support.arrays import Floats
@@ -53,8 +54,11 @@ def survey(graph: ExportedGraph, source: Source, calls: tuple[Call, ...]) -> Des
     for name in graph.outputs:
         values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
         finite = [one for one in values if np.isfinite(one).all()]  # a softmax by hand overflows
-        if head := read_head(graph, name, np.array(finite) if finite else values):
+        values = np.array(finite) if finite else values
+        if head := read_head(graph, name, values):
             heads.append(_past_patches(with_branches(head, graph, taps), graph))
+        elif head := read_mask(graph, taps, name, values):
+            heads.append(head)
     taps = _with_averages(taps, graph) if calls else taps
     return Description(
         graph.size, graph.channels, len(file), False, stem, tuple(taps), tuple(heads), calls

@@ -11,11 +11,10 @@ import tensorflow as tf
 from cnnviz_cli.models.fixed_inputs import FixedInput
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.keras.declared import Declared, declared_inputs
+from cnnviz_cli.runtime.survey.inputs import SMALLEST_SIDE, input_size
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
-# Without a channel axis, anything smaller is a table or a series. scikit-learn's digits are 8×8.
-SMALLEST_SIDE = 8
 Shape = tuple[int | None, ...]
 
 
@@ -78,7 +77,7 @@ def image_input(model: Any, layers: Iterable[Any], source: Source) -> ImageInput
             "not volumes or video."
         )
     assert channels
-    size, numbers, pictures = _size(width, height, source), {}, {}
+    size, numbers, pictures = input_size(width, height, source), {}, {}
     for fixed in source.inputs:
         one = inputs[fixed.name]
         if not fixed.picture:
@@ -190,20 +189,3 @@ def _shaped(fixed: FixedInput, one: Declared) -> Floats:
     ):
         raise CnnvizError(f"--input {one.name} has numbers that do not fit {one}.")
     return values
-
-
-def _size(width: int | None, height: int | None, source: Source) -> Size:
-    asked = source.input_size
-    if asked is None:
-        if width is None or height is None:
-            raise CnnvizError(
-                f"{source.name} takes pictures of any size. "
-                "Say which it was trained on with --input-size N or WxH."
-            )
-        return Size(width, height)
-    if width not in (None, asked.width) or height not in (None, asked.height):
-        raise CnnvizError(
-            f"{source.name} takes {width or 'any'}×{height or 'any'} pictures (width×height), "
-            f"not {asked}. Leave out --input-size."
-        )
-    return asked

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.heads import ROUNDING, TINY, Head
 from cnnviz_cli.runtime.jobs import PixelGradient
 from cnnviz_cli.runtime.keras.gates import is_positive
 from cnnviz_cli.runtime.keras.graph import COPIES, before, sources, upstream
 from cnnviz_cli.runtime.keras.heads import unsquashed
 from cnnviz_cli.runtime.keras.network import Run
 
-# They keep the logarithm finite at a probability of 0, and at one that has rounded to 1.
-TINY, ROUNDING = 1e-30, 3e-7
 ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")
 BORDER = 2
 # The weight of cells that do not fire. Without the difference, an edge filter's mean is flat.

@@ -4,6 +4,9 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
 
+# Without a channel axis, anything smaller is a table or a series. scikit-learn's digits are 8×8.
+SMALLEST_SIDE = 8
+
 
 def input_size(width: int | None, height: int | None, source: Source) -> Size:
     asked = source.input_size
