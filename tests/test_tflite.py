@@ -95,6 +95,21 @@ def test_a_quantised_input_is_not_fed_what_it_would_clip(cli):
     assert cli("predict", BOTH, "-m", "m.tflite", "--preprocess", "signed").refused("from 0 to 1")
 
 
+def test_weights_may_be_variables(records):
+    module = tf.Module()
+    module.gain = tf.Variable([2.0, 1, 0])
+    module.set = tf.function(lambda v: module.gain.assign(v), input_signature=[tf.TensorSpec([3])])
+    module.call = tf.function(
+        lambda x: tf.reduce_mean(x, (1, 2)) * module.gain,
+        input_signature=[tf.TensorSpec((1, 96, 96, 3))],
+    )
+    tf.saved_model.save(module, "saved", {"call": module.call, "set": module.set})
+    Path("m.tflite").write_bytes(tf.lite.TFLiteConverter.from_saved_model("saved").convert())
+    (record,) = records("predict", BOTH, "-m", "m.tflite", *UNIT)
+    own = pixels(BOTH).mean((0, 1)) / 255 * [2, 1, 0]
+    assert by_index(record, "logit") == pytest.approx(own, abs=1e-3)
+
+
 def test_it_needs_no_framework(own_cache):
     model = ["-m", FORMS / "quantised.tflite", "--preprocess", "raw"]
     modules, code = imported_by("check", BOTH, *model)

@@ -49,12 +49,15 @@ def _samples(dataset: Any) -> NDArray[Any]:
     if dataset.Rows * dataset.Columns > (Image.MAX_IMAGE_PIXELS or np.inf):
         raise Image.DecompressionBombError
     syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
-    if syntax.is_compressed and not pixels.get_decoder(syntax).is_available:
+    try:
+        return np.asarray(pixels.pixel_array(dataset, index=0))
+    except Exception:
+        if not syntax.is_compressed:
+            raise
         raise ImageError(
-            f"it is DICOM compressed as {syntax.name}, whose decoder is not installed. "
+            f"it is DICOM compressed as {syntax.name}, and is damaged or needs another decoder. "
             "Run `pip install python-gdcm`, or save it uncompressed."
-        )
-    return pixels.pixel_array(dataset, index=0)
+        ) from None
 
 
 def _shown(dataset: Any, samples: NDArray[Any], value_range: ValueRange | None) -> Floats:

@@ -11,7 +11,7 @@ from cnnviz_cli.models.description import Role
 from cnnviz_cli.models.heads import DETECTION
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.inputs import image_input
-from cnnviz_cli.runtime.exported.network import Network, Op
+from cnnviz_cli.runtime.exported.network import Network
 from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.runtime.survey.graph import Graph, Node
 from cnnviz_cli.runtime.survey.places import JOINS, MOVES
@@ -107,7 +107,8 @@ class ExportedGraph(Graph):
     def _trace(self) -> None:
         """Runs it once, for each tensor's shape and type."""
         sources: dict[str, tuple[str, ...]] = {self.fed: (self.input,)}
-        self._makers: dict[str, Op] = {name: op for op in self._ops for name in op.outputs}
+        used = {*self.network.outputs.values(), *(name for op in self._ops for name in op.inputs)}
+        self._makers = {name: op for op in self._ops for name in op.outputs if name in used}
         for name, op in self._makers.items():
             if not op.measures and (given := [one for one in op.inputs if one in sources]):
                 sources[name] = tuple(dict.fromkeys(given))

@@ -13,7 +13,7 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.network import Arrays, Network, Op, Port, blamed, content_of
 from cnnviz_cli.runtime.survey.graph import by_operation
 from cnnviz_cli.runtime.survey.windows import Window
-from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, is_quantised, values_of
+from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, indices, is_quantised, values_of
 from cnnviz_cli.support.errors import CnnvizError
 
 NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -65,7 +65,7 @@ class TfliteNetwork(Network):
             graph = model.subgraphs[0]
             self._tensors = graph.tensors
             self.inputs = list(map(self._port, graph.inputs))
-            self.ops = _shortened([self._op(one) for one in graph.operators if len(one.outputs)])
+            self.ops = _shortened(list(map(self._op, graph.operators)))
             signed = [s.outputs for s in model.signatureDefs or () if s.subgraphIndex == 0]
             names = {one.tensorIndex: one.name.decode() for one in (signed or [()])[0]}
             self.outputs = {names.get(n) or self._name(n): str(n) for n in graph.outputs}
@@ -75,6 +75,8 @@ class TfliteNetwork(Network):
     ) -> bytes:
         part = Part(self._model, fixed, smooth)
         inputs = [part.given(int(name), like) for name, like in given.items()]
+        if any(op.type == "VAR_HANDLE" for op in ops):  # weights that are variables are set first
+            ops = [*(op for op in self.ops if op.type == "CALL_ONCE"), *ops]
         for op in ops:
             part.add(op.body, op.type)
         return part.packed(inputs, [part.real(int(name)) for name in wanted])
@@ -109,10 +111,10 @@ class TfliteNetwork(Network):
         code = self._model.operatorCodes[operator.opcodeIndex]
         name = NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
         name = code.customCode.decode() if name == "CUSTOM" else name
-        given = () if operator.inputs is None else operator.inputs
-        inputs, outputs = (tuple(str(n) for n in ns if n >= 0) for ns in (given, operator.outputs))
+        given, made = indices(operator)
+        inputs, outputs = (tuple(str(n) for n in some if n >= 0) for some in (given, made))
         inputs = inputs[::-1] if name == "SPLIT" else inputs  # its axis comes first
-        label = self._name(operator.outputs[0])
+        label = self._name(made[0]) if made else name
         return Op(label, name, KINDS.get(name, "other"), inputs, outputs, operator)
 
     def _name(self, index: int) -> str:

@@ -18,6 +18,11 @@ DTYPES = {
 ALIGNMENT = 16
 
 
+def indices(operator: Any) -> list[list[int]]:
+    """Of its inputs, and of its outputs."""
+    return [[] if some is None else list(some) for some in (operator.inputs, operator.outputs)]
+
+
 def is_quantised(tensor: Any) -> bool:
     levels = tensor.quantization
     return bool(levels and levels.scale is not None and len(levels.scale)) and not DTYPES.get(
@@ -53,8 +58,7 @@ class Part:
         return own
 
     def add(self, operator: Any, name: str) -> None:
-        inputs = [self._tensor(n) for n in (() if operator.inputs is None else operator.inputs)]
-        outputs = list(map(self._tensor, operator.outputs))
+        inputs, outputs = (list(map(self._tensor, some)) for some in indices(operator))
         if self._smooth and name in ("QUANTIZE", "DEQUANTIZE"):
             self._append(schema.BuiltinOperator.CAST, inputs, outputs)
         else:
