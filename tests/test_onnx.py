@@ -240,13 +240,28 @@ def test_bare_numbers_get_no_probability_and_one_sigmoid_is_two_classes(records)
     assert finds_both_patches(records, *UNIT)
 
 
+def test_a_transformer_is_not_explained_at_its_patch_embedding(cli):
+    blocks = " ".join(
+        f"k{n} = Transpose<perm=[0,2,1]>(t{n})  q{n} = MatMul(t{n}, k{n})  a{n} = Softmax(q{n})"
+        f" v{n} = MatMul(a{n}, t{n})  t{n + 1} = Add(t{n}, v{n})"
+        for n in range(3)
+    )
+    saved(
+        "e = Conv<strides=[16,16]>(x, k)  r = Reshape(e, to)  t0 = Transpose<perm=[0,2,1]>(r)"
+        f" {blocks} y = ReduceMean<axes=[1], keepdims=0>(t3)",
+        k=np.random.default_rng(0).normal(0, 0.05, (2, 3, 16, 16)),
+        to=[1, 2, 36],
+    )
+    assert cli("gradcam", BOTH, *UNIT, "--method", "gradcam").refused("These work: occlusion")
+
+
 def test_a_flat_digit_classifier_is_explained_by_occlusion(records):
     kernel = np.zeros((12, 12, 2))
     kernel[9, 2, 0] = 5
     saved("s = MatMul(x, k)  y = Softmax(s)", "float[N,144] x", k=kernel.reshape(-1, 2))
     Image.new("L", (12, 12), "white").save("white.png")
     (record,) = records("gradcam", "white.png", *UNIT, "--method", "occlusion")
-    assert record["peak"] == {"x": 2, "y": 9} or inside(record["peak"], (0, 9, 2, 11))
+    assert inside(record["peak"], (0, 9, 2, 11))
 
 
 def test_a_segmenter_gives_shares_and_is_explained_over_each_class(records):

@@ -21,6 +21,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
 
 ROLES: dict[str, Role] = {"convolution": "convolution", "pooling": "pooling"}
+TOKENS_RANK = 3  # a row of tokens is no layer here: its faithful maps need gradients
 SUPPRESSIONS = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_PostProcess")
 
 
@@ -143,7 +144,8 @@ class ExportedGraph(Graph):
                 ends[node.sources[0]] = ends.get(name, name)
         self.layers, self.listed, count = {}, list[Layer](), Counter[str]()
         for name, op in self._makers.items():
-            if name in self.nodes and self.nodes[name].holds == "floats" and op.kind != "copy":
+            is_float = name in self.nodes and self.nodes[name].holds == "floats"
+            if is_float and op.kind != "copy" and len(self.shape(name)) != TOKENS_RANK:
                 count[op.name] += 1
                 label = op.name + f"#{count[op.name]}" * (count[op.name] > 1)
                 self.layers[label] = ends.get(name, name)

@@ -70,11 +70,11 @@ def _with_averages(taps: Sequence[Tap], graph: ExportedGraph) -> list[Tap]:
 
 
 def _past_patches(head: Head, graph: ExportedGraph) -> Head:
-    """A transformer's only map is its patch embedding, which knows nothing of classes yet."""
-    feeding = graph.upstream([graph.outputs[head.name]]).values()
-    attends = sum(node.kind == "softmax" for node in feeding) > 2 or any(
-        "Attention" in layer.type for layer in graph.listed
-    )
-    if attends and sum(node.kind == "convolution" for node in feeding) == 1:
+    """A transformer's patch embedding is a map, but one that knows nothing of classes yet."""
+    before = graph.upstream(graph.layers[name] for name in head.default_layers)
+    early = [node.kind for node in before.values()]
+    whole = [node.kind for node in graph.upstream([graph.outputs[head.name]]).values()]
+    attends = whole.count("softmax") > 2 or any("Attention" in x.type for x in graph.listed)
+    if attends and early.count("convolution") == 1 and "product" not in early:
         return replace(head, default_layers=(), bypassed=True)
     return head
