@@ -6,7 +6,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
-from support import BOTH, EXPECTED, FORMS, HORIZONTAL, PATCHES, VERTICAL, by_index, inside, stored
+from support import (
+    BOTH,
+    EXPECTED,
+    FORMS,
+    HORIZONTAL,
+    PATCHES,
+    VERTICAL,
+    by_index,
+    copy,
+    inside,
+    stored,
+)
 
 from cnnviz_cli.cli.app import app
 from cnnviz_cli.engine.methods import METHODS
@@ -109,7 +120,24 @@ def classes(cli, records, runtime):
     assert record["index"] == 1
 
 
-COMMANDS = {f.__name__: f for f in (predict, gradcam, activations, filters, check, layers, classes)}
+def audit(cli, records, runtime):
+    copy(HORIZONTAL, "val/across/right.png")
+    copy(VERTICAL, "val/upright/right.png")
+    copy(HORIZONTAL, "val/upright/wrong.png")
+    (record,) = records("audit", "val", *runtime.arguments, "--labels", "val")
+    assert record["accuracy"] == pytest.approx(2 / 3, abs=1e-3)
+    assert [Path(one["image"]).name for one in record["mistakes"]] == ["wrong.png"]
+
+
+def figure(cli, records, runtime):
+    records("figure", BOTH, *runtime.arguments, "--method", "scorecam", "--out", "figure.pdf")
+    assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
+
+
+COMMANDS = {
+    command.__name__: command
+    for command in (predict, gradcam, activations, filters, check, layers, classes, audit, figure)
+}
 WITHOUT_A_MODEL = {"report", "models", "cache"}
 
 
