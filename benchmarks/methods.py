@@ -1,28 +1,27 @@
-"""Each method's faithfulness and cost with ResNet-50, for the top class of a folder's photos."""
+"""Each method's faithfulness with ResNet-50, for the top class of a folder's photos."""
 
 import argparse
 import tempfile
 from pathlib import Path
 from statistics import mean, stdev
 
+from fills import FILLS, gains
 from timing import CNNVIZ, hardware, photos_in, run
 
 from cnnviz_cli.engine.methods import METHODS
 
-TIMED_PHOTOS = 4
 
-
-def row(name, scores, prefix, cost):
+def row(name, scores, prefix=""):
     insertions, deletions = ([s[prefix + key] for s in scores] for key in ("insertion", "deletion"))
-    gains = [a - b for a, b in zip(insertions, deletions, strict=True)]
+    differences = [a - b for a, b in zip(insertions, deletions, strict=True)]
     wins = sum(
         s["insertion"] - s["deletion"] > s["centre_insertion"] - s["centre_deletion"]
         for s in scores
     )
     print(
         f"| {name} | {mean(insertions):.2f} | {mean(deletions):.2f} "
-        f"| {mean(gains):.2f} ± {stdev(gains) / len(gains) ** 0.5:.2f} "
-        f"| {'' if prefix else f'{wins} of {len(scores)}'} | {cost} |"
+        f"| {mean(differences):.3f} ± {stdev(differences) / len(scores) ** 0.5:.2f} "
+        f"| {'' if prefix else f'{wins} of {len(scores)}'} |"
     )
 
 
@@ -33,22 +32,22 @@ def main():
     options = parser.parse_args()
     photos = photos_in(options.photos)[:: options.every]
     with tempfile.TemporaryDirectory() as out:
-        gradcam = [*CNNVIZ, "gradcam", "-o", out, "--json"]
-        every_method = [part for name in METHODS for part in ("--method", name)]
-        records = run(*gradcam, *photos, *every_method, "--score").records
-        print(f"{hardware()}; {len(photos)} photos, {TIMED_PHOTOS} of them timed\n")
-        print("| Method | Insertion | Deletion | Difference | Beats the centre | Seconds a photo |")
-        print("|---|---|---|---|---|---|")
-        for name in METHODS:
-            scores = [r["faithfulness"] for r in records if r["method"] == name and not r["empty"]]
-            cost = run(*gradcam, *photos[:TIMED_PHOTOS], "--method", name).seconds / TIMED_PHOTOS
-            row(f"`{name}`", scores, "", f"{cost:.1f}")
-        row(
-            "the centre",
-            [r["faithfulness"] for r in records if r["method"] == "gradcam"],
-            "centre_",
-            "",
-        )
+        methods = [name for name, method in METHODS.items() if "attention" not in method.needs]
+        options = ["--score", "--save", "npy", *(f"--method={name}" for name in methods)]
+        records = run(*CNNVIZ, "gradcam", *photos, "-o", out, "--json", *options).records
+        by_method = {
+            name: [r for r in records if r["method"] == name and not r["empty"]] for name in methods
+        }
+        print(f"{hardware()}; {len(photos)} photos\n")
+        print("| Method | Insertion | Deletion | Difference | Beats the centre |")
+        print("|---|---|---|---|---|")
+        for name, own in by_method.items():
+            row(f"`{name}`", [record["faithfulness"] for record in own])
+        row("the centre", [record["faithfulness"] for record in by_method["gradcam"]], "centre_")
+        print(f"\n| Map | {' | '.join(FILLS)} |\n|---|---|---|", flush=True)
+        for name, label in (("gradcam", "Grad-CAM, plainly enlarged"), ("refined", "`refined`")):
+            found = gains([{**r, "path": Path(r["image"])} for r in by_method[name]])
+            print(f"| {label} | {' | '.join(f'{gain:.3f}' for gain in found.mean(axis=0))} |")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def test_both_runtimes_match_the_reference_and_each_other(case):
     answers = []
     for runtime in ("auto", "tensorflow"):
         probe = probe_for(case["model"], runtime)
+        probe.backend.plan(1, passes=500)  # enough to compile at once
         photo = Session(probe).read(SAMPLES / case["image"])
         subject = Subject(probe, photo.pixels, cam_layers(probe.model, case["layer"]))
         for kind in (Forward, LayerGradient):
@@ -54,6 +55,21 @@ def test_cat_is_on_the_left_and_coffee_on_the_right(records):
     x, y = width / 224, height / 224
     expected = [[32 * x, 0, x / 2 - 0.5], [0, 32 * y, y / 2 - 0.5]]
     np.testing.assert_allclose(cat["transform"], expected, atol=0.01)
+
+
+def test_refined_tells_the_cat_from_the_cup_and_beats_gradcam(records):
+    image = SAMPLES / "cat_and_coffee.png"
+    options = ["--class", 285, "--class", 967, "--method", "gradcam", "--method", "refined"]
+    found = records("gradcam", image, "-m", "resnet18", *options, "--score")
+    for (plain, refined), side in zip(
+        (found[:2], found[2:]), (np.s_[:16], np.s_[16:]), strict=True
+    ):
+        heat = np.array(refined["heatmap"])
+        assert heat[:, side].sum() > 0.8 * heat.sum()
+        before, after = (
+            r["faithfulness"]["insertion"] - r["faithfulness"]["deletion"] for r in (plain, refined)
+        )
+        assert after > before
 
 
 def test_a_prediction_is_the_same_in_every_command(records):

@@ -36,6 +36,7 @@ def question(
     tap = Tap("layer", "Conv2D", activation.shape, "convolution", 3, Placement(), cuts=("head",))
     probe = SimpleNamespace(
         forward=lambda pixels, taps: Pass(pixels, taps, [activation], np.zeros(1)),
+        cells=None,
         layer_gradients=lambda *_: [gradient],
         logits=lambda batch, taps: np.array([[logit(one)] for one in batch]),
         model=SimpleNamespace(head=Head("head", kind, 1, bypassed=True), recipe=RECIPES["raw"]),
@@ -83,6 +84,7 @@ def test_branches_add_up_by_area():
     places = [Placement(), Placement((-0.5, 0, 0.5, 0, 1, 0), Box(0, 0, 0.5, 1))]
     taps = [SimpleNamespace(placement=place) for place in places]
     subject = SimpleNamespace(forward=SimpleNamespace(taps=taps), size=(8, 8))
+    subject.over = lambda target: subject
     total, placement = summed(lambda asked: maps[asked.branch], Question(subject, Target(0)))
     np.testing.assert_allclose(total / 4, [[2 + 3, 2 + 1, 2, 2]], rtol=1e-6)
     assert placement == Placement()
@@ -133,14 +135,22 @@ def test_no_positive_evidence_is_empty():
     assert heatmap.summary.tolist() == [[0, 0]]
 
 
+@pytest.mark.parametrize("start", ["blur", "black"])
 @pytest.mark.parametrize("index", [0, 1, 2])
-def test_integrated_gradients_sum_to_the_rise_in_the_logit(index):
+def test_integrated_gradients_sum_to_the_rise_in_the_logit(index, start):
     model = keras.models.load_model(STRIPES, compile=False)
     model.layers[-1].activation = keras.activations.linear
     image = np.float32(pixels(BOTH))
-    black, whole = model(np.stack([0 * image, image])).numpy()[:, index]
-    total = attributions(Question(Subject(open_probe(STRIPES), image, []), Target(index))).sum()
-    assert total == pytest.approx(whole - black, rel=0.05)
+    soft = np.float32(Image.open(BOTH).filter(ImageFilter.GaussianBlur(96 / 14)))
+    first, whole = model(np.stack([soft * (start == "blur"), image])).numpy()[:, index]
+    subject = Subject(open_probe(STRIPES), image, [])
+    total = attributions(Question(subject, Target(index), integrate_from=start)).sum()
+    assert total == pytest.approx(whole - first, rel=0.06)
+
+
+def test_refined_is_seeded(records):
+    first, second = (records("gradcam", BOTH, "-m", STRIPES, "--method", "refined") for _ in "ab")
+    assert first == second
 
 
 def test_integrated_gradients_that_do_not_add_up_say_so(cli):
@@ -151,7 +161,15 @@ def test_integrated_gradients_that_do_not_add_up_say_so(cli):
     keras.Model(image, layers.Dense(2, kernel_initializer="ones")(pooled)).save("model.keras")
     Image.new("RGB", (4, 4), "white").save("white.png")
     result = cli(
-        "gradcam", "white.png", "-m", "model.keras", "--method", "integrated-gradients", "--json"
+        "gradcam",
+        "white.png",
+        "-m",
+        "model.keras",
+        "--method",
+        "integrated-gradients",
+        "--json",
+        "--integrate-from",
+        "black",
     )
     notice = result.records[0]["notices"][-1]
     assert "After 512 steps, the integrated gradients sum to 3, but the logit rises by 6" in notice

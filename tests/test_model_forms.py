@@ -200,7 +200,14 @@ def test_without_a_map_the_other_methods_are_named_and_work(cli, records):
     Image.new("RGB", (8, 8), "white").save("white.png")
     assert cli("gradcam", "white.png", "-m", "model.keras").refused("no feature map", "occlusion")
     (record,) = records(
-        "gradcam", "white.png", "-m", "model.keras", "--method", "integrated-gradients"
+        "gradcam",
+        "white.png",
+        "-m",
+        "model.keras",
+        "--method",
+        "integrated-gradients",
+        "--integrate-from",
+        "black",
     )
     assert (record["peak"], record["layer"]) == ({"x": 1, "y": 6}, None)
     np.testing.assert_allclose(record["transform"], np.eye(2, 3), atol=1e-3)

@@ -12,7 +12,7 @@ Need = Literal["map", "relu", "channel gradient", "layer gradient", "pixel gradi
 @dataclass(frozen=True)
 class Method:
     function: str  # in cnnviz_cli.engine; takes a Question and gives a 2-D map of evidence
-    # What the map's cells are: the layer's, a coarse grid over the input, or the input's pixels.
+    # What the map's cells are: the layer's, a smooth grid over the input, or the input's pixels.
     cells: Literal["layer", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
     needs: tuple[Need, ...] = ("map", "layer gradient")
@@ -37,4 +37,5 @@ METHODS = {
         "pixel_maps:integrated_gradients", "pixels", 56, ("pixel gradient",)
     ),
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
+    "refined": Method("refined:refined", "grid", 124, ("map", "pixel gradient", "layer gradient")),
 }

@@ -14,7 +14,8 @@ COMPLETENESS = 0.05
 # Blur, as a share of the input's side. Single pixels vanish over a photo, and the two sides of an
 # edge get integrated gradients of opposite sign, which only a neighbourhood's sum resolves.
 GUIDED_BLUR = 1 / 224
-INTEGRATED_BLUR = 1 / 64
+INTEGRATED_BLUR = {"blur": 1 / 16, "black": 1 / 64}
+BASELINE_BLUR = 1 / 14
 
 
 def guided_gradcam(question: Question) -> Floats:
@@ -31,25 +32,31 @@ def guided_gradcam(question: Question) -> Floats:
 
 def integrated_gradients(question: Question) -> Floats:
     """`attributions`, summed over each pixel's neighbourhood."""
-    return blurred(attributions(question), INTEGRATED_BLUR * max(question.subject.size))
+    share = INTEGRATED_BLUR[question.integrate_from]
+    return blurred(attributions(question), share * max(question.subject.size))
 
 
 def attributions(question: Question) -> Floats:
-    """Sundararajan et al., 2017, "Axiomatic Attribution": X × ∫₀¹ ∇f(tX) dt, from black.
+    """Sundararajan et al., 2017, "Axiomatic Attribution": (X − B) × ∫₀¹ ∇f(B + t(X − B)) dt.
 
+    The baseline B is a blurred copy or, as in the paper, black, which favours bright pixels.
     The paper advises adding steps until the sum is within 5% of the logit's rise. That holds for
-    each stretch of the path too, so steps go where it is furthest off: mostly close to black,
+    each stretch of the path too, so steps go where it is furthest off: mostly close to B,
     where a thousand even steps can miss the point at which the network first sees something.
     """
     subject = question.subject
+    baseline = np.zeros_like(subject.pixels)
+    if question.integrate_from == "blur":
+        baseline = blurred(subject.pixels, BASELINE_BLUR * max(subject.size))
+    change = subject.pixels - baseline
     logit_at: dict[float, float] = {}
     slopes_at: dict[float, Floats] = {}
     fractions = np.linspace(0, 1, FIRST_STEPS + 1) ** 2
     # Rounds, not points: at a jump in the logit, halving soon finds no new point.
     for _ in range(1 + (MOST_STEPS - FIRST_STEPS) // STEPS_PER_ROUND):
-        batch = fractions[:, None, None, None].astype(np.float32) * subject.pixels
+        batch = baseline + fractions[:, None, None, None].astype(np.float32) * change
         gradient = subject.probe.pixel_gradient(batch, [question.target] * len(batch))
-        slopes = (gradient.at_pixels * subject.pixels).sum(axis=3)
+        slopes = np.einsum("nhwc,hwc->nhw", gradient.at_pixels, change)
         logit_at.update(zip(fractions, gradient.scores, strict=True))
         slopes_at.update(zip(fractions, slopes, strict=True))
         path = np.array(sorted(logit_at))

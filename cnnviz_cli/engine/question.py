@@ -14,6 +14,7 @@ from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.choices import IntegrateFrom
 
 
 class Subject:
@@ -58,6 +59,7 @@ class Question:
     subject: Subject
     target: Target
     scorecam_channels: int = SCORECAM_CHANNELS
+    integrate_from: IntegrateFrom = "blur"
     branch: int = 0  # which of the subject's layers is meant below
     notices: list[str] = field(default_factory=list)  # what a method has to say about its map
 

@@ -32,7 +32,6 @@ class Backend(ABC):
         self._threads = machine.cores()
         self._programs: dict[Job, Program] = {}
         self._rough_programs: dict[Job, Program] = {}
-        self._is_new = False  # no earlier run has met this model
         self._pictures: dict[str, Floats] = {}
         self._lock = threading.Lock()
         self.digest = source.digest(self._cache.file_digest if self._cache else file_digest)
@@ -40,7 +39,6 @@ class Backend(ABC):
     @cached_property
     def description(self) -> Description:
         def entry() -> Entry:
-            self._is_new = True
             self._notify(f"Reading {self.source.name}; this happens once per model.")
             return Entry(asdict(self._describe()))
 
@@ -92,14 +90,17 @@ class Backend(ABC):
     @abstractmethod
     def _program(self, job: Job, preprocess: Preprocessing) -> Program: ...
 
+    def _key(self, subject: Job | str) -> str:
+        source = self.source
+        pictures = [sha256(values.tobytes()).hexdigest() for values in self._pictures.values()]
+        choices = (source.input_size, source.trusted, source.stored_inputs, pictures)
+        return digest_of(_versions(self.libraries), self.digest, choices, repr(subject))
+
     def _cached(self, subject: Job | str, build: Callable[[], Entry]) -> Entry | None:
         """None where nothing can be kept, so that building would be wasted."""
         if self._cache is None:
             return None
-        source = self.source
-        pictures = [sha256(values.tobytes()).hexdigest() for values in self._pictures.values()]
-        choices = (source.input_size, source.trusted, source.stored_inputs, pictures)
-        key = digest_of(_versions(self.libraries), self.digest, choices, repr(subject))
+        key = self._key(subject)
         if entry := self._cache.load(key):
             return entry
         with self._cache.lock(key) as writable:
@@ -112,7 +113,7 @@ class Backend(ABC):
                     if "failure" in entry.data
                     else ""
                 )
-                entry = self._cache.store(key, entry, source.short_name, f"{subject}{failure}")
+                entry = self._cache.store(key, entry, self.source.short_name, f"{subject}{failure}")
             return entry
 
 

@@ -108,6 +108,15 @@ class Cache:
                 _write_sealed(memo, stamp, {"digest": digest})
         return digest
 
+    def met_before(self, key: str) -> bool:
+        """Whether this was asked already, of an entry that may not be worth building yet."""
+        mark = self.root / "digests" / key
+        met = mark.exists() or (self.root / "entries" / key).exists()
+        if not met:
+            with suppress(OSError):
+                write_atomically(mark, b"")
+        return met
+
     def listings(self) -> list[Listing]:
         """Most recently used first."""
         found = []

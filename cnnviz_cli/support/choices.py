@@ -5,6 +5,7 @@ from typing import Literal
 Preprocess = Literal["raw", "unit", "signed", "imagenet", "caffe"]
 Output = Literal["logits", "multilabel-logits", "probabilities", "values"]
 Runtime = Literal["auto", "tensorflow"]
+IntegrateFrom = Literal["blur", "black"]
 Fit = Literal["stretch", "crop", "pad"]
 Product = Literal["overlay", "heatmap", "panel", "npy"]
 Scale = Literal["channel", "layer"]

@@ -76,3 +76,13 @@ def _text(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
+
+
+def release_memory() -> None:
+    """Gives back what has been freed, of which glibc would keep hundreds of megabytes."""
+    import ctypes
+    import gc
+
+    gc.collect()
+    with suppress(AttributeError, OSError):  # another C library
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

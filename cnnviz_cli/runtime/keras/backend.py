@@ -67,11 +67,15 @@ class KerasBackend(Backend):
         return survey(self._network)
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
-        # A model that has just been trained may never be seen again.
-        is_small = self.description.weight_bytes < SMALL_MODEL_BYTES
-        pays = not self._is_new or is_small or self._passes >= PASSES_THAT_PAY
-        compiled = self._compiled(job, preprocess) if self._compiles and pays else None
+        compiled = self._compiled(job, preprocess) if self._compiles and self._pays(job) else None
         return compiled or self._reference.program(job)
+
+    def _pays(self, job: Job) -> bool:
+        """A model that has just been trained, or a layer tried once, may never come back."""
+        is_small = self.description.weight_bytes < SMALL_MODEL_BYTES
+        if is_small or self._passes >= PASSES_THAT_PAY:
+            return True
+        return self._cache is not None and self._cache.met_before(self._key(job))
 
     def _rough(self, exact: Program, sample: Sequence[Floats]) -> Program:
         if not self.has_bfloat16:

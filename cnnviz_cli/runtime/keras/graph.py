@@ -1,12 +1,11 @@
 """Walks over a traced call. They only propose: what they find is then tried on the model."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.runtime.keras.network import Network
+from cnnviz_cli.runtime.keras.network import Network, flattened
 from cnnviz_cli.support.arrays import Floats
 
 COPIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape", "Cast")
@@ -44,17 +43,6 @@ def before(tensor: Any, op_types: Collection[str]) -> Any:
     while tensor.op.type in op_types:
         tensor = sources(tensor)[0]
     return tensor
-
-
-@contextmanager
-def flattened() -> Iterator[None]:
-    """While tracing, nested tf.functions run as plain Python, which leaves one flat graph."""
-    was = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(was)
 
 
 class Graph:

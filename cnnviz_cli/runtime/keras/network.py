@@ -7,8 +7,9 @@ building a second model on `layer.output` fails inside a nested backbone.
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +24,26 @@ Hook = Callable[[str, Any], Any]
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
+
+
+@contextmanager
+def flattened(on: bool = True) -> Iterator[None]:
+    """Nested tf.functions run as plain Python, which leaves one flat graph."""
+    was = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(on)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(was)
+
+
+@cache
+def _needs_xla() -> bool:
+    """Without oneDNN or a GPU, some convolutions run only in Keras's own XLA wrapper."""
+    with tf.init_scope(), suppress(tf.errors.OpError):
+        tf.nn.conv2d(tf.ones([1] * 4), tf.ones([1] * 4), 1, "VALID", "NCHW")
+        return False
+    return True
 
 
 @dataclass
@@ -55,6 +76,7 @@ class Network:
         run = Run()
         path: list[str] = []
         calls: Counter[str] = Counter()
+        must_be_flat = tf.config.functions_run_eagerly()
 
         def tapped(layer: Any, original: Any) -> Any:
             has_training = "training" in inspect.signature(original).parameters
@@ -64,7 +86,10 @@ class Network:
                 if has_training and (len(args) == 1 or "training" in kwargs):
                     kwargs["training"] = False
                 path.append(layer.name)
-                output, name = original(*args, **kwargs), "/".join(path)
+                with flattened(
+                    must_be_flat or not (hasattr(layer, "kernel_size") and _needs_xla())
+                ):
+                    output, name = original(*args, **kwargs), "/".join(path)
                 path.pop()
                 flat = tf.nest.flatten(output)
                 if len(flat) != 1 or not tf.is_tensor(flat[0]) or not flat[0].dtype.is_floating:
@@ -78,10 +103,8 @@ class Network:
 
             return tf.autograph.experimental.do_not_convert(call)
 
-        with ExitStack() as undo, suppress(_Reached):
-            # A tf.function in the user's code would hide its layers in a graph of its own.
-            undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-            tf.config.run_functions_eagerly(True)
+        # A tf.function in the user's code would hide its layers in a graph of its own.
+        with flattened(), ExitStack() as undo, suppress(_Reached):
             parts = {id(part): part for part in parts_of(self.model)}.values()
             for part in parts:
                 method = "quantized_call" if getattr(part, "quantization_mode", None) else "call"

@@ -42,16 +42,22 @@ def survey(network: Network) -> Description:
         return found
 
     try:
-        graph = Graph(network, {name: t.shape for name, t in run(255 * noise).tensors.items()})
+        plain = run(image := 255 * noise)
+        graph = Graph(network, {name: tensor.shape for name, tensor in plain.tensors.items()})
     except Exception as error:  # Keras raises every kind
         raise CnnvizError(
             f"{network.name} does not run on a {network.input.size} picture: {brief(error)}."
         ) from error
     nodes = KerasGraph(graph)
     stem = measure_stem(nodes, network.input.dtype.is_integer)
-    image = noise * (255 if stem.scales_pixels else 1)
-    plain, taps = run(image), list(propose_taps(nodes, _layers(graph, network)))
-    if not _same(network(tf.constant(image)).outputs, plain.outputs, 1e-5):
+    if not stem.scales_pixels:
+        del plain  # a deep model's maps take hundreds of megabytes
+        plain = run(image := noise)
+    taps, batches = (
+        list(propose_taps(nodes, _layers(graph, network))),
+        _batches(network, image, plain),
+    )
+    if not batches and not _same(network(tf.constant(image)).outputs, plain.outputs, 1e-5):
         raise CnnvizError(
             f"{network.name} is not a pure function of the picture: it gives other numbers each "
             "time, even when not training. Save it without its random layer."
@@ -70,7 +76,7 @@ def survey(network: Network) -> Description:
         network.input.size,
         network.input.channels,
         sum(4 * math.prod(weight.shape) for weight in network.model.weights),
-        _batches(network, image, plain),
+        batches,
         stem,
         tuple(taps),
         tuple(heads),

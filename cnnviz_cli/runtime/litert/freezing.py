@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from cnnviz_cli.runtime.keras.graph import upstream
+
 # erfc(x) = 2 sigmoid(−x P(x²)) to within 3e-6: a minimax fit on 0…4 that keeps rising past 4.
 ERFC_POLYNOMIAL = (2.2567163, 0.20586585, -0.00099363787, -0.00083028054, 6.448873e-05)
 
@@ -11,11 +13,12 @@ ERFC_POLYNOMIAL = (2.2567163, 0.20586585, -0.00099363787, -0.00083028054, 6.4488
 def frozen(function: Any, has_gradient: bool) -> tuple[Any, list[Any], list[Any]]:
     """The graph's definition, its inputs and its outputs. Alters the function's graph."""
     graph, constants, stand_ins = function.graph, {}, {}
+    needed = upstream(function.outputs, inputs=lambda tensor: tensor.op.inputs)
     for outer, inner in graph.captures:
         if inner.dtype != tf.resource:
             constants[inner.op.name] = outer
         for op in inner.consumers():
-            if op.type == "ReadVariableOp":
+            if op.type == "ReadVariableOp" and op.outputs[0].name in needed:
                 dtype = op.outputs[0].dtype
                 constants[op.name] = tf.raw_ops.ReadVariableOp(resource=outer, dtype=dtype)
     with graph.as_default():
