@@ -15,7 +15,7 @@ from cnnviz_cli.support.arrays import Floats, blurred
 STEPS, RATE, MOMENTUM, DECAY = 60, 0.12, 0.8, 0.15
 ADAM_FLOOR = 0.3  # or places with no gradient, such as empty background, would move as fast as any
 GRID = 28  # Gaussian bumps along each side make up the correction
-BLURS, JITTER = (10 / 224, 24 / 224), 6 / 224  # as shares of the input's side
+BLURS, JITTER = (10 / 224, 40 / 224), 6 / 224  # as shares of the input's side
 EDGE = 0.05  # of the soft threshold, in ranks
 FIRST_SHARE, SHARES, SHARE_STEP = 0.25, (0.08, 0.6), 0.3
 MARGIN = 1.0  # in logits: how decided a share must leave the class
