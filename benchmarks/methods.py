@@ -7,8 +7,9 @@ from statistics import mean, stdev
 
 from timing import CNNVIZ, hardware, photos_in, run
 
-from cnnviz_cli.engine.methods import METHODS
+from cnnviz_cli.engine import methods
 
+METHODS = [name for name, method in methods.METHODS.items() if "attention" not in method.needs]
 TIMED_PHOTOS = 4
 
 

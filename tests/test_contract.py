@@ -1,5 +1,6 @@
 """What holds for every runtime: each command and method either works or names those that do."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,38 @@ class Runtime:
         return ["-m", self.model() if callable(self.model) else self.model, *self.options]
 
 
+def hub_folder():
+    """The ONNX model's weights in a network of timm's that is registered for the purpose."""
+    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+    onnx, nn = pytest.importorskip("onnx"), torch.nn
+
+    class Stripes(nn.Sequential):
+        num_classes = 2
+
+        def __init__(self, **_):
+            parts = {"c1": nn.Conv2d(3, 4, 3, padding=1), "r1": nn.ReLU(), "p": nn.AvgPool2d(4)}
+            parts |= {"c2": nn.Conv2d(4, 2, 3, padding=1, bias=False), "features": nn.ReLU()}
+            parts |= {"g": nn.AdaptiveAvgPool2d(1), "f": nn.Flatten(), "s": nn.Linear(2, 2, False)}
+            super().__init__(OrderedDict(parts))
+
+    def stripes(pretrained=False, **options):
+        return timm.models.build_model_with_cfg(Stripes, "stripes", pretrained, **options)
+
+    if not timm.is_model("stripes"):
+        timm.models.register_model(stripes)
+    saved = onnx.load(FORMS / "stripes.onnx").graph.initializer
+    w = {one.name: torch.tensor(onnx.numpy_helper.to_array(one)) for one in saved}
+    config = {"input_size": (3, 96, 96), "mean": (0, 0, 0), "std": (1, 1, 1), "num_classes": 2}
+    model = timm.create_model("stripes", pretrained_cfg=config)
+    for weight, value in zip(
+        model.parameters(), (w["w1"], w["b1"], w["w2"], w["w3"].T), strict=True
+    ):
+        weight.data.copy_(value)
+    model.num_features = 2
+    timm.models.save_for_hf(model, "stripes", safe_serialization=True)
+    return "stripes"
+
+
 KERAS = FORMS / "keras34_rotation.keras"
 OWN_CODE = ("--code", FORMS / "own_code.py")
 LIVE = ("--runtime", "tensorflow")
@@ -50,6 +83,7 @@ RUNTIMES = {
     "tensorflow": Runtime(KERAS, CONVOLUTIONAL, LIVE),
     "own code": Runtime(FORMS / "subclassed.keras", CONVOLUTIONAL, (*OWN_CODE, *LIVE)),
     "saved model": Runtime(FORMS / "saved_model", CONVOLUTIONAL, LIVE),
+    "torch": Runtime(hub_folder, CONVOLUTIONAL),
     "onnx": Runtime(FORMS / "stripes.onnx", CAMS | FORWARD_ONLY, ("--preprocess", "unit"), False),
     "tflite": Runtime(FORMS / "quantised.tflite", FORWARD_ONLY, ("--preprocess", "raw"), False),
 }

@@ -194,7 +194,7 @@ def scrambled(tmp_path_factory):
     return sorted(folder.iterdir())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [m for m in METHODS if "attention" not in METHODS[m].needs])
 def test_heat_is_on_the_patch_and_depends_on_the_head(records, scrambled, method):
     picture = np.array(pixels(BOTH))
     picture[54:90, 52:88] = picture[54:90, 4:40]  # leaves only the horizontal patch

@@ -61,6 +61,7 @@ def _root(
 def main(when_ready: Callable[[], object] = lambda: None) -> None:
     # The workers fill the cores; BLAS threads would only spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as would PyTorch's, on a shared machine
     code = 0
     try:
         when_ready()

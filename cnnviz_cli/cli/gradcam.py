@@ -39,7 +39,7 @@ def gradcam(
     ] = None,
     methods: Annotated[
         list[str] | None,
-        repeated("--method", "M", f"{', '.join(METHODS)}. The first is the default."),
+        repeated("--method", "M", f"{', '.join(METHODS)}. Else the model's best."),
     ] = None,
     score: Annotated[
         bool, typer.Option("--score", help="Measure how faithful each map is.")

@@ -86,7 +86,7 @@ class ModelOptions:
             "--model",
             "-m",
             metavar="NAME|PATH",
-            help="From `cnnviz models`, or a Keras, ONNX or .tflite file.",
+            help="From `cnnviz models` or the hub, or a file.",
         ),
     ] = "resnet50"
     weights: Annotated[

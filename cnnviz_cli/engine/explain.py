@@ -27,6 +27,7 @@ LACKS: dict[Need, str] = {
     "channel gradient": "gradients",
     "layer gradient": "gradient for each cell of this layer",
     "pixel gradient": "gradients at the pixels",
+    "attention": "attention among all of a picture's tokens",
 }
 
 
@@ -63,8 +64,21 @@ class Heatmap:
 
 
 def usable_methods(model: Model, taps: Sequence[Tap]) -> list[str]:
-    """In the table's order, so the first is the one to use where the user cannot choose."""
+    """In the table's order."""
     return [name for name in METHODS if not _lack(model, taps, name)]
+
+
+def default_method(
+    model: Model, taps: Sequence[Tap], layer_chosen: bool = False, fall_back: bool = True
+) -> str:
+    """The most faithful of the quick methods; see docs/methods.md.
+
+    Where Grad-CAM cannot run, a command with no --method falls back on the first that can.
+    """
+    usable = usable_methods(model, taps)
+    if "rollout" in usable and not layer_chosen:
+        return "rollout"
+    return usable[0] if fall_back else "gradcam"
 
 
 def check_method(model: Model, taps: Sequence[Tap], name: str) -> None:
@@ -77,19 +91,23 @@ def check_method(model: Model, taps: Sequence[Tap], name: str) -> None:
 
 def _lack(model: Model, taps: Sequence[Tap], method: str) -> str | None:
     has = {*model.description.calls, *["map"] * bool(taps), *["relu"] * model.head.has_relu}
+    has |= {"attention"} if model.head.attending else set()
     if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in taps)):
         has |= {"channel gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 
-def explain(question: Question, method: str = "gradcam") -> Heatmap:
+def explain(question: Question, method: str | None = None) -> Heatmap:
     model, taps = question.subject.probe.model, question.subject.forward.taps
+    method = method or default_method(model, taps)
     check_method(model, taps, method)
     question, cells = replace(question, notices=[]), METHODS[method].cells
     function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
     evidence, placement = (
         summed(function, question) if cells == "layer" else (function(question), Placement())
     )
+    if cells == "tokens" and model.head.attending:
+        placement = model.description.tap(model.head.attending).placement or placement
     values = normalised(evidence)
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
         values = np.minimum(values / ceiling, 1)

@@ -6,14 +6,14 @@ Functions are given by name so that `--help` can list them without importing Num
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["map", "relu", "channel gradient", "layer gradient", "pixel gradient"]
+Need = Literal["map", "relu", "attention", "channel gradient", "layer gradient", "pixel gradient"]
 
 
 @dataclass(frozen=True)
 class Method:
     function: str  # in cnnviz_cli.engine; takes a Question and gives a 2-D map of evidence
-    # What the map's cells are: the layer's, a coarse grid over the input, or the input's pixels.
-    cells: Literal["layer", "grid", "pixels"] = "layer"
+    # The map's cells: the layer's, the tokens, a coarse grid over the input, or its pixels.
+    cells: Literal["layer", "tokens", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
     needs: tuple[Need, ...] = ("map", "layer gradient")
 
@@ -37,4 +37,5 @@ METHODS = {
         "pixel_maps:integrated_gradients", "pixels", 56, ("pixel gradient",)
     ),
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
+    "rollout": Method("attention:rollout", "tokens", 1, ("pixel gradient", "attention")),
 }

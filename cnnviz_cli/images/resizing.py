@@ -21,9 +21,9 @@ def _pillow(picture: Image.Image, part: Box, size: Size, using: Image.Resampling
     return np.atleast_3d(np.asarray(picture.resize(size, using, part)))
 
 
-def _bicubic(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
-    """Cropped first, as timm does it."""
-    return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, Image.Resampling.BICUBIC)))
+def _timm(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
+    """Pillow's filters too, but cropped first."""
+    return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, using)))
 
 
 def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
@@ -64,7 +64,8 @@ def _cropped(picture: Image.Image, part: Box) -> Image.Image:
 
 
 RESIZERS: dict[Resampling, Resize] = {
-    "bicubic": _bicubic,
+    "bicubic": partial(_timm, using=Image.Resampling.BICUBIC),
+    "antialiased": partial(_timm, using=Image.Resampling.BILINEAR),
     "bilinear": _bilinear,
     "opencv": _opencv,
     "nearest": partial(_pillow, using=Image.Resampling.NEAREST),

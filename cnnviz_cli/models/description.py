@@ -1,13 +1,19 @@
 """What has been measured on a network, as frozen data that the cache keeps as JSON."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.choices import Resampling
 
-Role = Literal["convolution", "pooling", "group", "other"]  # a group is a nested model
+# A group is a nested model, and a block adds to a transformer's tokens.
+Role = Literal["convolution", "pooling", "block", "group", "other"]
 
 # What a runtime may be able to do besides a forward pass.
 # A channel gradient is the mean of the layer gradient over the cells.
@@ -27,6 +33,8 @@ class Tap:
     heads: tuple[str, ...] = ()  # those that depend on this layer
     cuts: tuple[str, ...] = ()  # those that the image reaches only through this layer
     averaged: bool = False  # known to reach the heads only as each channel's mean
+    # If the model holds the grid as a row of tokens: how many others come before it, and after.
+    set_aside: tuple[int, int] | None = None
 
     @property
     def is_map(self) -> bool:
@@ -40,6 +48,38 @@ class Tap:
     def channels(self) -> int:
         return self.shape[-1]
 
+    @property
+    def token_count(self) -> int | None:
+        return self.set_aside and sum(self.set_aside) + math.prod(self.shape[:2])
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether the layer's own output for one image of another size is still a map."""
+        tokens = self.set_aside and shape[3 - self.channel_axis]
+        return shape[0] == 1 and 0 not in shape and tokens == self.token_count
+
+    def maps(self, output: Any, library: Any = np) -> Any:
+        """A batch of the layer's own outputs as maps. `library` has NumPy's names for its type."""
+        last = library.moveaxis(output, self.channel_axis, -1)
+        return library.reshape(last[:, self._grid], (-1, *self.shape)) if self.set_aside else last
+
+    def holding(self, maps: Any, output: Any, library: Any = np) -> Any:
+        """The reverse of `maps`. The tokens that are set aside stay as they are in `output`."""
+        if self.set_aside:
+            grid = self._grid
+            maps = library.reshape(maps, (-1, grid.stop - grid.start, self.channels))
+            if any(self.set_aside):
+                own = library.moveaxis(output, self.channel_axis, -1)
+                maps = library.concatenate([own[:, : grid.start], maps, own[:, grid.stop :]], 1)
+        return library.moveaxis(maps, -1, self.channel_axis)
+
+    def grid_of(self, per_token: Floats) -> Floats:
+        return per_token[self._grid].reshape(self.shape[:2])
+
+    @property
+    def _grid(self) -> slice:
+        assert self.set_aside
+        return slice(self.set_aside[0], self.set_aside[0] + math.prod(self.shape[:2]))
+
 
 @dataclass(frozen=True)
 class Stem:
@@ -48,6 +88,18 @@ class Stem:
     scales_pixels: bool = False  # it brings 0–255 into a working range
     gain: float = 1.0
     offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the model's own config says."""
+
+    labels: tuple[str, ...] = ()
+    resampling: Resampling = "bilinear"
+    # As in a Recipe; empty if it does not say.
+    centre: tuple[float, ...] = ()
+    spread: tuple[float, ...] = ()
+    bgr: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +112,7 @@ class Description:
     layers: tuple[Tap, ...]
     heads: tuple[Head, ...]
     calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
+    stated: Stated = Stated()
 
     def tap(self, name: str) -> Tap:
         return next(tap for tap in self.layers if tap.name == name)
@@ -74,6 +127,7 @@ class Description:
         parts: dict[str, Any] = {
             "input_size": Size(*data["input_size"]),
             "stem": Stem(**data["stem"]),
+            "stated": Stated(**frozen(data["stated"])),
             "layers": tuple(Tap(**frozen(tap)) for tap in data["layers"]),
             "heads": tuple(Head(**frozen(head)) for head in data["heads"]),
         }

@@ -31,6 +31,7 @@ class Head:
     default_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
     bypassed: bool = False  # the image also gets here through no map at all
     has_relu: bool = False
+    attending: str | None = None  # a layer with the tokens that all attention on the way is among
     # A segmenter scores every cell of a grid. The rest is as for a Tap.
     grid: tuple[int, ...] = ()
     channel_axis: int = 3

@@ -31,7 +31,10 @@ FOREIGN_WEIGHTS = (
     "holds only weights, not a model. Save the whole model with model.save('model.keras'), or "
     "pass the file with --model NAME --weights"
 )
-PYTORCH = "is a PyTorch file or a pickle. cnnviz reads Keras models: rebuild it in Keras"
+PYTORCH = (
+    "is a PyTorch file or a pickle, which can run code. Export the model to ONNX, save it as a "
+    "hub folder, or pass the module to cnnviz from Python"
+)
 DAMAGED = "is truncated or damaged. Copy or save it again"
 BY_SUFFIX = {
     ".pb": "is a bare TensorFlow graph. Pass a whole SavedModel folder, or a Keras file",

@@ -87,6 +87,16 @@ def imagenet_labels() -> Labels:
     return Labels(tuple(names[0] for names in lemmas), tuple(row[0] for row in rows), tuple(lemmas))
 
 
+def stated_labels(names: tuple[str, ...]) -> Labels:
+    """A config's own. ImageNet's classes, however they are spelt, also go by their other names."""
+    if len(names) == 1000:
+        known = imagenet_labels()
+        pairs = zip(names, known.synonyms, strict=True)
+        if sum(_fold(name.partition(",")[0]) in map(_fold, lemmas) for name, lemmas in pairs) > 900:
+            return Labels(names, known.wordnet_ids, known.synonyms)
+    return Labels(names)
+
+
 def read_labels(path: Path) -> Labels:
     """From a file, or from a folder of class folders."""
     try:

@@ -10,6 +10,7 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 MOST_DRAWN_BY_DEFAULT = 12
+BLOCKS_DRAWN_BY_DEFAULT = 4
 LAYOUT = re.compile("ZeroPadding2D|Cropping2D|Reshape|Permute|Transpose|ExpandDims")
 
 
@@ -47,6 +48,8 @@ def cam_layers(model: Model, typed: str | None) -> tuple[Tap, ...]:
     for tap in taps:
         if not tap.is_spatial:
             fault = "is a 1×1 feature map, which cannot show where"
+        elif model.head.name not in tap.heads and tap.set_aside:
+            fault = "comes after the last attention, where the head reads only the class token"
         elif model.head.name not in tap.heads:
             fault = f"does not lead to the head '{model.head.name}'"
         elif tap.placement is None:
@@ -71,7 +74,7 @@ def is_bypassed(model: Model, taps: Sequence[Tap]) -> bool:
 def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
     """In the network's order. Each pattern is a name, a glob or `all`."""
     maps = [layer for layer in model.description.layers if layer.is_map]
-    working = [layer for layer in maps if layer.role in ("convolution", "pooling")]
+    working = [layer for layer in maps if layer.role in ("convolution", "pooling", "block")]
     if not working and (not patterns or "all" in patterns):
         raise CnnvizError(f"{model.name} has no convolution or pooling layer to draw.")
     if not patterns:
@@ -79,7 +82,11 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
             return working
         resolutions = {layer.shape[:2] for layer in working if layer.is_spatial}
         last = {x.shape[:2]: x for x in maps if x.role != "group" and not LAYOUT.fullmatch(x.type)}
-        return [x for x in maps if x.shape[:2] in resolutions and last[x.shape[:2]] is x]
+        # A transformer keeps one resolution throughout, so its depth is sampled too.
+        blocks = [layer for layer in working if layer.role == "block"]
+        drawn = {last[size] for size in resolutions}
+        drawn.update(blocks[: -1 : len(blocks) // BLOCKS_DRAWN_BY_DEFAULT or 1])
+        return [layer for layer in maps if layer in drawn]
     chosen: set[Tap] = set()
     for pattern in patterns:
         if pattern == "all":
@@ -98,12 +105,13 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
 
 
 def filter_layer(model: Model, typed: str | None) -> Tap:
-    """By default the middle convolution, which is past edges and short of whole objects."""
+    """By default the middle convolution or block, past edges and short of whole objects."""
     entry = model.source.entry
     name = entry.filter_layer if entry and typed is None else typed
     if name is not None:
         return find_map(model, name)
-    convolutions = [x for x in model.description.layers if x.role == "convolution" and x.is_spatial]
+    roles = ("convolution", "block")
+    convolutions = [x for x in model.description.layers if x.role in roles and x.is_spatial]
     if not convolutions:
         raise CnnvizError(f"{model.name} has no convolution, so it has no filters to draw.")
     return convolutions[len(convolutions) // 2]

@@ -4,11 +4,12 @@ import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head, only_classifier
-from cnnviz_cli.models.labels import Labels, imagenet_labels
-from cnnviz_cli.models.recipes import RECIPES, Recipe
+from cnnviz_cli.models.labels import Labels, imagenet_labels, stated_labels
+from cnnviz_cli.models.recipes import RECIPES, Recipe, name_of
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Output, Preprocess, Resampling
@@ -115,11 +116,13 @@ class Model:
             return self.chosen_labels
         if self.source.entry and count == 1000:
             return imagenet_labels()
+        if len(self.description.stated.labels) == count:
+            return stated_labels(self.description.stated.labels)
         word = "class" if self.head.has_probabilities else "output"
         return Labels(tuple(f"{word} {index}" for index in range(count)))
 
     @cached_property
-    def preprocess(self) -> Preprocess:
+    def preprocess(self) -> Preprocess | Literal["config"]:
         if self.chosen_preprocess:
             if RECIPES[self.chosen_preprocess].needs_colour and self.description.channels == 1:
                 raise CnnvizError(
@@ -129,6 +132,8 @@ class Model:
             return self.chosen_preprocess
         if self.source.entry:
             return self.source.entry.preprocess
+        if self.description.stated.centre:
+            return name_of(self._stated_recipe) or "config"
         if self.description.stem.scales_pixels:
             return "raw"
         if self.chosen_loader == "teachable-machine" or self.is_teachable_machine:
@@ -147,18 +152,23 @@ class Model:
 
     @property
     def recipe(self) -> Recipe:
-        recipe = RECIPES[self.preprocess]
+        recipe = self._stated_recipe if self.preprocess == "config" else RECIPES[self.preprocess]
         return recipe.after_swapping() if self.chosen_loader == "opencv" else recipe
 
     @property
     def resampling(self) -> Resampling:
         """Whichever the weights were trained with."""
-        return "bicubic" if self.source.entry else "bilinear"
+        return "bicubic" if self.source.entry else self.description.stated.resampling
 
     def working_bytes(self, size: Size) -> int:
         """A generous bound on the memory that one image's forward and backward pass take."""
         values = sum(math.prod(layer.shape) for layer in self.description.layers)
         return math.ceil(8 * values * math.prod(size) / math.prod(self.description.input_size)) + 1
+
+    @property
+    def _stated_recipe(self) -> Recipe:
+        stated = self.description.stated
+        return Recipe("as the model's config says", stated.centre, stated.spread, stated.bgr)
 
     @property
     def _heads_listed(self) -> str:

@@ -63,3 +63,10 @@ RECIPES: dict[Preprocess, Recipe] = {
         "BGR minus ImageNet's mean: VGG, Keras's ResNet50", (123.68, 116.779, 103.939), bgr=True
     ),
 }
+
+
+def name_of(recipe: Recipe) -> Preprocess | None:
+    """The one of --preprocess that does the same."""
+    pixels = np.array([[[0, 100, 255], [255, 50, 0]]], np.float32)
+    same = (n for n, r in RECIPES.items() if np.allclose(r.apply(pixels), recipe.apply(pixels)))
+    return next(same, None)

@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cnnviz_cli.models.catalogue import Entry
 from cnnviz_cli.models.fixed_inputs import FixedInput
 from cnnviz_cli.models.hub import cached_weights
+from cnnviz_cli.models.hub_folders import files_in, is_hub_folder
 from cnnviz_cli.models.own_code import Code
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.digests import digest_of
@@ -29,14 +31,18 @@ class Source:
     stock: bool = False  # the catalogue's own weights, wherever this machine keeps them
     code: tuple[Code, ...] = ()
     inputs: tuple[FixedInput, ...] = ()
+    from_hub: bool = False  # the name is the hub's, and the path is in its cache
+    live: Any = None
 
     @property
     def is_random(self) -> bool:
-        return self.path is None
+        return self.path is None and self.live is None
 
     @property
     def short_name(self) -> str:
         """A name that is safe to publish: never a path."""
+        if self.from_hub:
+            return self.name
         return self.entry.name if self.entry else Path(os.path.abspath(self.name)).name
 
     @property
@@ -48,7 +54,9 @@ class Source:
         if self.path is None:
             return digest_of(self.name, "random")
         files = [self.path]
-        if is_saved_model(self.path):
+        if is_hub_folder(self.path):
+            files = files_in(self.path, self.name)
+        elif is_saved_model(self.path):
             files = sorted([*self.path.glob("*.pb"), *self.path.glob("variables/variables.*")])
         elif self.path.is_dir():
             files = [file for name in KERAS_FOLDER_FILES if (file := self.path / name).exists()]

@@ -54,7 +54,19 @@ class PixelGradient:
         return f"the {self.gates} gradient of {name} at {self.size} pixels"
 
 
-Job = Forward | LayerGradient | PixelGradient
+@dataclass(frozen=True)
+class AttentionGradient:
+    """Inputs and weights on the logits → blocks × queries × keys: the mean over a block's heads of
+    attention × its gradient.
+    """
+
+    head: Head
+
+    def __str__(self) -> str:
+        return "the gradient at the attention"
+
+
+Job = Forward | LayerGradient | PixelGradient | AttentionGradient
 # Turns 0–255 pixels into the network's input.
 Preprocessing = Callable[[Floats], Floats]
 

@@ -21,7 +21,8 @@ def locate(
                 raise CnnvizError(f"Model file {model} does not exist.")
             raise CnnvizError(
                 f"Unknown model '{model}'.{did_you_mean(model, CATALOGUE)} "
-                "Give a model's file, or a name from `cnnviz models`."
+                "Give a model's file, a hub name such as timm/resnet18.a1_in1k, or a name from "
+                "`cnnviz models`."
             )
         if weights:
             raise CnnvizError(f"--weights is for named models; {model} holds its own weights.")

@@ -9,10 +9,12 @@ from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.own_code import find_code
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.exported.formats import exported_backend
 from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.runtime.torch.opening import torch_model
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Output, Preprocess, Runtime
 from cnnviz_cli.support.errors import CnnvizError
@@ -38,14 +40,23 @@ def open_probe(
 ) -> Probe:
     """The arguments are the command line's options of the same names."""
     names = read_labels(labels) if labels else None
-    entry, path = locate(str(model), weights, offline, notify)
-    name = entry.name if entry else str(model)
-    source = Source(name, entry, path, input_size, trust_model, stock=bool(entry and not weights))
-    if entry and (code or input):
-        raise CnnvizError(f"--code and --input are for your own model; {name} needs neither.")
+    kind: type[Backend]
+    if found := torch_model(model, weights, input_size, offline, notify):
+        source, kind = found
+    else:
+        entry, path = locate(str(model), weights, offline, notify)
+        name = entry.name if entry else str(model)
+        source = Source(
+            name, entry, path, input_size, trust_model, stock=bool(entry and not weights)
+        )
+        kind = exported_backend(source) or KerasBackend
+    if (source.entry or found) and (code or input):
+        raise CnnvizError(
+            f"--code and --input are for your own model; {source.name} needs neither."
+        )
     source = replace(
         source, code=tuple(map(find_code, code or ())), inputs=read_inputs(input or ())
     )
-    backend = (exported_backend(source) or KerasBackend)(source, runtime, notify)
+    backend = kind(source, runtime, notify)
     choices = (head, preprocess, names, output, loader)
     return Probe(Model(source, backend.digest, backend.description, *choices), backend, fast)

@@ -10,7 +10,14 @@ from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.backend import Backend
-from cnnviz_cli.runtime.jobs import Forward, Gates, Job, LayerGradient, PixelGradient
+from cnnviz_cli.runtime.jobs import (
+    AttentionGradient,
+    Forward,
+    Gates,
+    Job,
+    LayerGradient,
+    PixelGradient,
+)
 from cnnviz_cli.runtime.pooling import pooled
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats, Size
@@ -75,6 +82,10 @@ class Probe:
         job = LayerGradient(self.model.head, _names(forward.taps))
         row = [forward.pixels, target.weights(len(forward.logits)), *forward.maps]
         return [gradient[0] for gradient in self._run(job, [row])]
+
+    def weighted_attention(self, pixels: Floats, weights: Floats) -> Floats:
+        """Blocks × queries × keys, for the sum of the logits with these weights."""
+        return np.asarray(self._run(AttentionGradient(self.model.head), [[pixels, weights]])[0][0])
 
     def pixel_gradient(
         self,

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from cnnviz_cli.engine.comparison import focus
-from cnnviz_cli.engine.explain import Heatmap, explain, usable_methods
+from cnnviz_cli.engine.explain import Heatmap, default_method, explain
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
@@ -92,7 +92,7 @@ class _Run:
             session, request.baseline, request.probability_tolerance, request.heatmap_tolerance
         )
         self._taps = choose_layers(session, request.layer)
-        self._method = usable_methods(model, self._taps)[0]
+        self._method = default_method(model, self._taps)
         self._notices = session.announce()
 
     def work(self, image: Found) -> Outcome:

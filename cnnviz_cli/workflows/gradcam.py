@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from cnnviz_cli.engine import faithfulness
-from cnnviz_cli.engine.explain import check_method, explain
+from cnnviz_cli.engine.explain import check_method, default_method, explain
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
 from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
@@ -74,17 +74,18 @@ class _Run:
     ) -> None:
         self._session, self._request, self._skip = session, request, skip
         model = self._model = session.model
-        self._methods = list(dict.fromkeys(request.methods)) or ["gradcam"]
         self._classes = list(dict.fromkeys(map(model.labels.resolve, request.classes)))
         # A rank, not the class that holds it, names the file: a rerun then replaces its own result.
         ranks = range(1, min(request.top or 1, model.head.class_count) + 1)
         self._choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
             f"top{n}" for n in ranks
         ]
-        wanted = {*(request.save or ["overlay"]), *["panel"] * (len(self._methods) > 1)}
-        self._products = [product for product in PRODUCTS if product in wanted]
         typed: Sequence[str | None] = request.layers or [None]
         self._layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
+        default = default_method(model, self._layers[0], bool(request.layers), fall_back=False)
+        self._methods = list(dict.fromkeys(request.methods)) or [default]
+        wanted = {*(request.save or ["overlay"]), *["panel"] * (len(self._methods) > 1)}
+        self._products = [product for product in PRODUCTS if product in wanted]
         self._refuse_the_impossible()
         self._notices = session.announce()
         settings = {

@@ -40,6 +40,8 @@ class Origin:
 def model_id(model: Model, folder: Path) -> str:
     """By place, not content: a model retrained over its own file replaces its own results."""
     source = model.source
+    if source.from_hub:
+        return f"hub:{source.name}"
     weights = "stock" if source.stock else path_id(source.path, folder) if source.path else "random"
     return f"{source.entry.name if source.entry else 'file'}:{weights}"
 

@@ -6,12 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from cnnviz_cli.runtime.jobs import Gates
+from cnnviz_cli.runtime.scores import SOFTNESS
 
 GATES: dict[Gates, dict[str, str]] = {"true": {}, "guided": {}, "soft": {}}
 UNSATURATED: dict[str, str] = {}
 UNSTOPPED = {"StopGradient": "Identity"}
 HUGE = 1e30
-SOFTNESS = 0.5  # the width of a soft gate, in mean deviations of its channel
 
 Rule = Callable[[Any, Any], Any]
 

@@ -9,10 +9,19 @@ import tensorflow as tf
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, PixelGradient, UnsupportedSizeError
+from cnnviz_cli.runtime.jobs import (
+    AttentionGradient,
+    Forward,
+    Job,
+    LayerGradient,
+    PixelGradient,
+    UnsupportedSizeError,
+)
 from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
+from cnnviz_cli.runtime.keras.graph import flattened, upstream
 from cnnviz_cli.runtime.keras.network import Network
 from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
+from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -94,6 +103,8 @@ class Reference:
                     tape.watch(inputs[2:])
                     return self._layer_gradient(job, differentiate, *inputs)
                 tape.watch(inputs[0])
+                if isinstance(job, AttentionGradient):
+                    return self._attention_gradient(job, *inputs)
                 return self._pixel_gradient(job, differentiate, *inputs)
 
         specs = [tf.TensorSpec((batch, *shape)) for shape in self.input_shapes(job)]
@@ -108,7 +119,8 @@ class Reference:
         image = (*self.description.input_size[::-1], channels)
         if isinstance(job, Forward):
             return [image]
-        return [image, job.head.shape, *(tap(name).shape for name in job.layers)]
+        held = job.layers if isinstance(job, LayerGradient) else ()
+        return [image, job.head.shape, *(tap(name).shape for name in held)]
 
     def _forward(self, job: Forward, images: Any) -> list[Any]:
         run = self.network(images)
@@ -123,11 +135,27 @@ class Reference:
         weights: Any,
         *maps: Any,
     ) -> list[Any]:
-        held = {
-            name: tf.experimental.numpy.moveaxis(values, 3, self.description.tap(name).channel_axis)
-            for name, values in zip(job.layers, maps, strict=True)
-        }
-        return differentiate(logits_of(job.head, self.network(images, held.get)), [*maps], weights)
+        held = dict(zip(job.layers, maps, strict=True))
+
+        def hold(name: str, output: Any) -> Any:
+            if name not in held:
+                return output
+            return self.description.tap(name).holding(held[name], output, tf.experimental.numpy)
+
+        return differentiate(logits_of(job.head, self.network(images, hold)), [*maps], weights)
+
+    def _attention_gradient(self, job: AttentionGradient, images: Any, weights: Any) -> list[Any]:
+        with flattened():
+            logits = logits_of(job.head, self.network(images))
+        feeding = upstream([logits])
+        made = [op.outputs[0] for op in images.graph.get_operations() if op.type == "Softmax"]
+        blocks = [one for one in made if one.name in feeding and is_attention(one.shape)]
+        gradients = tf.gradients(logits, blocks, weights) if blocks else [None]
+        if any(gradient is None for gradient in gradients):
+            raise _NoGradientError("its attention has no gradient")
+        shape = (tf.shape(images)[0], -1, *blocks[0].shape[-2:])
+        weighted = (a * g for a, g in zip(blocks, gradients, strict=True))
+        return [tf.stack([tf.reduce_mean(tf.reshape(one, shape), 1) for one in weighted], 1)]
 
     def _pixel_gradient(
         self, job: PixelGradient, differentiate: Differentiate, images: Any, weights: Any
@@ -156,7 +184,7 @@ class Reference:
         return floats
 
     def _channels_last(self, layer: str, maps: Any) -> Any:
-        return tf.experimental.numpy.moveaxis(maps, self.description.tap(layer).channel_axis, 3)
+        return self.description.tap(layer).maps(maps, tf.experimental.numpy)
 
     def _require_size(self, job: PixelGradient) -> None:
         """Refuses a size that leaves nothing, or that a fixed Reshape folds into the batch."""
@@ -166,7 +194,7 @@ class Reference:
         except Exception as error:  # Keras raises every kind
             raise UnsupportedSizeError(job.size, brief(error)) from error
         if isinstance(job.of, str):
-            fits = run.tensors[job.of].shape[0] == 1 and np.size(run.tensors[job.of]) > 0
+            fits = self.description.tap(job.of).fits(run.tensors[job.of].shape)
         else:
             fits = np.size(run.outputs[job.of.name]) == job.of.units * np.prod(job.of.grid)
         if not fits:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from cnnviz_cli.models.heads import ROUNDING, TINY, Head
@@ -12,13 +11,9 @@ from cnnviz_cli.runtime.keras.gates import is_positive
 from cnnviz_cli.runtime.keras.graph import COPIES, before, sources, upstream
 from cnnviz_cli.runtime.keras.heads import unsquashed
 from cnnviz_cli.runtime.keras.network import Run
+from cnnviz_cli.runtime.scores import LEAK, MARGIN, cell_shares
 
 ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")
-BORDER = 2
-# The weight of cells that do not fire. Without the difference, an edge filter's mean is flat.
-LEAK = 0.1
-# A flat map equals its own mean, and rounding must not decide whether it fires.
-MARGIN = 1.0001
 
 
 def logits_of(head: Head, run: Run) -> Any:
@@ -46,15 +41,7 @@ def logits_of(head: Head, run: Run) -> Any:
 def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any], Any]) -> Any:
     """The maps to differentiate, the weight of each of their cells, and the two kinds of mean."""
     maps = climbed = channels_last(output)
-    # Padding disturbs the border, which is left out as far as the map can spare it.
-    rows, columns = (
-        np.arange(side) == side // 2
-        if job.centre_only
-        else np.abs(np.arange(side) - (side - 1) / 2) < side / 2 - min(BORDER, (side - 1) // 2)
-        for side in maps.shape[1:3]
-    )
-    cells = np.outer(rows, columns).astype(np.float32)[None, :, :, None]
-    spread = shares = cells / cells.sum()
+    spread = shares = cell_shares(job, maps.shape)
     if job.gates == "soft":
         climbed = channels_last(_preactivation(output))
         threshold = MARGIN * tf.minimum(tf.reduce_mean(climbed, (1, 2), keepdims=True), 0.0)

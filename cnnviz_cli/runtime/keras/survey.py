@@ -50,7 +50,7 @@ def survey(network: Network) -> Description:
     nodes = KerasGraph(graph)
     stem = measure_stem(nodes, network.input.dtype.is_integer)
     image = noise * (255 if stem.scales_pixels else 1)
-    plain, taps = run(image), list(propose_taps(nodes, _layers(graph, network)))
+    plain, taps = run(image), propose_taps(nodes, _layers(graph, network))
     if not _same(network(tf.constant(image)).outputs, plain.outputs, 1e-5):
         raise CnnvizError(
             f"{network.name} is not a pure function of the picture: it gives other numbers each "

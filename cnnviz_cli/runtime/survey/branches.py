@@ -7,6 +7,7 @@ from functools import reduce
 from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
+from cnnviz_cli.runtime.survey.tokens import attending_layer, attentions
 
 # They rearrange a map and lose none of it, so the layer that made the map gives it its name.
 LOSSLESS = (*RESHAPES, "rearrange")
@@ -25,12 +26,16 @@ def with_branches(head: Head, graph: Graph, taps: Sequence[Tap]) -> Head:
     layers, bypassed = last_maps(graph, taps, head.name)
     feeding = graph.upstream([graph.outputs[head.name]]).values()
     has_relu = any(node.kind == "relu" for node in feeding)
-    return replace(head, default_layers=layers, bypassed=bypassed, has_relu=has_relu)
+    attending = None if head.grid else attending_layer(graph, taps, head.name)
+    return replace(
+        head, default_layers=layers, bypassed=bypassed, has_relu=has_relu, attending=attending
+    )
 
 
 def last_maps(graph: Graph, taps: Sequence[Tap], head: str) -> tuple[tuple[str, ...], bool]:
     """The last placed map of each branch, and whether some branch has none."""
     usable = [tap for tap in taps if tap.placement and tap.is_spatial and tap.role != "group"]
+    usable = [tap for tap in usable if head in tap.heads]
     by_node = {graph.layers[tap.name]: tap for tap in reversed(usable)}
 
     def maker(node: Node) -> Tap:
@@ -44,8 +49,17 @@ def last_maps(graph: Graph, taps: Sequence[Tap], head: str) -> tuple[tuple[str, 
     reached = {maker(node) for name, node in tail.items() if name in by_node}
     last = [tap for tap in usable if tap in reached]
     feeding = graph.upstream(graph.layers[tap.name] for tap in last)
-    if not any(node.kind == "convolution" for node in feeding.values()):
+    # A dense layer makes features of patches, but not of a picture's own pixels.
+    makers = ("convolution", *["product"] * any(tap.set_aside for tap in last))
+    if not any(node.kind in makers for node in feeding.values()):
         return (), True
+    attending = [name for name in attentions(graph, graph.outputs[head]) if name in tail]
+    if attending and len(last) > 1 and all(tap.set_aside and any(tap.set_aside) for tap in last):
+        # A class token learns of the grid through attention, so the map is what that last reads.
+        passed = cuts(graph, attending[-1])
+        alike = (tap for tap in usable if tap.shape == last[0].shape)  # not yet queries and keys
+        if read := [tap for tap in alike if graph.layers[tap.name] in passed]:
+            return (maker(graph.nodes[graph.layers[read[-1].name]]).name,), True
     weighs = any(
         node.kind in ("multiply", "product") and len(node.sources) > 1
         for name, node in tail.items()

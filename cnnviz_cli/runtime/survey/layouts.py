@@ -33,6 +33,26 @@ def fit_layout(
     return usual_axis, None
 
 
+def fit_tokens(tap: Tap, place: Place) -> Tap:
+    """A layer with two axes as a map, if all but a few tokens at its ends are rows of a grid."""
+    for axis in (2, 1):
+        merged = place.merged((axis,))
+        points = merged.points.reshape(2, -1)
+        known = np.flatnonzero(np.isfinite(points).all(axis=0))
+        if merged.mixed or len(known) < 4:
+            continue
+        end = int(known[-1]) + 1
+        # A row ends where the step from one token to the next changes.
+        steps = np.diff(points[:, known])[:, ::-1]
+        width = int((np.abs(steps - steps[:, :1]).max(axis=0) > merged.cell.min() / 2).argmax()) + 1
+        rows = (end - int(known[0])) // width
+        first = end - rows * width
+        if min(rows, width) > 1 and (at := _fit(points[:, first:end].reshape(2, rows, -1), merged)):
+            shape, aside = (rows, width, tap.shape[axis - 1]), (first, points.shape[1] - end)
+            return replace(tap, shape=shape, channel_axis=axis, placement=at, set_aside=aside)
+    return tap
+
+
 def _fit(points: Floats, place: Place) -> Placement | None:
     """None unless the points lie on an even grid along the input's own axes."""
     known = np.isfinite(points).all(axis=0)
@@ -84,7 +104,7 @@ def confirmed(
             if not tap.placement:
                 continue
             moved = np.subtract(tensors[tap.name], plain[tap.name], dtype=np.float32)
-            change = np.abs(moved, out=moved).sum(tap.channel_axis)[0]
+            change = tap.maps(np.abs(moved, out=moved))[0].sum(2)
             reach = NUDGE_REACH + INPUT_TOLERANCE + tap.placement.cell_size(tap.shape)
             distance = np.abs(np.moveaxis(tap.placement.points(tap.shape), 0, 2) - nudge)
             near = (distance <= reach).all(axis=2)

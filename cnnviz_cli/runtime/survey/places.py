@@ -41,7 +41,9 @@ class Place:
         low, high = (f.reduce(self.points, along, keepdims=True) for f in (np.fmin, np.fmax))
         middle = (low + high) / 2
         place = replace(self, points=middle, cell=np.maximum(self.cell, _steps(middle)))
-        apart = bool((place.tolerance < (high - low).T).any())
+        # Cutting a picture into patches gathers a whole cell's pixels, and mixes none.
+        gathered = np.where(place.cell > self.cell + ROUNDING, place.cell, 0)
+        apart = bool((np.maximum(place.tolerance, gathered) < (high - low).T).any())
         return replace(place, mixed=self.mixed or apart)
 
 

@@ -1,13 +1,15 @@
 """Each layer's output as a Tap: its shape, its place on the input, and the heads that it feeds."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from cnnviz_cli.models.description import Role, Tap
 from cnnviz_cli.runtime.survey.branches import cuts
 from cnnviz_cli.runtime.survey.graph import Graph
-from cnnviz_cli.runtime.survey.layouts import fit_layout
+from cnnviz_cli.runtime.survey.layouts import fit_layout, fit_tokens
 from cnnviz_cli.runtime.survey.places import follow
+from cnnviz_cli.runtime.survey.tokens import without_unread
 
 
 class Layer(NamedTuple):
@@ -17,9 +19,24 @@ class Layer(NamedTuple):
     usual_axis: int  # where the channels are, unless the places of its values say otherwise
 
 
-def propose_taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
+def propose_taps(graph: Graph, layers: Iterable[Layer]) -> list[Tap]:
     """`layouts.confirmed` then tries their placements on the model."""
+    taps = list(_taps(graph, layers))
+    for head in graph.outputs:
+        taps = without_unread(graph, taps, head)
+    return taps
+
+
+def _taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
     places, outputs = follow(graph), graph.outputs
+    residuals = {
+        name
+        for name, node in graph.nodes.items()
+        if node.kind == "add" and name in places and len(graph.shape(name)) == 3
+        if [graph.shape(source) for source in node.sources] == [graph.shape(name)] * 2
+    }
+    for name in residuals:  # what attention adds to a token lies where that token does
+        places = dict.fromkeys(graph.nodes[name].sources, places[name]) | places
     feeding = {head: graph.upstream([output]) for head, output in outputs.items()}
     cutting = {head: cuts(graph, output) for head, output in outputs.items()}
     for layer in layers:
@@ -31,7 +48,7 @@ def propose_taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
             place = places.get(node) if batch == 1 else None
             axis, placement = fit_layout(place, whole, layer.usual_axis)
             shape.append(shape.pop(axis - 1))
-        yield Tap(
+        tap = Tap(
             layer.name,
             layer.type,
             tuple(shape),
@@ -41,3 +58,9 @@ def propose_taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
             tuple(head for head in outputs if node in feeding[head]),
             tuple(head for head in outputs if node in cutting[head]),
         )
+        if len(shape) == 2 and batch == 1 and node in places:
+            tap = fit_tokens(tap, places[node])
+        if tap.set_aside and node in residuals:
+            residuals.remove(node)  # the innermost layer that puts it out
+            tap = replace(tap, role="block")
+        yield tap

@@ -1,0 +1,144 @@
+"""A model as the Hugging Face hub keeps it: a folder with a config and safetensors weights.
+
+No other file of such a folder is fetched or read, so no pickle is opened and no code is run.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cnnviz_cli.models.hub import HUB_FILE, forbid_telemetry
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+CONFIG, PROCESSOR, INDEX = "config.json", "preprocessor_config.json", f"{HUB_FILE}.index.json"
+PREFIX = re.compile(r"hf[-_]hub:|https://huggingface\.co/")
+NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+MODEL_FILE = re.compile(
+    r".*\.(keras|h5|hdf5|onnx|tflite|pb|pth?|pkl|bin|ckpt|safetensors|zip|json)"
+)
+
+# Gives a file of the model by its name, or None if it has no such file.
+Fetch = Callable[[str], Path | None]
+
+
+def hub_name(typed: str) -> str | None:
+    """None for what is more likely a path, which is never sent anywhere."""
+    if prefix := PREFIX.match(typed):
+        name = typed[prefix.end() :].rstrip("/")
+        return name if NAME.fullmatch(name) else None
+    is_path = Path(typed).parent.is_dir() or MODEL_FILE.fullmatch(typed.lower())
+    return typed if NAME.fullmatch(typed) and not is_path else None
+
+
+def is_hub_folder(path: Path) -> bool:
+    """An unzipped Keras model has a config.json too."""
+    others = ("metadata.json", "model.weights.h5", "saved_model.pb")
+    if any((path / name).exists() for name in others):
+        return False
+    return (path / CONFIG).is_file() or (path / HUB_FILE).is_file()
+
+
+def is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config
+
+
+def read_config(path: Path, model: str) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CnnvizError(f"The {path.name} of {model} is damaged: {brief(error)}.") from error
+    if not isinstance(config, dict):
+        raise CnnvizError(f"The {path.name} of {model} is damaged: it is no JSON object.")
+    return config
+
+
+def files_in(folder: Path, model: str) -> list[Path]:
+    """The config first."""
+    return _files(model, lambda name: folder / name if (folder / name).is_file() else None)
+
+
+def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
+    """The model's folder in the hub's cache. The hub is asked only for what is not there."""
+    forbid_telemetry()
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def fetch(file: str) -> Path | None:
+        if found := try_to_load_from_cache(name, file):
+            return Path(found) if isinstance(found, str) else None  # known not to exist
+        if offline and file == HUB_FILE and try_to_load_from_cache(name, INDEX):
+            return None
+        if offline:
+            raise CnnvizError(
+                f"The {file} of {name} is not on disk, and --offline forbids a download. "
+                "Run once without --offline, or give the model's folder."
+            )
+        if file.endswith(".safetensors"):
+            notify(f"Downloading {file} of {name} (once).")
+        try:
+            return Path(hf_hub_download(name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise CnnvizError(
+                f"{name} is gated. Ask for access on its page, then run `hf auth login`."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise CnnvizError(
+                f"{name} does not exist, as a file or as a model on the Hugging Face hub. "
+                "If it is private, run `hf auth login`."
+            ) from error
+
+    try:
+        # Asked twice: a download may move `main` to a newer revision than the first files have.
+        _files(name, fetch)
+        return _files(name, fetch)[0].parent
+    except CnnvizError:
+        raise
+    except Exception as error:  # the hub's client, and HTTP's
+        raise CnnvizError(
+            f"{name} is no file here, and the Hugging Face hub did not give it: {brief(error)}. "
+            "Check the name and the connection."
+        ) from error
+
+
+def _files(model: str, fetch: Fetch) -> list[Path]:
+    """What cannot be used is refused before its weights are fetched."""
+    if not (path := fetch(CONFIG)):
+        raise CnnvizError(f"{model} has no {CONFIG}, which says what network the weights are for.")
+    config = read_config(path, model)
+    if "auto_map" in config:
+        raise CnnvizError(f"{model} needs its own code, and cnnviz runs none from the hub.")
+    if is_timm(config):
+        return [path, *_weights(model, fetch)]
+    if "model_type" not in config:
+        raise CnnvizError(f"The {CONFIG} of {model} is neither timm's nor that of transformers.")
+    kind, processor = architecture(config), fetch(PROCESSOR)
+    if kind and "ForImageClassification" not in kind and not (kind.endswith("Model") and processor):
+        raise CnnvizError(f"{model} is a {kind}. From the hub, cnnviz takes image classifiers.")
+    return [path, *filter(None, [processor]), *_weights(model, fetch)]
+
+
+def architecture(config: dict[str, Any]) -> str | None:
+    """The class in transformers that saved it."""
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else None
+
+
+def _weights(model: str, fetch: Fetch) -> list[Path]:
+    if whole := fetch(HUB_FILE):
+        return [whole]
+    if not (index := fetch(INDEX)):
+        raise CnnvizError(
+            f"{model} has no {HUB_FILE}. Other weights are pickles, which can run code: "
+            "save the model again as safetensors."
+        )
+    listed = read_config(index, model).get("weight_map")
+    names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+    if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
+        raise CnnvizError(f"The {INDEX} of {model} does not list safetensors files beside it.")
+    shards = {name: fetch(name) for name in names}
+    if missing := [name for name, path in shards.items() if not path]:
+        raise CnnvizError(f"{model} lacks {missing[0]}, a part of its weights.")
+    return list(filter(None, shards.values()))

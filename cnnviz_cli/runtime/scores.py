@@ -1,0 +1,45 @@
+"""The numbers that are differentiated, for a `library` with NumPy's names for its own tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cnnviz_cli.models.heads import ROUNDING, TINY, Head
+from cnnviz_cli.runtime.jobs import PixelGradient
+from cnnviz_cli.support.arrays import Floats
+
+BORDER = 2
+# The weight of cells that do not fire. Without the difference, an edge filter's mean is flat.
+LEAK = 0.1
+# A flat map equals its own mean, and rounding must not decide whether it fires.
+MARGIN = 1.0001
+SOFTNESS = 0.5  # the width of a soft gate, in mean deviations of its channel
+
+
+def class_scores(head: Head, values: Any, are_probabilities: bool, library: Any = np) -> Any:
+    """One for each class, or each cell and class, as `Head.probabilities` takes them."""
+    shape, axis = [-1, *head.grid], head.channel_axis if head.grid else 1
+    scores = library.moveaxis(values.reshape(*shape[:axis], head.units, *shape[axis:]), axis, -1)
+    if are_probabilities and head.kind == "softmax":
+        # The winner as 1 less the others, whose gradients do not vanish when it rounds to 1.
+        rest = 1 - library.sum(scores, -1)[..., None]
+        scores = library.log(library.where(scores > 0.5, scores + rest, scores) + TINY)
+    elif are_probabilities:
+        scores = library.log(scores + TINY) - library.log(1 - scores + ROUNDING)
+    # A lone unit speaks for class 1, and its negation for class 0.
+    return library.concatenate([-scores, scores], -1) if head.kind == "binary" else scores
+
+
+def cell_shares(job: PixelGradient, shape: Sequence[int]) -> Floats:
+    """Each cell's weight in a channel's mean, for a batch of maps of this shape."""
+    # Padding disturbs the border, which is left out as far as the map can spare it.
+    rows, columns = (
+        np.arange(side) == side // 2
+        if job.centre_only
+        else np.abs(np.arange(side) - (side - 1) / 2) < side / 2 - min(BORDER, (side - 1) // 2)
+        for side in shape[1:3]
+    )
+    cells = np.outer(rows, columns).astype(np.float32)[None, :, :, None]
+    shares: Floats = cells / cells.sum()
+    return shares

@@ -1,0 +1,61 @@
+"""Transformers: tokens that lie on a grid, those set aside from it, and attention among them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cnnviz_cli.models.description import Tap
+from cnnviz_cli.runtime.survey.graph import Graph
+
+
+def attentions(graph: Graph, output: str) -> list[str]:
+    """In order, the softmaxes on the way to the output that weigh tokens by one another."""
+    feeding = graph.upstream([output])
+    return [
+        name
+        for name, node in graph.nodes.items()
+        if node.kind == "softmax" and name in feeding and is_attention(graph.shape(name))
+    ]
+
+
+def is_attention(shape: Sequence[int | None]) -> bool:
+    """For a softmax: the batch and the heads, then as many queries as keys."""
+    return len(shape) > 2 and shape[-1] == shape[-2] != 1
+
+
+def attending_layer(graph: Graph, taps: Sequence[Tap], head: str) -> str | None:
+    """The tokens that all attention is among. None if it is within windows, or at several sizes."""
+    found = attentions(graph, graph.outputs[head])
+    feeding = graph.upstream(found[:1])
+    fed = [tap for tap in taps if tap.placement and graph.layers[tap.name] in feeding]
+    if fed and {graph.shape(name)[-1] for name in found} == {fed[-1].token_count}:
+        return fed[-1].name
+    return None
+
+
+def without_unread(graph: Graph, taps: list[Tap], head: str) -> list[Tap]:
+    """If the head reads only a class token, no grid leads to it after the last attention."""
+    output = graph.outputs[head]
+    last = next((tap for tap in reversed(taps) if tap.set_aside and head in tap.heads), None)
+    if not last or not last.set_aside or not any(last.set_aside):
+        return taps
+    node = graph.layers[last.name]
+    respond = graph.part([node], [output])
+    tokens = np.random.default_rng(0).standard_normal(graph.shape(node))
+    changed = last.holding(2 * last.maps(tokens) + 1, tokens)
+    if not np.allclose(respond(tokens), respond(changed), 1e-6, 0):
+        return taps
+    feeding = graph.upstream([node])
+    mixing = [
+        name
+        for name, one in graph.nodes.items()
+        if one.kind == "product" and len(one.sources) > 1 and name in feeding
+    ]
+    read = graph.upstream(mixing[-1:])
+    return [
+        replace(tap, heads=tuple(name for name in tap.heads if name != head))
+        if mixing and tap.set_aside and graph.layers[tap.name] not in read
+        else tap
+        for tap in taps
+    ]

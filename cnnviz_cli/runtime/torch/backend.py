@@ -1,0 +1,77 @@
+"""Runs a PyTorch model's jobs. PyTorch is imported only when one has to run."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.backend import Backend
+from cnnviz_cli.runtime.jobs import Forward, Job, Preprocessing, Program
+from cnnviz_cli.support.choices import Runtime
+from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.errors import CnnvizError
+
+if TYPE_CHECKING:
+    from cnnviz_cli.runtime.torch.network import Network
+    from cnnviz_cli.runtime.torch.programs import Programs
+
+PASSES_THAT_PAY = 8  # for packing the kernels, and trying them
+
+
+class TorchBackend(Backend):
+    libraries = ("torch", "timm", "transformers")
+
+    def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
+        super().__init__(source, runtime, notify)
+        self._passes = 0
+        self._kernels: dict[Any, Any] = {}
+
+    def plan(self, workers: int, passes: int) -> None:
+        super().plan(workers, passes)
+        self._passes = max(self._passes, passes)
+
+    @property
+    def batches(self) -> bool:
+        return self.description.batches
+
+    def _describe(self) -> Description:
+        from cnnviz_cli.runtime.torch.configs import read_config
+        from cnnviz_cli.runtime.torch.survey import survey
+
+        found: Description = survey(self._network, read_config(self._network.module, self.source))
+        return found
+
+    def _program(self, job: Job, preprocess: Preprocessing) -> Program:
+        from cnnviz_cli.runtime.torch.packing import packed
+        from cnnviz_cli.runtime.torch.programs import LiveProgram
+
+        program, description = self._calls.program(job), self.description
+        if not isinstance(job, Forward) or not self._is_worth_packing():
+            return program
+        shape = (1, *description.input_size[::-1], description.channels)
+        sample = preprocess(np.random.default_rng(0).uniform(0, 255, shape))
+        return LiveProgram(packed(program.run, [sample], self._kernels), program.batches)
+
+    def _is_worth_packing(self) -> bool:
+        convolutions = sum(tap.role == "convolution" for tap in self.description.layers)
+        return convolutions > 1 and self._passes >= PASSES_THAT_PAY
+
+    @cached_property
+    def _calls(self) -> "Programs":
+        from cnnviz_cli.runtime.torch.programs import Programs
+
+        return Programs(self._network, self.description, lambda: self._threads)
+
+    @cached_property
+    def _network(self) -> "Network":
+        from cnnviz_cli.runtime.torch.loading import load
+        from cnnviz_cli.runtime.torch.network import Network
+
+        module = load(self.source)
+        hash_file = self._cache.file_digest if self._cache else file_digest
+        if self.source.digest(hash_file) != self.digest:  # training may still be writing there
+            raise CnnvizError(f"{self.source.name} changed while it was being read. Run again.")
+        return Network(module, self.source.name)

@@ -1,0 +1,92 @@
+"""PyTorch's functions as one call sees them: attention spelt out, and activations watched."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from cnnviz_cli.runtime.jobs import Gates
+from cnnviz_cli.runtime.scores import SOFTNESS
+
+SQUASHES = ("sigmoid", "softmax", "log_softmax")
+RELUS = ("relu", "relu6", "hardtanh")
+ACTIVATIONS = (*RELUS, "leaky_relu", "elu", "selu", "gelu", "silu", "hardswish", "mish", "tanh")
+
+
+class Watched(TorchFunctionMode):  # type: ignore[misc]
+    """Holds only in the thread that enters it."""
+
+    def __init__(self, gates: Gates = "true", spell_attention: bool = False) -> None:
+        self._gates, self._spell_attention = gates, spell_attention
+        self._activations: dict[int, tuple[Tensor, int, Tensor]] = {}
+
+    def before_activation(self, output: Tensor) -> Tensor | None:
+        """What went into the activation or squashing that made this, in the same shape."""
+        result, version, given = self._activations.get(output.data_ptr(), (output, -1, output))
+        if version != output._version or result.numel() != output.numel():
+            return None
+        return given if result.shape == output.shape else given.reshape(output.shape)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").removesuffix("_")
+        if self._spell_attention and func is functional.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
+        if self._spell_attention and func is functional.multi_head_attention_forward:
+            kwargs["need_weights"] = True  # which makes it spell its attention out
+        # Only a squashing is ever looked behind, unless gates are soft.
+        watched = (*SQUASHES, *{"true": (), "guided": RELUS, "soft": ACTIVATIONS}[self._gates])
+        if name not in watched or not args:
+            return func(*args, **kwargs)
+        in_place = func.__name__.endswith("_") or kwargs.get("inplace")
+        given = args[0].clone() if in_place else args[0]
+        limits = (*args[1:3], kwargs.get("min_val"), kwargs.get("max_val"))
+        capped = name == "relu6" or (name == "hardtanh" and 0 in limits and 6 in limits)
+        gated = given.requires_grad and (name == "relu" or capped)
+        if gated and self._gates == "soft" and given.ndim == 4 and given.shape[2:] != (1, 1):
+            values = given.detach()
+            result = values.clamp(0, 6 if capped else None) + (given - values) * _gate(
+                values, capped
+            )
+            result = args[0].copy_(result) if in_place else result
+        else:
+            result = func(*args, **kwargs)
+        if gated and self._gates == "guided" and result.requires_grad:
+            result.register_hook(torch.relu)  # Springenberg et al., 2015
+        self._activations[result.data_ptr()] = result, result._version, given
+        return result
+
+
+def _gate(values: Tensor, capped: bool) -> Tensor:
+    """As the soft gates of Keras models."""
+    centred = values - values.mean((2, 3), keepdim=True)
+    sharpness = 1 / (SOFTNESS * centred.abs().mean((2, 3), keepdim=True) + 1e-20)
+    gate = torch.sigmoid(values * sharpness)
+    return gate - torch.sigmoid((values - 6) * sharpness) if capped else gate
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The fused kernel never holds the weights that rollout needs."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        is_bias = attn_mask.is_floating_point()
+        scores = scores + attn_mask if is_bias else scores.masked_fill(~attn_mask, -math.inf)
+    return functional.dropout(scores.softmax(-1), dropout_p) @ value

@@ -1,0 +1,48 @@
+"""A PyTorch module that belongs to the caller, who may go on training it between calls."""
+
+import zlib
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.torch.backend import TorchBackend
+from cnnviz_cli.runtime.torch.network import Network
+from cnnviz_cli.support.choices import Runtime
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import CnnvizError
+
+
+class LiveTorchBackend(TorchBackend):
+    """Every job calls the module itself, so only its description can grow old."""
+
+    def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
+        super().__init__(source, "tensorflow", notify)  # which caches nothing
+        self._parts: list[torch.nn.Module] = []
+        self._has_learnt = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        module = self._network.module
+        tensors = [*module.parameters(), *module.buffers()]
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            raise CnnvizError(f"{self.source.name} has no weights yet. Call it once.")
+        # Checksums, since SHA-256 of the weights would take longer than a Grad-CAM.
+        flat = (tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy() for tensor in tensors)
+        digest, parts = digest_of(list(map(zlib.crc32, flat))), list(module.modules())
+        # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
+        learnt = bool(self._parts) and digest != self.digest and not self._has_learnt
+        if learnt or list(map(id, parts)) != list(map(id, self._parts)):
+            vars(self).pop("description", None)
+            vars(self).pop("_calls", None)
+            self._programs.clear()
+            self._rough_programs.clear()
+        self.digest, self._parts, self._has_learnt = digest, parts, self._has_learnt or learnt
+
+    def _is_worth_packing(self) -> bool:
+        return False  # a packed kernel is a copy
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self.source.live, self.source.name, borrowed=True)

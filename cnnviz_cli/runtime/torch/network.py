@@ -1,0 +1,104 @@
+"""A PyTorch module, called so that its parts' outputs can be read or replaced."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cnnviz_cli.support.errors import CnnvizError
+
+# Given a layer's name and output, gives what the rest of the model gets instead, if anything.
+Hook = Callable[[str, Tensor], Tensor | None]
+_HOOKING = threading.RLock()
+
+
+class Reached(BaseException):
+    """Raised by a hook to end a call."""
+
+
+class Network:
+    def __init__(self, module: Any, name: str, borrowed: bool = False) -> None:
+        """A borrowed module is someone's own, who may train it between calls."""
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CnnvizError(f"{name} is TorchScript, which hides its layers. Give the module.")
+        self.module = getattr(module, "_orig_mod", module)  # as it was before torch.compile
+        self.name, self.borrowed = name, borrowed
+
+    def __call__(
+        self,
+        images: Tensor,
+        hook: Hook = lambda name, output: None,
+        layers: Collection[str] | None = (),
+    ) -> dict[str, Tensor]:
+        """The outputs by name, for images with channels last. `layers` are hooked, or all if None.
+
+        Safe from any thread. The module is as it was afterwards.
+        """
+        thread, calls = threading.get_ident(), Counter[str]()
+
+        def tapped(name: str, part: Any, arguments: Any, output: Any) -> Any:
+            # Attention gives its weights beside its result.
+            first = output[0] if type(output) in (tuple, list) and output else output
+            if threading.get_ident() != thread or not _is_floats(first):
+                return None
+            calls[name] += 1
+            name += f"#{calls[name]}" * (calls[name] > 1)
+            if (layers is not None and name not in layers) or (new := hook(name, first)) is None:
+                return None
+            return new if first is output else type(output)([new, *output[1:]])
+
+        wanted = {name.partition("#")[0] for name in layers or ()}
+        with self._in_use() as undo, suppress(Reached):
+            with _HOOKING:
+                for name, part in self.module.named_modules():
+                    if name and (layers is None or name in wanted):
+                        undo.enter_context(part.register_forward_hook(partial(tapped, name)))
+            return _named(self.module(self._fed(images)))
+        return {}
+
+    def part(self, layer: str) -> Any:
+        return self.module.get_submodule(layer.partition("#")[0])
+
+    def _fed(self, images: Tensor) -> Tensor:
+        inputs = images.permute(0, 3, 1, 2).contiguous()
+        like = next(filter(_is_floats, self.module.parameters()), inputs)
+        return inputs.to(like, copy=True)  # the model may scale its input in place
+
+    @contextmanager
+    def _in_use(self) -> Iterator[ExitStack]:
+        with ExitStack() as undo:
+            if self.borrowed:
+                undo.enter_context(_HOOKING)
+                undo.enter_context(torch.random.fork_rng([]))
+                # Each part's own flag: fine-tuning often leaves some in inference mode.
+                for part in self.module.modules():
+                    undo.callback(setattr, part, "training", part.training)
+                    part.training = False
+            yield undo
+
+
+def _named(result: Any) -> dict[str, Tensor]:
+    if isinstance(result, Mapping):
+        # In transformers, whatever stands beside the logits is no answer.
+        answers = ["logits"] if "logits" in result and hasattr(result, "to_tuple") else result
+        outputs = {str(name): result[name] for name in answers}
+    elif isinstance(result, tuple | list):
+        names = getattr(result, "_fields", [f"output_{index}" for index in range(len(result))])
+        outputs = dict(zip(names, result, strict=True))
+    else:
+        outputs = {"output": result}
+    return {name: output for name, output in outputs.items() if _is_floats(output)}
+
+
+def _is_floats(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def as_array(tensor: Tensor) -> Any:
+    """A copy, since the next layer may work in place."""
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()

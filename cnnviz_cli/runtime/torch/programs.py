@@ -1,0 +1,198 @@
+"""Each job as a call of the live PyTorch model."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime import scores
+from cnnviz_cli.runtime.jobs import (
+    AttentionGradient,
+    Forward,
+    Job,
+    LayerGradient,
+    PixelGradient,
+    UnsupportedSizeError,
+)
+from cnnviz_cli.runtime.survey.tokens import is_attention
+from cnnviz_cli.runtime.torch.functions import Watched
+from cnnviz_cli.runtime.torch.network import Hook, Network, Reached, as_array
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import CnnvizError, brief
+
+
+@dataclass(frozen=True)
+class LiveProgram:
+    run: Callable[[Sequence[Floats]], list[Floats]]
+    batches: bool
+
+
+class Programs:
+    def __init__(
+        self, network: Network, description: Description, threads: Callable[[], int]
+    ) -> None:
+        self._network, self._description, self._threads = network, description, threads
+        self._last = threading.local()
+
+    def program(self, job: Job) -> LiveProgram:
+        return LiveProgram(partial(self._run, job), self._description.batches)
+
+    def _run(self, job: Job, inputs: Sequence[Floats]) -> list[Floats]:
+        if not self._network.borrowed and torch.get_num_threads() != self._threads():
+            torch.set_num_threads(self._threads())
+        with torch.inference_mode(False), torch.enable_grad():
+            images, *others = map(torch.from_numpy, inputs)
+            if isinstance(job, Forward):
+                results = self._forward(job, images)
+            elif isinstance(job, LayerGradient):
+                results = self._layer_gradient(job, images, *others)
+            elif isinstance(job, AttentionGradient):
+                results = self._attention_gradient(job, images, *others)
+            else:
+                results = self._pixel_gradient(job, images, *others)
+            return list(map(as_array, results))
+
+    def _forward(self, job: Forward, images: Tensor) -> list[Tensor]:
+        """A gradient at the layers is mostly asked for next, so the way from them is kept."""
+        self._last.call = None
+        keep = bool(job.head) and len(images) == 1 and not self._network.borrowed
+        with torch.set_grad_enabled(keep):
+            maps, logits = self._through(job, images, {})
+        if keep:
+            self._last.call = (job.head, job.layers), images, maps, logits
+        return [*maps, *logits]
+
+    def _layer_gradient(
+        self, job: LayerGradient, images: Tensor, weights: Tensor, *given: Tensor
+    ) -> list[Tensor]:
+        asked, seen, maps, logits = getattr(self._last, "call", None) or (None, None, [], [])
+        if asked != (job.head, job.layers) or not all(
+            map(torch.equal, [images, *given], [seen, *maps])
+        ):
+            maps, logits = self._through(job, images, dict(zip(job.layers, given, strict=True)))
+        return _gradients(logits[0], maps, weights)
+
+    def _through(
+        self, job: Forward | LayerGradient, images: Tensor, held: dict[str, Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The layers' maps, each cut off from what came before it, and the logits if any."""
+        maps, differentiable = {}, torch.is_grad_enabled()
+
+        def hold(name: str, output: Tensor) -> Tensor:
+            torch.set_grad_enabled(differentiable)  # a model may freeze its backbone with no_grad
+            tap = self._description.tap(name)
+            values = held[name].to(output) if name in held else tap.maps(output, torch)
+            maps[name] = values.detach().requires_grad_(differentiable)
+            if not job.head and len(maps) == len(job.layers):
+                raise Reached
+            # A copy, laid out as the model laid out its own, for layers that work in place.
+            return torch.empty_like(output).copy_(tap.holding(maps[name], output, torch))
+
+        logits = self._logits(job.head, images, hold, job.layers)
+        return [maps[name] for name in job.layers], logits
+
+    def _logits(
+        self,
+        head: Head | None,
+        images: Tensor,
+        hook: Hook = lambda name, output: None,
+        layers: Sequence[str] = (),
+        watched: Watched | None = None,
+    ) -> list[Tensor]:
+        squashed = bool(head and head.has_logits and head.ending != "bare")
+        watched = watched or (Watched() if squashed else None)
+        with watched or nullcontext():
+            outputs = self._network(images, hook, layers)
+        if head is None:
+            return []
+        values = outputs[head.name]
+        if squashed and watched and (given := watched.before_activation(values)) is not None:
+            values, squashed = given, False
+        is_probability = head.has_probabilities and not head.has_logits
+        is_probability |= squashed and head.ending != "log-softmax"
+        return [scores.class_scores(head, values.float(), is_probability, torch)]
+
+    def _attention_gradient(
+        self, job: AttentionGradient, images: Tensor, weights: Tensor
+    ) -> list[Tensor]:
+        watched = Watched(spell_attention=True)
+        (logits,) = self._logits(job.head, images.requires_grad_(), watched=watched)
+        softmaxes = _attentions(logits)
+        gradients = _gradients(logits, [GradientEdge(node, 0) for node in softmaxes], weights)
+        weighted = (
+            (node._saved_result.detach() * gradient).view(len(images), -1, *gradient.shape[-2:])
+            for node, gradient in zip(softmaxes, gradients, strict=True)
+        )
+        return [torch.stack([heads.mean(1) for heads in weighted], 1)]
+
+    def _pixel_gradient(self, job: PixelGradient, images: Tensor, weights: Tensor) -> list[Tensor]:
+        images, watched = images.requires_grad_(), Watched(job.gates)
+        try:
+            if isinstance(job.of, str):
+                climbed, spread, *means = self._channel_scores(job, job.of, images, watched)
+                weights = weights.to(spread)[:, None, None] * spread
+            else:
+                (climbed,) = self._logits(job.of, images, watched=watched)
+                means = [climbed, climbed]
+            if len(climbed) != len(images):
+                raise ValueError("its layers need the size that it was built for")
+        except Exception as error:  # a module raises every kind
+            if job.size == self._description.input_size:
+                raise
+            raise UnsupportedSizeError(job.size, brief(error)) from error
+        return [*_gradients(climbed, [images], weights), *means]
+
+    def _channel_scores(
+        self, job: PixelGradient, layer: str, images: Tensor, watched: Watched
+    ) -> list[Tensor]:
+        """The maps to differentiate, the weight of each cell, and the two kinds of mean."""
+        found: list[Tensor] = []
+
+        def stop(name: str, output: Tensor) -> None:
+            found.append(output)
+            raise Reached
+
+        self._logits(None, images, stop, [layer], watched)
+        tap, (output,) = self._description.tap(layer), found
+        if not tap.fits((len(output) // len(images), *output.shape[1:])):
+            raise ValueError("its layers need the size that it was built for")
+        maps = climbed = tap.maps(output, torch)
+        spread = shares = torch.from_numpy(scores.cell_shares(job, maps.shape)).to(maps)
+        if job.gates == "soft":
+            given = watched.before_activation(output)
+            climbed = maps if given is None else tap.maps(given, torch)
+            fires = climbed > scores.MARGIN * climbed.mean((1, 2), keepdim=True).clamp(max=0)
+            spread = shares * (scores.LEAK + (1 - scores.LEAK) * fires)
+        return [climbed, spread, *((one * shares).sum((1, 2)) for one in (maps, climbed))]
+
+
+def _gradients(output: Tensor, at: Sequence[Any], weights: Tensor) -> list[Tensor]:
+    """Of Σ weights × output. No parameter's `grad` is touched."""
+    try:
+        return list(torch.autograd.grad(output, at, weights.to(output), retain_graph=True))
+    except RuntimeError as error:
+        raise CnnvizError(
+            f"The model cannot be differentiated: {brief(error)}. "
+            "--method occlusion and scorecam need no gradient."
+        ) from error
+
+
+def _attentions(logits: Tensor) -> list[Any]:
+    """Autograd's record of each attention's softmax, in order. It sees inside every function."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [logits.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    softmaxes = (node for node in seen if node.name().startswith("SoftmaxBackward"))
+    found = (node for node in softmaxes if is_attention(node._saved_result.shape))
+    return sorted(found, key=lambda node: node._sequence_nr())

@@ -1,0 +1,229 @@
+"""Hub folders as timm and transformers save them, and a hub of the test's own."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from PIL import Image
+from support import BOTH
+
+from cnnviz_cli.models.hub_folders import hub_name
+
+torch = pytest.importorskip("torch")
+timm = pytest.importorskip("timm")
+transformers = pytest.importorskip("transformers")
+
+LABELS = {0: "ant", 1: "bee", 2: "wasp"}
+TINY_VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY_VIT |= {"intermediate_size": 16, "image_size": 32, "patch_size": 8, "id2label": LABELS}
+SCALING = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.3, 0.2, 0.1]}
+
+
+def save_vit(folder, kind="ViTForImageClassification", shard="1GB", **config):
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(**TINY_VIT | config, initializer_range=0.2)
+    model = getattr(transformers, kind)(config).eval()
+    model.save_pretrained(folder, max_shard_size=shard)
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}, **SCALING)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def edit(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def logits_in(record):
+    return [one["logit"] for one in sorted(record["predictions"], key=lambda one: one["index"])]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    save_vit(folder / "vit")
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", num_classes=3).eval()
+    model.pretrained_cfg |= {"input_size": (3, 48, 64), "interpolation": "bilinear"}
+    model.pretrained_cfg |= {"mean": SCALING["image_mean"], "std": SCALING["image_std"]}
+    names = {"label_names": list(LABELS.values())}
+    timm.models.save_for_hf(model, folder / "resnet", names, safe_serialization=True)
+    return folder, model
+
+
+def test_size_scaling_and_labels_come_from_timms_config(records, saved):
+    folder, model = saved
+    picture = Image.open(BOTH).convert("RGB").resize((64, 48), Image.Resampling.BILINEAR)
+    scaled = (np.asarray(picture) / 255 - SCALING["image_mean"]) / SCALING["image_std"]
+    (expected,) = model(torch.tensor(scaled).float().permute(2, 0, 1)[None]).detach()
+    for path in (folder / "resnet", folder / "resnet" / "model.safetensors"):
+        (record,) = records("predict", BOTH, "-m", path)
+        np.testing.assert_allclose(logits_in(record), expected, atol=1e-3)
+        assert record["predictions"][0]["label"] == LABELS[int(expected.argmax())]
+
+
+def test_a_batch_on_packed_kernels_gives_what_one_picture_does(records, saved):
+    for number in range(10):
+        shutil.copy(BOTH, f"{number}.png")
+    arguments = ["gradcam", "-m", saved[0] / "resnet", "--layer", "layer2"]
+    (alone,), (*_, last) = records(*arguments, BOTH), records(*arguments, ".")
+    assert not alone["empty"]
+    np.testing.assert_allclose(last["heatmap"], alone["heatmap"], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("problem", "squash"),
+    [(None, lambda x: x.softmax(0)), ("multi_label_classification", lambda x: x.sigmoid())],
+)
+def test_a_sharded_transformers_folder_gives_its_own_probabilities(records, problem, squash):
+    model, processor = save_vit("vit", shard="20KB", problem_type=problem)
+    assert len(list(Path("vit").glob("*.safetensors"))) > 1
+    (logits,) = model(**processor(Image.open(BOTH), return_tensors="pt")).logits.detach()
+    (record,) = records("predict", BOTH, "-m", "vit")
+    for one in record["predictions"]:
+        assert one["label"] == LABELS[one["index"]]
+        assert one["probability"] == pytest.approx(squash(logits).numpy()[one["index"]], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+def test_every_command_works(cli, records, saved, name):
+    model = ["-m", saved[0] / name]
+    (record,) = records("gradcam", BOTH, "--score", *model)
+    assert record["method"] == ("rollout" if name == "vit" else "gradcam")
+    assert records("check", BOTH, "--baseline", "cnnviz-out", *model)[0]["passed"]
+    assert records("activations", BOTH, *model)
+    for subject in (["--filters", "0"], ["--class", "bee", "--method", "pixel"]):
+        (sheet,) = records("filters", *subject, "--steps", 2, *model)
+        assert not sheet["filters"][0]["dead"]
+    missing = "guided" if name == "vit" else "rollout"
+    assert cli("gradcam", BOTH, "--method", missing, *model).refused(missing, "occlusion")
+    assert cli("predict", BOTH, "--weights", "random", *model).refused("its own weights")
+
+
+def test_a_backbone_gets_no_random_head(cli, records):
+    save_vit("vit", "ViTModel")
+    assert cli("predict", BOTH, "-m", "vit").refused("no classifier head")
+    assert records("activations", BOTH, "-m", "vit")
+    edit("vit/config.json", architectures=["ViTForImageClassification"])
+    assert cli("predict", BOTH, "-m", "vit").refused("do not fit", "classifier")
+
+
+def test_scaling_is_asked_for_where_no_processor_was_saved(cli, records, saved):
+    shutil.copytree(saved[0] / "vit", "vit", ignore=shutil.ignore_patterns("preprocessor*"))
+    assert cli("predict", BOTH, "-m", "vit").refused("--preprocess")
+    assert records("predict", BOTH, "-m", "vit", "--preprocess", "signed")
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-40])
+
+
+DAMAGE = {
+    "short weights": (lambda f: cut(f / "model.safetensors"), "truncated"),
+    "pointer": (
+        lambda f: (f / "model.safetensors").write_text(
+            "version https://git-lfs.github.com/spec/v1"
+        ),
+        "git lfs pull",
+    ),
+    "pickle": (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickles"),
+    "short config": (lambda f: cut(f / "config.json"), "config.json of m is damaged"),
+    "no config": (lambda f: (f / "config.json").unlink(), "has no config.json"),
+    "foreign config": (lambda f: (f / "config.json").write_text("{}"), "neither"),
+    "own code": (lambda f: edit(f / "config.json", auto_map={"AutoModel": "a.B"}), "own code"),
+    "more classes": (
+        lambda f: edit(f / "config.json", num_classes=4, id2label=dict(enumerate("abcd"))),
+        "cannot load m",
+    ),
+    "unknown network": (
+        lambda f: edit(f / "config.json", architecture="net9", model_type="net9"),
+        "net9",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+@pytest.mark.parametrize("fault", DAMAGE)
+def test_a_damaged_folder_gets_one_line(cli, saved, name, fault):
+    damage, cause = DAMAGE[fault]
+    damage(shutil.copytree(saved[0] / name, Path("m")))
+    result = cli("predict", BOTH, "-m", "m", "--quiet")
+    assert result.refused(cause)
+    assert len(result.err.splitlines()) == 1
+
+
+def test_an_index_names_only_files_beside_it(cli, saved):
+    shutil.copytree(saved[0] / "vit", "m")
+    Path("m/model.safetensors").rename("outside.safetensors")
+    index = {"weight_map": {"a": "../outside.safetensors"}}
+    Path("m/model.safetensors.index.json").write_text(json.dumps(index))
+    assert cli("predict", BOTH, "-m", "m").refused("beside it")
+
+
+def test_a_missing_extra_gets_the_install_command(cli, saved, monkeypatch):
+    monkeypatch.setattr("cnnviz_cli.support.extras.find_spec", lambda name: None)
+    for model in (saved[0] / "vit", "timm/resnet18.a1_in1k"):
+        assert cli("predict", BOTH, "-m", model).refused('pip install ".[torch]"')
+
+
+def test_a_mistyped_path_is_no_hub_name():
+    Path("runs").mkdir()
+    for path in ("runs/best", "other/model.keras", "./a/b", "a/b/c", "/a", "../a", "~/a", "a"):
+        assert hub_name(path) is None
+    for name in ("timm/a.b_in1k", "hf-hub:timm/a.b_in1k", "https://huggingface.co/timm/a.b_in1k"):
+        assert hub_name(name) == "timm/a.b_in1k"
+
+
+@pytest.fixture
+def requests(monkeypatch, tmp_path, saved):
+    """What a hub that holds the saved folders as own/vit and own/resnet is asked."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            seen.append((self.path, self.headers["User-Agent"]))
+            parts = self.path.split("/")
+            file = saved[0] / parts[2] / parts[-1]
+            content = file.read_bytes() if file.is_file() else b""
+            self.send_response(200 if content else 404)
+            if not content:
+                missing = "EntryNotFound" if file.parent.is_dir() else "RepoNotFound"
+                self.send_header("X-Error-Code", missing)
+            self.send_header("Content-Length", len(content))
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    yield seen
+    server.shutdown()
+    server.server_close()
+
+
+def test_the_hub_is_asked_once_and_told_nothing(cli, records, requests):
+    assert cli("predict", BOTH, "-m", "own/vit", "--offline").refused("--offline")
+    assert not requests
+    outputs = [records("gradcam", BOTH, "-m", f"own/{n}")[0]["outputs"] for n in ("vit", "resnet")]
+    assert outputs[0] != outputs[1]
+    assert not any("torch" in agent for _, agent in requests)
+    requests.clear()
+    assert records("predict", BOTH, "-m", "own/vit")[0]["model"] == "own/vit"
+    assert not requests
+    assert cli("predict", BOTH, "-m", "own/other").refused("own/other does not exist")
