@@ -104,6 +104,10 @@ class Model:
         rivals = [head for head in self.description.heads if self.head.grid or not head.grid]
         return self.head.name if len(rivals) > 1 else None
 
+    @property
+    def has_own_labels(self) -> bool:
+        return bool(self.source.entry or self.description.stated.labels)
+
     @cached_property
     def labels(self) -> Labels:
         count = self.head.class_count

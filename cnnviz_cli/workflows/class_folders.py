@@ -17,7 +17,7 @@ def class_of_folder(model: Model, image: Found) -> int:
         # Keras names classes after their folders, so a folder called 10 is a label first.
         return labels.by_name(name) if name in labels.names else labels.resolve(name)
     except CnnvizError as error:
-        hint = "" if model.source.entry or model.chosen_labels else f" {REMEDY}"
+        hint = "" if model.has_own_labels or model.chosen_labels else f" {REMEDY}"
         raise ImageError(f"its folder should name its class. {error}{hint}") from error
 
 
@@ -33,7 +33,7 @@ def require_class_folders(model: Model, images: Iterable[Found]) -> None:
             f"The folders are numbered up to {numbers[-1]}, so they cannot be the indices of "
             f"{model.name}, whose classes are 0 to {count - 1}. {REMEDY}"
         )
-    if names and not numbers and not model.source.entry and names.isdisjoint(model.labels.names):
+    if names and not numbers and not model.has_own_labels and names.isdisjoint(model.labels.names):
         raise CnnvizError(
             f"{model.name} has no class names to match folders such as '{min(names)}'. {REMEDY}"
         )

@@ -29,7 +29,8 @@ def attending_layer(graph: Graph, taps: Sequence[Tap], head: str) -> str | None:
     found = attentions(graph, graph.outputs[head])
     feeding = graph.upstream(found[:1])
     fed = [tap for tap in taps if tap.placement and graph.layers[tap.name] in feeding]
-    if fed and {graph.shape(name)[-1] for name in found} == {fed[-1].token_count}:
+    earlier = [name for name, node in graph.upstream(found[-1:]).items() if node.kind == "softmax"]
+    if fed and {graph.shape(name)[-2:] for name in earlier} == {(fed[-1].token_count,) * 2}:
         return fed[-1].name
     return None
 
