@@ -1,6 +1,9 @@
 import os
+import threading
+from http.server import HTTPServer
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 from support import Result
 
@@ -52,6 +55,29 @@ def records(cli):
         return result.records
 
     return run
+
+
+@pytest.fixture
+def own_hub(monkeypatch, tmp_path):
+    """Starts a server with the handler given, and points the hub's client and cache at it."""
+    servers = []
+
+    def start(handler):
+        servers.append(server := HTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+        monkeypatch.setattr("huggingface_hub.utils._headers.is_torch_available", lambda: True)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 @pytest.fixture

@@ -1,15 +1,13 @@
 """Named models' weights, from a hub of the test's own. Nothing here reaches a real host."""
 
 import hashlib
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from types import SimpleNamespace
 
 import h5py
 import pytest
-from huggingface_hub import constants
 
 from cnnviz_cli.models.catalogue import CATALOGUE, Pin
 from cnnviz_cli.models.source import keras_weights_path, weights_on_disk
@@ -23,7 +21,7 @@ ENTRY = replace(
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
+def hub(monkeypatch, own_hub):
     state = SimpleNamespace(files={}, agents=[])
 
     class Handler(BaseHTTPRequestHandler):
@@ -41,20 +39,9 @@ def hub(monkeypatch, tmp_path):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
-    monkeypatch.setattr("huggingface_hub.utils._headers.is_torch_available", lambda: True)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    own_hub(Handler)
     monkeypatch.setattr(locating, "find_entry", lambda name: ENTRY)
-    yield state
-    server.shutdown()
-    server.server_close()
+    return state
 
 
 def located(name="resnet18", offline=False):

@@ -3,13 +3,11 @@
 import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
 from PIL import Image
 from support import BOTH
 
@@ -180,7 +178,7 @@ def test_a_mistyped_path_is_no_hub_name():
 
 
 @pytest.fixture
-def requests(monkeypatch, tmp_path, saved):
+def requests(own_hub, saved):
     """What a hub that holds the saved folders as own/vit and own/resnet is asked."""
     seen = []
 
@@ -203,18 +201,8 @@ def requests(monkeypatch, tmp_path, saved):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    yield seen
-    server.shutdown()
-    server.server_close()
+    own_hub(Handler)
+    return seen
 
 
 def test_the_hub_is_asked_once_and_told_nothing(cli, records, requests):

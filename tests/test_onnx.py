@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -359,6 +360,7 @@ for n, name in enumerate(sys.argv[1:]):
 """
 
 
+@pytest.mark.skipif(not find_spec("timm"), reason="needs the torch extra")
 def test_hub_models_match_the_reference_after_export():
     from cnnviz_cli.engine.explain import explain
     from cnnviz_cli.engine.question import Question, Subject
