@@ -53,10 +53,8 @@ def survey(network: Network) -> Description:
     if not stem.scales_pixels:
         del plain  # a deep model's maps take hundreds of megabytes
         plain = run(image := noise)
-    taps, batches = (
-        list(propose_taps(nodes, _layers(graph, network))),
-        _batches(network, image, plain),
-    )
+    taps = propose_taps(nodes, _layers(graph, network))
+    batches = _batches(network, image, plain)
     if not batches and not _same(network(tf.constant(image)).outputs, plain.outputs, 1e-5):
         raise CnnvizError(
             f"{network.name} is not a pure function of the picture: it gives other numbers each "
