@@ -18,8 +18,8 @@ from cnnviz_cli.runtime.jobs import (
     UnsupportedSizeError,
 )
 from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
-from cnnviz_cli.runtime.keras.graph import flattened, upstream
-from cnnviz_cli.runtime.keras.network import Network
+from cnnviz_cli.runtime.keras.graph import upstream
+from cnnviz_cli.runtime.keras.network import Network, flattened
 from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
