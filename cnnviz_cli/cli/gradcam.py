@@ -34,6 +34,9 @@ def gradcam(
         repeated("--class", "C", "Index, label or WordNet id; else the top class."),
     ] = None,
     top: Annotated[int | None, number("Explain the N likeliest classes.", 1, 1000)] = None,
+    versus: Annotated[
+        str | None, typer.Option(metavar="C", help="Show why that class rather than this one.")
+    ] = None,
     layers: Annotated[
         list[str] | None, repeated("--layer", "L", "Else the last feature map of each branch.")
     ] = None,
@@ -84,6 +87,7 @@ def gradcam(
         max_size,
         [require_choice("--save", name, get_args(Product)) for name in save or ()],
         region=None if region is None else parse_region(region),
+        versus=versus,
     )
     found = batch.find(images)
     terminal.show(
@@ -98,6 +102,8 @@ def _rows(record: Record) -> Iterator[str]:
     where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"
     yield record["image"]
     how = " at ".join(filter(None, [record["method"], record["layer"]]))
+    if "versus" in record:
+        how = f"versus {record['versus']['label']}, {how}"
     yield f"{class_cells(record['class'])}  {how}, {where}"
     if "faithfulness" in record:
         yield f"    {verdict(record['faithfulness'])}"

@@ -39,6 +39,7 @@ class Heatmap:
     placement: Placement = Placement()  # noqa: RUF009 - in fractions of the model's input
     is_fine: bool = False  # a value per pixel
     notices: tuple[str, ...] = ()
+    strength: float = 1  # the method's own value where the map is 1
 
     @property
     def empty(self) -> bool:
@@ -109,8 +110,9 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     if cells == "tokens" and model.head.attending:
         placement = model.description.tap(model.head.attending).placement or placement
     values = normalised(evidence)
+    strength = float(evidence.max()) if values.any() else 0
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
-        values = np.minimum(values / ceiling, 1)
+        values, strength = np.minimum(values / ceiling, 1), strength * float(ceiling)
     if (over := question.subject.probe.cells) is not None and not over.any():
         question.notices.append(
             f"No pixel is predicted as {model.labels.names[question.target.index]}, so there is "
@@ -121,7 +123,7 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
             f"The picture also reaches the head around {joined_name(taps)}, and the map leaves "
             "that evidence out. --method occlusion takes it in."
         )
-    return Heatmap(values, placement, cells == "pixels", tuple(question.notices))
+    return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)
 
 
 def normalised(evidence: Floats) -> Floats:

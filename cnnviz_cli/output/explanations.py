@@ -1,7 +1,7 @@
 """The pictures of one photo's explanations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from PIL import Image
@@ -28,6 +28,7 @@ class Explanation:
     heatmap: Heatmap
     curves: Curves | None = None
     centre_curves: Curves | None = None
+    versus: Prediction | None = None
 
 
 class Painter:
@@ -44,8 +45,13 @@ class Painter:
         drawn = bare(heatmap, Size(*picture.size), self._seen_on(picture), self._style)
         return self._stamped(drawn, heatmap)
 
-    def panel(self, title: str, name: str, explanations: Sequence[Explanation]) -> Image.Image:
-        """The photo and then the maps. With several methods, each class starts its own row."""
+    def panel(
+        self, title: str, name: str, explanations: Sequence[Explanation], comparing: bool = False
+    ) -> Image.Image:
+        """The photo and then the maps. With several methods, each class starts its own row.
+
+        If `comparing`, each method's maps share one scale, which its strongest fills.
+        """
         picture = cell_picture(self._photo.picture)
         methods = len({one.method for one in explanations})
         row_per_class = 1 < methods < MOST_COLUMNS
@@ -54,14 +60,20 @@ class Painter:
             if number == 0 or (row_per_class and number % methods == 0):
                 cells.append(Cell(picture, name))
             said = one.prediction
+            rivals = [
+                other.heatmap.strength for other in explanations if other.method == one.method
+            ]
+            share = one.heatmap.strength / (max(rivals) or 1) if comparing else 1
+            scaled = replace(one.heatmap, values=one.heatmap.values * share)
+            versus = f" vs {one.versus.label}" if one.versus else ""
             captions = [
-                f"{said.label} ({said.index}), {score_text(said.probability, said.logit)}",
-                one.method,
+                f"{said.label} ({said.index}){versus}, {score_text(said.probability, said.logit)}",
+                one.method + f", strength {share:.2f}" * (comparing and len(rivals) > 1),
             ]
             caption, detail = reversed(captions) if methods > 1 else captions
             cells.append(
                 Cell(
-                    stamped(self._over(picture, one.heatmap), [EMPTY] * one.heatmap.empty),
+                    stamped(self._over(picture, scaled), [EMPTY] * one.heatmap.empty),
                     caption,
                     detail,
                     one.curves,

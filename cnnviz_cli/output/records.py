@@ -42,6 +42,8 @@ class GradcamRecord(_OfClass, PredictRecord):
     size: list[int]
     peak: Point | None
     region: NotRequired[list[int]]
+    strength: float
+    versus: NotRequired[ClassRecord]
     faithfulness: NotRequired[Faithfulness]
 
 

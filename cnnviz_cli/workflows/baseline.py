@@ -101,7 +101,9 @@ class Baseline:
     ) -> tuple[Explanation, Explanation]:
         model, method = self._session.model, result["method"]
         index = model.labels.resolve(f"index:{result['class']['index']}")
-        target = Target(index, region=on_input(result.get("region"), photo))
+        rival = result.get("versus")
+        versus = model.labels.resolve(f"index:{rival['index']}") if rival else None
+        target = Target(index, versus, region=on_input(result.get("region"), photo))
         question = Question(subject, target, result["settings"]["scorecam_channels"])
         now = explain(question, method)
         # Rounded as the stored one was.

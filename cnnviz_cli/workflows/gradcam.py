@@ -46,6 +46,7 @@ class Request:
     max_size: int = 2048
     save: Sequence[Product] = ()
     region: Sequence[int] | None = None
+    versus: str | None = None
 
 
 def gradcam(
@@ -75,8 +76,11 @@ class _Run:
         self._session, self._request, self._skip = session, request, skip
         model = self._model = session.model
         self._classes = list(dict.fromkeys(map(model.labels.resolve, request.classes)))
+        self._versus = None if request.versus is None else model.labels.resolve(request.versus)
         # A rank, not the class that holds it, names the file: a rerun then replaces its own result.
-        ranks = range(1, min(request.top or 1, model.head.class_count) + 1)
+        ranks = range(
+            1, min(request.top or 1, model.head.class_count - (self._versus is not None)) + 1
+        )
         self._choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
             f"top{n}" for n in ranks
         ]
@@ -133,7 +137,10 @@ class _Run:
                     elif target.product == "panel":
                         title = [self._publisher.model_caption, record["layer"]]
                         picture = painter.panel(
-                            ", layer ".join(filter(None, title)), image.path.name, explanations
+                            ", layer ".join(filter(None, title)),
+                            image.path.name,
+                            explanations,
+                            True,
                         )
                         files[target.path] = png_bytes(picture, {**inside, "results": records})
                     else:
@@ -152,6 +159,10 @@ class _Run:
             raise CnnvizError(
                 f"--region is for segmenters, and {self._model.name} scores the picture as a whole."
             )
+        if self._versus is not None and (self._versus in self._classes or not self._choices):
+            raise CnnvizError(
+                f"--versus {request.versus} would set a class against itself. Name another."
+            )
         if request.score:
             self._model.require_probabilities("--score")
         if "panel" in self._products and len(self._choices) * len(self._methods) > MOST_PANEL_CELLS:
@@ -168,10 +179,12 @@ class _Run:
                 "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
                 "-".join(choices) if len(choices) < 3 else f"{len(choices)}-classes",
             ]
+            versus = [] if self._versus is None else [self._versus]
+            words[-1] += "".join(f"-vs-{index}" for index in versus)
             if product in ("heatmap", "panel"):
                 words.append(product)
             numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting
-            identity = [self._model.head_id, layer, numbers, methods]
+            identity = [self._model.head_id, layer, numbers, methods, *versus]
             if region := self._request.region:
                 words.insert(3, "-".join(map(str, ["region", *region])))
                 identity = [*identity, words[3]]
@@ -193,14 +206,15 @@ class _Run:
         subject = Subject(self._session.probe, photo.pixels, taps)
         logits = subject.forward.logits
         classes = [prediction(self._model, logits, index) for index in self._classes]
+        versus = None if self._versus is None else prediction(self._model, logits, self._versus)
         explanations, records = [], []
         region = on_input(self._request.region, photo)
-        if region and not classes:  # the classes that lead there
-            there = subject.over(Target(0, region=region)).forward.logits
-            leading = best(self._model, there, len(self._choices))
-            classes = [prediction(self._model, logits, one.index) for one in leading]
-        for one in classes or best(self._model, logits, len(self._choices)):
-            target = Target(one.index, region=region)
+        if not classes:  # those that lead, in the region if there is one
+            there = subject.over(Target(0, region=region)).forward.logits if region else logits
+            leading = [one.index for one in best(self._model, there, len(self._choices) + 1)]
+            classes = [prediction(self._model, logits, i) for i in leading if i != self._versus]
+        for one in classes[: len(self._choices)]:
+            target = Target(one.index, self._versus, region=region)
             question = Question(subject, target, self._request.scorecam_channels)
             centre = faithfulness.centre_curves(question) if self._request.score else None
             for method in self._methods:
@@ -210,7 +224,7 @@ class _Run:
                     if centre and not heatmap.empty
                     else None
                 )
-                explanation = Explanation(one, method, heatmap, curves, centre)
+                explanation = Explanation(one, method, heatmap, curves, centre, versus)
                 explanations.append(explanation)
                 records.append(self._record(explanation, photo, subject))
         return explanations, records
@@ -228,10 +242,13 @@ class _Run:
             "transform": (heatmap.transform(photo.seen).round(3) + 0).tolist(),
             "size": list(photo.size),
             "peak": peak and {"x": peak[0], "y": peak[1]},
+            "strength": float(f"{heatmap.strength:.4g}"),
             "notices": [*self._notices, *heatmap.notices],
         }
         if self._request.region:
             record["region"] = list(self._request.region)
+        if explanation.versus:
+            record["versus"] = explanation.versus.record
         if centre := explanation.centre_curves:
             insertion, deletion = explanation.curves.areas if explanation.curves else (None, None)
             record["faithfulness"] = {

@@ -41,6 +41,7 @@ class InForce:
                 str(result.get("region")),
                 result["method"],
                 result["class"]["index"],
+                result.get("versus", {}).get("index"),
                 result["settings"]["scorecam_channels"],
             ): result
             for entry in self._chosen(entries)
