@@ -4,14 +4,13 @@ import base64
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
 from cnnviz_cli.output.stored import Record, results_in
+from cnnviz_cli.output.templates import render
 from cnnviz_cli.output.verdict import gain, verdict
-from cnnviz_cli.support.text import counted, printable, score_text
+from cnnviz_cli.support.text import counted, score_text
 
 REPORT_MARK = b'<meta name="generator" content="cnnviz">'
 # The pictures share this many pixels, which keeps a thousand of them to about what mail takes.
@@ -48,7 +47,10 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
         title = ", ".join(classes) or counted(len(record["filters"]), "filter")
     elif record["command"] == "check":
         flags.append("failed")
-        facts += [("change", change) for change in record.get("changes", [])]
+        facts += [
+            ("failure" if record["product"] == "failure" else "change", change)
+            for change in record.get("changes", [])
+        ]
     flags += [f"{dead} dead"] * bool(dead) + ["random weights"] * (
         record.get("weights") == "random"
     )
@@ -76,21 +78,14 @@ def classes_in(record: Record) -> list[str]:
 
 def page(title: str, classes: Iterable[str], cards: Iterable[Card]) -> Iterator[bytes]:
     """Piece by piece, so that only a few cards are in memory at once."""
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
     numbers = {label: n for n, label in enumerate(sorted(sorted(classes), key=str.casefold))}
-    template = environment.get_template("report.html")
-    return map(str.encode, template.generate(title=title, cards=cards, class_numbers=numbers))
+    return render("report.html", title=title, cards=cards, class_numbers=numbers)
 
 
 def _class_text(result: Record, with_method: bool) -> str:
     one = result["class"]
     method = f", {result['method']}" if with_method else ""
+    method += f", versus {result['versus']['label']}" if "versus" in result else ""
     return (
         f"{one['label']} ({one['index']}), {score_text(one['probability'], one['logit'])}{method}"
     )

@@ -46,6 +46,20 @@ def model_id(model: Model, folder: Path) -> str:
     return f"{source.entry.name if source.entry else 'file'}:{weights}"
 
 
+def input_settings(session: Session) -> Record:
+    """All but the model and the picture that shapes a score."""
+    return {
+        "version": __version__,
+        "input_size": list(session.model.description.input_size),
+        "preprocess": session.model.preprocess,
+        "fit": session.fit,
+        "loader": session.loader,
+        "range": session.value_range and list(session.value_range),
+        **({"fast": True} if session.probe.fast else {}),
+        **({"inputs": session.model.source.stored_inputs} if session.model.source.inputs else {}),
+    }
+
+
 class Publisher:
     def __init__(
         self, session: Session, command: str, out: Path, inputs: Iterable[Found], settings: Record
@@ -58,17 +72,7 @@ class Publisher:
             "model": model.source.short_name,
             "model_id": model_id(model, out),
             "model_digest": model.digest,
-            "settings": {
-                "version": __version__,
-                "input_size": list(model.description.input_size),
-                "preprocess": model.preprocess,
-                "fit": session.fit,
-                "loader": session.loader,
-                "range": session.value_range and list(session.value_range),
-                **({"fast": True} if session.probe.fast else {}),
-                **({"inputs": model.source.stored_inputs} if model.source.inputs else {}),
-                **settings,
-            },
+            "settings": {**input_settings(session), **settings},
         }
 
     @property

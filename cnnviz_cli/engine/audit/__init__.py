@@ -1,0 +1,1 @@
+"""The maths of `cnnviz audit`, on arrays alone."""

@@ -1,0 +1,1 @@
+"""The sentences, pictures and page of an audit."""

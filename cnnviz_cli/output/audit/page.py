@@ -1,0 +1,74 @@
+"""An audit as one self-contained HTML page."""
+
+from collections import Counter, defaultdict
+
+from cnnviz_cli.output.audit.findings import findings
+from cnnviz_cli.output.audit.pictures import Illustrations
+from cnnviz_cli.output.stored import Record
+from cnnviz_cli.output.templates import render
+from cnnviz_cli.support.text import counted, printable
+
+PAGE_BYTES = 11_000_000  # for pictures; tables and names may add three million more
+MOST_IN_MATRIX, MOST_IN_TABLE, MOST_CONFUSED_WITH, MOST_PROBLEMS = 16, 2000, 6, 2000
+MEASURES = {
+    "balanced_accuracy": "Mean recall",
+    "top_5_accuracy": "Top-5 accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "label_accuracy": "Right per label",
+    "roc_auc": "ROC AUC",
+    "average_precision": "Average precision",
+    "mean_average_precision": "Mean average precision",
+    "micro_f1": "Micro F1",
+    "macro_f1": "Macro F1",
+}
+
+
+def page(record: Record, shown: Illustrations, subject: str) -> bytes:
+    counts = {(one["truth"], one["predicted"]): one["count"] for one in record["confusions"]}
+    confused_with = defaultdict(list)
+    for (true, said), count in Counter(counts).most_common():
+        if true != said:
+            confused_with[true].append((said, count))
+    classes = [
+        one for one in record["classes"] if one["count"] or len(record["classes"]) <= MOST_IN_MATRIX
+    ]
+    if len(classes) > MOST_IN_MATRIX:
+        classes.sort(key=lambda one: (one["recall"] or 0, -one["count"]))
+    rows, columns = _matrix(counts)
+    data = {
+        "groups": {key: [group.count, group.rows] for key, group in shown.groups.items()},
+        "listed": {row: [*map(printable, one[:2]), *one[2:]] for row, one in shown.listed.items()},
+    }
+    pieces = render(
+        "audit/page.html",
+        record=record,
+        shown=shown,
+        subject=subject,
+        data=data,
+        findings=findings(record),
+        counted=counted,
+        percent=lambda value: "–" if value is None else f"{value:.1%}",
+        names=[one["label"] for one in record["classes"]],
+        classes=classes[:MOST_IN_TABLE],
+        hidden_classes=len(classes[MOST_IN_TABLE:]),
+        counts=counts,
+        confused_with=confused_with,
+        most_confused_with=MOST_CONFUSED_WITH,
+        rows=rows,
+        columns=columns,
+        measures=MEASURES,
+        most_problems=MOST_PROBLEMS,
+    )
+    return b"".join(pieces)
+
+
+def _matrix(counts: dict[tuple[int, int], int]) -> tuple[list[int], list[int]]:
+    """All classes that occur; or, of too many, those of the commonest mistakes, pair by pair."""
+    true = {one for one, _ in counts}
+    columns = sorted({index for pair in counts for index in pair}, key=lambda i: (i not in true, i))
+    if len(columns) > MOST_IN_MATRIX:
+        pairs = sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair]))
+        columns = list(dict.fromkeys(index for pair in pairs for index in pair))[:MOST_IN_MATRIX]
+        columns.sort(key=lambda index: index not in true)
+    return [index for index in columns if index in true], columns

@@ -1,0 +1,122 @@
+"""The audit page's pictures, each as base64 JPEG from the moment that it is drawn."""
+
+import base64
+import io
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from cnnviz_cli.engine.explain import Heatmap
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box, within
+from cnnviz_cli.output.colours import colourise
+from cnnviz_cli.output.overlay import Style, overlay
+from cnnviz_cli.support.arrays import Bytes, Floats, Size
+
+LARGE, SMALL = 256, 112
+
+
+@dataclass(frozen=True)
+class Figure:
+    jpeg: str
+    caption: str
+
+
+@dataclass(frozen=True)
+class Strip:
+    title: str
+    figures: list[Figure]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class ClassView:
+    index: int
+    pictures: int
+    mean_map: str
+    concepts: list[tuple[float, list[Figure]]]  # each with its share of the evidence
+
+
+@dataclass(frozen=True)
+class Group:
+    count: int
+    rows: list[int]  # those that are listed
+
+
+@dataclass
+class Illustrations:
+    mistakes: list[Strip] = field(default_factory=list)
+    shortcuts: list[list[Strip]] = field(default_factory=list)
+    classes: list[ClassView] = field(default_factory=list)
+    moved: list[Strip] = field(default_factory=list)
+    groups: dict[str, Group] = field(default_factory=dict)
+    listed: dict[int, list[str]] = field(default_factory=dict)  # name, answer, perhaps a picture
+
+    @property
+    def size(self) -> int:
+        """About what it adds to the page, in bytes."""
+        return len(repr(self))
+
+
+def plain(photo: Photo) -> str:
+    return _jpeg(_fitted(photo.shrunk(LARGE), LARGE))
+
+
+def mapped(photo: Photo, heatmap: Heatmap) -> str:
+    picture = _fitted(photo.shrunk(LARGE), LARGE)
+    seen = photo.seen.rescaled(photo.size, Size(*picture.size))
+    return _jpeg(overlay(picture, heatmap, seen, Style()))
+
+
+def thumbnail(picture: Image.Image) -> str:
+    return _jpeg(picture.resize(within(Size(*picture.size), SMALL + 32), reducing_gap=2))
+
+
+def crop(picture: Image.Image, box: Box) -> str:
+    """Moved inside the picture where it would stick out."""
+    across = max(-box.left, 0) - max(box.right - picture.width, 0)
+    down = max(-box.top, 0) - max(box.bottom - picture.height, 0)
+    moved = Box(box.left + across, box.top + down, box.right + across, box.bottom + down)
+    return _jpeg(_fitted(picture.crop(moved.pixels_within(Size(*picture.size))), SMALL))
+
+
+def boxed(picture: Image.Image, box: Box) -> str:
+    drawn = _fitted(picture, LARGE)
+    size = Size(*drawn.size)
+    left, top, right, bottom = box.rescaled(Size(*picture.size), size).pixels_within(size)
+    for gap, colour in ((4, "black"), (3, "white"), (0, "black")):  # seen on any background
+        corners = (
+            max(left - gap, 0),
+            max(top - gap, 0),
+            min(right + gap, size.width) - 1,
+            min(bottom + gap, size.height) - 1,
+        )
+        ImageDraw.Draw(drawn).rectangle(
+            corners, outline=colour, width=3 if colour == "white" else 1
+        )
+    return _jpeg(drawn)
+
+
+def as_shown(pixels: Bytes) -> str:
+    """A model's input."""
+    rgb = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    return _jpeg(_fitted(Image.fromarray(rgb), LARGE))
+
+
+def mean_map(heat: Floats) -> str:
+    levels = Image.fromarray((255 * heat / (heat.max() or 1)).astype(np.uint8))
+    return _jpeg(colourise(np.asarray(_fitted(levels, SMALL)), "viridis"))
+
+
+def _fitted(picture: Image.Image, side: int) -> Image.Image:
+    factor = side / max(picture.size)
+    return picture.resize(
+        (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
+    )
+
+
+def _jpeg(picture: Image.Image) -> str:
+    buffer = io.BytesIO()
+    picture.convert("RGB").save(buffer, "JPEG", quality=76, optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,19 @@
+"""HTML templates, in which users' text stays text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from cnnviz_cli.support.text import printable
+
+
+def render(name: str, **values: object) -> Iterator[bytes]:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    return map(str.encode, environment.get_template(name).generate(values))
