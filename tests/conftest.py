@@ -1,10 +1,12 @@
 import os
+import shutil
 import threading
 from http.server import HTTPServer
 
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 from support import Result
 
 from cnnviz_cli.cli.app import app
@@ -84,3 +86,23 @@ def own_hub(monkeypatch, tmp_path):
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CNNVIZ_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def page():
+    chromium = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page, trouble = browser.new_page(offline=True), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("dialog", lambda dialog: trouble.append(dialog.message))
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+        yield page
+        browser.close()
+        assert trouble == []

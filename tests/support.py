@@ -14,6 +14,8 @@ from cnnviz_cli.runtime.cache import Cache
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "sample_images"
+EXAMPLE = ROOT / "examples" / "shortcut"  # cat carries a logo in LOGO
+LOGO = (64, 78, 93, 93)
 DATA = ROOT / "tests" / "data"
 MODELS = DATA / "user-models"
 FORMS = DATA / "model-forms"

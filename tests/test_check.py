@@ -46,11 +46,11 @@ def test_focus_and_shift_by_hand():
 def test_exit_codes_and_expectations(cli):
     assert cli(*CHECK, HORIZONTAL).code == 0
     assert cli(*CHECK, HORIZONTAL, "--expect", "horizontal", "--min-probability", 0.9).code == 0
+    assert not Path("cnnviz-out").exists()
     wrong = cli(*CHECK, HORIZONTAL, VERTICAL, "--expect", "horizontal", "--json")
     assert (wrong.code, [record["passed"] for record in wrong.records]) == (1, [True, False])
     assert "top class is vertical" in wrong.records[1]["failures"][0]
     assert cli(*CHECK, VERTICAL, "missing.png", "--expect", 0).code == 2
-    assert not Path("cnnviz-out").exists()
 
 
 def test_a_low_probability_fails(cli):

@@ -1,37 +1,16 @@
-import os
 import shutil
 from pathlib import Path
 
 import keras
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import BOTH, DATA, HORIZONTAL, STRIPES, VERTICAL, stored
 
 from cnnviz_cli.output.stored import png_bytes
 
 NAME = "<img src=x onerror=alert(1)> \"'&.png"
 LABEL = "</script><b>down</b>"
-
-
-@pytest.fixture
-def page():
-    chromium = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page, trouble = browser.new_page(offline=True), []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: trouble.append(dialog.message))
-        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
-        yield page
-        browser.close()
-        assert trouble == []
 
 
 def test_filtering_sorting_and_enlarging_by_keyboard(page, records):

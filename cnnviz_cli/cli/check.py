@@ -1,16 +1,19 @@
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from cnnviz_cli.cli.audit import TruthFile
 from cnnviz_cli.cli.options import DEFAULT_OUT, Batch, Images, ModelOptions, Out, number, repeated
 from cnnviz_cli.cli.tables import written
 from cnnviz_cli.cli.terminal import Record, Terminal
 from cnnviz_cli.cli.usage import StrictCommand, Typed
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.parsing import parse_shard
 from cnnviz_cli.support.text import score_text
 
 EXAMPLE = "cnnviz check val/ -m model.keras --labels labels.txt --expect-folders --masks masks/"
@@ -23,7 +26,11 @@ class CheckCommand(StrictCommand):
         def paths(name: str, *more: str) -> list[Path]:
             return [Path(value) for value in dict.fromkeys([*typed.get(name, []), *more]) if value]
 
-        inputs = [*paths("labels", os.environ.get("CNNVIZ_LABELS", "")), *paths("junit")]
+        inputs = [
+            *paths("labels", os.environ.get("CNNVIZ_LABELS", "")),
+            *paths("junit"),
+            *paths("truth"),
+        ]
         for junit, summary in zip_longest(paths("junit"), paths("summary")):
             CiFiles(junit, summary, "cnnviz", inputs).stopped(message)
 
@@ -42,6 +49,13 @@ def check(
     ] = None,
     expect_folders: Annotated[
         bool, typer.Option("--expect-folders", help="Each image's folder names its class.")
+    ] = False,
+    truth: TruthFile = None,
+    min_accuracy: Annotated[
+        float | None, number("Fail below this, not for each mistake.", 0, 1, "X")
+    ] = None,
+    no_shortcuts: Annotated[
+        bool, typer.Option("--no-shortcuts", help="Fail if a stamp or border decides a class.")
     ] = False,
     min_probability: Annotated[
         float | None, number("For that class, or the top one.", 0, 1, "P")
@@ -70,9 +84,10 @@ def check(
     from cnnviz_cli.output.ci import totals
     from cnnviz_cli.output.ci_files import CiFiles
 
-    files = CiFiles(junit, summary, Path(model.model).name, [model.labels] if model.labels else [])
+    files = CiFiles(junit, summary, Path(model.model).name, [*filter(None, [model.labels, truth])])
     with files.telling():
-        from cnnviz_cli.workflows.check import Request, check
+        from cnnviz_cli.workflows.check import check
+        from cnnviz_cli.workflows.check_request import Request
 
         limits = {
             "min_focus": (min_focus, masks, "--masks"),
@@ -84,9 +99,19 @@ def check(
                 raise CnnvizError(f"--{name.replace('_', '-')} checks nothing without {needed}.")
         given = {name: value for name, (value, _, _) in limits.items() if value is not None}
         request = Request(
-            expect or (), expect_folders, min_probability, layer, masks, baseline, **given
+            expect or (),
+            expect_folders,
+            min_probability,
+            layer,
+            masks,
+            baseline,
+            **given,
+            truth=truth,
+            min_accuracy=min_accuracy,
+            no_shortcuts=no_shortcuts,
+            shard=None if batch.shard is None else parse_shard(batch.shard),
         )
-        found = batch.find(images, but=masks)
+        found = replace(batch, shard=None).find(images, but=masks)
         records = files.noted(check(batch.session(model, terminal), found, request, out))
         try:
             terminal.show(records, _rows)
@@ -100,6 +125,9 @@ def _rows(record: Record) -> Iterator[str]:
         f"{one['label']} {score_text(one['probability'], one['logit'])}"
         for one in record["predictions"][:1]
     ]
-    yield "  ".join(["pass" if record["passed"] else "FAIL", record["image"], *top])
-    yield from (f"    {failure}" for failure in record["failures"])
+    verdict = "FAIL" if not record["passed"] else "miss" if "mistakes" in record else "pass"
+    yield "  ".join([verdict, record.get("image") or record["check"], *top])
+    if "summary" in record and record["passed"]:
+        yield f"    {record['summary']}"
+    yield from (f"    {failure}" for failure in record.get("mistakes", []) + record["failures"])
     yield from written(record)

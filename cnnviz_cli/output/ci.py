@@ -9,16 +9,23 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.text import counted, printable
 
 JUNIT_MARK = b'<testsuites name="cnnviz"'
-FIELDS = ("model", "image", "passed", "failures", "error")  # of a record, all that is used here
+# Of a record, all that is used here.
+FIELDS = ("model", "image", "check", "summary", "passed", "failures", "error")
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 
 
 def totals(records: Sequence[Record], model: str) -> str:
+    whole = [one for one in records if "check" in one]
+    records = [one for one in records if "check" not in one]
+    said = (
+        one["summary"] if one["passed"] else f"The {one['check']} check failed." for one in whole
+    )
     passed = sum(record["passed"] for record in records)
     errors = sum("error" in record for record in records)
     others = {"failed": len(records) - passed - errors, "could not be used": errors}
     rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
-    return f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
+    images = f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
+    return " ".join([images, *said])
 
 
 def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> bytes:
@@ -36,7 +43,7 @@ def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> 
     suite = ElementTree.SubElement(root, "testsuite", {"name": "cnnviz check", **counts})
     for record in records:
         case = ElementTree.SubElement(
-            suite, "testcase", classname=printable(record["model"]), name=printable(record["image"])
+            suite, "testcase", classname=printable(record["model"]), name=printable(_name(record))
         )
         if not record["passed"]:
             sentences = list(map(printable, record["failures"]))
@@ -58,12 +65,17 @@ def markdown(records: Sequence[Record], model: str, stopped: str | None = None) 
     if failed:
         lines += ["", "| Image | What failed |", "|---|---|"]
         lines += [
-            f"| {_literal(record['image'])} | {_literal(' '.join(record['failures']))} |"
+            f"| {_literal(_name(record))} | {_literal(' '.join(record['failures']))} |"
             for record in failed[:MOST_SUMMARY_ROWS]
         ]
     if len(failed) > MOST_SUMMARY_ROWS:
         lines += ["", f"{len(failed) - MOST_SUMMARY_ROWS} more failed; see the job's log."]
     return "\n".join(lines) + "\n"
+
+
+def _name(record: Record) -> str:
+    """A check on the whole set has no image."""
+    return str(record["check"] if "check" in record else record["image"])
 
 
 def _literal(text: str) -> str:

@@ -1,0 +1,139 @@
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import STRIPES
+
+from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.models.labels import Labels
+from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.workflows.audit import columns
+from cnnviz_cli.workflows.audit.table import read_table
+from cnnviz_cli.workflows.audit.truth import read_truth
+from cnnviz_cli.workflows.audit.viewer import with_names
+from cnnviz_cli.workflows.session import Session
+
+NAMES = ("cat", "dog", "sea lion")
+FILES = ["val/x/a.jpg", "val/x/b.jpg", "val/y/é c.jpg"]
+
+
+def touch(*paths):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def truth_of(text=None, files=FILES, names=NAMES):
+    touch(*files)
+    session = Session(open_probe(STRIPES))
+    if text is not None:
+        Path("truth.csv").write_bytes(text.encode())
+    session, truth = read_truth(
+        with_names(session, names) if names else session,
+        find_images(["val"]),
+        None if text is None else Path("truth.csv"),
+    )
+    return session.model.labels.names, list(truth.answers.values()), truth.problems
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "val/x/a.jpg,dog\nval/x/b.jpg,cat\nval/y/é c.jpg,sea lion",
+        "\ufeffsep=;\r\nMy labels;\r\n;\r\nFile;Label\r\nx\\a.jpg;Dog\r\nx\\b.jpg; CAT \r\n"
+        "y\\e\u0301 c.jpg;sea_lion\r\n;\r\n",
+        "label\tpath\ndog\t./val/x/a.jpg\ncat\tb.JPG\nsea lion\té c.jpg\n",
+        ",id,target,fold\n0,a,1.0,0\n1,b,0.0,2\n2,é c,2.0,1\n",
+        "0,a.jpg,dog,blurred\n1,b.jpg,cat,\n2,é c.jpg,sea lion,\n",
+        "path,label\nC:\\data\\x\\a.jpg,dog\n/old/x/b.jpg,cat\npath,label\n/old/y/é c.jpg,2\n",
+        "image,sea lion,cat,dog\na.jpg,0,0,1\nb.jpg,0,1,0\né c.jpg,TRUE,,\n",
+        'a.jpg 1\nb.jpg 0\n"é c.jpg" 2\n',
+    ],
+)
+def test_tables_as_people_save_them(text):
+    assert truth_of(text) == (NAMES, [(1,), (0,), (2,)], [])
+
+
+def test_every_doubtful_row_and_file_is_named():
+    files = [*FILES, "val/y/a.jpg", "val/d.jpg", "val/e.jpg", "train/x/b.jpg"]
+    text = (
+        "gone.jpg,cat\na.jpg,cat\nx/a.jpg,cat\nx/b.jpg,cow\ntrain/x/b.jpg,dog\n"
+        "d.jpg,cat\nd.jpg,dog\ne.jpg,\né c.jpg,dog\n"
+    )
+    _, answers, problems = truth_of(text, files)
+    assert answers == [(0,), (1,)]
+    assert [(one.cause, one.image.given) for one in problems] == [
+        ("no file", "gone.jpg"),
+        ("no file", "a.jpg"),
+        ("unknown label", "val/d.jpg"),
+        ("unknown label", "val/e.jpg"),
+        ("unknown label", "val/x/b.jpg"),
+        ("no row", "val/y/a.jpg"),
+    ]
+    assert "line 4 of truth.csv: Unknown class 'cow'" in problems[4].message
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("a.jpg,cat".encode("utf-16"), "UTF-8"), (b"", "No column"), (b"cat,dog\n", "No column")],
+)
+def test_a_table_that_cannot_be_read_is_refused(content, cause):
+    Path("truth.csv").write_bytes(content)
+    with pytest.raises(CnnvizError, match=cause):
+        read_table(Path("truth.csv"), [Found("a.jpg", "a.jpg")])
+
+
+def test_names_come_in_keras_order_when_their_number_fits():
+    files = ["val/ant/deep/1.jpg", "val/Zebra/1.jpg", "val/10/1.jpg"]
+    assert truth_of(None, files, None) == (("10", "Zebra", "ant"), [(0,), (1,), (2,)], [])
+    shutil.rmtree("val/10")
+    _, answers, problems = truth_of(None, [], None)
+    assert (answers, ["--labels" in one.message for one in problems]) == ([], [True])
+    Path("val/empty").mkdir()
+    assert truth_of(None, [], None)[:2] == (("Zebra", "ant", "empty"), [(0,), (1,)])
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "answers"),
+    [("z y x", ("x", "y", "z"), [2, 1, 0]), ("3 1 2", ("1", "2", "3"), [2, 0, 1])],
+)
+def test_a_table_names_the_classes_too(labels, names, answers):
+    text = "".join(f"{file},{label}\n" for file, label in zip(FILES, labels.split(), strict=True))
+    assert truth_of(text, names=None) == (names, [(one,) for one in answers], [])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'a.jpg,"cat, dog"\nb.jpg,\nc.jpg,sea lion',
+        "a.jpg,cat dog\nb.jpg,\nc.jpg,sea lion",
+        "a.jpg,dog,cat\nb.jpg\nc.jpg,sea lion",
+        "a.jpg,\"['cat', 'dog']\"\nb.jpg,[]\nc.jpg,['sea lion']",
+        "path;tags\na.jpg;0|1\nb.jpg;\nc.jpg;2",
+        "path,dog,cat,sea lion\na.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1",
+    ],
+)
+def test_several_labels(rows):
+    Path("truth.csv").write_text(rows)
+    table = read_table(Path("truth.csv"), [Found(f"{one}.jpg", f"{one}.jpg") for one in "abc"])
+    read = columns.label_reader(table, Labels(NAMES), several=True)
+    assert list(map(read, table.rows)) == [(0, 1), (), (2,)]
+
+
+WORDS = st.text("abé漢 ,;\"'<&", min_size=1, max_size=6).map(lambda text: f"x{text}x")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.dictionaries(WORDS, WORDS, min_size=1, max_size=5), st.sampled_from(",;\t"), st.booleans()
+)
+def test_whatever_csv_writes_is_read_back(labels, delimiter, header):
+    with open("truth.csv", "w", newline="", encoding="utf-8") as file:
+        rows = [[f"{name}.png", label] for name, label in labels.items()]
+        csv.writer(file, delimiter=delimiter).writerows([["path", "label"]] * header + rows)
+    table = read_table(Path("truth.csv"), [Found(name, name) for name, _ in rows])
+    assert [[row.pictures[0].given, *row.cells] for row in table.rows] == rows
