@@ -16,12 +16,32 @@ from cnnviz_cli.cli.options import (
 from cnnviz_cli.cli.tables import class_cells, written
 from cnnviz_cli.cli.terminal import Record, Terminal
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
-from cnnviz_cli.support.choices import Product
+from cnnviz_cli.support.choices import Look, Product
 from cnnviz_cli.support.errors import require_choice
 from cnnviz_cli.support.parsing import parse_region
 
 EXAMPLE = "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel"
 PICTURE = "Picture"
+
+StyleName = Annotated[
+    Look,
+    typer.Option(
+        metavar="NAME",
+        help="classic tints the whole photo; clear leaves its cold parts untouched.",
+        rich_help_panel=PICTURE,
+    ),
+]
+Alpha = Annotated[
+    float | None, number("Strength of the colours: 0.4, or 0.7 if clear.", 0, 1, "X", PICTURE)
+]
+Colormap = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Any of matplotlib's: jet, or plasma if clear.",
+        rich_help_panel=PICTURE,
+    ),
+]
 
 
 def gradcam(
@@ -62,10 +82,9 @@ def gradcam(
             rich_help_panel=PICTURE,
         ),
     ] = None,
-    alpha: Annotated[float, number("Strength of the colours.", 0, 1, "X", PICTURE)] = 0.4,
-    colormap: Annotated[
-        str, typer.Option(metavar="NAME", help="Any of matplotlib's.", rich_help_panel=PICTURE)
-    ] = "jet",
+    style: StyleName = "classic",
+    alpha: Alpha = None,
+    colormap: Colormap = None,
     max_size: Annotated[
         int, number("Longest side of the overlay.", 16, 16384, "N", PICTURE)
     ] = 2048,
@@ -83,7 +102,7 @@ def gradcam(
         [require_choice("--method", name, METHODS) for name in methods or ()],
         score,
         scorecam_channels,
-        Style(alpha, colormap),
+        Style.of(style, alpha, colormap),
         max_size,
         [require_choice("--save", name, get_args(Product)) for name in save or ()],
         region=None if region is None else parse_region(region),

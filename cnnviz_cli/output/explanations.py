@@ -81,7 +81,7 @@ class Painter:
                 )
             )
         return panel(
-            title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style.colormap
+            title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style
         )
 
     def _seen_on(self, picture: Image.Image) -> Placement:

@@ -9,19 +9,46 @@ from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.output.colours import colourise
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
+from cnnviz_cli.support.choices import Look
 
 UNSEEN_BRIGHTNESS = 0.35
 BACKDROP_BRIGHTNESS = 0.5
+# In the clear style, heat up to the first leaves the photo alone, and the second has full strength.
+COLD, WARM = 0.15, 0.6
 
 
 @dataclass(frozen=True)
 class Style:
     alpha: float = 0.4
     colormap: str = "jet"
+    look: Look = "classic"
+
+    @classmethod
+    def of(cls, look: Look, alpha: float | None = None, colormap: str | None = None) -> "Style":
+        """With the look's own strength and colours where none are given."""
+        usual = CLEAR if look == "clear" else cls()
+        return cls(usual.alpha if alpha is None else alpha, colormap or usual.colormap, look)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        named = {} if self.look == "classic" else {"style": self.look}
+        return {"alpha": self.alpha, "colormap": self.colormap, **named}
+
+
+CLEAR = Style(0.7, "plasma", "clear")
 
 
 def bare(heatmap: Heatmap, size: Size, seen: Placement, style: Style) -> Image.Image:
     return _coloured(heatmap.on(size, seen), style)
+
+
+def key(style: Style, length: int) -> Image.Image:
+    """A colour bar one pixel wide, hottest at the top. It fades out where the overlay does."""
+    heat = np.linspace(1, 0, length)[:, None]
+    colours = _coloured(heat, style)
+    if style.look == "classic":
+        return colours
+    return _covered(Image.new("RGB", colours.size, "white"), colours, _warmth(heat))
 
 
 def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
@@ -31,11 +58,14 @@ def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Styl
     size = Size(*picture.size)
     # Enlarged first and coloured after, so that every colour is on the scale.
     heat = heatmap.on(size, seen)
-    if heatmap.is_fine:
+    if style.look == "clear":
+        strength = min(style.alpha / CLEAR.alpha, 1) if heatmap.is_fine else style.alpha
+        blended = _covered(picture, _coloured(heat, style), strength * _warmth(heat))
+    elif heatmap.is_fine:
         # Thin lines drown in a photo's own colours: grey it, and let strong pixels cover it.
         backdrop = _dimmed(picture.convert("L"), BACKDROP_BRIGHTNESS).convert("RGB")
         cover = np.minimum(np.sqrt(heat) * (style.alpha / Style.alpha), 1)
-        blended = Image.composite(_coloured(heat, style), backdrop, Image.fromarray(_levels(cover)))
+        blended = _covered(backdrop, _coloured(heat, style), cover)
     else:
         blended = Image.blend(picture, _coloured(heat, style), style.alpha)
     covered = heatmap.placement.inside(seen).view.pixels_within(size)
@@ -44,6 +74,16 @@ def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Styl
     framed = _dimmed(picture, UNSEEN_BRIGHTNESS)
     framed.paste(blended.crop(covered), covered)
     return framed
+
+
+def _warmth(heat: Floats) -> Floats:
+    """From 0 to 1 without a corner, which the eye would take for an outline."""
+    share = np.clip((heat - COLD) / (WARM - COLD), 0, 1)
+    return share * share * (3 - 2 * share)
+
+
+def _covered(picture: Image.Image, colours: Image.Image, cover: Floats) -> Image.Image:
+    return Image.composite(colours, picture, Image.fromarray(_levels(cover)))
 
 
 def _coloured(heat: Floats, style: Style) -> Image.Image:

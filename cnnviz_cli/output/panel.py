@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from cnnviz_cli.engine.faithfulness import Curves
 from cnnviz_cli.output.captions import MUTED, write
-from cnnviz_cli.output.colours import colourise
+from cnnviz_cli.output.overlay import Style, key
 
 CELL = 448
 MARGIN = 16
@@ -36,7 +36,7 @@ def cell_picture(picture: Image.Image) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
 
 
-def panel(title: str, cells: Sequence[Cell], columns: int, colormap: str) -> Image.Image:
+def panel(title: str, cells: Sequence[Cell], columns: int, style: Style) -> Image.Image:
     columns = min(columns, len(cells))
     width, height = max(cells[0].picture.width, CELL * 3 // 4), cells[0].picture.height
     has_plots = any(cell.curves for cell in cells)
@@ -53,13 +53,12 @@ def panel(title: str, cells: Sequence[Cell], columns: int, colormap: str) -> Ima
             sheet.paste(
                 _plot(cell.curves, cell.centre_curves, width), (left, top + height + CAPTION)
             )
-    _colour_bar(sheet, size[0] - BAR, max(height, CAPTION), colormap)
+    _colour_bar(sheet, size[0] - BAR, max(height, CAPTION), style)
     return sheet
 
 
-def _colour_bar(sheet: Image.Image, left: int, height: int, colormap: str) -> None:
-    levels = np.linspace(255, 0, height).round().astype(np.uint8)
-    sheet.paste(colourise(np.tile(levels[:, None], 18), colormap), (left, TITLE))
+def _colour_bar(sheet: Image.Image, left: int, height: int, style: Style) -> None:
+    sheet.paste(key(style, height).resize((18, height)), (left, TITLE))
     for text, share, anchor in (("1", 0, "lt"), ("0.5", 0.5, "lm"), ("0", 1, "ls")):
         write(sheet, (left + 24, TITLE + share * height), text, 14, BAR, anchor=anchor)
 

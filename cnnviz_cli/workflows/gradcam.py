@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from cnnviz_cli.engine import faithfulness
@@ -99,7 +99,7 @@ class _Run:
             "score": request.score,
             "scorecam_channels": request.scorecam_channels,
             "max_size": request.max_size,
-            **asdict(request.style),
+            **request.style.settings,
         }
         self._publisher = Publisher(session, "gradcam", out, images, settings)
         self._revisions = Revisions(out, model)
