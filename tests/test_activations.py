@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import keras
 import matplotlib
 import numpy as np
 import pytest
 from keras import layers
-from support import BOTH, STRIPES, pixels
+from PIL import Image
+from support import BOTH, STRIPES, pixels, stored
 
 from cnnviz_cli.engine.activations import tiles
 from cnnviz_cli.output.colours import colormap
@@ -45,7 +48,7 @@ def test_every_kind_of_convolution_and_every_channel_is_drawn(records, model):
         [0],
     )
     grid, top = pixels(wide["outputs"][0]), TITLE + LABEL
-    assert grid[top : top + 40, MARGIN : MARGIN + 80].max() < 30, "a dead tile is dark, and 2:1"
+    assert grid[top : top + 40, MARGIN : MARGIN + 80].max() < 30, "a silent tile is dark, and 2:1"
     second_row = top + 40 + 1 + LABEL + 20
     assert [grid[second_row, MARGIN + 81 * n + 40].min() < 255 for n in range(4)] == [
         True,
@@ -53,6 +56,30 @@ def test_every_kind_of_convolution_and_every_channel_is_drawn(records, model):
         True,
         False,
     ]
+
+
+def test_a_sheet_shows_the_photo_and_the_colour_scale(records, model):
+    Image.new("RGB", (42, 22), (200, 30, 90)).save("red.png")
+    (record,) = records(model[0], "red.png", *model[2:], "--layer", "pool")
+    colours = {tuple(colour) for colour in pixels(record["outputs"][0]).reshape(-1, 3)}
+    ends = matplotlib.colormaps["viridis"]([0, 255], bytes=True)[:, :3]
+    assert {(200, 30, 90), *map(tuple, ends)} <= colours
+    assert "overview" not in record
+
+
+def test_the_overview_comes_first_and_leaves_each_record_its_own_sheet(cli, records, model):
+    first, *rest = found = records(*model)
+    assert [stored(one["outputs"][0])["layer"] for one in found] == [r["layer"] for r in found]
+    assert first["overview"] == first["outputs"][-1] == str(min(Path("cnnviz-out").iterdir()))
+    assert not any("overview" in one for one in rest)
+    stages = stored(first["overview"])["stages"]
+    assert (len(stages), stages[0]) == (4, {"layer": "wide", "channels": [18, 17, 16, 15]})
+    shown = cli(*model, "--skip-existing").out
+    assert shown.splitlines()[1].split() == ["kept", first["overview"]]
+    assert "19 drawn, 1 silent" in shown
+    Path(first["overview"]).unlink()
+    assert records(*model, "--skip-existing") == found
+    assert records("report", "cnnviz-out")[0]["results"] == 5
 
 
 def test_choosing_layers_and_channels(records, cli, model):
@@ -70,7 +97,7 @@ def test_choosing_layers_and_channels(records, cli, model):
     assert cli(*model, "--layer", "x*").refused("matches")
 
 
-@pytest.mark.parametrize("name", ["jet", "viridis", "turbo", "inferno", "magma", "gray"])
+@pytest.mark.parametrize("name", ["jet", "viridis", "turbo", "inferno", "magma", "plasma", "gray"])
 def test_colour_maps_are_matplotlib_s(name):
     assert colormap(name) == matplotlib.colormaps[name](np.arange(256), bytes=True)[:, :3].tobytes()
 

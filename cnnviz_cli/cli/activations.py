@@ -26,7 +26,7 @@ def activations(
     model: ModelOptions,
     batch: Batch,
     layers: Annotated[
-        list[str] | None, repeated("--layer", "L|GLOB|all", "Else a selection from early to late.")
+        list[str] | None, repeated("--layer", "L|GLOB|all", "Else an overview, and each stage.")
     ] = None,
     channels: Annotated[
         str | None, typer.Option(metavar="LIST", help="Such as 0-15,40. One alone is drawn large.")
@@ -50,6 +50,10 @@ def activations(
 
 
 def _rows(record: Record) -> Iterator[str]:
-    counts = f"{len(record['channels'])} drawn, {len(record['dead_channels'])} dead"
+    overview = record.get("overview")
+    if overview:
+        yield f"{record['image']}  overview"
+        yield from written({**record, "outputs": [overview]})
+    counts = f"{len(record['channels'])} drawn, {len(record['dead_channels'])} silent"
     yield f"{record['image']}  {record['layer']}  {shape_text(record['shape'])}  {counts}"
-    yield from written(record)
+    yield from written({**record, "outputs": [x for x in record["outputs"] if x != overview]})

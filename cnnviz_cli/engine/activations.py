@@ -18,14 +18,21 @@ def standardised(values: Floats, axes: tuple[int, ...] | None = None) -> Bytes:
     return levels
 
 
+def span(values: Floats) -> tuple[float, float]:
+    """The values that `standardised` takes to 0 and to the top of a byte."""
+    mean, deviation = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))
+    return mean - 2 * deviation, mean + 2 * deviation
+
+
 def tiles(activation: Floats, scale: Scale = "channel") -> Bytes:
-    """Height × width × channels of colour-map levels. A dead channel stays at 0."""
+    """Height × width × channels of colour-map levels. A silent channel stays at 0."""
     levels = standardised(activation, (0, 1) if scale == "channel" else None)
     levels[..., dead_channels(activation)] = 0
     return levels
 
 
 def dead_channels(activation: Floats) -> list[int]:
+    """Those that are silent for this one image."""
     return [int(channel) for channel in np.flatnonzero(~activation.any(axis=(0, 1)))]
 
 

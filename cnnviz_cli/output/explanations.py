@@ -80,9 +80,7 @@ class Painter:
                     one.centre_curves,
                 )
             )
-        return panel(
-            title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style
-        )
+        return panel(title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style)
 
     def _seen_on(self, picture: Image.Image) -> Placement:
         return self._photo.seen.rescaled(self._photo.size, Size(*picture.size))

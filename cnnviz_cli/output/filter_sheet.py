@@ -35,7 +35,7 @@ def filter_sheet(
     else:
         pictures = list(map(_with_crops, pictures, crops))
         columns, gap = COLUMNS_WITH_EXAMPLES if len(pictures) > COLUMNS else 1, 3 * GAP
-    tiles = list(map(Tile, pictures, labels, (pattern.dead for pattern in patterns)))
+    tiles = list(map(Tile, pictures, labels, ("dead" * pattern.dead for pattern in patterns)))
     page, boxes = sheet(title, detail, tiles, columns, gap)
     return page, [(left, top, left + width, top + height) for left, top, _, _ in boxes]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cnnviz_cli.output.stored import read_record
+from cnnviz_cli.output.stored import Record, read_record
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.files import write_atomically
@@ -34,10 +34,11 @@ def path_id(path: Path, folder: Path) -> str:
 
 
 class OutputFolder:
-    def __init__(self, root: Path, inputs: Iterable[Path] = ()) -> None:
-        self.root = root
+    def __init__(self, root: Path, inputs: Iterable[Path] = (), name: str | None = None) -> None:
+        """With a `name`, the first file takes it, and any others add -2, -3 and so on."""
+        self.root, self._name, self._named = root, name, 0
         # An earlier result may be among this run's inputs.
-        self._inputs = {os.path.realpath(path) for path in inputs if path.suffix == ".png"}
+        self._inputs = {os.path.realpath(path) for path in inputs if path.suffix.lower() == ".png"}
 
     def check_writable(self) -> None:
         try:
@@ -54,6 +55,8 @@ class OutputFolder:
     ) -> Destination:
         """`words` make the name readable; `identity` is all that sets this result apart."""
         file_id = digest_of(identity, product)
+        if self._name:
+            return Destination(self._next_named(Path(self._name)), file_id, product)
         name = ".".join(
             file_name_part(word, WORD_BYTES if position else STEM_BYTES)
             for position, word in enumerate(words)
@@ -66,11 +69,21 @@ class OutputFolder:
                 break
         return Destination(path, file_id, product)
 
+    def _next_named(self, name: Path) -> Path:
+        self._named += 1
+        path = self.root / name.with_stem(name.stem + f"-{self._named}" * (self._named > 1))
+        if os.path.lexists(path) and not self._own_record(path):
+            raise CnnvizError(
+                f"{path} is an input, or cnnviz did not write it. Choose another name."
+            )
+        return path
+
     def _is_replaceable(self, path: Path, file_id: str) -> bool:
-        record = None if path.is_symlink() else read_record(path)
-        return bool(
-            record and record["id"] == file_id and os.path.realpath(path) not in self._inputs
-        )
+        return self._own_record(path).get("id") == file_id
+
+    def _own_record(self, path: Path) -> Record:
+        is_anothers = path.is_symlink() or os.path.realpath(path) in self._inputs
+        return {} if is_anothers else read_record(path) or {}
 
 
 def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:

@@ -39,8 +39,10 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
     flags = ["empty map"] if any(result["empty"] for result in results) else []
     classes = classes_in(record)
     title, dead = record.get("image"), 0
-    if record["command"] == "activations":
-        dead = len(record["dead_channels"])
+    if record["product"] == "overview":
+        facts.append(("overview", counted(len(record["stages"]), "stage")))
+    elif record["command"] == "activations":
+        flags += [f"{len(record['dead_channels'])} silent"] * bool(record["dead_channels"])
         facts.append(("channels", f"{len(record['page_channels'])} of {record['shape'][-1]}"))
     elif record["command"] == "filters":
         dead = sum(tile["dead"] for tile in record["filters"])

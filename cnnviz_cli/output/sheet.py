@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from cnnviz_cli.output.captions import INK, MUTED, WARNING, write, write_pieces
+from cnnviz_cli.output.captions import INK, MUTED, WARNING, Colour, write, write_pieces
 
 MARGIN = 12
 TITLE = 58
 LABEL = 20
 NARROWEST = 520  # room for the title over a single small tile
-NARROWEST_TILE = 80  # room for "2047 dead"
+NARROWEST_TILE = 80  # room for "2047 silent"
 DEAD_COLOUR = (24, 24, 24)
 
 Edges = tuple[int, int, int, int]
@@ -22,38 +22,53 @@ Edges = tuple[int, int, int, int]
 class Tile:
     picture: Image.Image
     label: str
-    dead: bool = False
+    remark: str = ""
+    ink: Colour = WARNING  # of a label with a remark
 
 
 def sheet(
-    title: str, detail: str, tiles: Sequence[Tile], columns: int, gap: int
+    title: str,
+    detail: str,
+    tiles: Sequence[Tile],
+    columns: int,
+    gap: int,
+    key: Image.Image | None = None,
 ) -> tuple[Image.Image, list[Edges]]:
-    """The picture, and where each tile is in it. Numbers go above tiles, so they hide nothing."""
+    """The picture, and where each tile is in it. The key goes to the right of the tiles."""
     columns = min(columns, len(tiles))
     width, height = tiles[0].picture.size
     across, down = max(width, NARROWEST_TILE) + gap, height + LABEL + gap
-    size = (
-        max(2 * MARGIN + columns * across - gap, NARROWEST),
-        TITLE + math.ceil(len(tiles) / columns) * down - gap + MARGIN,
-    )
-    page = Image.new("RGB", size, "white")
-    write(page, (MARGIN, 8), title, 20, size[0] - 2 * MARGIN)
-    write(page, (MARGIN, 34), detail, 14, size[0] - 2 * MARGIN, MUTED)
+    right = MARGIN + columns * across - gap
+    bottom = TITLE + math.ceil(len(tiles) / columns) * down - gap
+    if key:
+        right, bottom = right + 2 * MARGIN + key.width, max(bottom, TITLE + LABEL + key.height)
+    page = titled(right + MARGIN, bottom + MARGIN, title, detail)
+    if key:
+        page.paste(key, (right - key.width, TITLE + LABEL))
     boxes = []
     for number, tile in enumerate(tiles):
         left, top = MARGIN + number % columns * across, TITLE + LABEL + number // columns * down
-        page.paste(tile.picture, (left, top))
-        at, colour, dead = (
-            (left + 1, top - LABEL + 3),
-            WARNING if tile.dead else INK,
-            " dead" * tile.dead,
-        )
-        if tile.label.isdecimal():
-            write_pieces(page, at, [*tile.label, *filter(None, [dead])], 14, colour)
-        else:
-            write(page, at, tile.label + dead, 14, across - gap, colour)
+        place(page, tile, (left, top), across - gap)
         boxes.append((left, top, left + width, top + height))
     return page, boxes
+
+
+def titled(width: int, height: int, title: str, detail: str) -> Image.Image:
+    page = Image.new("RGB", (max(width, NARROWEST), height), "white")
+    write(page, (MARGIN, 8), title, 20, page.width - 2 * MARGIN)
+    write(page, (MARGIN, 34), detail, 14, page.width - 2 * MARGIN, MUTED)
+    return page
+
+
+def place(page: Image.Image, tile: Tile, corner: tuple[int, int], room: int) -> None:
+    """Its number goes above it, and so hides nothing."""
+    page.paste(tile.picture, corner)
+    at, colour = (corner[0] + 1, corner[1] - LABEL + 3), tile.ink if tile.remark else INK
+    pieces = [*tile.label, *[f" {tile.remark}"] * bool(tile.remark)]
+    if tile.label.isdecimal():
+        write_pieces(page, at, pieces, 14, colour)
+    else:
+        write(page, at, "".join(pieces), 14, room, colour)
 
 
 def zoomed(picture: Image.Image, side: int) -> Image.Image:

@@ -2,32 +2,39 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
-from cnnviz_cli.engine.activations import dead_channels, strongest, tiles
+from cnnviz_cli.engine.activations import strongest
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.layers import activation_layers
-from cnnviz_cli.output.colours import colormap, colourise
+from cnnviz_cli.output.activation_sheets import ActivationPainter, Layer
+from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.records import ActivationsRecord
-from cnnviz_cli.output.sheet import DEAD_COLOUR, Tile, sheet, zoomed
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.support import machine
-from cnnviz_cli.support.arrays import Bytes, Floats
 from cnnviz_cli.support.choices import Scale
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.parallel import ordered_map
-from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
+from cnnviz_cli.workflows.publisher import (
+    Origin,
+    Publisher,
+    model_caption,
+    paths_of,
+    skipped_record,
+)
 from cnnviz_cli.workflows.session import Outcome, Session
 
-TILE_SIDE, LONE_TILE_SIDE = 80, 512
 # A wide layer goes on to further pages: one long strip would be shown too small to read.
 ROWS_PER_PAGE, TILES_PER_PAGE = 16, 256
+OVERVIEW_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,21 @@ class Request:
     colormap: str = "viridis"
 
 
+@dataclass(frozen=True)
+class Page:
+    record: Mapping[str, object]
+    draw: Callable[[], Image.Image]
+
+
+@dataclass(frozen=True)
+class View:
+    """What the layers did with one photo."""
+
+    layers: list[Layer]
+    records: list[ActivationsRecord]
+    pages: list[Page]  # the overview if there is one, and then each layer's
+
+
 def activations(
     session: Session,
     images: Sequence[Found],
@@ -47,15 +69,13 @@ def activations(
     out: Path,
     skip_existing: bool = False,
 ) -> Iterator[Record]:
-    run = _Run(session, images, request, out, skip_existing)
-    return session.each_image("activations", images, run.work)
+    writer = Writer(Viewer(session, request), images, out)
+    return session.each_image("activations", images, partial(writer.work, skip=skip_existing))
 
 
-class _Run:
-    def __init__(
-        self, session: Session, images: Sequence[Found], request: Request, out: Path, skip: bool
-    ) -> None:
-        self._session, self._request, self._skip = session, request, skip
+class Viewer:
+    def __init__(self, session: Session, request: Request) -> None:
+        self.session, self.request = session, request
         colormap(request.colormap)
         layers = activation_layers(session.model, request.layers)
         widest = max(layers, key=lambda layer: layer.channels)
@@ -63,89 +83,114 @@ class _Run:
         if request.channels is not None:
             spans = parse_indices("--channels", request.channels)
             require_indices("--channels", spans, widest.channels, widest.name)
-        self._channels = {x: found for x in layers if (found := indices_below(spans, x.channels))}
-        if left_out := [layer.name for layer in layers if layer not in self._channels]:
+        self.channels = {x: found for x in layers if (found := indices_below(spans, x.channels))}
+        if left_out := [layer.name for layer in layers if layer not in self.channels]:
             session.notify(f"Too few channels for --channels, so not drawn: {', '.join(left_out)}.")
-        self._per_page = request.columns * max(ROWS_PER_PAGE, TILES_PER_PAGE // request.columns)
-        self._painters = max(1, machine.cores() // max(1, len(images)))
+        self.per_page = request.columns * max(ROWS_PER_PAGE, TILES_PER_PAGE // request.columns)
+        self.has_overview = not request.layers and request.channels is None
         self._notices = session.announce(head=False)
-        settings = {
-            "columns": request.columns,
-            "scale": request.scale,
-            "colormap": request.colormap,
-        }
-        self._publisher = Publisher(session, "activations", out, images, settings)
 
-    def work(self, image: Found) -> Outcome:
+    def page_count(self, tap: Tap) -> int:
+        count = len(self.channels[tap])
+        return math.ceil(min(count, self.request.top or count) / self.per_page)
+
+    def view(self, photo: Photo, name: str) -> View:
+        request, caption = self.request, model_caption(self.session.model)
+        painter = ActivationPainter(photo.pixels, name, caption, request.scale, request.colormap)
+        outputs = self.session.probe.activations(photo.pixels, [*self.channels])
+        view = View([], [], [])
+        for (tap, channels), maps in zip(self.channels.items(), outputs, strict=True):
+            layer, count = Layer(tap.name, maps, request.scale), self.page_count(tap)
+            record: ActivationsRecord = {
+                "layer": tap.name,
+                "shape": list(tap.shape),
+                "channels": strongest(maps, channels, request.top) if request.top else channels,
+                "dead_channels": sorted(layer.silent),
+                "notices": self._notices,
+            }
+            view.layers.append(layer)
+            view.records.append(record)
+            for number in range(count):
+                shown = record["channels"][number * self.per_page :][: self.per_page]
+                page = f", page {number + 1} of {count}" * (count > 1)
+                draw = partial(painter.sheet, layer, shown, request.columns, page)
+                view.pages.append(Page({**record, "page_channels": shown}, draw))
+        if self.has_overview:
+            stages = [(layer, _few(layer)) for layer in view.layers]
+            listed = [{"layer": layer.name, "channels": shown} for layer, shown in stages]
+            summary = {"stages": listed, "notices": self._notices}
+            view.pages.insert(0, Page(summary, partial(painter.overview, stages)))
+        return view
+
+
+def _few(layer: Layer) -> list[int]:
+    """A silent channel's zero would beat a negative mean."""
+    channels = range(layer.maps.shape[2])
+    lively = [channel for channel in channels if channel not in layer.silent]
+    return strongest(layer.maps, lively or channels, OVERVIEW_CHANNELS)
+
+
+class Writer:
+    def __init__(
+        self, viewer: Viewer, images: Sequence[Found], out: Path, name: str | None = None
+    ) -> None:
+        self._viewer, request = viewer, viewer.request
+        self._painters = max(1, machine.cores() // max(1, len(images)))
+        settings = {key: getattr(request, key) for key in ("columns", "scale", "colormap")}
+        self._publisher = Publisher(viewer.session, "activations", out, images, settings, name)
+
+    def work(self, image: Found, skip: bool) -> Outcome:
         origin = self._publisher.origin(image)
-        plans = [self._plan(origin, layer) for layer in self._channels]
-        if self._skip and (stored := self._publisher.already_made(origin, itertools.chain(*plans))):
-            return Outcome(
-                [
-                    skipped_record(stored[plan[0]], ActivationsRecord.__annotations__, plan)
-                    for plan in plans
-                ]
-            )
-        outputs = self._session.probe.activations(
-            self._session.read(image.path).pixels, [*self._channels]
-        )
-        records, pages = [], []
-        for layer, maps, plan in zip(self._channels, outputs, plans, strict=True):
-            record, levels = self._record(layer, maps), tiles(maps, self._request.scale)
-            records.append({**record, "outputs": paths_of(plan)})
-            for number, target in enumerate(plan):
-                shown = record["channels"][number * self._per_page :][: self._per_page]
-                inside = self._publisher.stored(
-                    origin, target, {**record, "page_channels": shown}, plan
-                )
-                page = f", page {number + 1} of {len(plan)}" if len(plan) > 1 else ""
-                pages.append((target, inside, levels, f"{page}. {image.path.name}"))
+        if skip:
+            overview, plans = self._plan(origin)
+            if stored := self._publisher.already_made(origin, itertools.chain(overview, *plans)):
+                fields = ActivationsRecord.__annotations__
+                records = [skipped_record(stored[plan[0]], fields, plan) for plan in plans]
+                return Outcome(_listed(records, overview, plans))
+        photo = self._viewer.session.read(image.path)
+        return self.outcome(origin, self._viewer.view(photo, image.path.name))
 
-        def encoded(page: tuple[Destination, Record, Bytes, str]) -> tuple[Path, bytes]:
-            return page[0].path, png_bytes(self._draw(*page[1:]), page[1])
+    def outcome(self, origin: Origin, view: View) -> Outcome:
+        overview, plans = self._plan(origin)
+        targets = [(target, plan) for plan in (overview, *plans) for target in plan]
 
-        return Outcome(records, list(ordered_map(encoded, pages, self._painters)))
+        def encoded(number: int) -> tuple[Path, bytes]:
+            page, (target, plan) = view.pages[number], targets[number]
+            inside = self._publisher.stored(origin, target, page.record, plan)
+            return target.path, png_bytes(page.draw(), inside)
 
-    def _plan(self, origin: Origin, layer: Tap) -> list[Destination]:
-        request, channels = self._request, self._channels[layer]
-        pages = math.ceil(min(len(channels), request.top or len(channels)) / self._per_page)
-        chosen = [f"channels-{request.channels}"] * bool(request.channels) + [
-            f"top{request.top}"
-        ] * bool(request.top)
-        identity = [layer.name, channels, request.top, self._per_page]
-        return [
-            self._publisher.target(
-                origin,
-                [layer.name, "-".join(["activations", *chosen]), *[f"page{page}"] * (pages > 1)],
-                [*identity, page],
-                "grid",
-            )
-            for page in range(1, pages + 1)
+        files = list(ordered_map(encoded, range(len(targets)), self._painters))
+        return Outcome(_listed(view.records, overview, plans), files)
+
+    def _plan(self, origin: Origin) -> tuple[list[Destination], list[list[Destination]]]:
+        """The overview, if any, and each layer's pages."""
+        viewer, request = self._viewer, self._viewer.request
+        overview = [
+            self._publisher.target(origin, ["0-overview"], None, "overview")  # the 0 sorts it first
+            for _ in range(viewer.has_overview)
+        ]
+        chosen = [f"channels-{request.channels}"] * bool(request.channels)
+        chosen += [f"top{request.top}"] * bool(request.top)
+
+        def target(tap: Tap, page: int) -> Destination:
+            words = [tap.name, "-".join(["activations", *chosen])]
+            words += [f"page{page}"] * (viewer.page_count(tap) > 1)
+            identity = [tap.name, viewer.channels[tap], request.top, viewer.per_page, page]
+            return self._publisher.target(origin, words, identity, "grid")
+
+        return overview, [
+            [target(tap, page + 1) for page in range(viewer.page_count(tap))]
+            for tap in viewer.channels
         ]
 
-    def _record(self, layer: Tap, maps: Floats) -> ActivationsRecord:
-        channels, top = self._channels[layer], self._request.top
-        return {
-            "layer": layer.name,
-            "shape": list(layer.shape),
-            "channels": strongest(maps, channels, top) if top else channels,
-            "dead_channels": dead_channels(maps),
-            "notices": self._notices,
-        }
 
-    def _draw(self, record: Record, levels: Bytes, about: str) -> Image.Image:
-        dead = set(record["dead_channels"])
-        side = LONE_TILE_SIDE if len(record["channels"]) == 1 else TILE_SIDE
-
-        def tile(channel: int) -> Tile:
-            picture = colourise(levels[..., channel], self._request.colormap)
-            if channel in dead:  # the low end of a colour map need not be dark
-                picture = Image.new("RGB", picture.size, DEAD_COLOUR)
-            return Tile(zoomed(picture, side), str(channel), channel in dead)
-
-        height, width, count = record["shape"]
-        detail = f"{height}×{width}, {count} channels, {len(dead)} dead{about}"
-        title = f"{record['layer']} of {self._publisher.model_caption}"
-        return sheet(
-            title, detail, list(map(tile, record["page_channels"])), self._request.columns, gap=1
-        )[0]
+def _listed(
+    records: Sequence[Mapping[str, object]],
+    overview: list[Destination],
+    plans: list[list[Destination]],
+) -> list[Record]:
+    """A record's main picture is its layer's sheet, so the overview ends the first one's list."""
+    named = [{**one, "outputs": paths_of(plan)} for one, plan in zip(records, plans, strict=True)]
+    if overview:
+        named[0] |= {"outputs": paths_of(plans[0] + overview), "overview": str(overview[0].path)}
+    return named

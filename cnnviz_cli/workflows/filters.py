@@ -26,7 +26,7 @@ from cnnviz_cli.support.choices import FilterMethod
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.examples import ExampleSearch
-from cnnviz_cli.workflows.publisher import Publisher
+from cnnviz_cli.workflows.publisher import Publisher, model_caption
 from cnnviz_cli.workflows.session import Session, find_inputs
 
 PER_SHEET = 64
@@ -137,7 +137,7 @@ class _Run:
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
         crops = [[example.crop for example in self._search.best(index)] for index in indices]
         return filter_sheet(
-            f"{subject} in {self._publisher.model_caption}",
+            f"{subject} in {model_caption(model)}",
             f"{request.method}, {self._size} pixels, {self._steps} steps, seed {request.seed}",
             patterns,
             [str(i) if self._layer else f"{model.labels.names[i]} ({i})" for i in indices],

@@ -37,6 +37,10 @@ class Origin:
         return {"path_id": self.path_id, "digest": self.digest}
 
 
+def model_caption(model: Model) -> str:
+    return model.source.short_name + f" ({RANDOM_WEIGHTS})" * model.source.is_random
+
+
 def model_id(model: Model, folder: Path) -> str:
     """By place, not content: a model retrained over its own file replaces its own results."""
     source = model.source
@@ -62,11 +66,19 @@ def input_settings(session: Session) -> Record:
 
 class Publisher:
     def __init__(
-        self, session: Session, command: str, out: Path, inputs: Iterable[Found], settings: Record
+        self,
+        session: Session,
+        command: str,
+        out: Path,
+        inputs: Iterable[Found],
+        settings: Record,
+        name: str | None = None,
     ) -> None:
-        self.folder = OutputFolder(out, (image.path for image in inputs))
+        """`name` is the user's own, for the file in `out`."""
+        self.folder = OutputFolder(out, (image.path for image in inputs), name)
         self.folder.check_writable()
         model = self._model = session.model
+        self.model_caption = model_caption(model)
         self._shared = {
             **session.new_record(command),
             "model": model.source.short_name,
@@ -74,11 +86,6 @@ class Publisher:
             "model_digest": model.digest,
             "settings": {**input_settings(session), **settings},
         }
-
-    @property
-    def model_caption(self) -> str:
-        random = f" ({RANDOM_WEIGHTS})" if self._model.source.is_random else ""
-        return self._model.source.short_name + random
 
     def origin(self, image: Found) -> Origin:
         return Origin.of(image, self.folder.root)
