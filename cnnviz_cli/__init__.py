@@ -1,3 +1,40 @@
-"""See what a convolutional network sees."""
+"""See what a convolutional network sees. Start with `load`; docs/python.md is the manual."""
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 
 __version__ = "0.2.0"
+__all__ = [
+    "Activations",
+    "Audit",
+    "CnnvizError",
+    "Filters",
+    "Gradcam",
+    "ImageError",
+    "Lens",
+    "NotFiniteError",
+    "Prediction",
+    "Predictions",
+    "Watch",
+    "load",
+]
+
+if TYPE_CHECKING:
+    from cnnviz_cli.api.lens import Lens, load
+    from cnnviz_cli.api.results import Activations, Audit, Filters, Gradcam, Predictions
+    from cnnviz_cli.api.watch import Watch
+    from cnnviz_cli.engine.predictions import Prediction
+    from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
+else:
+
+    def __getattr__(name):
+        """Each is imported on first use, the lightest modules first: only Watch needs Keras."""
+        if name in __all__:
+            for module in ("support.errors", "api.results", "api.lens", "api.watch"):
+                if found := getattr(import_module(f"{__name__}.{module}"), name, None):
+                    return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -9,7 +9,17 @@ from typing import Annotated
 import typer
 
 from cnnviz_cli import __version__
-from cnnviz_cli.cli import activations, audit, check, filters, gradcam, listings, predict, report
+from cnnviz_cli.cli import (
+    activations,
+    audit,
+    check,
+    figure,
+    filters,
+    gradcam,
+    listings,
+    predict,
+    report,
+)
 from cnnviz_cli.cli.command import INTERRUPTED, command
 from cnnviz_cli.cli.usage import StrictCommand
 
@@ -27,6 +37,7 @@ for function, panel, example in (
     (gradcam.gradcam, "Look", gradcam.EXAMPLE),
     (activations.activations, "Look", activations.EXAMPLE),
     (filters.filters, "Look", filters.EXAMPLE),
+    (figure.figure, "Look", figure.EXAMPLE),
     (audit.audit, "Review", audit.EXAMPLE),
     (check.check, "Review", check.EXAMPLE),
     (report.report, "Review", report.EXAMPLE),

@@ -23,6 +23,9 @@ from cnnviz_cli.support.parsing import parse_region
 EXAMPLE = "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel"
 PICTURE = "Picture"
 
+Methods = Annotated[
+    list[str] | None, repeated("--method", "M", f"{', '.join(METHODS)}. Else the model's best.")
+]
 StyleName = Annotated[
     Look,
     typer.Option(
@@ -60,10 +63,7 @@ def gradcam(
     layers: Annotated[
         list[str] | None, repeated("--layer", "L", "Else the last feature map of each branch.")
     ] = None,
-    methods: Annotated[
-        list[str] | None,
-        repeated("--method", "M", f"{', '.join(METHODS)}. Else the model's best."),
-    ] = None,
+    methods: Methods = None,
     score: Annotated[
         bool, typer.Option("--score", help="Measure how faithful each map is.")
     ] = False,
@@ -99,7 +99,7 @@ def gradcam(
         classes or (),
         top,
         layers or (),
-        [require_choice("--method", name, METHODS) for name in methods or ()],
+        methods or (),
         score,
         scorecam_channels,
         Style.of(style, alpha, colormap),

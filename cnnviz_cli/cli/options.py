@@ -11,7 +11,7 @@ import typer
 
 from cnnviz_cli.support.choices import Fit, Loader, Output, Preprocess, Runtime
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.support.parsing import parse_range, parse_shard, parse_size
+from cnnviz_cli.support.parsing import parse_shard
 
 if TYPE_CHECKING:
     from cnnviz_cli.cli.terminal import Terminal
@@ -174,11 +174,7 @@ class ModelOptions:
     offline: Annotated[bool, shared("Model", "--offline", help="Never download weights.")] = False
 
     def open(self, terminal: "Terminal") -> "Probe":
-        from cnnviz_cli.runtime.opening import open_probe
-        from cnnviz_cli.support.arrays import Size
-
-        size = None if self.input_size is None else Size(*parse_size(self.input_size))
-        return open_probe(**{**vars(self), "input_size": size}, notify=terminal.notice)
+        return Reading().session(self, terminal).probe
 
 
 @dataclass(frozen=True)
@@ -203,13 +199,11 @@ class Reading:
     ] = None
 
     def session(self, model: ModelOptions, terminal: "Terminal") -> "Session":
-        from cnnviz_cli.images.depth import ValueRange
-        from cnnviz_cli.workflows.session import Session
+        from cnnviz_cli import load
 
-        value_range = None if self.range is None else ValueRange(*parse_range(self.range))
-        return Session(
-            model.open(terminal), self.fit, value_range, terminal.notice, terminal.progress
-        )
+        # The terminal has taken the streams, and decides what the libraries may say.
+        options = {**vars(model), "fit": self.fit, "range": self.range, "debug": True}
+        return load(**options, notify=terminal.notice, progress=terminal.progress).session
 
 
 @dataclass(frozen=True)

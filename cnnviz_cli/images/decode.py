@@ -68,10 +68,10 @@ def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[
 def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
     with open_picture(path, value_range) as image:
         if is_deep(image):
-            return _on_white(to_8_bits(image, path, value_range))
+            return on_white(to_8_bits(image, path, value_range))
         _widen_transparent_grey(image)
         ImageOps.exif_transpose(image, in_place=True)
-        return _on_white(image)
+        return on_white(image)
 
 
 def _identify(path: Path, value_range: ValueRange | None) -> Image.Image:
@@ -94,7 +94,7 @@ def _widen_transparent_grey(image: Image.Image) -> None:
             image.info["transparency"] *= factor
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         flat = Image.new("RGB", image.size, "white")

@@ -43,14 +43,18 @@ def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) ->
     elif transparent is not None:
         alpha = (colour != transparent).any(axis=2).astype(np.uint8) * 255
     visible = colour if alpha is None else colour * (alpha[..., None] > 0)
-    low, high = value_range or natural_range(visible, declared)
-    scaled = (np.nan_to_num(colour).astype(np.float32) - low) * (255 / (high - low))
-    levels = np.rint(np.clip(scaled, 0, 255)).astype(np.uint8)
+    levels = to_levels(colour, value_range or natural_range(visible, declared))
     bands = list(np.moveaxis(255 - levels if inverted else levels, 2, 0))
     if alpha is not None:
         bands.append(alpha)
     mode = "CMYK" if image.mode == "CMYK" else ("L", "LA", "RGB", "RGBA")[len(bands) - 1]
     return Image.merge(mode, [Image.fromarray(band) for band in bands])
+
+
+def to_levels(samples: NDArray[Any], value_range: ValueRange) -> NDArray[np.uint8]:
+    low, high = value_range
+    scaled = (np.nan_to_num(samples).astype(np.float32) - low) * (255 / (high - low))
+    return np.asarray(np.rint(np.clip(scaled, 0, 255)), np.uint8)
 
 
 def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:

@@ -32,7 +32,7 @@ class Source:
     code: tuple[Code, ...] = ()
     inputs: tuple[FixedInput, ...] = ()
     from_hub: bool = False  # the name is the hub's, and the path is in its cache
-    live: Any = None
+    live: Any = None  # a model in the caller's process, which has no file
 
     @property
     def is_random(self) -> bool:

@@ -1,5 +1,6 @@
 """Writing on pictures. Text is drawn as it is: nothing reads it as markup or mathematics."""
 
+import textwrap
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from cnnviz_cli.support.text import printable
 INK = (20, 20, 20)
 MUTED = (95, 95, 95)
 WARNING = (175, 25, 25)
+LONGEST_LINE = 120
 RANDOM_WEIGHTS = "random weights"
 
 Colour = tuple[int, int, int]
@@ -29,7 +31,7 @@ def write(
     anchor: str = "la",
 ) -> None:
     """One line, made a little smaller and then cut in the middle if it would pass `width`."""
-    path, text = _font_for(unicodedata.normalize("NFC", printable(text[:300])))
+    path, text = font_for(text[:300])
     font = _font(path, size)
     if (length := font.getlength(text)) > width:
         font = _font(path, max(int(size * width / length), round(size * 0.75)))
@@ -38,6 +40,26 @@ def write(
             kept -= 1
             text = f"{whole[:kept]}…{whole[len(whole) - kept :]}"
     ImageDraw.Draw(picture).text(at, text, colour, font, anchor)
+
+
+def length(text: str, size: float) -> float:
+    path, text = font_for(text)
+    return _font(path, 100).getlength(text) * size / 100
+
+
+def wrapped(text: str, size: float, width: float) -> list[str]:
+    """Whole, in lines that fit. A word is broken only if it is too long for a line of its own."""
+    lines: list[str] = []
+    for paragraph in filter(str.strip, text.split("\n")):
+        breaks = any(length(word, size) > width for word in paragraph.split())
+        for count in range(min(len(paragraph), LONGEST_LINE), 0, -1):
+            tried = textwrap.wrap(
+                paragraph, count, break_long_words=breaks, break_on_hyphens=breaks
+            )
+            if all(length(line, size) <= width for line in tried):
+                break
+        lines += tried
+    return lines
 
 
 def write_pieces(
@@ -86,8 +108,9 @@ def _own_font() -> str:
     return str(Path(spec.origin).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf")
 
 
-def _font_for(text: str) -> tuple[str, str]:
+def font_for(text: str) -> tuple[str, str]:
     """The font with most of the text's characters, and the text with the rest as code points."""
+    text = unicodedata.normalize("NFC", printable(text))
     if all(ord(c) < 0x180 or c in "−…" for c in text):
         return _own_font(), text
     wanted = set(map(ord, text))

@@ -79,7 +79,7 @@ def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Styl
 def _warmth(heat: Floats) -> Floats:
     """From 0 to 1 without a corner, which the eye would take for an outline."""
     share = np.clip((heat - COLD) / (WARM - COLD), 0, 1)
-    return share * share * (3 - 2 * share)
+    return np.asarray(share * share * (3 - 2 * share))
 
 
 def _covered(picture: Image.Image, colours: Image.Image, cover: Floats) -> Image.Image:

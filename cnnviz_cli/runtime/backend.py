@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cache, cached_property
 from hashlib import sha256
@@ -34,6 +35,7 @@ class Backend(ABC):
         self._rough_programs: dict[Job, Program] = {}
         self._pictures: dict[str, Floats] = {}
         self._lock = threading.Lock()
+        self.preparing: Callable[[], AbstractContextManager[object]] = nullcontext
         self.digest = source.digest(self._cache.file_digest if self._cache else file_digest)
 
     @cached_property
@@ -65,10 +67,14 @@ class Backend(ABC):
         other._rough_programs = {}
         return other
 
+    def refresh(self) -> None:  # noqa: B027 - a file's model never changes
+        """Bring `digest` and `description` up to date with a model that the caller owns."""
+
     def program(self, job: Job, preprocess: Preprocessing) -> Program:
         with self._lock:
             if job not in self._programs:
-                self._programs[job] = self._program(job, preprocess)
+                with self.preparing():
+                    self._programs[job] = self._program(job, preprocess)
             return self._programs[job]
 
     def rough_program(

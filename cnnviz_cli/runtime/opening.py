@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cnnviz_cli.models.fixed_inputs import read_inputs
-from cnnviz_cli.models.labels import read_labels
+from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.own_code import find_code
 from cnnviz_cli.models.source import Source
@@ -21,10 +22,10 @@ from cnnviz_cli.support.errors import CnnvizError
 
 
 def open_probe(
-    model: str | Path = "resnet50",
+    model: Any = "resnet50",
     *,
     weights: str | None = None,
-    labels: Path | None = None,
+    labels: Path | Labels | None = None,
     head: str | None = None,
     output: Output | None = None,
     input_size: Size | None = None,
@@ -39,10 +40,14 @@ def open_probe(
     notify: Callable[[str], None] = lambda message: None,
 ) -> Probe:
     """The arguments are the command line's options of the same names."""
-    names = read_labels(labels) if labels else None
+    names = read_labels(labels) if isinstance(labels, Path) else labels
     kind: type[Backend]
     if found := torch_model(model, weights, input_size, offline, notify):
         source, kind = found
+    elif not isinstance(model, str | Path):
+        from cnnviz_cli.runtime.keras.live import LiveBackend, live_source
+
+        source, kind = live_source(model, weights, input_size), LiveBackend
     else:
         entry, path = locate(str(model), weights, offline, notify)
         name = entry.name if entry else str(model)

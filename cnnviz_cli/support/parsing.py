@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from cnnviz_cli.support.errors import CnnvizError
 
 LARGEST_SIDE = 4096
+WIDEST_CM = 200
+POINTS = {"pt": 1, "in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4}
 _NUMBER = r"\s*([0-9]{1,9})\s*"
 
 
@@ -38,6 +40,18 @@ def parse_region(text: str) -> tuple[int, ...]:
             f"--region '{text}' is not LEFT,TOP,RIGHT,BOTTOM in whole pixels, such as 10,20,90,80."
         )
     return edges
+
+
+def parse_width(text: str) -> float:
+    """In points."""
+    match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*(cm|mm|in|pt)\s*", text.lower())
+    points = float(match[1]) * POINTS[match[2]] if match else 0
+    if not 0 < points <= WIDEST_CM * POINTS["cm"]:
+        raise CnnvizError(
+            f"--width '{text}' is not a length of up to {WIDEST_CM} cm with its unit, "
+            "such as 17cm, 89mm, 3.5in or 252pt."
+        )
+    return points
 
 
 def parse_shard(text: str) -> tuple[int, int]:

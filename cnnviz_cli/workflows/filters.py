@@ -58,27 +58,42 @@ class Request:
     examples: Path | None = None
 
 
+@dataclass(frozen=True)
+class Sheet:
+    patterns: Sequence[Pattern]
+    picture: Image.Image
+    boxes: Sequence[Sequence[int]]
+
+
 def filters(session: Session, request: Request, out: Path) -> Iterator[Record]:
     """A record per sheet. On Ctrl-C the finished pictures get a sheet before the run ends."""
-    run = _Run(session, request, out)
+    run = Artist(session, request)
+    publisher = run.publisher(out)
+
+    def write(patterns: Sequence[Pattern]) -> Record:
+        sheet = run.sheet(patterns)
+        path, content = run.file(sheet, publisher)
+        write_file(path, content)
+        return {**run.record(sheet), "outputs": [str(path)]}
+
     yield from run.search_examples()
     finished: list[Pattern] = []
     try:
         for patterns in run.ascend():
             finished += patterns
             while len(finished) >= PER_SHEET:
-                record, finished = run.write(finished[:PER_SHEET]), finished[PER_SHEET:]
+                record, finished = write(finished[:PER_SHEET]), finished[PER_SHEET:]
                 yield record
     except KeyboardInterrupt:
         if finished:
-            yield {**run.write(finished), "interrupted": True}
+            yield {**write(finished), "interrupted": True}
         raise
     if finished:
-        yield run.write(finished)
+        yield write(finished)
 
 
-class _Run:
-    def __init__(self, session: Session, request: Request, out: Path) -> None:
+class Artist:
+    def __init__(self, session: Session, request: Request) -> None:
         self._session, self._request = session, request
         if "pixel gradient" not in session.model.description.calls:
             raise CnnvizError(
@@ -94,8 +109,6 @@ class _Run:
         self._steps = request.steps or tuning.steps
         self._rate = request.learning_rate or tuning.learning_rate
         self._passes = len(self._indices) * (self._steps + 1)
-        settings = {"steps": self._steps, "learning_rate": self._rate, "seed": request.seed}
-        self._publisher = Publisher(session, "filters", out, self._photos, settings)
         session.plan(len(self._indices), self._passes)
         self._size = self._choose_size(tuning)
         self._search = ExampleSearch(session, tap, self._indices, self._size)
@@ -118,37 +131,35 @@ class _Run:
 
         return self._session.map("filters", work, batches, self._passes)
 
-    def write(self, patterns: Sequence[Pattern]) -> Record:
-        picture, boxes = self._draw(patterns)
-        target = self._target([pattern.index for pattern in patterns])
-        inside = self._publisher.stored(
-            None, target, self._record(patterns, boxes, public=True), [target]
-        )
-        write_file(target.path, png_bytes(picture, inside))
-        return {
-            **self._session.new_record("filters"),
-            **self._record(patterns, boxes, public=False),
-            "outputs": [str(target.path)],
-        }
+    def publisher(self, out: Path, name: str | None = None) -> Publisher:
+        settings = {"steps": self._steps, "learning_rate": self._rate, "seed": self._request.seed}
+        return Publisher(self._session, "filters", out, self._photos, settings, name)
 
-    def _draw(self, patterns: Sequence[Pattern]) -> tuple[Image.Image, Sequence[Sequence[int]]]:
+    def file(self, sheet: Sheet, publisher: Publisher) -> tuple[Path, bytes]:
+        target = self._target([pattern.index for pattern in sheet.patterns], publisher)
+        inside = publisher.stored(None, target, self._record(sheet, public=True), [target])
+        return target.path, png_bytes(sheet.picture, inside)
+
+    def record(self, sheet: Sheet) -> Record:
+        return {**self._session.new_record("filters"), **self._record(sheet, public=False)}
+
+    def sheet(self, patterns: Sequence[Pattern]) -> Sheet:
         request, model = self._request, self._session.model
         indices = [pattern.index for pattern in patterns]
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
         crops = [[example.crop for example in self._search.best(index)] for index in indices]
-        return filter_sheet(
+        picture, boxes = filter_sheet(
             f"{subject} in {model_caption(model)}",
             f"{request.method}, {self._size} pixels, {self._steps} steps, seed {request.seed}",
             patterns,
             [str(i) if self._layer else f"{model.labels.names[i]} ({i})" for i in indices],
             crops if self._photos else None,
         )
+        return Sheet(patterns, picture, boxes)
 
-    def _record(
-        self, patterns: Sequence[Pattern], boxes: Sequence[Sequence[int]], public: bool
-    ) -> FiltersRecord:
+    def _record(self, sheet: Sheet, public: bool) -> FiltersRecord:
         model, tiles = self._session.model, []
-        for pattern, box in zip(patterns, boxes, strict=True):
+        for pattern, box in zip(sheet.patterns, sheet.boxes, strict=True):
             tile: TileRecord = {
                 "index": pattern.index,
                 "activation": float(f"{pattern.activation:.6g}"),
@@ -168,8 +179,8 @@ class _Run:
             "notices": self._notices,
         }
 
-    def _target(self, indices: list[int]) -> Destination:
-        request, publisher = self._request, self._publisher
+    def _target(self, indices: list[int], publisher: Publisher) -> Destination:
+        request = self._request
         stem = f"filters_for_layer_{self._layer}" if self._layer else "classes"
         run = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
         which = f"{indices[0]}-{indices[-1]}" if run else "_".join(map(str, indices))

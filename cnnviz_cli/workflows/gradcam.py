@@ -1,8 +1,9 @@
 """`cnnviz gradcam`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from cnnviz_cli.engine import faithfulness
@@ -24,7 +25,7 @@ from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.revisions import Revisions
@@ -32,6 +33,9 @@ from cnnviz_cli.workflows.session import Outcome, Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
 MOST_PANEL_CELLS = 100
+
+# For each layer, the map and the record of each class and method.
+Explained = list[tuple[list[Explanation], list[GradcamRecord]]]
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ def gradcam(
     out: Path,
     skip_existing: bool = False,
 ) -> Iterator[Record]:
-    run = _Run(session, images, request, out, skip_existing)
-    return session.each_image("gradcam", images, run.work, run.passes)
+    run = Writer(session, request, images, out)
+    return session.each_image("gradcam", images, partial(run.work, skip=skip_existing), run.passes)
 
 
 def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
@@ -69,11 +73,11 @@ def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
     return taps
 
 
-class _Run:
-    def __init__(
-        self, session: Session, images: Sequence[Found], request: Request, out: Path, skip: bool
-    ) -> None:
-        self._session, self._request, self._skip = session, request, skip
+class Explainer:
+    """Makes a photo's maps and their records."""
+
+    def __init__(self, session: Session, request: Request) -> None:
+        self.session, self._request = session, request
         model = self._model = session.model
         self._classes = list(dict.fromkeys(map(model.labels.resolve, request.classes)))
         self._versus = None if request.versus is None else model.labels.resolve(request.versus)
@@ -87,22 +91,12 @@ class _Run:
         typed: Sequence[str | None] = request.layers or [None]
         self._layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
         default = default_method(model, self._layers[0], bool(request.layers), fall_back=False)
-        self._methods = list(dict.fromkeys(request.methods)) or [default]
+        named = [require_choice("--method", name, METHODS) for name in request.methods]
+        self._methods = list(dict.fromkeys(named)) or [default]
         wanted = {*(request.save or ["overlay"]), *["panel"] * (len(self._methods) > 1)}
         self._products = [product for product in PRODUCTS if product in wanted]
         self._refuse_the_impossible()
         self._notices = session.announce()
-        settings = {
-            "head": model.head_id,
-            "labels": digest_of(model.labels.names),
-            "automatic_layer": not request.layers,
-            "score": request.score,
-            "scorecam_channels": request.scorecam_channels,
-            "max_size": request.max_size,
-            **request.style.settings,
-        }
-        self._publisher = Publisher(session, "gradcam", out, images, settings)
-        self._revisions = Revisions(out, model)
 
     @property
     def passes(self) -> int:
@@ -110,43 +104,16 @@ class _Run:
         each = 1 + sum(METHODS[m].passes for m in self._methods) + scored * faithfulness.PASSES
         return each * len(self._layers)
 
-    def work(self, image: Found) -> Outcome:
-        origin = self._publisher.origin(image)
-        plans = {taps: self._plan(origin, joined_name(taps)) for taps in self._layers}
-        everything = list(dict.fromkeys(t for one in plans.values() for plan in one for t in plan))
-        marks = self._revisions.marks(origin, everything)
-        if self._skip and (stored := self._publisher.already_made(origin, everything, marks)):
-            numbered = (pair for one in plans.values() for pair in enumerate(one))
-            return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in numbered])
-        photo = self._session.read(image.path)
-        painter = Painter(
-            photo, self._request.style, self._request.max_size, self._model.source.is_random
-        )
-        listed, files = [], {}
-        for taps, planned in plans.items():
-            explanations, records = self._explain(photo, taps)
-            for explanation, record, plan in zip(explanations, records, planned, strict=True):
-                listed.append({**record, "outputs": paths_of(plan)})
-                heatmap = explanation.heatmap
-                for target in plan:
-                    if target.path in files:
-                        continue
-                    inside = self._publisher.stored(origin, target, {**record, **marks}, plan)
-                    if target.product == "npy":
-                        files[target.path] = npy_bytes(heatmap.values, inside)
-                    elif target.product == "panel":
-                        title = [self._publisher.model_caption, record["layer"]]
-                        picture = painter.panel(
-                            ", layer ".join(filter(None, title)),
-                            image.path.name,
-                            explanations,
-                            True,
-                        )
-                        files[target.path] = png_bytes(picture, {**inside, "results": records})
-                    else:
-                        draw = painter.overlay if target.product == "overlay" else painter.bare
-                        files[target.path] = png_bytes(draw(heatmap), inside)
-        return Outcome(listed, list(files.items()))
+    @property
+    def count(self) -> int:
+        return len(self._layers) * len(self._choices) * len(self._methods)
+
+    def explain(self, photo: Photo) -> Explained:
+        return [self._explain(photo, taps) for taps in self._layers]
+
+    def painter(self, photo: Photo) -> Painter:
+        request = self._request
+        return Painter(photo, request.style, request.max_size, self._model.source.is_random)
 
     def _refuse_the_impossible(self) -> None:
         request = self._request
@@ -170,40 +137,10 @@ class _Run:
                 f"A panel holds at most {MOST_PANEL_CELLS} maps. Ask for fewer classes."
             )
 
-    def _plan(self, origin: Origin, layer: str | None) -> list[list[Destination]]:
-        """The files of each class and method. A panel is shared by all."""
-
-        def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Destination:
-            words = [
-                layer or "input",
-                "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
-                "-".join(choices) if len(choices) < 3 else f"{len(choices)}-classes",
-            ]
-            versus = [] if self._versus is None else [self._versus]
-            words[-1] += "".join(f"-vs-{index}" for index in versus)
-            if product in ("heatmap", "panel"):
-                words.append(product)
-            numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting
-            identity = [self._model.head_id, layer, numbers, methods, *versus]
-            if region := self._request.region:
-                words.insert(3, "-".join(map(str, ["region", *region])))
-                identity = [*identity, words[3]]
-            return self._publisher.target(origin, words, identity, product)
-
-        return [
-            [
-                target(product, self._choices, self._methods)
-                if product == "panel"
-                else target(product, [choice], [method])
-                for product in self._products
-            ]
-            for choice, method in itertools.product(self._choices, self._methods)
-        ]
-
     def _explain(
         self, photo: Photo, taps: Sequence[Tap]
     ) -> tuple[list[Explanation], list[GradcamRecord]]:
-        subject = Subject(self._session.probe, photo.pixels, taps)
+        subject = Subject(self.session.probe, photo.pixels, taps)
         logits = subject.forward.logits
         classes = [prediction(self._model, logits, index) for index in self._classes]
         versus = None if self._versus is None else prediction(self._model, logits, self._versus)
@@ -258,6 +195,105 @@ class _Run:
                 "centre_deletion": centre.areas[1],
             }
         return record
+
+
+class Writer(Explainer):
+    """Also names and encodes their files."""
+
+    def __init__(
+        self,
+        session: Session,
+        request: Request,
+        images: Sequence[Found],
+        out: Path,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(session, request)
+        model = self._model
+        settings = {
+            "head": model.head_id,
+            "labels": digest_of(model.labels.names),
+            "automatic_layer": not request.layers,
+            "score": request.score,
+            "scorecam_channels": request.scorecam_channels,
+            "max_size": request.max_size,
+            **request.style.settings,
+        }
+        self._publisher = Publisher(session, "gradcam", out, images, settings, name)
+        self._revisions = Revisions(out, model)
+
+    def work(self, image: Found, skip: bool) -> Outcome:
+        def make() -> tuple[Photo, Explained]:
+            photo = self.session.read(image.path)
+            return photo, self.explain(photo)
+
+        return self.outcome(self._publisher.origin(image), make, skip)
+
+    def outcome(
+        self, origin: Origin, make: Callable[[], tuple[Photo, Explained]], skip: bool = False
+    ) -> Outcome:
+        plans = {taps: self._plan(origin, joined_name(taps)) for taps in self._layers}
+        everything = list(dict.fromkeys(t for one in plans.values() for plan in one for t in plan))
+        marks = self._revisions.marks(origin, everything)
+        if skip and (stored := self._publisher.already_made(origin, everything, marks)):
+            numbered = (pair for one in plans.values() for pair in enumerate(one))
+            return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in numbered])
+        photo, explained = make()
+        painter, name = self.painter(photo), origin.image.path.name
+        listed, files = [], {}
+        for (explanations, records), planned in zip(explained, plans.values(), strict=True):
+            for explanation, record, plan in zip(explanations, records, planned, strict=True):
+                listed.append({**record, "outputs": paths_of(plan)})
+                heatmap = explanation.heatmap
+                for target in plan:
+                    if target.path in files:
+                        continue
+                    inside = self._publisher.stored(origin, target, {**record, **marks}, plan)
+                    if target.product == "npy":
+                        files[target.path] = npy_bytes(heatmap.values, inside)
+                    elif target.product == "panel":
+                        title = [self._publisher.model_caption, record["layer"]]
+                        picture = painter.panel(
+                            ", layer ".join(filter(None, title)),
+                            name,
+                            explanations,
+                            True,
+                        )
+                        files[target.path] = png_bytes(picture, {**inside, "results": records})
+                    else:
+                        draw = painter.overlay if target.product == "overlay" else painter.bare
+                        files[target.path] = png_bytes(draw(heatmap), inside)
+        return Outcome(listed, list(files.items()))
+
+    def _plan(self, origin: Origin, layer: str | None) -> list[list[Destination]]:
+        """The files of each class and method. A panel is shared by all."""
+
+        def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Destination:
+            words = [
+                layer or "input",
+                "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
+                "-".join(choices) if len(choices) < 3 else f"{len(choices)}-classes",
+            ]
+            versus = [] if self._versus is None else [self._versus]
+            words[-1] += "".join(f"-vs-{index}" for index in versus)
+            if product in ("heatmap", "panel"):
+                words.append(product)
+            numbers = [choice.partition("-")[0] for choice in choices]  # labels are a setting
+            identity = [self._model.head_id, layer, numbers, methods, *versus]
+            if region := self._request.region:
+                words.insert(3, "-".join(map(str, ["region", *region])))
+                identity = [*identity, words[3]]
+            return self._publisher.target(origin, words, identity, product)
+
+        return [
+            [
+                target(product, self._choices, self._methods)
+                if product == "panel"
+                else target(product, [choice], [method])
+                for product in self._products
+            ]
+            for choice, method in itertools.product(self._choices, self._methods)
+        ]
 
 
 def _recalled(stored: Record, position: int, plan: Sequence[Destination]) -> Record:

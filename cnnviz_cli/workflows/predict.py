@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cnnviz_cli.engine.predictions import best
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.records import ClassRecord, PredictRecord
 from cnnviz_cli.output.stored import Record
@@ -15,12 +16,15 @@ def predictions_record(model: Model, logits: Floats, top: int = 5) -> list[Class
     return [one.record for one in best(model, logits, top)]
 
 
+def predict_record(session: Session, photo: Photo, top: int, notices: list[str]) -> PredictRecord:
+    (logits,) = session.probe.logits([photo.pixels])
+    return {"predictions": predictions_record(session.model, logits, top), "notices": notices}
+
+
 def predict(session: Session, images: Sequence[Found], top: int = 5) -> Iterator[Record]:
     notices = session.announce()
 
     def work(image: Found) -> Outcome:
-        (logits,) = session.probe.logits([session.read(image.path).pixels])
-        predictions = predictions_record(session.model, logits, top)
-        return Outcome([PredictRecord(predictions=predictions, notices=notices)])
+        return Outcome([predict_record(session, session.read(image.path), top, notices)])
 
     return session.each_image("predict", images, work)

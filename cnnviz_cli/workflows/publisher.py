@@ -46,6 +46,8 @@ def model_id(model: Model, folder: Path) -> str:
     source = model.source
     if source.from_hub:
         return f"hub:{source.name}"
+    if source.live is not None:  # it has no place, and each training of it is another model
+        return f"live:{model.digest}"
     weights = "stock" if source.stock else path_id(source.path, folder) if source.path else "random"
     return f"{source.entry.name if source.entry else 'file'}:{weights}"
 

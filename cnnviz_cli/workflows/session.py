@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.images.fit import Photo, fit_photo
-from cnnviz_cli.images.loaders import load_photo
+from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record, new_record, read_record
@@ -115,8 +117,12 @@ class Session:
         size, channels = self.model.description.input_size, self.model.description.channels
         if self.loader:
             return load_photo(path, size, channels, self.fit, self.loader, self.value_range)
-        picture = decode(path, self.value_range)
-        return fit_photo(picture, size, channels, self.fit, self.model.resampling)
+        return self.fitted(decode(path, self.value_range))
+
+    def fitted(self, picture: Image.Image) -> Photo:
+        size, channels = self.model.description.input_size, self.model.description.channels
+        resampling = PIPELINES[self.loader].resampling if self.loader else self.model.resampling
+        return fit_photo(picture, size, channels, self.fit, resampling)
 
     def each_image(
         self,
@@ -144,9 +150,13 @@ class Session:
             for path, content in outcome.files:
                 write_file(path, content)
             for record in outcome.records:
-                for notice in record.get("notices", ()):
-                    self.say_once(notice)
-                yield {**self.new_record(command), "image": image.given, **record}
+                yield self.about(command, image, record)
+
+    def about(self, command: str, image: Found, record: Mapping[str, Any]) -> Record:
+        """The whole record, from a command's own fields. Its notices are said."""
+        for notice in record.get("notices", ()):
+            self.say_once(notice)
+        return {**self.new_record(command), "image": image.given, **record}
 
     def map(
         self, label: str, work: Callable[[Item], Result], items: Sequence[Item], passes: int

@@ -87,9 +87,12 @@ class Graph:
                 fed |= zip(computed, tf.import_graph_def(definition, fed, computed), strict=True)
             return [tf.cast(fed[tensor.name], tf.float32) for tensor in wanted]
 
-        return lambda *values: [
-            output.numpy() for output in part(*(tf.constant(v, tf.float32) for v in values))
-        ]
+        def run(*values: Floats) -> list[Floats]:
+            fed = [tf.constant(value, tf.float32) for value in values]
+            # A plain call would count as retracing, which TensorFlow warns a notebook about.
+            return [output.numpy() for output in part.get_concrete_function(*fed)(*fed)]
+
+        return run
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         if not tensor.shape.is_fully_defined():

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import random
 import re
 import shutil
 import tempfile
@@ -20,6 +21,7 @@ from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_mode
 from cnnviz_cli.models.keras_objects import keras_objects
 from cnnviz_cli.models.source import KERAS_FOLDER_FILES, Source, is_saved_model
 from cnnviz_cli.runtime.keras.applications import build_application
+from cnnviz_cli.runtime.keras.borrowing import fresh_keras
 from cnnviz_cli.runtime.keras.configs import repaired
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import Network, parts_of
@@ -43,7 +45,9 @@ def load(source: Source) -> Network:
     for gpu in tf.config.list_physical_devices("GPU"):
         with suppress(RuntimeError):  # too late if the caller has used the GPU already
             tf.config.experimental.set_memory_growth(gpu, True)
-    model, loss = (_build(source.entry, source), None) if source.entry else _open(source)
+    # Layers without a name are numbered, and must come out the same in every process.
+    with fresh_keras():
+        model, loss = (_build(source.entry, source), None) if source.entry else _open(source)
     return Network(model, source.name, image_input(model, parts_of(model), source), loss)
 
 
@@ -87,11 +91,9 @@ def _load_whole(source: Source, file: ModelFile, library: Any, own: OwnObjects) 
 
 def _build(entry: Entry, source: Source) -> Any:
     size = source.input_size or Size(entry.side, entry.side)
-    # Layers without a name are numbered, and must come out the same in every process.
-    keras.utils.clear_session(free_memory=False)
     keras.config.set_image_data_format("channels_last")
     if source.is_random:
-        keras.utils.set_random_seed(0)
+        random.seed(0)  # from which Keras seeds each initialiser
     try:
         if entry.application:
             return build_application(entry, size, source.path)

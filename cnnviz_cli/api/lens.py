@@ -1,0 +1,215 @@
+"""`load`, and the Lens that it gives: each command as a method."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_args
+
+from cnnviz_cli.api import inputs
+from cnnviz_cli.api.inputs import File, Input
+from cnnviz_cli.api.options import (
+    Class,
+    Indices,
+    class_of_each,
+    class_texts,
+    in_python,
+    indices_text,
+    joined,
+    listed,
+    model_options,
+    per_image,
+    require_between,
+)
+from cnnviz_cli.api.results import Activations, Filters, Gradcam, Predictions
+from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
+from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support.choices import FilterMethod, Fit, Look, Scale
+from cnnviz_cli.support.errors import require_choice
+from cnnviz_cli.support.hush import audible, hushed
+from cnnviz_cli.support.parsing import parse_range
+from cnnviz_cli.workflows.session import Session
+
+Answer = TypeVar("Answer")
+LOG = logging.getLogger("cnnviz")
+
+
+@in_python
+def load(
+    model: Any = "resnet50",
+    *,
+    fit: Fit | None = None,
+    range: tuple[float, float] | str | None = None,
+    debug: bool = False,
+    notify: Callable[[str], None] = LOG.info,
+    progress: Callable[[str, float], None] = lambda label, share_done: None,
+    **options: Any,
+) -> "Lens":
+    """A Lens on a live model, a model's file or a name.
+
+    The keywords are the command line's options, such as labels=["cat", "dog"], preprocess="unit"
+    and input_size=224. `notify` hears what it would say on standard error, and `debug` lets
+    TensorFlow's own log through.
+    """
+    fit = fit and require_choice("fit", fit, get_args(Fit))
+    value_range = None if range is None else ValueRange(*parse_range(joined(range, ",")))
+    # Whoever has a live model has started its framework already.
+    quiet = not debug and isinstance(model, str | os.PathLike)
+    preparing = hushed if quiet else nullcontext
+    with preparing():
+        probe = open_probe(
+            model, **model_options(options), notify=audible(notify) if quiet else notify
+        )
+    probe.backend.preparing = preparing
+    if isinstance(options.get("labels"), list | tuple):
+        _ = probe.model.labels  # refuses a wrong count now
+    return Lens(Session(probe, fit, value_range, notify, progress))
+
+
+class Lens:
+    """One model, ready for questions. A list, a batch or a folder of images gives a list."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._lock = session, threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Lens({self._session.model.name!r})"
+
+    @property
+    def session(self) -> Session:
+        """The model as it is now, for the workflows. Not part of the stable interface."""
+        with self._lock:
+            known, backend = self._session.model, self._session.probe.backend
+            backend.refresh()
+            if backend.digest != known.digest or backend.description is not known.description:
+                model = replace(known, digest=backend.digest, description=backend.description)
+                self._session = replace(self._session, probe=Probe(model, backend))
+            return self._session
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.session.model.labels.names
+
+    @property
+    def layers(self) -> dict[str, tuple[int, ...]]:
+        """Each layer's shape for one image, channels last."""
+        return {tap.name: tap.shape for tap in self.session.model.description.layers}
+
+    @per_image
+    def predict(self, images: Any, top: int = 5) -> Predictions:
+        """The likeliest classes, best first."""
+        from cnnviz_cli.api import answers
+
+        require_between(1, 10**6, top=top)
+        return self._each(images, lambda session, one, _: answers.predict(session, one, top))
+
+    @per_image
+    def gradcam(
+        self,
+        images: Any,
+        target: Class | Iterable[Class] | None = None,
+        *,
+        versus: Class | None = None,
+        layer: str | None = None,
+        method: str | None = None,
+        score: bool = False,
+        scorecam_channels: int = SCORECAM_CHANNELS,
+        style: Look = "classic",
+        alpha: float | None = None,
+        colormap: str | None = None,
+        max_size: int = 2048,
+    ) -> Gradcam:
+        """Where the evidence for `target` is, or else for the top class."""
+        from cnnviz_cli.api import answers
+        from cnnviz_cli.output.overlay import Style
+        from cnnviz_cli.workflows.gradcam import Request
+
+        require_between(0, 1, alpha=alpha)
+        require_between(1, 10**5, scorecam_channels=scorecam_channels)
+        require_between(16, 16384, max_size=max_size)
+        request = Request(
+            layers=[] if layer is None else [layer],
+            methods=[] if method is None else [method],
+            score=score,
+            scorecam_channels=scorecam_channels,
+            style=Style.of(require_choice("style", style, get_args(Look)), alpha, colormap),
+            max_size=max_size,
+            # V            versus=None if versus is None else class_text(versus),
+        )
+        return self._each(
+            images,
+            lambda session, one, to: answers.gradcam(session, one, replace(request, classes=to)),
+            target,
+        )
+
+    @per_image
+    def activations(
+        self,
+        images: Any,
+        layer: str | Iterable[str] | None = None,
+        *,
+        channels: Indices | None = None,
+        top: int | None = None,
+        columns: int = 16,
+        scale: Scale = "channel",
+        colormap: str = "viridis",
+    ) -> Activations:
+        """What each layer did. Without `layer`, an overview and a layer of each stage."""
+        from cnnviz_cli.api import answers
+        from cnnviz_cli.workflows.activations import Request
+
+        require_between(1, 10**5, top=top)
+        require_between(1, 128, columns=columns)
+        scale = require_choice("scale", scale, get_args(Scale))
+        request = Request(listed(layer), indices_text(channels), top, columns, scale, colormap)
+        return self._each(
+            images, lambda session, one, _: answers.activations(session, one, request)
+        )
+
+    @in_python
+    def filters(
+        self,
+        layer: str | None = None,
+        filters: Indices | None = None,
+        *,
+        target: Class | Iterable[Class] | None = None,
+        method: FilterMethod = "fourier",
+        size: int | None = None,
+        steps: int | None = None,
+        learning_rate: float | None = None,
+        seed: int = 0,
+        examples: File | None = None,
+    ) -> Filters:
+        """What each filter of a layer looks for or, with `target`, each class."""
+        from cnnviz_cli.api import answers
+        from cnnviz_cli.workflows.filters import Request
+
+        require_between(8, 1024, size=size)
+        require_between(1, 10**5, steps=steps)
+        require_between(1e-6, 1000, learning_rate=learning_rate)
+        require_between(0, 2**32 - 1, seed=seed)
+        method = require_choice("method", method, get_args(FilterMethod))
+        which = layer, indices_text(filters), class_texts(target)
+        folder = None if examples is None else Path(examples)
+        request = Request(*which, method, size, steps, learning_rate, seed, folder)
+        return answers.filters(self.session, request)
+
+    def _each(
+        self,
+        images: Any,
+        work: Callable[[Session, Input, Sequence[str]], Answer],
+        target: Any = None,
+    ) -> Answer:
+        """`work` gets each image's class, as a list of one or none."""
+        session, found = self.session, []
+        gathered, is_several = inputs.gather(images, session)
+        for image, classes in zip(gathered, class_of_each(target, len(gathered)), strict=True):
+            one = inputs.read(image, session)
+            with inputs.blamed(one.image.given):
+                found.append(work(session, one, classes))
+        return cast(Answer, found) if is_several else found[0]  # `per_image` types both

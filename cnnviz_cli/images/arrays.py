@@ -1,0 +1,81 @@
+"""Pictures that are already in memory, as upright 8-bit RGB."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from cnnviz_cli.images.decode import on_white
+from cnnviz_cli.images.deep import to_levels
+from cnnviz_cli.images.depth import ValueRange, natural_range
+from cnnviz_cli.support.errors import ImageError, brief
+
+CHANNELS = (1, 3, 4)
+# Floats that pass 1 but stay under this may be a dark 0–255 picture, or a standardised one.
+SURELY_LEVELS = 16
+
+
+def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Image.Image:
+    try:
+        upright = ImageOps.exif_transpose(image)  # a copy
+    except Exception as error:  # a file that was closed or is damaged; decoders raise many kinds
+        raise ImageError(f"cannot read the picture: {brief(error)}.") from error
+    if upright.mode[0] in "IF" or 0 in upright.size:
+        return from_array(np.asarray(upright)[None, :, :, None], value_range)[0][0]
+    return on_white(upright)
+
+
+def from_array(
+    values: NDArray[Any], value_range: ValueRange | None, grey_model: bool = False
+) -> tuple[list[Image.Image], bool]:
+    """The pictures, and whether they came as a batch. One range holds for all of a batch."""
+    if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4) or not values.size:
+        raise ImageError(
+            f"{values.dtype} of shape {values.shape} is no picture. Pass a path, a PIL image, "
+            "or numbers of height × width × channels."
+        )
+    batch, is_batch = _as_batch(values, grey_model)
+    if batch.dtype != np.uint8:
+        if not np.isfinite(batch).all():
+            raise ImageError("it holds NaN or infinity.")
+        batch = to_levels(batch, value_range or _range_of(batch))
+    squeezed = batch[..., 0] if batch.shape[3] == 1 else batch
+    return [on_white(Image.fromarray(one)) for one in squeezed], is_batch
+
+
+def _as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
+    shape = values.shape
+    if values.ndim == 2:
+        return values[None, :, :, None], False
+    if values.ndim == 3 and shape[2] not in CHANNELS:
+        if shape[0] == 3 and grey_model:
+            raise ImageError(
+                f"shape {shape} may be one colour picture or three grey ones. "
+                "Put the channels last, even if there is only one."
+            )
+        if shape[0] != 3 and (grey_model or shape[0] != 1):
+            if not grey_model and shape[2] < min(shape[:2]) // 2:
+                raise ImageError(f"it has {shape[2]} channels. Pass grey, RGB or RGBA.")
+            return values[..., None], True
+    batch = values[None] if values.ndim == 3 else values
+    if batch.shape[3] not in CHANNELS:
+        if batch.shape[1] not in CHANNELS:
+            raise ImageError(f"shape {shape} has no axis of channels. Pass grey, RGB or RGBA.")
+        batch = np.moveaxis(batch, 1, 3)
+    return batch, values.ndim == 4
+
+
+def _range_of(values: NDArray[Any]) -> ValueRange:
+    lowest, highest = float(values.min()), float(values.max())
+    if values.dtype == np.uint16:
+        return natural_range(values, None)
+    if lowest >= 0 and highest <= 1 and values.dtype.kind in "bf":
+        return ValueRange(0, 1)
+    if lowest >= 0 and (SURELY_LEVELS < highest <= 255 or highest == 0):
+        return ValueRange(0, 255)
+    raise ImageError(
+        f"its {values.dtype} values run from {lowest:g} to {highest:g}, so its range is unclear. "
+        "Pass the picture before any preprocessing, as uint8 from 0 to 255, or say which values "
+        "are black and white with range=(LOW, HIGH) in `load`."
+    )

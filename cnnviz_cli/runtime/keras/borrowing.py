@@ -1,0 +1,77 @@
+"""Using Keras inside the caller's process, and leaving everything there as it was."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+
+# Where Keras 3 and Keras 2 keep the losses of the last call, which the next one clears.
+LOSSES = {"_losses": list, "_loss_ids": set, "_thread_local": threading.local}
+
+
+def layers_of(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+@contextmanager
+def borrowed(model: Any) -> Iterator[None]:
+    """The model computes in float32, and whatever a call stores on its layers is undone."""
+    saved = [(layer, dict(vars(layer))) for layer in layers_of(model) if layer.built]
+    try:
+        for layer, before in saved:
+            vars(layer).update({name: empty() for name, empty in LOSSES.items() if name in before})
+            # Half precision underflows gradients. Under a mixed policy the weights are float32.
+            if layer.dtype_policy.name.startswith("mixed_"):
+                if hasattr(layer, "_set_dtype_policy"):
+                    layer._set_dtype_policy("float32")
+                else:
+                    layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, before in saved:
+            for added in vars(layer).keys() - before.keys():
+                del vars(layer)[added]
+            vars(layer).update(before)
+
+
+@contextmanager
+def state_kept(model: Any) -> Iterator[None]:
+    """Restores what a call can move: seed generators, counters and metrics."""
+    metrics = [variable for metric in model.metrics for variable in metric.variables]
+    saved = [(v, tf.convert_to_tensor(v)) for v in (*model.non_trainable_variables, *metrics)]
+    try:
+        with _random_state_kept():
+            yield
+    finally:
+        for variable, value in saved:
+            if not tf.reduce_all(tf.convert_to_tensor(variable) == value):
+                variable.assign(value)
+
+
+@contextmanager
+def fresh_keras() -> Iterator[None]:
+    """As in a new process: no names are taken, and the policy is float32."""
+    theirs, layout = global_state.GLOBAL_STATE_TRACKER, keras.config.image_data_format()
+    global_state.GLOBAL_STATE_TRACKER = threading.local()
+    try:
+        with _random_state_kept():
+            yield
+    finally:
+        global_state.GLOBAL_STATE_TRACKER = theirs
+        keras.config.set_image_data_format(layout)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

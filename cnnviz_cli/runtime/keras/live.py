@@ -1,0 +1,146 @@
+"""A Keras model that belongs to the caller, who may go on training it between calls."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
+from cnnviz_cli.runtime.keras.backend import KerasBackend
+from cnnviz_cli.runtime.keras.borrowing import borrowed, layers_of, state_kept
+from cnnviz_cli.runtime.keras.inputs import image_input
+from cnnviz_cli.runtime.keras.network import Network, Run, is_group, parts_of
+from cnnviz_cli.runtime.keras.reference import LiveProgram
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.choices import Runtime
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import CnnvizError
+
+
+def live_source(model: Any, weights: str | None, input_size: Size | None) -> Source:
+    if isinstance(model, type) or not hasattr(model, "fit") or not hasattr(model, "layers"):
+        raise CnnvizError(
+            f"A {type(model).__name__} is no model. Give a Keras model, a path or a name."
+        )
+    if isinstance(model, keras.Model) and keras.backend.backend() != "tensorflow":
+        raise CnnvizError(
+            f"Keras runs on {keras.backend.backend()} here, and cnnviz needs TensorFlow. Set "
+            "KERAS_BACKEND=tensorflow, or save the model and use the command line."
+        )
+    if not model.built:
+        raise CnnvizError(
+            f"{model.name} has no weights yet. Start it with keras.Input, or call it once."
+        )
+    if weights:
+        raise CnnvizError(f"--weights is for named models; {model.name} holds its own weights.")
+    return Source(model.name, None, None, input_size, live=model)
+
+
+class LiveBackend(KerasBackend):
+    """Its traces read the model's own variables, so new weights need no new trace."""
+
+    def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
+        super().__init__(source, "tensorflow", notify)
+        self._model, self._has_learnt = source.live, False
+        self._settings: list[Any] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        weights = self._model.weights
+        settings = [*weights, *_settings(self._model)]
+        if list(map(id, settings)) != list(map(id, self._settings)):
+            self._forget("description", "_network", "_reference")
+            self._programs, self._rough_programs = {}, {}
+            self._fingerprints = _fingerprinter(weights)
+            self._settings, self.digest = settings, ""  # held, so that no id is used again
+        digest = digest_of(self._fingerprints().numpy().tobytes().hex())
+        if self.digest not in ("", digest) and not self._has_learnt:
+            # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
+            self._has_learnt, before = True, vars(self).get("description")
+            self._forget("description", "_reference")
+            if self.description != before:
+                self._programs, self._rough_programs = {}, {}
+        self.digest = digest
+
+    def _forget(self, *cached: str) -> None:
+        for name in cached:
+            vars(self).pop(name, None)
+
+    def _describe(self) -> Description:
+        with state_kept(self._model):
+            return super()._describe()
+
+    def _program(self, job: Job, preprocess: Preprocessing) -> Program:
+        with state_kept(self._model):
+            program = super()._program(job, preprocess)
+        assert isinstance(program, LiveProgram)
+        return _Kept(program, self._model) if _may_write(program.function.graph) else program
+
+    @cached_property
+    def _network(self) -> Network:
+        model, loss = self._model, None
+        # A loss of the user's own says nothing about the head, and need not serialise.
+        with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
+            loss = keras.saving.serialize_keras_object(getattr(model, "loss", None))
+        return _Borrowed(
+            model, self.source.name, image_input(model, parts_of(model), self.source), loss
+        )
+
+
+class _Borrowed(Network):
+    def __call__(self, *args: Any, **kwargs: Any) -> Run:
+        with borrowed(self.model):
+            return super().__call__(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """For a model that changes its own variables even when it is not training."""
+
+    program: Program
+    model: Any
+
+    @property
+    def batches(self) -> bool:
+        return self.program.batches
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        with state_kept(self.model):
+            return self.program.run(inputs)
+
+
+def _may_write(graph: Any) -> bool:
+    return any(
+        op.type != "ReadVariableOp" and any(tensor.dtype == tf.resource for tensor in op.inputs)
+        for op in graph.get_operations()
+    )
+
+
+def _settings(model: Any) -> list[Any]:
+    """What a trace takes as fixed, such as an activation or the mean that `adapt` found."""
+    constants = (float, np.ndarray, tf.__internal__.EagerTensor)
+    found = [getattr(model, "loss", None)]
+    for layer in layers_of(model):
+        # `fit` keeps its own counters and functions on a model.
+        kinds: Any = constants if is_group(layer) else (*constants, int, str, tuple, Callable)
+        public = (value for name, value in vars(layer).items() if name[0] != "_")
+        found += [layer, *(value for value in public if isinstance(value, kinds))]
+    return found
+
+
+def _fingerprinter(weights: Sequence[Any]) -> Any:
+    """FarmHash, since SHA-256 of the weights would take longer than a Grad-CAM."""
+
+    def fingerprints() -> Any:
+        rows = [tf.reshape(tf.convert_to_tensor(weight), (1, -1)) for weight in weights]
+        return tf.concat([tf.zeros((1, 8), tf.uint8), *map(tf.fingerprint, rows)], 0)
+
+    return tf.function(fingerprints, autograph=False).get_concrete_function()

@@ -1,0 +1,180 @@
+"""`cnnviz figure`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.output.captions import RANDOM_WEIGHTS, font_for
+from cnnviz_cli.output.explanations import Explanation
+from cnnviz_cli.output.figure import INCH, TALLEST, Map, Row, cell_width, lay_out
+from cnnviz_cli.output.figure_files import require_writable, write_figure
+from cnnviz_cli.output.records import GradcamRecord
+from cnnviz_cli.output.stored import Record
+from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.text import counted, score_text
+from cnnviz_cli.workflows import gradcam
+from cnnviz_cli.workflows.session import Outcome, Session
+
+MOST_ROWS = 40
+MODEL_SUFFIX = re.compile(r"\.(keras|h5|hdf5|onnx|tflite)$")
+PHOTO = "Image"
+TITLES = {
+    "gradcam": "Grad-CAM",
+    "gradcam++": "Grad-CAM++",
+    "hirescam": "HiResCAM",
+    "layercam": "LayerCAM",
+    "xgradcam": "XGrad-CAM",
+    "scorecam": "Score-CAM",
+    "guided": "Guided Grad-CAM",
+    "integrated-gradients": "Integrated Gradients",
+    "refined": "Refined Grad-CAM",
+    "rollout": "Attention rollout",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    maps: gradcam.Request
+    width: float  # in points
+    dpi: int = 300
+    row_labels: Sequence[str] = ()
+    column_labels: Sequence[str] = ()
+    captions: bool = True
+
+
+@dataclass(frozen=True)
+class Cell:
+    model: Model
+    explanation: Explanation
+    record: GradcamRecord
+
+
+def figure(
+    sessions: Sequence[Session], images: Sequence[Found], request: Request, out: Path
+) -> Iterator[Record]:
+    """A record for each picture that cannot be used, or else one for the figure."""
+    require_writable(out, (image.path for image in images))
+    sessions = _with_their_own_options(sessions)
+    explainers = [gradcam.Explainer(session, request.maps) for session in sessions]
+    columns = sum(explainer.count for explainer in explainers)
+    _refuse_the_impossible(request, len(images), columns)
+    longest = round(TALLEST * cell_width(request.width, columns + 1) * request.dpi / INCH)
+    made: dict[Found, tuple[Row, list[Cell]]] = {}
+
+    def work(image: Found) -> Outcome:
+        cells, maps = [], []
+        for explainer in explainers:
+            photo = explainer.session.read(image.path)
+            for explanations, records in explainer.explain(photo):
+                model = explainer.session.model
+                cells += [Cell(model, *pair) for pair in zip(explanations, records, strict=True)]
+                maps += [Map.on(photo, one.heatmap) for one in explanations]
+        made[image] = Row(photo.shrunk(longest), maps, _captions(cells, request)), cells
+        return Outcome([])
+
+    passes = sum(explainer.passes for explainer in explainers)
+    failures = list(sessions[0].each_image("figure", images, work, passes))
+    yield from failures
+    if failures:  # a row would be missing, and a good figure might be replaced
+        raise CnnvizError(f"{out} was not written. Mend or leave out the images above.")
+    rows, grid = zip(*(made[image] for image in images), strict=True)
+    notices = list(dict.fromkeys(n for row in grid for one in row for n in one.record["notices"]))
+    labels = request.row_labels or [""] * len(rows)
+    labelled = [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
+    headings = [PHOTO, *(request.column_labels or _headings(grid[0], request))][-columns - 1 :]
+    random = RANDOM_WEIGHTS * any(session.model.source.is_random for session in sessions)
+    page = lay_out(labelled, headings, request.maps.style, request.width, request.dpi, random)
+    if any(font_for(line.text)[1].count("\\u") > line.text.count("\\u") for line in page.texts):
+        notices.append(
+            "No installed font has all of the labels' characters, so some stand as code points. "
+            "Install one that has, such as Noto Sans CJK."
+        )
+    for notice in notices:
+        sessions[0].say_once(notice)
+
+    def record(public: bool) -> Record:
+        def name(model: Model) -> str:
+            return model.source.short_name if public else model.name
+
+        results = [
+            {"image": image.public_name if public else image.given, "model": name(cell.model)}
+            | dict(cell.record)
+            for image, row in zip(images, grid, strict=True)
+            for cell in row
+        ]
+        return {
+            **sessions[0].new_record("figure"),
+            "model": name(sessions[0].model),
+            "columns": headings[1:],
+            "results": results,
+            "notices": notices,
+            "outputs": [out.name if public else str(out)],
+        }
+
+    write_figure(out, page, record(public=True))
+    yield record(public=False)
+
+
+def _with_their_own_options(sessions: Sequence[Session]) -> list[Session]:
+    """Among several models, --preprocess and --labels are for those that lack their own."""
+    models = [session.model for session in sessions]
+    unscaled = [
+        not model.source.entry and not model.description.stem.scales_pixels for model in models
+    ]
+    unnamed = [not model.source.stock for model in models]
+    changed = []
+    for session, model, needs_scaling, needs_names in zip(
+        sessions, models, unscaled, unnamed, strict=True
+    ):
+        if any(unscaled) and not needs_scaling:
+            model = replace(model, chosen_preprocess=None)
+        if any(unnamed) and not needs_names:
+            model = replace(model, chosen_labels=None)
+        changed.append(replace(session, probe=Probe(model, session.probe.backend)))
+    return changed
+
+
+def _refuse_the_impossible(request: Request, rows: int, columns: int) -> None:
+    if rows > MOST_ROWS:
+        raise CnnvizError(
+            f"A figure holds at most {MOST_ROWS} images, not {rows}. `gradcam` takes any number."
+        )
+    if len(request.row_labels) not in (0, rows):
+        raise CnnvizError(
+            f"{counted(len(request.row_labels), '--row-label')} for {counted(rows, 'image')}. "
+            "Give one for each."
+        )
+    if len(request.column_labels) not in (0, columns, columns + 1):
+        raise CnnvizError(
+            f"{counted(len(request.column_labels), '--column-label')} for "
+            f"{counted(columns, 'column')} of maps. Give one for each, or one more for the photo's."
+        )
+
+
+def _headings(cells: Sequence[Cell], request: Request) -> list[str]:
+    """A line for each thing that tells the columns apart."""
+    names = [MODEL_SUFFIX.sub("", cell.model.source.short_name) for cell in cells]
+    if len(set(names)) < len({cell.model.name for cell in cells}):
+        names = ["/".join(PurePath(cell.model.name).parts[-2:]) for cell in cells]
+    methods = [TITLES.get(m := cell.explanation.method, m.capitalize()) for cell in cells]
+    layers = [cell.record["layer"] or "" for cell in cells] * (len(request.maps.layers) > 1)
+    classes = [cell.explanation.prediction.label for cell in cells] * bool(request.maps.classes)
+    varying = [words for words in (names, layers, classes, methods) if len(set(words)) > 1]
+    return list(map("\n".join, zip(*(varying or [methods]), strict=True)))
+
+
+def _captions(cells: Sequence[Cell], request: Request) -> list[str]:
+    """What each map explains, said once under the photo where it is the same for all."""
+    said = [cell.explanation.prediction for cell in cells]
+    is_in_heading = len(request.maps.classes) > 1 and not request.column_labels
+    texts = [
+        f"{one.label}, " * (not is_in_heading) + score_text(one.probability, one.logit)
+        for one in said
+    ]
+    if not request.captions:
+        return [""] * (len(cells) + 1)
+    return [texts[0], *[""] * len(cells)] if len(set(said)) == 1 else ["", *texts]
