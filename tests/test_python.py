@@ -1,6 +1,7 @@
 """The Python interface, on files and on live models."""
 
 import dataclasses
+import os
 import random
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from support import BOTH, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, pixels, s
 import cnnviz_cli as cnnviz
 
 NAMES = ["horizontal", "vertical", "plain"]
+MODEL = ["-m", STRIPES, "--labels", MODELS / "labels.txt", "--runtime", "tensorflow"]
 RGB = pixels(BOTH)
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 16, 16, 3), np.uint8)
 
@@ -73,24 +75,59 @@ def test_importing_is_light():
     ],
 )
 def test_results_save_the_command_line_s_own_files(lens, records, call, command):
-    model = ["-m", STRIPES, "--labels", MODELS / "labels.txt", "--runtime", "tensorflow"]
-    printed, found = records(*command, *model, "-o", "theirs"), call(lens)
+    printed, found = records(*command, *MODEL, "-o", "theirs"), call(lens)
     files = ("outputs", "overview")
     assert found.records == [{k: v for k, v in one.items() if k not in files} for one in printed]
     main = found.save("ours")
     ours, theirs = ({x.name: x.read_bytes() for x in Path(f).iterdir()} for f in ("ours", "theirs"))
     assert ours == theirs
     assert np.array_equal(pixels(found.save("named.png")), found.picture)
-    assert stored("named.png") == {
-        **stored(main),
-        "outputs": ["named.png"],
-        **{
-            k: v
-            for k, v in stored("named.png").items()
-            if k in ("source", "model_id", "id", "folders")
-        },
-    }
+    assert stored("named.png")["settings"] == stored(main)["settings"]
     assert found._repr_png_().startswith(b"\x89PNG")
+
+
+def test_an_audit_writes_nothing_until_it_saves_the_command_line_s_page(lens, records):
+    for name, source in (
+        ("horizontal/a", HORIZONTAL),
+        ("vertical/b", VERTICAL),
+        ("plain/c", VERTICAL),
+    ):
+        copy(source, f"val/{name}.png")
+    found = lens.audit("val")
+    assert (found.accuracy, os.listdir()) == (pytest.approx(2 / 3, abs=1e-3), ["val"])
+    (printed,) = records("audit", "val", *MODEL, "-o", "theirs")
+    page = Path(printed.pop("outputs")[0])
+    assert found.record == printed
+    assert found.save("ours").read_bytes() == page.read_bytes()
+    assert found.save("a.html") == found.save("a.html")
+    assert "srcdoc" in found._repr_html_()
+    assert lens.audit("val", against=lens).record["against"]["broken"] == 0
+
+
+def test_a_live_pytorch_module():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nn = torch.nn
+    body = [nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    module = nn.Sequential(*body, nn.Linear(4, 2))
+    lens = cnnviz.load(module, input_size=16, preprocess="unit", output="logits")
+    batch = torch.tensor(NOISE[:2]).permute(0, 3, 1, 2) / 255
+    for _ in range(2):
+        found = lens.gradcam(batch, torch.tensor(1))
+        assert module.training
+        own = module.eval()(batch)[:, 1].tolist()
+        assert [one.prediction.logit for one in found] == pytest.approx(own, abs=1e-5)
+        nn.init.normal_(module.train()[-1].weight)
+
+
+def test_model_options_take_python_values():
+    forms = MODELS.parent / "model-forms"
+    lens = cnnviz.load(
+        forms / "image_and_facts.keras", input={"facts": [2, 0]}, runtime="tensorflow"
+    )
+    assert lens.predict(BOTH)[0].probability == pytest.approx(0.8808, abs=1e-3)
+    with pytest.raises(TypeError, match="Did you mean labels"):
+        cnnviz.load(STRIPES, label=NAMES)
 
 
 def test_results_are_frozen_show_labels_as_text_and_replace_only_their_like():

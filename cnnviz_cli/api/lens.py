@@ -15,6 +15,7 @@ from cnnviz_cli.api.options import (
     Class,
     Indices,
     class_of_each,
+    class_text,
     class_texts,
     in_python,
     indices_text,
@@ -24,15 +25,14 @@ from cnnviz_cli.api.options import (
     per_image,
     require_between,
 )
-from cnnviz_cli.api.results import Activations, Filters, Gradcam, Predictions
+from cnnviz_cli.api.results import Activations, Audit, Filters, Gradcam, Predictions
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.choices import FilterMethod, Fit, Look, Scale
 from cnnviz_cli.support.errors import require_choice
 from cnnviz_cli.support.hush import audible, hushed
-from cnnviz_cli.support.parsing import parse_range
+from cnnviz_cli.support.parsing import parse_range, parse_region
 from cnnviz_cli.workflows.session import Session
 
 Answer = TypeVar("Answer")
@@ -87,8 +87,9 @@ class Lens:
             known, backend = self._session.model, self._session.probe.backend
             backend.refresh()
             if backend.digest != known.digest or backend.description is not known.description:
-                model = replace(known, digest=backend.digest, description=backend.description)
-                self._session = replace(self._session, probe=Probe(model, backend))
+                self._session = self._session.with_choices(
+                    digest=backend.digest, description=backend.description
+                )
             return self._session
 
     @property
@@ -117,6 +118,7 @@ class Lens:
         versus: Class | None = None,
         layer: str | None = None,
         method: str | None = None,
+        region: Sequence[int] | None = None,
         score: bool = False,
         scorecam_channels: int = SCORECAM_CHANNELS,
         style: Look = "classic",
@@ -139,7 +141,8 @@ class Lens:
             scorecam_channels=scorecam_channels,
             style=Style.of(require_choice("style", style, get_args(Look)), alpha, colormap),
             max_size=max_size,
-            # V            versus=None if versus is None else class_text(versus),
+            region=None if region is None else parse_region(joined(region, ",")),
+            versus=None if versus is None else class_text(versus),
         )
         return self._each(
             images,
@@ -198,6 +201,33 @@ class Lens:
         folder = None if examples is None else Path(examples)
         request = Request(*which, method, size, steps, learning_rate, seed, folder)
         return answers.filters(self.session, request)
+
+    @in_python
+    def audit(
+        self,
+        images: File | Iterable[File],
+        *,
+        truth: File | None = None,
+        against: Any = None,
+        mistakes: int = 24,
+        sample: int | None = None,
+    ) -> Audit:
+        """What is wrong with the model, on files in class folders or listed in `truth`.
+
+        `against` is another Lens, or a model to `load`.
+        """
+        from cnnviz_cli.api.auditing import audit
+        from cnnviz_cli.workflows.audit.run import Request
+
+        require_between(0, 10**6, mistakes=mistakes)
+        require_between(16, 10**6, sample=sample)
+        session = self.session
+        if against is not None and not isinstance(against, Lens):
+            reading: dict[str, Any] = {"fit": session.chosen_fit, "range": session.value_range}
+            against = load(against, loader=session.model.chosen_loader, **reading)
+        table = None if truth is None else Path(truth)
+        request = Request(table, against and against.session, mistakes, sample or Request.sample)
+        return audit(session, images, request)
 
     def _each(
         self,

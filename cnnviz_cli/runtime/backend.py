@@ -4,8 +4,8 @@ import platform
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from copy import copy
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import asdict
 from functools import cache, cached_property
 from hashlib import sha256

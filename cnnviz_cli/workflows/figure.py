@@ -1,7 +1,7 @@
 """`cnnviz figure`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -13,7 +13,6 @@ from cnnviz_cli.output.figure import INCH, TALLEST, Map, Row, cell_width, lay_ou
 from cnnviz_cli.output.figure_files import require_writable, write_figure
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record
-from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted, score_text
 from cnnviz_cli.workflows import gradcam
@@ -58,7 +57,8 @@ def figure(
 ) -> Iterator[Record]:
     """A record for each picture that cannot be used, or else one for the figure."""
     require_writable(out, (image.path for image in images))
-    sessions = _with_their_own_options(sessions)
+    sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
+    sessions = _only_where_lacking(sessions, "chosen_labels", _has_labels)
     explainers = [gradcam.Explainer(session, request.maps) for session in sessions]
     columns = sum(explainer.count for explainer in explainers)
     _refuse_the_impossible(request, len(images), columns)
@@ -119,23 +119,28 @@ def figure(
     yield record(public=False)
 
 
-def _with_their_own_options(sessions: Sequence[Session]) -> list[Session]:
-    """Among several models, --preprocess and --labels are for those that lack their own."""
-    models = [session.model for session in sessions]
-    unscaled = [
-        not model.source.entry and not model.description.stem.scales_pixels for model in models
+def _only_where_lacking(
+    sessions: Sequence[Session], choice: str, has_own: Callable[[Model], bool]
+) -> list[Session]:
+    """An option that some of the models need is not forced on those that bring their own."""
+    without = [session.with_choices(**{choice: None}) for session in sessions]
+    brought = [has_own(session.model) for session in without]
+    if all(brought):
+        return list(sessions)
+    return [
+        bare if own else given for given, bare, own in zip(sessions, without, brought, strict=True)
     ]
-    unnamed = [not model.source.stock for model in models]
-    changed = []
-    for session, model, needs_scaling, needs_names in zip(
-        sessions, models, unscaled, unnamed, strict=True
-    ):
-        if any(unscaled) and not needs_scaling:
-            model = replace(model, chosen_preprocess=None)
-        if any(unnamed) and not needs_names:
-            model = replace(model, chosen_labels=None)
-        changed.append(replace(session, probe=Probe(model, session.probe.backend)))
-    return changed
+
+
+def _has_scaling(model: Model) -> bool:
+    try:
+        return bool(model.preprocess)
+    except CnnvizError:
+        return False
+
+
+def _has_labels(model: Model) -> bool:
+    return model.source.stock or bool(model.description.stated.labels)
 
 
 def _refuse_the_impossible(request: Request, rows: int, columns: int) -> None:

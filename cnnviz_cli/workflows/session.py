@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,12 @@ class Session:
     @property
     def fit(self) -> Fit:
         return self.chosen_fit or ("crop" if self.loader == "teachable-machine" else "stretch")
+
+    def with_choices(self, **choices: Any) -> "Session":
+        """The same network, with other fields of `Model`."""
+        probe = copy(self.probe)
+        probe.model = replace(self.model, **choices)
+        return replace(self, probe=probe)
 
     def new_record(self, command: str) -> Record:
         record = new_record(command, self.model.name, self.model.source.is_random)

@@ -11,7 +11,7 @@ from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.output.colours import colourise
-from cnnviz_cli.output.overlay import Style, overlay
+from cnnviz_cli.output.overlay import CLEAR, overlay
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
 LARGE, SMALL = 256, 112
@@ -66,7 +66,7 @@ def plain(photo: Photo) -> str:
 def mapped(photo: Photo, heatmap: Heatmap) -> str:
     picture = _fitted(photo.shrunk(LARGE), LARGE)
     seen = photo.seen.rescaled(photo.size, Size(*picture.size))
-    return _jpeg(overlay(picture, heatmap, seen, Style()))
+    return _jpeg(overlay(picture, heatmap, seen, CLEAR))
 
 
 def thumbnail(picture: Image.Image) -> str:

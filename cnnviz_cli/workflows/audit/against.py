@@ -21,7 +21,6 @@ from cnnviz_cli.workflows.audit.viewer import (
     heatmap_of,
     kind_of,
     read_again,
-    with_choices,
 )
 from cnnviz_cli.workflows.session import Session
 
@@ -42,9 +41,9 @@ def matched(other: Session, session: Session) -> Session:
         if not first.chosen_preprocess:
             raise CnnvizError(str(error).replace("--preprocess", "--against-preprocess")) from error
         choices["chosen_preprocess"] = first.chosen_preprocess
-    other = with_choices(other, **choices)
+    other = other.with_choices(**choices)
     if other.model.optional_head and other.model.optional_head.kind == "values":
-        other = with_choices(other, chosen_output=first.chosen_output)
+        other = other.with_choices(chosen_output=first.chosen_output)
     mine, theirs = first.head.class_count, other.model.head.class_count
     if mine != theirs or kind_of(other) != kind_of(session):
         raise CnnvizError(

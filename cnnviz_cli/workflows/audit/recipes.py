@@ -13,7 +13,7 @@ from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.choices import Fit, Loader
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows.audit.scoring import Scored
-from cnnviz_cli.workflows.audit.viewer import answers_of, with_choices
+from cnnviz_cli.workflows.audit.viewer import answers_of
 from cnnviz_cli.workflows.session import Session
 
 PILOT = 16  # mistakes, and as many right answers, on which every recipe is tried
@@ -88,17 +88,17 @@ def _variants(session: Session) -> Iterator[tuple[str, Session]]:
     swapped: Loader = "keras" if session.loader == "opencv" else "opencv"
     for scaling in scalings:
         if scaling != model.preprocess:
-            yield f"--preprocess {scaling}", with_choices(session, chosen_preprocess=scaling)
+            yield f"--preprocess {scaling}", session.with_choices(chosen_preprocess=scaling)
     for loader in get_args(Loader):
         if loader != session.loader:
             choices = {"chosen_loader": loader, "chosen_preprocess": model.preprocess}
-            yield f"--loader {loader}", with_choices(session, **choices)
+            yield f"--loader {loader}", session.with_choices(**choices)
     for fit in get_args(Fit):
         if fit != session.fit:
             yield f"--fit {fit}", replace(session, chosen_fit=fit)
     for scaling in scalings if colour else ():
         if scaling != model.preprocess:
-            both = with_choices(session, chosen_preprocess=scaling, chosen_loader=swapped)
+            both = session.with_choices(chosen_preprocess=scaling, chosen_loader=swapped)
             yield f"--preprocess {scaling} --loader {swapped}", both
 
 

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,7 +13,7 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.output.audit.findings import findings
 from cnnviz_cli.output.audit.page import PAGE_BYTES, page
 from cnnviz_cli.output.audit.pictures import Illustrations
-from cnnviz_cli.output.folder import OutputFolder, path_id, write_file
+from cnnviz_cli.output.folder import OutputFolder, path_id, require_replaceable, write_file
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
@@ -28,6 +29,7 @@ from cnnviz_cli.workflows.publisher import input_settings, model_id
 from cnnviz_cli.workflows.session import Session
 
 MOST_ILLUSTRATED = 12  # shortcuts
+AUDIT_MARK = b'<meta name="cnnviz-audit"'
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,29 @@ class Request:
     skip_existing: bool = False
 
 
+@dataclass(frozen=True)
+class Audited:
+    problems: list[Record]  # for each picture or row that could not be used
+    record: Record | None  # None if that was all of them
+    # For a folder, and perhaps a name for the page. A shard has none.
+    files: Callable[[Path, str | None], list[tuple[Path, bytes]]] = lambda out, name: []
+
+
 def audit(
     session: Session, images: Sequence[Found], request: Request, out: Path
 ) -> Iterator[Record]:
-    """A record for each picture or row that could not be used, and then the audit's own."""
+    done = audited(session, images, request, out)
+    files = done.files(out, None)
+    for path, content in files:
+        write_file(path, content)
+    yield from done.problems
+    if done.record is None:
+        raise CnnvizError("No picture could be audited.")
+    yield {**done.record, "outputs": [str(path) for path, _ in files]}
+
+
+def audited(session: Session, images: Sequence[Found], request: Request, out: Path) -> Audited:
+    """It writes only the scores, which it keeps in `out`."""
     refuse_segmenters(session, "audit")
     images = list({os.path.abspath(image.given): image for image in images}.values())
     session, truth = read_truth(session, images, request.truth)
@@ -74,17 +95,17 @@ def audit(
     problems = [*unreadable, *problems]
     record, mistakes = summarise(scored, problems, request.mistakes)
     record = {**session.new_record("audit"), **record, "notices": notices}
-    outputs = []
+    failures = [one.record(session, "audit") for one in problems]
     if request.shard:
-        record["shard"] = f"{part}/{parts}"
-    elif scored.images:
-        shown = Illustrations(mistakes=gallery.mistake_strips(scored, mistakes))
-        _examine(scored, theirs, request.sample, record, shown)
-        outputs = _publish(session, images, request, out, record, shown)
-    yield from (one.record(session, "audit") for one in problems)
-    if not scored.images and not request.shard:
-        raise CnnvizError("No picture could be audited.")
-    yield {**_with_names(record, lambda image: image.given), "outputs": list(map(str, outputs))}
+        return Audited(failures, {**_with_names(record, _given), "shard": f"{part}/{parts}"})
+    if not scored.images:
+        return Audited(failures, None)
+    shown = Illustrations(mistakes=gallery.mistake_strips(scored, mistakes))
+    _examine(scored, theirs, request.sample, record, shown)
+    public = _public(session, request, record)
+    record["findings"] = public["findings"] = [one.text for one in findings(public)]
+    files = partial(_files, session, images, request, public, shown)
+    return Audited(failures, _with_names(record, _given), files)
 
 
 def _examine(
@@ -108,14 +129,27 @@ def _examine(
     shown.groups, shown.listed = gallery.groups_of(scored, cells, PAGE_BYTES - shown.size)
 
 
-def _publish(
+def _public(session: Session, request: Request, record: Record) -> Record:
+    public = {
+        **_with_names(record, lambda image: image.public_name),
+        "model": session.model.source.short_name,
+        "model_digest": session.model.digest,
+        "settings": input_settings(session),
+    }
+    if request.against:
+        public["against"]["model"] = against.public_name(request.against, session)
+    return public
+
+
+def _files(
     session: Session,
     images: Sequence[Found],
     request: Request,
-    out: Path,
-    record: Record,
+    public: Record,
     shown: Illustrations,
-) -> list[Path]:
+    out: Path,
+    name: str | None,
+) -> list[tuple[Path, bytes]]:
     model, other = session.model, request.against and request.against.model
     folders = tuple(os.path.join(image.search.folder, "") for image in images if image.search)
     searched = {*folders, *(one.given for one in images if not one.given.startswith(folders))}
@@ -124,23 +158,15 @@ def _publish(
         [(model_id(one, out), one.chosen_head) for one in (model, other) if one],
         request.truth and path_id(request.truth, out),
     )
-    public = {
-        "id": audit_id,
-        **_with_names(record, lambda image: image.public_name),
-        "model": model.source.short_name,
-        "model_digest": model.digest,
-        "settings": input_settings(session),
-    }
-    if request.against:
-        public["against"]["model"] = against.public_name(request.against, session)
-    record["findings"] = public["findings"] = [one.text for one in findings(public)]
     stem = f"audit.{file_name_part(PurePath(public['model']).stem, 32)}.{audit_id[:8]}"
-    html, data = _free_paths(out, stem, audit_id)
-    public["outputs"] = [html.name, data.name]
+    if name:
+        require_replaceable(out / name, AUDIT_MARK)
+    paths = [out / name] if name else _free_paths(out, stem, audit_id)
+    public = {"id": audit_id, **public, "outputs": [path.name for path in paths]}
     subject = os.path.commonpath([os.path.abspath(one) for one in searched])
-    write_file(html, page(public, shown, os.path.basename(subject)))
-    write_file(data, json.dumps(public, allow_nan=False).encode() + b"\n")
-    return [html, data]
+    html = page(public, shown, os.path.basename(subject))
+    data = json.dumps(public, allow_nan=False).encode() + b"\n"
+    return list(zip(paths, [html, data], strict=False))
 
 
 def _free_paths(out: Path, stem: str, audit_id: str) -> list[Path]:
@@ -155,6 +181,10 @@ def _free_paths(out: Path, stem: str, audit_id: str) -> list[Path]:
     stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     pairs = ([out / f"{one}.html", out / f"{one}.json"] for one in stems)
     return next(pair for pair in pairs if all(map(is_free, pair)))
+
+
+def _given(image: Found) -> str:
+    return image.given
 
 
 def _with_names(value: Any, name: Callable[[Found], str]) -> Any:

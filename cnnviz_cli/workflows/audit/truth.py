@@ -17,7 +17,7 @@ from cnnviz_cli.support.text import counted
 from cnnviz_cli.workflows.audit import columns
 from cnnviz_cli.workflows.audit.columns import Answer, class_finder, knows
 from cnnviz_cli.workflows.audit.table import Row, read_table
-from cnnviz_cli.workflows.audit.viewer import has_names, kind_of, with_choices, with_names
+from cnnviz_cli.workflows.audit.viewer import has_names, kind_of, with_names
 from cnnviz_cli.workflows.session import Session
 
 Cause = Literal["unreadable", "unknown label", "no row", "no file", "no truth"]
@@ -131,7 +131,7 @@ def _from_table(session: Session, images: Sequence[Found], file: Path, truth: Tr
     new = [names for names in new if not any(re.fullmatch(r"-?\d*[.,]\d+", n) for n in names)]
     session = _named(session, new, f"the labels in {file.name}", truth)
     if session.model.head.kind == "values" and columns.holds_values(table, session.model.labels):
-        session = with_choices(session, chosen_output="values")
+        session = session.with_choices(chosen_output="values")
     kind, labels = kind_of(session), session.model.labels
     read = (
         columns.value_reader(table, labels)

@@ -1,9 +1,8 @@
 """What an audit asks of a model: answers and maps, perhaps under other names or settings."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -43,20 +42,13 @@ def refuse_segmenters(session: Session, what: str) -> None:
         )
 
 
-def with_choices(session: Session, **choices: Any) -> Session:
-    """The same network under other choices of `Model`."""
-    probe = copy(session.probe)
-    probe.model = replace(session.model, **choices)
-    return replace(session, probe=probe)
-
-
 def has_names(session: Session) -> bool:
     return bool(session.model.chosen_labels or session.model.labels.wordnet_ids)
 
 
 def with_names(session: Session, names: Sequence[str]) -> Session | None:
     """None unless there is one for each class."""
-    named = with_choices(session, chosen_labels=Labels(tuple(names)))
+    named = session.with_choices(chosen_labels=Labels(tuple(names)))
     fits = named.model.head.class_count == len(names) and kind_of(named) != "regression"
     return named if fits else None
 
