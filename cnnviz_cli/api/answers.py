@@ -9,8 +9,9 @@ from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.predictions import Prediction
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows import activations as viewing
+from cnnviz_cli.workflows import explaining
 from cnnviz_cli.workflows import filters as drawing
-from cnnviz_cli.workflows import gradcam as explaining
+from cnnviz_cli.workflows.gradcam import Writer
 from cnnviz_cli.workflows.predict import predict_record
 from cnnviz_cli.workflows.session import Session
 
@@ -34,7 +35,7 @@ def explained(session: Session, one: Input, request: explaining.Request) -> tupl
     heatmap = explanation.heatmap
 
     def files(out: Path, name: str | None) -> Written:
-        writer = explaining.Writer(session, request, one.files, out, name)
+        writer = Writer(session, request, one.files, out, name)
         return writer.outcome(one.origin(out), lambda: (photo, made)).files
 
     found = Gradcam(

@@ -129,7 +129,7 @@ class Lens:
         """Where the evidence for `target` is, or else for the top class."""
         from cnnviz_cli.api import answers
         from cnnviz_cli.output.overlay import Style
-        from cnnviz_cli.workflows.gradcam import Request
+        from cnnviz_cli.workflows.explaining import Request
 
         require_between(0, 1, alpha=alpha)
         require_between(1, 10**5, scorecam_channels=scorecam_channels)

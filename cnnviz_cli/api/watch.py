@@ -22,8 +22,8 @@ from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.support.choices import Look
 from cnnviz_cli.support.errors import CnnvizError, explained, require_choice
 from cnnviz_cli.support.text import file_name_part, score_text
+from cnnviz_cli.workflows.explaining import Explainer, Request
 from cnnviz_cli.workflows.figure import MOST_ROWS, PHOTO
-from cnnviz_cli.workflows.gradcam import Explainer, Request
 
 SHEET = "epochs.png"
 MOST_COLUMNS = 12

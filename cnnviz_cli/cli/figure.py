@@ -63,10 +63,10 @@ def figure(
 ) -> None:
     """Lay out photos by methods, layers, classes or models, for print."""
     from cnnviz_cli.output.overlay import Style
-    from cnnviz_cli.workflows import gradcam
+    from cnnviz_cli.workflows import explaining
     from cnnviz_cli.workflows.figure import Request, figure
 
-    maps = gradcam.Request(
+    maps = explaining.Request(
         classes or (), None, layers or (), methods or (), style=Style.of(style, alpha, colormap)
     )
     request = Request(

@@ -93,7 +93,8 @@ def gradcam(
 ) -> None:
     """Show where in each image the evidence for a class is."""
     from cnnviz_cli.output.overlay import Style
-    from cnnviz_cli.workflows.gradcam import Request, gradcam
+    from cnnviz_cli.workflows.explaining import Request
+    from cnnviz_cli.workflows.gradcam import gradcam
 
     request = Request(
         classes or (),

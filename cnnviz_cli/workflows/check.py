@@ -24,9 +24,10 @@ from cnnviz_cli.workflows import check_whole
 from cnnviz_cli.workflows.audit.truth import Truth
 from cnnviz_cli.workflows.audit.viewer import answers_of, kind_of
 from cnnviz_cli.workflows.baseline import Baseline
+from cnnviz_cli.workflows.check_pictures import FailurePictures
 from cnnviz_cli.workflows.check_request import Request, truth_for
 from cnnviz_cli.workflows.class_folders import class_of_folder, require_class_folders
-from cnnviz_cli.workflows.gradcam import choose_layers
+from cnnviz_cli.workflows.explaining import choose_layers
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.session import Outcome, Session
 

@@ -15,7 +15,7 @@ from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted, score_text
-from cnnviz_cli.workflows import gradcam
+from cnnviz_cli.workflows import explaining
 from cnnviz_cli.workflows.session import Outcome, Session
 
 MOST_ROWS = 40
@@ -37,7 +37,7 @@ TITLES = {
 
 @dataclass(frozen=True)
 class Request:
-    maps: gradcam.Request
+    maps: explaining.Request
     width: float  # in points
     dpi: int = 300
     row_labels: Sequence[str] = ()
@@ -59,7 +59,7 @@ def figure(
     require_writable(out, (image.path for image in images))
     sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
     sessions = _only_where_lacking(sessions, "chosen_labels", _has_labels)
-    explainers = [gradcam.Explainer(session, request.maps) for session in sessions]
+    explainers = [explaining.Explainer(session, request.maps) for session in sessions]
     columns = sum(explainer.count for explainer in explainers)
     _refuse_the_impossible(request, len(images), columns)
     longest = round(TALLEST * cell_width(request.width, columns + 1) * request.dpi / INCH)
