@@ -1,52 +1,22 @@
 """`cnnviz gradcam`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from cnnviz_cli.engine import faithfulness
-from cnnviz_cli.engine.explain import check_method, default_method, explain
-from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
-from cnnviz_cli.engine.predictions import best, prediction
-from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.models.description import Tap
-from cnnviz_cli.models.layers import cam_layers, joined_name
-from cnnviz_cli.models.targets import Target
-from cnnviz_cli.output.colours import colormap
-from cnnviz_cli.output.explanations import Explanation, Painter
+from cnnviz_cli.models.layers import joined_name
 from cnnviz_cli.output.folder import Destination
-from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
-from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.predict import predictions_record
+from cnnviz_cli.workflows.explaining import Explained, Explainer, Request
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.revisions import Revisions
 from cnnviz_cli.workflows.session import Outcome, Session
-
-PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
-MOST_PANEL_CELLS = 100
-
-
-@dataclass(frozen=True)
-class Request:
-    classes: Sequence[str] = ()
-    top: int | None = None
-    layers: Sequence[str] = ()
-    methods: Sequence[str] = ()
-    score: bool = False
-    scorecam_channels: int = SCORECAM_CHANNELS
-    style: Style = Style()  # noqa: RUF009 - frozen
-    max_size: int = 2048
-    save: Sequence[Product] = ()
-    region: Sequence[int] | None = None
-    versus: str | None = None
 
 
 def gradcam(
@@ -56,42 +26,23 @@ def gradcam(
     out: Path,
     skip_existing: bool = False,
 ) -> Iterator[Record]:
-    run = _Run(session, images, request, out, skip_existing)
-    return session.each_image("gradcam", images, run.work, run.passes)
+    run = Writer(session, request, images, out)
+    return session.each_image("gradcam", images, partial(run.work, skip=skip_existing), run.passes)
 
 
-def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
-    taps = cam_layers(session.model, typed)
-    if typed is None and taps:
-        listed = " and ".join(f"{tap.name} ({'×'.join(map(str, tap.shape))})" for tap in taps)
-        what = f"layer {listed}" if len(taps) == 1 else f"the sum of layers {listed}"
-        session.notify(f"Explaining {what}; choose another with --layer.")
-    return taps
+class Writer(Explainer):
+    """Names and encodes the files of the maps that it makes."""
 
-
-class _Run:
     def __init__(
-        self, session: Session, images: Sequence[Found], request: Request, out: Path, skip: bool
+        self,
+        session: Session,
+        request: Request,
+        images: Sequence[Found],
+        out: Path,
+        name: str | None = None,
     ) -> None:
-        self._session, self._request, self._skip = session, request, skip
-        model = self._model = session.model
-        self._classes = list(dict.fromkeys(map(model.labels.resolve, request.classes)))
-        self._versus = None if request.versus is None else model.labels.resolve(request.versus)
-        # A rank, not the class that holds it, names the file: a rerun then replaces its own result.
-        ranks = range(
-            1, min(request.top or 1, model.head.class_count - (self._versus is not None)) + 1
-        )
-        self._choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
-            f"top{n}" for n in ranks
-        ]
-        typed: Sequence[str | None] = request.layers or [None]
-        self._layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
-        default = default_method(model, self._layers[0], bool(request.layers), fall_back=False)
-        self._methods = list(dict.fromkeys(request.methods)) or [default]
-        wanted = {*(request.save or ["overlay"]), *["panel"] * (len(self._methods) > 1)}
-        self._products = [product for product in PRODUCTS if product in wanted]
-        self._refuse_the_impossible()
-        self._notices = session.announce()
+        super().__init__(session, request)
+        model = self._model
         settings = {
             "head": model.head_id,
             "labels": digest_of(model.labels.names),
@@ -99,32 +50,31 @@ class _Run:
             "score": request.score,
             "scorecam_channels": request.scorecam_channels,
             "max_size": request.max_size,
-            **asdict(request.style),
+            **request.style.settings,
         }
-        self._publisher = Publisher(session, "gradcam", out, images, settings)
+        self._publisher = Publisher(session, "gradcam", out, images, settings, name)
         self._revisions = Revisions(out, model)
 
-    @property
-    def passes(self) -> int:
-        scored = len(self._methods) * len(self._choices) + 1 if self._request.score else 0
-        each = 1 + sum(METHODS[m].passes for m in self._methods) + scored * faithfulness.PASSES
-        return each * len(self._layers)
+    def work(self, image: Found, skip: bool) -> Outcome:
+        def make() -> tuple[Photo, Explained]:
+            photo = self.session.read(image.path)
+            return photo, self.explain(photo)
 
-    def work(self, image: Found) -> Outcome:
-        origin = self._publisher.origin(image)
+        return self.outcome(self._publisher.origin(image), make, skip)
+
+    def outcome(
+        self, origin: Origin, make: Callable[[], tuple[Photo, Explained]], skip: bool = False
+    ) -> Outcome:
         plans = {taps: self._plan(origin, joined_name(taps)) for taps in self._layers}
         everything = list(dict.fromkeys(t for one in plans.values() for plan in one for t in plan))
         marks = self._revisions.marks(origin, everything)
-        if self._skip and (stored := self._publisher.already_made(origin, everything, marks)):
+        if skip and (stored := self._publisher.already_made(origin, everything, marks)):
             numbered = (pair for one in plans.values() for pair in enumerate(one))
             return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in numbered])
-        photo = self._session.read(image.path)
-        painter = Painter(
-            photo, self._request.style, self._request.max_size, self._model.source.is_random
-        )
+        photo, explained = make()
+        painter, name = self.painter(photo), origin.image.path.name
         listed, files = [], {}
-        for taps, planned in plans.items():
-            explanations, records = self._explain(photo, taps)
+        for (explanations, records), planned in zip(explained, plans.values(), strict=True):
             for explanation, record, plan in zip(explanations, records, planned, strict=True):
                 listed.append({**record, "outputs": paths_of(plan)})
                 heatmap = explanation.heatmap
@@ -138,7 +88,7 @@ class _Run:
                         title = [self._publisher.model_caption, record["layer"]]
                         picture = painter.panel(
                             ", layer ".join(filter(None, title)),
-                            image.path.name,
+                            name,
                             explanations,
                             True,
                         )
@@ -147,28 +97,6 @@ class _Run:
                         draw = painter.overlay if target.product == "overlay" else painter.bare
                         files[target.path] = png_bytes(draw(heatmap), inside)
         return Outcome(listed, list(files.items()))
-
-    def _refuse_the_impossible(self) -> None:
-        request = self._request
-        for method in self._methods:
-            check_method(self._model, self._layers[0], method)
-        colormap(request.style.colormap)
-        if request.classes and request.top:
-            raise CnnvizError("--class and --top both choose the classes. Give one of them.")
-        if request.region and not self._model.head.grid:
-            raise CnnvizError(
-                f"--region is for segmenters, and {self._model.name} scores the picture as a whole."
-            )
-        if self._versus is not None and (self._versus in self._classes or not self._choices):
-            raise CnnvizError(
-                f"--versus {request.versus} would set a class against itself. Name another."
-            )
-        if request.score:
-            self._model.require_probabilities("--score")
-        if "panel" in self._products and len(self._choices) * len(self._methods) > MOST_PANEL_CELLS:
-            raise CnnvizError(
-                f"A panel holds at most {MOST_PANEL_CELLS} maps. Ask for fewer classes."
-            )
 
     def _plan(self, origin: Origin, layer: str | None) -> list[list[Destination]]:
         """The files of each class and method. A panel is shared by all."""
@@ -199,65 +127,6 @@ class _Run:
             ]
             for choice, method in itertools.product(self._choices, self._methods)
         ]
-
-    def _explain(
-        self, photo: Photo, taps: Sequence[Tap]
-    ) -> tuple[list[Explanation], list[GradcamRecord]]:
-        subject = Subject(self._session.probe, photo.pixels, taps)
-        logits = subject.forward.logits
-        classes = [prediction(self._model, logits, index) for index in self._classes]
-        versus = None if self._versus is None else prediction(self._model, logits, self._versus)
-        explanations, records = [], []
-        region = on_input(self._request.region, photo)
-        if not classes:  # those that lead, in the region if there is one
-            there = subject.over(Target(0, region=region)).forward.logits if region else logits
-            leading = [one.index for one in best(self._model, there, len(self._choices) + 1)]
-            classes = [prediction(self._model, logits, i) for i in leading if i != self._versus]
-        for one in classes[: len(self._choices)]:
-            target = Target(one.index, self._versus, region=region)
-            question = Question(subject, target, self._request.scorecam_channels)
-            centre = faithfulness.centre_curves(question) if self._request.score else None
-            for method in self._methods:
-                heatmap = explain(question, method)
-                curves = (
-                    faithfulness.map_curves(question, heatmap)
-                    if centre and not heatmap.empty
-                    else None
-                )
-                explanation = Explanation(one, method, heatmap, curves, centre, versus)
-                explanations.append(explanation)
-                records.append(self._record(explanation, photo, subject))
-        return explanations, records
-
-    def _record(self, explanation: Explanation, photo: Photo, subject: Subject) -> GradcamRecord:
-        heatmap = explanation.heatmap
-        peak = heatmap.peak(photo.size, photo.seen)
-        record: GradcamRecord = {
-            "class": explanation.prediction.record,
-            "predictions": predictions_record(self._model, subject.forward.logits),
-            "layer": joined_name(subject.forward.taps),
-            "method": explanation.method,
-            "empty": heatmap.empty,
-            "heatmap": heatmap.summary.astype(float).round(4).tolist(),
-            "transform": (heatmap.transform(photo.seen).round(3) + 0).tolist(),
-            "size": list(photo.size),
-            "peak": peak and {"x": peak[0], "y": peak[1]},
-            "strength": float(f"{heatmap.strength:.4g}"),
-            "notices": [*self._notices, *heatmap.notices],
-        }
-        if self._request.region:
-            record["region"] = list(self._request.region)
-        if explanation.versus:
-            record["versus"] = explanation.versus.record
-        if centre := explanation.centre_curves:
-            insertion, deletion = explanation.curves.areas if explanation.curves else (None, None)
-            record["faithfulness"] = {
-                "insertion": insertion,
-                "deletion": deletion,
-                "centre_insertion": centre.areas[0],
-                "centre_deletion": centre.areas[1],
-            }
-        return record
 
 
 def _recalled(stored: Record, position: int, plan: Sequence[Destination]) -> Record:
