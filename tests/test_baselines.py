@@ -193,3 +193,12 @@ def test_stored_maps_are_not_all_held_in_memory(records, command):
     finally:
         tracemalloc.stop()
     assert peak < count * 32 * 32 * 24 * 0.75  # a Python float takes 24 bytes
+
+
+def test_integrated_gradients_keep_the_start_that_they_were_made_with(cli, records):
+    method = ["-m", STRIPES, "--method", "integrated-gradients", "-o", "baseline"]
+    (blur,) = records("gradcam", BOTH, *method)
+    (black,) = records("gradcam", BOTH, *method, "--integrate-from", "black")
+    assert blur["heatmap"] != black["heatmap"]
+    exactly = ["--baseline", "baseline", "--heatmap-tolerance", 0.001]
+    assert cli("check", BOTH, "-m", STRIPES, *exactly).code == 0

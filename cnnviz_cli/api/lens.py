@@ -29,7 +29,7 @@ from cnnviz_cli.api.results import Activations, Audit, Filters, Gradcam, Predict
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.support.choices import FilterMethod, Fit, Look, Scale
+from cnnviz_cli.support.choices import FilterMethod, Fit, IntegrateFrom, Look, Scale
 from cnnviz_cli.support.errors import require_choice
 from cnnviz_cli.support.hush import audible, hushed
 from cnnviz_cli.support.parsing import parse_range, parse_region
@@ -121,6 +121,7 @@ class Lens:
         region: Sequence[int] | None = None,
         score: bool = False,
         scorecam_channels: int = SCORECAM_CHANNELS,
+        integrate_from: IntegrateFrom = "blur",
         style: Look = "classic",
         alpha: float | None = None,
         colormap: str | None = None,
@@ -140,6 +141,9 @@ class Lens:
             score=score,
             scorecam_channels=scorecam_channels,
             style=Style.of(require_choice("style", style, get_args(Look)), alpha, colormap),
+            integrate_from=require_choice(
+                "integrate_from", integrate_from, get_args(IntegrateFrom)
+            ),
             max_size=max_size,
             region=None if region is None else parse_region(joined(region, ",")),
             versus=None if versus is None else class_text(versus),

@@ -16,7 +16,7 @@ from cnnviz_cli.cli.options import (
 from cnnviz_cli.cli.tables import class_cells, written
 from cnnviz_cli.cli.terminal import Record, Terminal
 from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
-from cnnviz_cli.support.choices import Look, Product
+from cnnviz_cli.support.choices import IntegrateFrom, Look, Product
 from cnnviz_cli.support.errors import require_choice
 from cnnviz_cli.support.parsing import parse_region
 
@@ -74,6 +74,10 @@ def gradcam(
     scorecam_channels: Annotated[
         int, number("How many of the strongest channels scorecam tries.", 1, 10**5)
     ] = SCORECAM_CHANNELS,
+    integrate_from: Annotated[
+        IntegrateFrom,
+        typer.Option(metavar="NAME", help="Where integrated-gradients start: blur or black."),
+    ] = "blur",
     save: Annotated[
         list[str] | None,
         typer.Option(
@@ -108,6 +112,7 @@ def gradcam(
         [require_choice("--save", name, get_args(Product)) for name in save or ()],
         region=None if region is None else parse_region(region),
         versus=versus,
+        integrate_from=integrate_from,
     )
     found = batch.find(images)
     terminal.show(

@@ -28,6 +28,7 @@ class Backend(ABC):
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         self.source = source
+        self.compiles_at_once = False  # even for a short job that may never come back
         self._notify = notify
         self._cache = Cache() if runtime == "auto" else None
         self._threads = machine.cores()

@@ -104,7 +104,10 @@ class Baseline:
         rival = result.get("versus")
         versus = model.labels.resolve(f"index:{rival['index']}") if rival else None
         target = Target(index, versus, region=on_input(result.get("region"), photo))
-        question = Question(subject, target, result["settings"]["scorecam_channels"])
+        settings = {"integrate_from": "black", **result["settings"]}  # all that 0.1 had
+        question = Question(
+            subject, target, settings["scorecam_channels"], settings["integrate_from"]
+        )
         now = explain(question, method)
         # Rounded as the stored one was.
         then = now = Heatmap(now.summary.round(4), now.placement)

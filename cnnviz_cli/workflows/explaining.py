@@ -17,7 +17,7 @@ from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
-from cnnviz_cli.support.choices import Product
+from cnnviz_cli.support.choices import IntegrateFrom, Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.session import Session
@@ -42,6 +42,7 @@ class Request:
     save: Sequence[Product] = ()
     region: Sequence[int] | None = None
     versus: str | None = None
+    integrate_from: IntegrateFrom = "blur"
 
 
 def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
@@ -130,7 +131,9 @@ class Explainer:
             classes = [prediction(self._model, logits, i) for i in leading if i != self._versus]
         for one in classes[: len(self._choices)]:
             target = Target(one.index, self._versus, region=region)
-            question = Question(subject, target, self._request.scorecam_channels)
+            question = Question(
+                subject, target, self._request.scorecam_channels, self._request.integrate_from
+            )
             centre = faithfulness.centre_curves(question) if self._request.score else None
             for method in self._methods:
                 heatmap = explain(question, method)

@@ -77,6 +77,9 @@ def figure(
         return Outcome([])
 
     passes = sum(explainer.passes for explainer in explainers)
+    # The same bytes each time need the same runtime, so compiling does not wait for a second run.
+    for session in sessions:
+        session.probe.backend.compiles_at_once = True
     failures = list(sessions[0].each_image("figure", images, work, passes))
     yield from failures
     if failures:  # a row would be missing, and a good figure might be replaced

@@ -49,6 +49,7 @@ class Writer(Explainer):
             "automatic_layer": not request.layers,
             "score": request.score,
             "scorecam_channels": request.scorecam_channels,
+            "integrate_from": request.integrate_from,
             "max_size": request.max_size,
             **request.style.settings,
         }
@@ -87,10 +88,7 @@ class Writer(Explainer):
                     elif target.product == "panel":
                         title = [self._publisher.model_caption, record["layer"]]
                         picture = painter.panel(
-                            ", layer ".join(filter(None, title)),
-                            name,
-                            explanations,
-                            True,
+                            ", layer ".join(filter(None, title)), name, explanations, True
                         )
                         files[target.path] = png_bytes(picture, {**inside, "results": records})
                     else:

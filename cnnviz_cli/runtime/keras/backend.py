@@ -37,7 +37,6 @@ class KerasBackend(Backend):
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, runtime, notify)
         self._compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
-        self._passes = 0
 
     @property
     def batches(self) -> bool:
@@ -53,7 +52,7 @@ class KerasBackend(Backend):
 
     def plan(self, workers: int, passes: int) -> None:
         super().plan(workers, passes)
-        self._passes = max(self._passes, passes)
+        self.compiles_at_once |= passes >= PASSES_THAT_PAY
         if self._compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
             from cnnviz_cli.runtime.keras.network import has_gpu
 
@@ -72,8 +71,7 @@ class KerasBackend(Backend):
 
     def _pays(self, job: Job) -> bool:
         """A model that has just been trained, or a layer tried once, may never come back."""
-        is_small = self.description.weight_bytes < SMALL_MODEL_BYTES
-        if is_small or self._passes >= PASSES_THAT_PAY:
+        if self.compiles_at_once or self.description.weight_bytes < SMALL_MODEL_BYTES:
             return True
         return self._cache is not None and self._cache.met_before(self._key(job))
 
