@@ -41,7 +41,7 @@ class Tuning:
 
 
 PIXEL = Tuning(200, 30, 10)
-FOURIER = Tuning(128, 112, 0.13)
+FOURIER = Tuning(128, 72, 0.17)
 FOURIER_CLASS = Tuning(144, 256, 0.12)
 
 

@@ -16,7 +16,9 @@ START_NOISE = 0.01
 PIXEL_NOISE = 25
 # Whatever the gradient stops asking for fades, which clears the clutter of earlier steps.
 FADING = 0.3
-MOMENTUM, SQUARE_MOMENTUM = 0.9, 0.999
+SQUARE_MOMENTUM = 0.999
+# Momentum is 1 − this / steps: a short ascent cannot wait for a long memory to turn.
+FORGETTING = 25
 # Plain Adam moves every wave equally fast, however faint its gradient, and blotches simple filters.
 FLOOR = 0.2
 ROUNDING = 1e-6
@@ -27,7 +29,8 @@ def ascend_spectrum(
 ) -> list[Pattern]:
     spectrum = Spectrum(size, probe.model.description.channels)
     indices = [target.index for target in targets]
-    climbers = [_Climber(spectrum, np.random.default_rng([seed, index])) for index in indices]
+    momentum = max(0, 1 - FORGETTING / steps)
+    climbers = [_Climber(spectrum, np.random.default_rng([seed, i]), momentum) for i in indices]
     for step in range(steps):
         jittered = [climber.jittered() for climber in climbers]
         found = probe.pixel_gradient(jittered, targets, "soft", rough=step > 0)
@@ -46,8 +49,8 @@ def ascend_spectrum(
 class _Climber:
     """One picture's parameters, random numbers and Adam state; a batch shares nothing."""
 
-    def __init__(self, spectrum: Spectrum, rng: np.random.Generator) -> None:
-        self._spectrum, self._rng = spectrum, rng
+    def __init__(self, spectrum: Spectrum, rng: np.random.Generator, momentum: float) -> None:
+        self._spectrum, self._rng, self._momentum = spectrum, rng, momentum
         self._parameters = START_NOISE * rng.standard_normal(spectrum.shape, np.float32)
         self._mean = np.zeros(spectrum.shape, np.float32)
         self._square = np.zeros(spectrum.shape, np.float32)
@@ -69,11 +72,11 @@ class _Climber:
         pull = self._spectrum.pull_back(self.picture, pull) / self._spectrum.gains
         pull /= np.sqrt(np.square(pull).mean()) + 1e-20
         self._steps += 1
-        self._mean += (1 - MOMENTUM) * (pull - self._mean)
+        self._mean += (1 - self._momentum) * (pull - self._mean)
         self._square += (1 - SQUARE_MOMENTUM) * (np.square(pull) - self._square)
         square = self._square + FLOOR * self._square.mean(axis=(1, 2), keepdims=True)
         spread = np.sqrt(square / (1 - SQUARE_MOMENTUM**self._steps)) + 1e-8
-        agreement = self._mean / (1 - MOMENTUM**self._steps) / spread  # ±1 if every step agrees
+        agreement = self._mean / (1 - self._momentum**self._steps) / spread  # ±1 if all agree
         self._parameters *= 1 - min(1, rate * FADING) * np.maximum(1 - np.square(agreement), 0)
         self._parameters += rate * agreement
         self.picture = self._spectrum.pixels(self._parameters)
