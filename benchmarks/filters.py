@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from timing import CNNVIZ, PLAIN, hardware, photos_in, run
+from timing import CNNVIZ, hardware, photos_in, run
 
 LAYER = "layer3.3.conv2"
 
@@ -31,17 +31,14 @@ def main():
     parser.add_argument("--keep", type=Path, help="where to keep a copy of the sheet")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
-        ours = run(*CNNVIZ, "filters", "--layer", LAYER, "--json", "-o", out, CNNVIZ_CACHE_DIR=out)
-        plain = run(*PLAIN, "filters", out, LAYER, 64)
+        ours = run(*CNNVIZ, "filters", "--layer", LAYER, "--json", "-o", out)
         (record,) = ours.records
         sheet = Image.open(record["outputs"][0])
         tiles = [sheet.crop(tile["box"]) for tile in record["filters"]]
         if options.keep:
             shutil.copy(record["outputs"][0], options.keep)
     print(hardware())
-    print(
-        f"64 filters: {ours.seconds:.0f} s with compiling; the plain script, {plain.seconds:.0f} s"
-    )
+    print(f"64 filters: {ours.seconds:.0f} s")
     best_photo = mean_activations(map(Image.open, photos_in(options.photos)), 224).max(axis=0)[:64]
     for side in (tiles[0].width, 224):
         wins = (mean_activations(tiles, side).diagonal() > best_photo).sum()

@@ -1,7 +1,6 @@
-"""The classic recipes as a notebook runs them, on cnnviz's ResNet-50 weights.
+"""The classic Grad-CAM recipe as a notebook runs it, on cnnviz's ResNet-50 weights.
 
-python plain_keras.py gradcam OUT IMAGE...
-python plain_keras.py filters OUT LAYER COUNT
+python plain_keras.py OUT IMAGE...
 """
 
 import sys
@@ -42,29 +41,6 @@ def gradcam(out, *paths):
         keras.utils.array_to_img(mixed).save(Path(out, f"{number}.png"))
 
 
-def filters(out, layer, count):
-    model = resnet50(200)
-    features = keras.Model(model.input, model.get_layer(layer).output)
-
-    @tf.function
-    def step(image, index):
-        with tf.GradientTape() as tape:
-            tape.watch(image)
-            objective = tf.reduce_mean(features(image)[:, 2:-2, 2:-2, index])
-        return image + 10 * tf.math.l2_normalize(tape.gradient(objective, image))
-
-    sheet = np.zeros((8 * 155 - 5, 8 * 155 - 5, 3), np.uint8)
-    for index in range(int(count)):
-        image = tf.random.uniform((1, 200, 200, 3), 0.4, 0.6)
-        for _ in range(30):
-            image = step(image, index)
-        image = image[0].numpy()
-        tile = np.clip((image - image.mean()) / image.std() * 64 + 128, 0, 255)[25:-25, 25:-25]
-        top, left = 155 * (index // 8), 155 * (index % 8)
-        sheet[top : top + 150, left : left + 150] = tile
-    keras.utils.save_img(Path(out, f"filters_for_layer_{layer}.png"), sheet, scale=False)
-
-
 if __name__ == "__main__":
-    Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
-    {"gradcam": gradcam, "filters": filters}[sys.argv[1]](*sys.argv[2:])
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
+    gradcam(*sys.argv[1:])

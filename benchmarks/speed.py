@@ -13,11 +13,10 @@ from timing import CNNVIZ, PLAIN, hardware, photos_in, run
 
 HERE = Path(__file__).parent
 PEER_PACKAGES = ["torch==2.14.1", "torchvision==0.29.1", "timm", "grad-cam"]
-LAYER = "layer2.1.conv2"
 
 
 def peer_python():
-    """PyTorch gets an environment of its own, and is never a dependency."""
+    """pytorch-grad-cam gets an environment of its own, and is never a dependency."""
     home = HERE.parent / ".venv-peer"
     if not (home / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
@@ -35,39 +34,31 @@ def measure(photos, scratch, peer, rounds):
         shutil.copy(photo, many / f"{number:03}{photo.suffix}")
     out, one = scratch / "out", photos[0]
     torch = [peer, HERE / "torch_gradcam.py", out]
+
+    def first(*options):
+        cache = tempfile.mkdtemp(dir=scratch)
+        return run(*CNNVIZ, "gradcam", one, "-o", out, *options, CNNVIZ_CACHE_DIR=cache)
+
     jobs = {
-        "repeat": {
-            "cnnviz": lambda: run(*CNNVIZ, "gradcam", one, "-o", out),
-            "plain": lambda: run(*PLAIN, "gradcam", out, one),
+        "one": {
+            "repeat": lambda: run(*CNNVIZ, "gradcam", one, "-o", out),
+            "first": first,
+            "first guided": lambda: first("--method", "guided"),
+            "first, another layer": lambda: first("--layer", "layer3.5"),
+            "plain": lambda: run(*PLAIN, out, one),
             "torch": lambda: run(*torch, one, HF_HUB_OFFLINE="1"),
         },
-        "first": {
-            "cnnviz": lambda: run(
-                *CNNVIZ, "gradcam", one, "-o", out, CNNVIZ_CACHE_DIR=tempfile.mkdtemp(dir=scratch)
-            )
-        },
-        "help": {
-            "cnnviz": lambda: run(*CNNVIZ, "--help"),
-            "import": lambda: run(sys.executable, "-c", "import tensorflow"),
-        },
         "folder": {
-            "cnnviz": lambda: run(*CNNVIZ, "gradcam", many, "-o", out),
+            "default": lambda: run(*CNNVIZ, "gradcam", many, "-o", out),
+            "--fast": lambda: run(*CNNVIZ, "gradcam", many, "-o", out, "--fast"),
             "torch": lambda: run(*torch, *photos_in(many), HF_HUB_OFFLINE="1"),
         },
-        "filters": {
-            "cnnviz": lambda: run(
-                *CNNVIZ, "filters", "--method", "pixel", "--layer", LAYER, "-o", out
-            ),
-            "plain": lambda: run(*PLAIN, "filters", out, LAYER, 64),
-        },
     }
-    # Untimed: downloads the weights, fills the cache and warms the disk.
-    run(*CNNVIZ, "filters", "--method", "pixel", "--layer", LAYER, "--steps", 1, "-o", out)
-    for start in jobs["repeat"].values():
-        start()
+    for name in ("repeat", "repeat", "torch"):  # untimed: downloads, compiles and warms the disk
+        jobs["one"][name]()
     runs = {}
     for job, contestants in jobs.items():
-        for _ in range(rounds if job in ("folder", "filters", "first") else 2 * rounds - 1):
+        for _ in range(rounds):
             for name, start in contestants.items():
                 runs.setdefault((job, name), []).append(result := start())
                 print(
@@ -91,15 +82,16 @@ def main():
     seconds = {key: median(one.seconds for one in found) for key, found in runs.items()}
     memory = {key: median(one.megabytes for one in found) for key, found in runs.items()}
     print(f"{hardware()}\n\n| Job | cnnviz | Rival | Rival's time ÷ cnnviz's |\n|---|---|---|---|")
-    for job, rival in [
-        ("repeat", ("repeat", "plain")),
-        ("repeat", ("repeat", "torch")),
-        ("first", ("repeat", "plain")),
-        ("folder", ("folder", "torch")),
-        ("filters", ("filters", "plain")),
-        ("help", ("help", "import")),
+    for ours, name in [
+        (("one", "repeat"), "plain"),
+        (("one", "repeat"), "torch"),
+        (("one", "first"), "plain"),
+        (("one", "first guided"), "plain"),
+        (("one", "first, another layer"), "plain"),
+        (("folder", "default"), "torch"),
+        (("folder", "--fast"), "torch"),
     ]:
-        ours = (job, "cnnviz")
+        job, rival = ", ".join(ours), (ours[0], name)
         print(
             f"| {job} | {seconds[ours]:.2f} s, {memory[ours]:.0f} MB "
             f"| {rival[1]}: {seconds[rival]:.2f} s, {memory[rival]:.0f} MB "
