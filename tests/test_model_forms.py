@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from blocks import convolution
 from keras import layers, ops
 from PIL import Image
 from support import (
@@ -173,6 +174,7 @@ def test_a_place_that_the_model_refutes_is_not_used(cli, records):
     model.save("model.keras")
     assert cli("gradcam", BOTH, "-m", "model.keras", "--layer", "shift").refused("wrong ones")
     (record,) = records("gradcam", BOTH, "-m", "model.keras", "--class", 0)
+    assert "from before them" in record["notices"][0]
     assert inside(record["peak"], PATCHES[0])
 
 
@@ -223,3 +225,27 @@ def test_a_model_of_bytes_is_followed_through_a_crop_and_differentiated(records)
     methods = ["--method", "gradcam", "--method", "guided"]
     for record in records("gradcam", "wide.png", "-m", "model.keras", "--class", 1, *methods):
         assert inside(record["peak"], np.add(PATCHES[1], (304, 0, 304, 0)))
+
+
+@pytest.mark.parametrize("levels", [1, 2, 3])
+def test_a_feature_pyramid_s_sum_has_a_place(records, levels):
+    def head(fine):
+        coarse = fine
+        for _ in range(levels):
+            coarse = convolution(coarse, 3, 2)
+        merged = layers.Add(name="merged")([fine, layers.UpSampling2D(2**levels)(coarse)])
+        return ops.softmax(logits(merged))
+
+    saved(head)
+    (record,) = records("gradcam", BOTH, "-m", "model.keras", "--class", 1)
+    assert record["layer"] == "merged"
+    assert inside(record["peak"], PATCHES[1])
+
+
+def test_one_sigmoid_under_a_squared_error_is_two_classes_with_a_notice(records):
+    own = float(saved(lambda maps: ops.sigmoid(logits(maps)[:, :1]), "mse")(BATCH)[0, 0])
+    (record,) = records("predict", BOTH, "-m", "model.keras")
+    assert by_index(record) == pytest.approx([1 - own, own], abs=1e-5)
+    assert "--output values" in record["notices"][0]
+    (record,) = records("predict", BOTH, "-m", "model.keras", "--output", "values")
+    assert by_index(record, "logit") == pytest.approx([own], abs=1e-5)

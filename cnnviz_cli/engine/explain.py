@@ -11,7 +11,7 @@ from cnnviz_cli.engine.methods import METHODS, Need
 from cnnviz_cli.engine.question import Question
 from cnnviz_cli.images.geometry import Placement, averaged, enlarge, peak, within
 from cnnviz_cli.models.description import Tap
-from cnnviz_cli.models.layers import is_bypassed, joined_name
+from cnnviz_cli.models.layers import is_bypassed, joined_name, stops_short
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, require_choice
@@ -122,6 +122,11 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
         question.notices.append(
             f"The picture also reaches the head around {joined_name(taps)}, and the map leaves "
             "that evidence out. --method occlusion takes it in."
+        )
+    if "map" in METHODS[method].needs and stops_short(model, taps):
+        question.notices.append(
+            f"The convolutions after {joined_name(taps)} mix or shuffle places, so the map is from "
+            "before them. Check it with --method occlusion."
         )
     return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)
 

@@ -64,6 +64,14 @@ def joined_name(taps: Sequence[Tap]) -> str | None:
     return "+".join(tap.name for tap in taps) or None
 
 
+def stops_short(model: Model, taps: Sequence[Tap]) -> bool:
+    """Whether these are the default only because the convolutions after them have no place."""
+    return tuple(tap.name for tap in taps) == model.head.default_layers and any(
+        x.role == "convolution" and x.is_spatial and not x.placement and model.head.name in x.cuts
+        for x in model.description.layers
+    )
+
+
 def is_bypassed(model: Model, taps: Sequence[Tap]) -> bool:
     """Whether the image also reaches the head around these layers, as far as is known."""
     if {tap.name for tap in taps} >= set(model.head.default_layers):

@@ -70,6 +70,14 @@ class Model:
         labels = self.chosen_labels
         if head.kind == "values" and head.units == 1 and labels and len(labels.names) == 2:
             return replace(head, kind="binary")
+        # Classifiers are trained with a squared error too, and the number is the same either way.
+        is_lone_sigmoid = (head.units, head.ending, len(self.description.heads)) == (
+            1,
+            "sigmoid",
+            1,
+        )
+        if is_lone_sigmoid and not (labels and len(labels.names) == 1):
+            return replace(head, kind="binary")
         return head
 
     @property
@@ -82,6 +90,16 @@ class Model:
             notices.append(
                 "This is a segmenter, so a class's probability is its share of the pixels that "
                 "the model is shown."
+            )
+        if (
+            self.head.kind == "binary"
+            and not self.chosen_output
+            and self.description.heads[0].kind == "regression"
+            and not self.head_id
+        ):
+            notices.append(
+                "The one sigmoid is read as the probability of class 1, though it was trained with "
+                "a regression's loss. If it is a quantity, pass --output values."
             )
         if self.head.kind == "values":
             notices.append(

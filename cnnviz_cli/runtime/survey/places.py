@@ -19,7 +19,8 @@ WINDOWS = ("convolution", "pooling")
 JOINS = ("concat", "stack")
 MOVES = (*JOINS, "reshape", "rearrange", "move")
 # Branches that differ by less than this share of a cell, or of the input, are in one place.
-CELL_TOLERANCE, INPUT_TOLERANCE = 0.75, 1 / 16
+# Strided "same" convolutions drift by almost a cell, as a feature pyramid's sums then show.
+CELL_TOLERANCE, INPUT_TOLERANCE = 0.98, 1 / 16
 ROUNDING = 1e-5
 
 
