@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import threading
 from http.server import HTTPServer
 
@@ -13,6 +14,8 @@ from cnnviz_cli.cli.app import app
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests also run ONNX Runtime by itself
 
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does

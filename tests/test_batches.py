@@ -66,14 +66,14 @@ def test_a_folder_search_reads_pictures_by_any_name_and_counts_the_rest(cli):
     for name in ("a.ppm", "b.jp2"):
         Image.open(VERTICAL).save(f"in/{name}")
     Image.open(VERTICAL).save("in/raw.nef", "TIFF")
-    for name in ("README", "scan.dcm", "other.dcm"):
+    for name in ("README", "scan.raw", "other.raw"):
         Path("in", name).write_text("P1 is no picture")
     os.mkfifo("in/pipe")
     result = cli("predict", "in", "-m", STRIPES, "--json")
     assert {r["image"]: r["predictions"][0]["index"] for r in result.records} == {
         f"in/{name}": 1 for name in ("a.ppm", "b.jp2", "bare", "photo.2024")
     }
-    assert re.search("Passed over 5 files in in .* 2 .dcm, 1 .nef", result.err)
+    assert re.search("Passed over 5 files in in .* 2 .raw, 1 .nef", result.err)
 
 
 def test_a_bad_file_costs_one_record(cli):
