@@ -98,8 +98,8 @@ def main():
     parser.add_argument("--only", default="", help="just the jobs with this in their name")
     arguments = parser.parse_args()
     photo = photos_in(arguments.photos)[-1]
-    print(f"{hardware()}\n\n| Job | Model | Command line, s | MB | Python, s | Bare passes, s |")
-    print("|---|---|---|---|---|---|")
+    print(f"{hardware()}\n\n| Job | Model | Command line, s | Python, s | Bare passes, s |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as out:
         large = Path(out, "large.jpg")
         Image.open(photo).convert("RGB").resize((4000, 3000)).save(large)
@@ -112,8 +112,8 @@ def main():
             # A job is compiled by its second run.
             *_, last = (run(*command) for _ in range(1 if "runtime" in options else 3))
             inside = from_python(options, call, out) if call else " | "
-            print(f"| {name} | {model} | {last.seconds:.2f} | {last.megabytes:.0f} | {inside} |")
-        print(f"| report | | {run(*CNNVIZ, 'report', out).seconds:.2f} | | | |")
+            print(f"| {name} | {model} | {last.seconds:.2f} | {inside} |")
+        print(f"| report | | {run(*CNNVIZ, 'report', out).seconds:.2f} | | |")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def test_fast_does_nothing_without_the_instructions(records, monkeypatch):
 
 
 def test_a_program_that_strays_in_bfloat16_is_not_used(records, on_bfloat16, monkeypatch):
-    monkeypatch.setattr(bfloat16, "TOLERANCE", -1)
+    monkeypatch.setattr(bfloat16, "VALUE_TOLERANCE", -1)
     assert records(*GRADCAM, "--fast")[0]["class"] == records(*GRADCAM)[0]["class"]
 
 

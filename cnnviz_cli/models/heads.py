@@ -60,7 +60,8 @@ class Head:
             return None
         exact = logits.astype(np.float64)
         if self.kind == "softmax":
-            total = np.logaddexp.reduce(exact, axis=-1, keepdims=True)
+            exact -= exact.max(axis=-1, keepdims=True)
+            total = np.log(np.exp(exact).sum(axis=-1, keepdims=True))
         else:
             total = np.logaddexp(0, exact)
         probabilities: Floats = np.exp(exact - total)

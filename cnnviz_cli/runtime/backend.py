@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import Cache, Entry
@@ -78,13 +80,14 @@ class Backend(ABC):
                     self._programs[job] = self._program(job, preprocess)
             return self._programs[job]
 
-    def rough_program(
-        self, job: Job, preprocess: Preprocessing, sample: Sequence[Floats]
-    ) -> Program:
-        """In reduced precision where that is quicker and, on these inputs, close."""
+    def rough_program(self, job: Job, preprocess: Preprocessing, like: Sequence[Floats]) -> Program:
+        """In reduced precision where that is quicker and close, for inputs of these shapes."""
         exact = self.program(job, preprocess)
         with self._lock:
             if job not in self._rough_programs:
+                # Not the inputs themselves, or a result would depend on which picture came first.
+                noise = [np.random.default_rng(0).random(one.shape, np.float32) for one in like]
+                sample = [preprocess(255 * noise[0]), *(weights - 0.5 for weights in noise[1:])]
                 self._rough_programs[job] = self._rough(exact, sample)
             return self._rough_programs[job]
 

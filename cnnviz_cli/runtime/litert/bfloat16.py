@@ -17,8 +17,9 @@ from cnnviz_cli.support.arrays import Floats
 
 # Importing OpenVINO imports its converter, which reports that to its makers. Running needs neither.
 REPORTERS = ("openvino.tools.ovc", "openvino_telemetry")
-# Relative to the whole tensor. Rounding takes ResNet-50's deepest gradients half as far.
-TOLERANCE = 0.6
+# Relative to the whole tensor. Rounding opens and shuts ReLUs, which moves a deep gradient
+# about half as much as shifting the picture by one pixel does.
+VALUE_TOLERANCE, GRADIENT_TOLERANCE = 0.25, 0.9
 
 
 @cache
@@ -46,10 +47,13 @@ def in_bfloat16(exact: Program, sample: Sequence[Floats], threads: int) -> Progr
         return None
     with suppress(RuntimeError):
         program = _Program(exact.flatbuffer, exact.output_names, threads)
-        if all(
-            np.linalg.norm(ours - theirs) <= TOLERANCE * np.linalg.norm(theirs)
+        errors = [
+            np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1)
             for ours, theirs in zip(program.run(sample), exact.run(sample), strict=True)
-        ):
+        ]
+        gradients = len(sample) - 1  # a job with weights gives its gradient first
+        limits = [GRADIENT_TOLERANCE] * gradients + [VALUE_TOLERANCE] * (len(errors) - gradients)
+        if np.less_equal(errors, limits).all():
             return program
     return None
 
