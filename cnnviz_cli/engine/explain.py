@@ -1,6 +1,6 @@
 """From a method's raw evidence to a heatmap."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
@@ -118,17 +118,22 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
             f"No pixel is predicted as {model.labels.names[question.target.index]}, so there is "
             "nothing to explain. --region shows what speaks for it in a part of the picture."
         )
-    if "map" in METHODS[method].needs and is_bypassed(model, taps):
-        question.notices.append(
+    if "map" in METHODS[method].needs:
+        question.notices.extend(_layer_notices(model, taps))
+    return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)
+
+
+def _layer_notices(model: Model, taps: Sequence[Tap]) -> Iterator[str]:
+    if is_bypassed(model, taps):
+        yield (
             f"The picture also reaches the head around {joined_name(taps)}, and the map leaves "
             "that evidence out. --method occlusion takes it in."
         )
-    if "map" in METHODS[method].needs and stops_short(model, taps):
-        question.notices.append(
+    if stops_short(model, taps):
+        yield (
             f"The convolutions after {joined_name(taps)} mix or shuffle places, so the map is from "
             "before them. Check it with --method occlusion."
         )
-    return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)
 
 
 def normalised(evidence: Floats) -> Floats:

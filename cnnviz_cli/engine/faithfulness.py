@@ -49,10 +49,11 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
     subject = question.subject
     sharp = subject.pixels
     blank = blurred(sharp, BLUR_SHARE * math.sqrt(priority.size))
+    shares = list(_changed_shares(priority))
     variants = (
         old + share[..., None] * (new - old)
         for new, old in ((sharp, blank), (blank, sharp))
-        for share in _changed_shares(priority)
+        for share in shares
     )
     logits = np.concatenate(
         [subject.logits_of([blank, sharp], "ends"), subject.logits_of(variants, shared_as)]

@@ -71,12 +71,7 @@ class Model:
         if head.kind == "values" and head.units == 1 and labels and len(labels.names) == 2:
             return replace(head, kind="binary")
         # Classifiers are trained with a squared error too, and the number is the same either way.
-        is_lone_sigmoid = (head.units, head.ending, len(self.description.heads)) == (
-            1,
-            "sigmoid",
-            1,
-        )
-        if is_lone_sigmoid and not (labels and len(labels.names) == 1):
+        if self._is_lone_sigmoid and not (labels and len(labels.names) == 1):
             return replace(head, kind="binary")
         return head
 
@@ -91,12 +86,8 @@ class Model:
                 "This is a segmenter, so a class's probability is its share of the pixels that "
                 "the model is shown."
             )
-        if (
-            self.head.kind == "binary"
-            and not self.chosen_output
-            and self.description.heads[0].kind == "regression"
-            and not self.head_id
-        ):
+        was_regression = self.description.heads[0].kind == "regression" and not self.head_id
+        if self.head.kind == "binary" and was_regression and not self.chosen_output:
             notices.append(
                 "The one sigmoid is read as the probability of class 1, though it was trained with "
                 "a regression's loss. If it is a quantity, pass --output values."
@@ -186,6 +177,10 @@ class Model:
         """A generous bound on the memory that one image's forward and backward pass take."""
         values = sum(math.prod(layer.shape) for layer in self.description.layers)
         return math.ceil(8 * values * math.prod(size) / math.prod(self.description.input_size)) + 1
+
+    @property
+    def _is_lone_sigmoid(self) -> bool:
+        return [(head.units, head.ending) for head in self.description.heads] == [(1, "sigmoid")]
 
     @property
     def _stated_recipe(self) -> Recipe:
