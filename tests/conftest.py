@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 from support import Result
 
 from cnnviz_cli.cli.app import app
+from cnnviz_cli.workflows.parallel import workers_joined
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests also run ONNX Runtime by itself
 
@@ -43,7 +44,8 @@ def cli(capfd):
 
     def run(*arguments):
         capfd.readouterr()
-        with pytest.raises(SystemExit) as stop:
+        # A real process takes its workers with it when it exits.
+        with pytest.raises(SystemExit) as stop, workers_joined():
             app(list(map(str, arguments)), prog_name="cnnviz")
         return Result(stop.value.code, *capfd.readouterr())
 

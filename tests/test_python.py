@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import keras
@@ -16,6 +17,8 @@ from PIL import Image
 from support import BOTH, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, pixels, stored, taped_gradcam
 
 import cnnviz_cli as cnnviz
+from cnnviz_cli.workflows.audit.store import Store
+from cnnviz_cli.workflows.session import Session
 
 NAMES = ["horizontal", "vertical", "plain"]
 MODEL = ["-m", STRIPES, "--labels", MODELS / "labels.txt", "--runtime", "tensorflow"]
@@ -267,6 +270,37 @@ def test_a_live_model_is_seen_as_it_is_at_each_call_and_left_as_it_was(capfd):
     normal.adapt(NOISE / 255)
     compare()
     assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize("stopped_by", ["worker", "caller"])
+def test_no_thread_goes_on_with_the_model_after_ctrl_c(monkeypatch, stopped_by):
+    """In a notebook the next cell may train it, and the traceback stays alive."""
+    monkeypatch.setattr("cnnviz_cli.support.machine.cores", lambda: 2)
+    for number in range(8):
+        copy(BOTH, f"val/{number}.png")
+    read, under_way, workers, passes = Session.read, threading.Event(), [], []
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def reading(session, path):
+        photo = read(session, path)
+        if path.stem == "0":
+            assert under_way.wait(60)
+            return interrupt() if stopped_by == "worker" else photo
+        workers.append(threading.current_thread())
+        under_way.set()
+        for _ in range(10_000):
+            passes.append(session.probe.logits([photo.pixels]))
+        return photo
+
+    monkeypatch.setattr(Session, "read", reading)
+    monkeypatch.setattr(Store, "add", interrupt)
+    with pytest.raises(KeyboardInterrupt) as _kept:
+        cnnviz.load(small()).audit("val")
+    assert workers
+    assert not any(worker.is_alive() for worker in workers)
+    assert len(passes) < 10_000
 
 
 def test_a_refused_model_is_left_as_it_was():

@@ -33,6 +33,7 @@ from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean, require_choice
 from cnnviz_cli.support.parsing import parse_size
 from cnnviz_cli.support.text import counted
+from cnnviz_cli.workflows.parallel import workers_joined
 
 Class: TypeAlias = int | str | Prediction
 Indices: TypeAlias = int | str | Iterable[int]
@@ -156,12 +157,13 @@ def per_image(
 
 
 def in_python(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Messages name the command line's options. A note says what those are called here."""
+    """A call leaves no thread at work. Its errors get a note with the options' names here."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         try:
-            return function(*args, **kwargs)
+            with workers_joined():
+                return function(*args, **kwargs)
         except CnnvizError as error:
             flags = re.findall(r"(?<!\S)--(?!debug)([a-z][a-z-]+)", str(error))
             names = {f"--{x}": f"{KEYWORDS.get(x, x).replace('-', '_')}=" for x in flags}

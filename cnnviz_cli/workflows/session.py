@@ -21,7 +21,7 @@ from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Fit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.workflows.parallel import Item, Result, ordered_map
+from cnnviz_cli.workflows.parallel import Item, Result, give_up_if_stopped, ordered_map
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
 
@@ -174,6 +174,7 @@ class Session:
 
         def advance(by: int = 0, at_least: float = 0) -> None:
             nonlocal done
+            give_up_if_stopped()
             with lock:
                 done = max(done + by, at_least)
                 self.progress(label, min(done / passes, 0.99))
@@ -184,7 +185,7 @@ class Session:
                 advance(at_least=passes * count / len(items))  # skipped items run no passes
                 yield result
         finally:
-            self.probe.on_passes = lambda count: None
+            self.probe.on_passes = lambda count: give_up_if_stopped()
             self.progress(label, 1)
 
     def plan(self, items: int, passes: int) -> int:
