@@ -20,7 +20,9 @@ SOFTNESS = 0.5  # the width of a soft gate, in mean deviations of its channel
 def class_scores(head: Head, values: Any, are_probabilities: bool, library: Any = np) -> Any:
     """One for each class, or each cell and class, as `Head.probabilities` takes them."""
     shape, axis = [-1, *head.grid], head.channel_axis if head.grid else 1
-    scores = library.moveaxis(values.reshape(*shape[:axis], head.units, *shape[axis:]), axis, -1)
+    scores = library.reshape(values, (*shape[:axis], head.units, *shape[axis:]))
+    if axis < len(shape):
+        scores = library.moveaxis(scores, axis, len(shape))
     if are_probabilities and head.kind == "softmax":
         # The winner as 1 less the others, whose gradients do not vanish when it rounds to 1.
         rest = 1 - library.sum(scores, -1)[..., None]

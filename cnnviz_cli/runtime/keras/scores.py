@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.models.heads import ROUNDING, TINY, Head
+from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.jobs import PixelGradient
 from cnnviz_cli.runtime.keras.gates import is_positive
 from cnnviz_cli.runtime.keras.graph import COPIES, before, sources, upstream
 from cnnviz_cli.runtime.keras.heads import unsquashed
 from cnnviz_cli.runtime.keras.network import Run
-from cnnviz_cli.runtime.scores import LEAK, MARGIN, cell_shares
+from cnnviz_cli.runtime.scores import LEAK, MARGIN, cell_shares, class_scores
 
 ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")
 
@@ -24,18 +24,8 @@ def logits_of(head: Head, run: Run) -> Any:
     output = run.outputs[head.name]
     if head.has_logits and head.ending != "bare":
         output = unsquashed(output)
-    shape, axis = [-1, *head.grid], head.channel_axis if head.grid else 1
-    scores = tf.cast(tf.reshape(output, (*shape[:axis], head.units, *shape[axis:])), tf.float32)
-    if axis < len(shape):
-        scores = tf.experimental.numpy.moveaxis(scores, axis, 3)
-    if head.kind == "softmax" and not head.has_logits:
-        # The winner as 1 less the others, whose gradients do not vanish when it rounds to 1.
-        rest = 1 - tf.reduce_sum(scores, -1, keepdims=True)
-        scores = tf.math.log(scores + tf.cast(scores > 0.5, tf.float32) * rest + TINY)
-    elif head.has_probabilities and not head.has_logits:
-        scores = tf.math.log(scores + TINY) - tf.math.log(1 - scores + ROUNDING)
-    # A lone unit speaks for class 1, and its negation for class 0.
-    return tf.concat([-scores, scores], -1) if head.kind == "binary" else scores
+    is_probability = head.has_probabilities and not head.has_logits
+    return class_scores(head, tf.cast(output, tf.float32), is_probability, tf.experimental.numpy)
 
 
 def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any], Any]) -> Any:
