@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pkgutil import resolve_name
 
 import numpy as np
@@ -45,7 +46,7 @@ class Heatmap:
     def empty(self) -> bool:
         return not self.values.any()
 
-    @property
+    @cached_property
     def summary(self) -> Floats:
         """At most 32 cells a side, with the same placement."""
         size = within(Size(*self.values.shape[::-1]), LARGEST_SUMMARY)

@@ -12,7 +12,7 @@ import numpy as np
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.question import Question
-from cnnviz_cli.support.arrays import Floats, blurred
+from cnnviz_cli.support.arrays import Floats, blurred, tied_ranks
 
 STEPS = 10
 BLUR_SHARE = 10 / 224
@@ -70,7 +70,6 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
 def _changed_shares(priority: Floats) -> Iterator[Floats]:
     """At each step, how far each pixel has changed. Those that tie all change by the same part."""
     levels = np.round(priority * (TIE_LEVELS / np.abs(priority).max()))
-    _, which, counts = np.unique(-levels, return_inverse=True, return_counts=True)
-    ahead = np.cumsum(counts) - counts
+    ahead, tied = tied_ranks(-levels)
     for step in range(1, STEPS):
-        yield np.clip((priority.size * step / STEPS - ahead) / counts, 0, 1)[which]
+        yield np.clip((priority.size * step / STEPS - ahead) / tied, 0, 1)

@@ -10,7 +10,7 @@ from cnnviz_cli.engine.branches import summed
 from cnnviz_cli.engine.cams import gradcam
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.targets import Target
-from cnnviz_cli.support.arrays import Floats, blurred
+from cnnviz_cli.support.arrays import Floats, blurred, tied_ranks
 
 STEPS, RATE, MOMENTUM, DECAY = 60, 0.12, 0.8, 0.15
 ADAM_FLOOR = 0.3  # or places with no gradient, such as empty background, would move as fast as any
@@ -131,5 +131,5 @@ def _bumps(length: int) -> Floats:
 
 def _ranks(values: Floats) -> Floats:
     """From 0 to 1. Those that tie share their mean."""
-    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((np.cumsum(counts) - counts / 2) / values.size, np.float32)[which]
+    lower, tied = tied_ranks(values)
+    return np.asarray((lower + tied / 2) / values.size, np.float32)

@@ -1,4 +1,4 @@
-"""The array and size types that every package passes around, and resampling."""
+"""The array and size types that every package passes around, resampling and ranking."""
 
 from typing import Any, NamedTuple
 
@@ -30,6 +30,12 @@ def interpolated(values: NDArray[Any], positions: Floats, axis: int) -> Floats:
     result *= share
     result += start  # in this form, equal neighbours give exactly their value
     return result
+
+
+def tied_ranks(values: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """For each value, how many are lower, and how many equal it."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts)[which], counts[which]
 
 
 def blurred(values: Floats, sigma: float) -> Floats:
