@@ -133,7 +133,7 @@ def _versions(libraries: tuple[str, ...]) -> str:
     package = Path(__file__).parents[1]
     code = [
         file_digest(path)
-        for part in ("models", "runtime", "support")
+        for part in ("images", "models", "runtime", "support")
         for path in sorted((package / part).rglob("*.py"))
     ]
     # The folders' names hold the versions, and cost far less to read than importlib.metadata.
