@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -12,7 +12,8 @@ from cnnviz_cli.engine.regions import cells_in
 from cnnviz_cli.images.geometry import Box, Placement, enlarge
 from cnnviz_cli.models.description import Tap
 from cnnviz_cli.models.targets import Target
-from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.runtime.pooling import mean_over
+from cnnviz_cli.runtime.probe import Pass, Probe
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import IntegrateFrom
 
@@ -20,11 +21,13 @@ from cnnviz_cli.support.choices import IntegrateFrom
 class Subject:
     """An image's passes through the network, shared between targets and methods."""
 
-    def __init__(self, probe: Probe, pixels: Floats, taps: Sequence[Tap]) -> None:
+    def __init__(
+        self, probe: Probe, pixels: Floats, taps: Sequence[Tap], forward: Pass | None = None
+    ) -> None:
         self.probe = probe
         self.pixels = pixels
         self.size = Size(pixels.shape[1], pixels.shape[0])
-        self.forward = probe.forward(pixels, taps)
+        self.forward = forward or probe.forward(pixels, taps)
         # Not a cached_property: before Python 3.12 all threads would queue on its one lock.
         self.gradients = lru_cache(maxsize=1)(partial(probe.layer_gradients, self.forward))
         self._shared_logits: dict[object, Floats] = {}
@@ -37,18 +40,19 @@ class Subject:
 
     def over(self, target: Target) -> "Subject":
         """A segmenter as a classifier, whose logits are its means over the target's cells."""
-        probe, head, taps = self.probe, self.probe.model.head, self.forward.taps
-        if not head.grid or probe.cells is not None:
+        probe, head, cell_logits = self.probe, self.probe.model.head, self.forward.cell_logits
+        if cell_logits is None or probe.cells is not None:
             return self
         if target.region:
             cells = cells_in(target.region, head)
         elif head.has_probabilities:
-            cells = head.predicted(probe.cell_logits(self.pixels, taps))[..., target.index]
+            cells = head.predicted(cell_logits)[..., target.index]
         else:
             cells = np.ones(head.grid, bool)
         over_cells = copy(probe)
         over_cells.cells = cells.astype(np.float32)
-        return Subject(over_cells, self.pixels, taps)
+        forward = replace(self.forward, logits=mean_over(over_cells.cells, cell_logits))
+        return Subject(over_cells, self.pixels, forward.taps, forward)
 
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
         return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)

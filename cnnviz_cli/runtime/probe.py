@@ -34,6 +34,7 @@ class Pass:
     taps: tuple[Tap, ...]
     maps: list[Floats]  # for each tap
     logits: Floats
+    cell_logits: Floats | None = None  # a segmenter's, as rows × columns × classes
 
 
 @dataclass(frozen=True)
@@ -57,21 +58,15 @@ class Probe:
         self.on_passes: Callable[[int], None] = lambda count: None
 
     def forward(self, pixels: Floats, taps: Sequence[Tap]) -> Pass:
-        *maps, logits = self._run(Forward(self.model.head, _names(taps)), [[pixels]])
-        return Pass(pixels, tuple(taps), [one[0] for one in maps], logits[0])
+        outputs = self._run(Forward(self.model.head, _names(taps)), [[pixels]])
+        *maps, logits = (batch[0] for batch in outputs)
+        return Pass(pixels, tuple(taps), maps[: len(taps)], logits, *maps[len(taps) :])
 
     def logits(self, images: Iterable[Floats], taps: Sequence[Tap] | None = None) -> Floats:
         """Images × classes. It shares the program of `forward` at these taps, or the default."""
         head = self.model.head
         job = Forward(head, head.default_layers if taps is None else _names(taps))
         return self._run(job, ([pixels] for pixels in images), slice(-1, None))[0]
-
-    def cell_logits(self, pixels: Floats, taps: Sequence[Tap]) -> Floats:
-        """A segmenter's, as rows × columns × classes."""
-        preprocess = self.model.recipe.apply
-        program = self.backend.program(Forward(self.model.head, _names(taps)), preprocess)
-        logits: Floats = program.run([preprocess(pixels[None])])[-1][0]
-        return logits
 
     def activations(self, pixels: Floats, taps: Sequence[Tap]) -> list[Floats]:
         """Needs no head."""
