@@ -52,10 +52,61 @@ def truth_of(text=None, files=FILES, names=NAMES):
         "path,label\nC:\\data\\x\\a.jpg,dog\n/old/x/b.jpg,cat\npath,label\n/old/y/é c.jpg,2\n",
         "image,sea lion,cat,dog\na.jpg,0,0,1\nb.jpg,0,1,0\né c.jpg,TRUE,,\n",
         'a.jpg 1\nb.jpg 0\n"é c.jpg" 2\n',
+        "image,y_true,y_pred\na.jpg,1,cat\nb.jpg,0,cat\né c.jpg,2,cat\n",
+        "image,diagnosis,predicted_label,fold\na.jpg,1,cat,0\nb.jpg,0,cat,1\né c.jpg,2,cat,0\n",
+        "image,label,Ground truth\na.jpg,cat,dog\nb.jpg,cat,cat\né c.jpg,cat,sea lion\n",
+        "image,label,cat,dog\na.jpg,dog,1.0,0.0\nb.jpg,cat,1.0,0.0\né c.jpg,2,1.0,0.0\n",
+        "image,species,code\na.jpg,dog,1\nb.jpg,cat,0\né c.jpg,sea lion,2\n",
     ],
 )
 def test_tables_as_people_save_them(text):
     assert truth_of(text) == (NAMES, [(1,), (0,), (2,)], [])
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "names"),
+    [
+        ("diagnosis,old_model", ["1,cat", "0,cat", "2,cat"], NAMES),
+        ("species,site", ["hound,0", "kitten,1", "seal,0"], NAMES),
+        ("grade,site", ["1,0", "0,1", "2,0"], NAMES),
+        ("label,class", ["dog,cat", "cat,cat", "dog,dog"], NAMES),
+        ("eyes,diagnosis", ["blue,1", "brown,0", "green,2"], None),
+    ],
+)
+def test_columns_that_could_each_be_the_truth_are_refused(header, cells, names):
+    text = "\n".join(map(",".join, zip(["image", *FILES], [header, *cells], strict=True)))
+    with pytest.raises(CnnvizError, match="'{}' or '{}'".format(*header.split(","))):
+        truth_of(text, names=names)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",id,label\n0,2,dog\n1,0,cat\n2,1,cat",
+        "index,id,label\n1,2,dog\n2,0,cat\n0,1,cat",
+        "label,id\n1,2\n0,0\n0,1",
+        ",label\n2,1\n0,0\n1,0",
+    ],
+)
+def test_numbered_pictures_are_not_confused_with_rows_or_labels(text):
+    assert truth_of(text, [f"val/{n}.jpg" for n in range(3)])[1:] == ([(0,), (0,), (1,)], [])
+
+
+@pytest.mark.parametrize(
+    ("files", "answers", "unknown"),
+    [
+        (["cat/1/a.jpg", "dog/0/a.jpg"], [0, 1], []),
+        (["0/dog/a.jpg", "1/cat/a.jpg"], [1, 0], []),
+        (["cat/a.jpg", "wolf/0/a.jpg", "1/a.jpg"], [0], ["1", "wolf"]),
+        (["0/x/a.jpg", "2/a.jpg"], [0, 2], []),
+        (["cat/x/a.jpg", "train/x/a.jpg"], [0, 2], []),
+        (["test/dog/a.jpg", "train/cat/a.jpg", "train/wolf/a.jpg"], [1, 0], ["wolf"]),
+    ],
+)
+def test_a_folder_with_a_class_s_name_wins_over_numbers_and_splits(files, answers, unknown):
+    _, found, problems = truth_of(None, [f"val/{one}" for one in files], ("cat", "dog", "train"))
+    assert found == [(one,) for one in answers]
+    assert [one.message.split("'")[1] for one in problems] == unknown
 
 
 def test_every_doubtful_row_and_file_is_named():
@@ -113,15 +164,37 @@ def test_a_table_names_the_classes_too(labels, names, answers):
         "a.jpg,cat dog\nb.jpg,\nc.jpg,sea lion",
         "a.jpg,dog,cat\nb.jpg\nc.jpg,sea lion",
         "a.jpg,\"['cat', 'dog']\"\nb.jpg,[]\nc.jpg,['sea lion']",
+        "a.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1",
+        "path,tags,predicted\na.jpg,cat dog,cat\nb.jpg,,cat\nc.jpg,sea lion,cat",
         "path;tags\na.jpg;0|1\nb.jpg;\nc.jpg;2",
         "path,dog,cat,sea lion\na.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1",
     ],
 )
 def test_several_labels(rows):
+    assert answers_in(rows) == [(0, 1), (), (2,)]
+
+
+def answers_in(rows, names=NAMES, several=True):
     Path("truth.csv").write_text(rows)
     table = read_table(Path("truth.csv"), [Found(f"{one}.jpg", f"{one}.jpg") for one in "abc"])
-    read = columns.label_reader(table, Labels(NAMES), several=True)
-    assert list(map(read, table.rows)) == [(0, 1), (), (2,)]
+    return list(map(columns.label_reader(table, Labels(names), several), table.rows))
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ("path,cat,dogs,sea lion", "class dog, and 'dogs' is no"),
+        ("path,cat,dog,fold", "class sea lion"),
+        ("path,x,w,z", "class cat, and 'x' or"),
+    ],
+)
+def test_no_class_s_ticks_are_dropped(header, cause):
+    with pytest.raises(CnnvizError, match=cause):
+        answers_in(f"{header}\na.jpg,1,1,0\nb.jpg,0,0,1")
+
+
+def test_a_lone_column_of_ticks_under_one_of_two_classes():
+    assert answers_in("image,cat\na.jpg,1\nb.jpg,0", ("cat", "dog"), False) == [(0,), (1,)]
 
 
 WORDS = st.text("abé漢 ,;\"'<&", min_size=1, max_size=6).map(lambda text: f"x{text}x")

@@ -9,16 +9,12 @@ from functools import cache
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
+from cnnviz_cli.workflows.audit import headings
 from cnnviz_cli.workflows.audit.table import Row, Table
 
 Answer = tuple[float, ...]  # class indices, or a regression's values
 Reader = Callable[[Row], Answer]
 
-HEADING = re.compile(
-    r"((true|ground|actual|gt)[ _-]?)?(label|class|classe|categor(y|ie)|truth|target|tag|value|y)"
-    r"s?([ _-]?(name|id|index|[0-9]+))?",
-    re.IGNORECASE,
-)
 YES, NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
 
 
@@ -50,8 +46,10 @@ def knows(find: Callable[[str], object], text: str) -> bool:
 def namings(table: Table, several: bool) -> list[list[str]]:
     """The lists of class names that the table may hold, each in Keras's order."""
     ticked = [table.header[c] for c in _ticked(table)] if table.header else []
-    columns = _headed(table) or _filled(table)
-    groups = [columns] if several else [[column] for column in columns]
+    columns = _offered(table)
+    # Unheaded, a column of sexes would name two classes as well as one of diagnoses.
+    is_clear = _headed(table) or len(columns) == 1 or (several and not table.header)
+    groups = [] if not is_clear else [columns] if several else [[column] for column in columns]
     found = [ticked] if len(ticked) > 1 else []
     for group in groups:
         cells = {row.cells[column] for row in table.rows for column in group}
@@ -63,7 +61,10 @@ def namings(table: Table, several: bool) -> list[list[str]]:
 
 
 def label_reader(table: Table, labels: Labels, several: bool) -> Reader:
+    """Refuses a table in which columns that disagree could each be the truth."""
     find = class_finder(labels)
+    if ticks := _tick_reader(table, labels, several):
+        return ticks
 
     def classes_in(cell: str) -> list[int]:
         if knows(find, cell):
@@ -74,21 +75,57 @@ def label_reader(table: Table, labels: Labels, several: bool) -> Reader:
         )
         return [find(word) for some in words for word in some]
 
-    header = table.header or []
-    named = {c: find(header[c]) for c in _filled(table) if header and knows(find, header[c])}
-    if len(named) > 1 and named.keys() & _ticked(table):
-        return lambda row: tuple(sorted(i for c, i in named.items() if _is_ticked(row.cells[c])))
-
-    def understood(column: int) -> float:
+    def is_understood(column: int) -> bool:
         cells = [cell for row in table.rows if (cell := row.cells[column])]
-        return sum(knows(classes_in, cell) for cell in cells) / len(cells)
+        return 2 * sum(knows(classes_in, cell) for cell in cells) > len(cells)
 
-    offered = _headed(table) or _filled(table)
-    # Row numbers and measurements can pass for indices, so words are believed first.
-    likely = [column for column in offered if understood(column) > 0.5]
-    worded = [c for c in likely if not all(_is_number(row.cells[c] or "0") for row in table.rows)]
-    columns = worded or likely or sorted(offered, key=understood)[-1:]
+    def agree(columns: Sequence[int]) -> bool:
+        rows = ([row.cells[column] for column in columns] for row in table.rows)
+        known = ([cell for cell in row if cell and knows(classes_in, cell)] for row in rows)
+        return all(len({frozenset(classes_in(cell)) for cell in row}) < 2 for row in known)
+
+    offered, headed = _offered(table), _headed(table)
+    columns = list(filter(is_understood, offered)) or offered[: 1 if headed else None]
+    is_list = several and bool(headed or not table.header)  # each column holds another label
+    # Any count or code can pass for an index, so beside other columns numbers need a heading.
+    is_vouched = (
+        headed or is_list or any(_has_words(table, c) for c in filter(is_understood, columns))
+    )
+    if len(offered) > 1 and not (is_vouched and (is_list or agree(columns))):
+        raise CnnvizError(
+            f"It is not clear which column of --truth holds the labels: {_listed(table, offered)}. "
+            "Head that one `truth`."
+        )
     return lambda row: tuple(sorted({i for c in columns for i in classes_in(row.cells[c])}))
+
+
+def _tick_reader(table: Table, labels: Labels, several: bool) -> Reader | None:
+    """For a table of 1 and 0, with a column for each class."""
+    find, count, header = class_finder(labels), len(labels.names), table.header or []
+    named = {c: find(name) for c, name in enumerate(header) if knows(find, name)}
+    if set(_headed(table)) - named.keys():
+        return None
+    worded = [c for c in named if not header[c].isdecimal()]  # pandas heads columns 0, 1, 2 too
+    ticked = [column for column in _ticked(table) if column in _unreserved(table)]
+    if len(named) > 1 and (len(worded) > 1 or named.keys() & ticked):
+        pass
+    elif worded and worded[0] in ticked:
+        if count == 2 and not several:
+            column = worded[0]
+            return lambda row: (named[column] ^ (not _is_ticked(row.cells[column])),)
+    elif several and len(ticked) > 1 and ticked == _offered(table) and not _has_gaps(table, ticked):
+        named = {} if header or len(ticked) != count else {c: n for n, c in enumerate(ticked)}
+    else:
+        return None
+    strays = [column for column in ticked if column not in named]
+    lacking = [name for index, name in enumerate(labels.names) if index not in named.values()]
+    if lacking and (several or strays):
+        stray = f", and {_listed(table, strays)} is no class's name" * bool(strays)
+        raise CnnvizError(
+            f"--truth has no column for the class {lacking[0]}{stray}. "
+            "Head a column of 1 and 0 with each class's name."
+        )
+    return lambda row: tuple(sorted(i for c, i in named.items() if _is_ticked(row.cells[c])))
 
 
 def holds_values(table: Table, labels: Labels) -> bool:
@@ -109,7 +146,7 @@ def value_reader(table: Table, labels: Labels) -> Reader:
         column
         for column in _filled(table)
         if 2 * sum(knows(number, row.cells[column]) for row in table.rows) > len(table.rows)
-        and not (table.header and table.header[column] == "")  # pandas's row numbers
+        and not (table.header and headings.NOT_TRUTH.fullmatch(table.header[column]))
     ]
     header, count = table.header or [], len(labels.names)
     named = [header.index(name) for name in labels.names if name in header]
@@ -146,10 +183,45 @@ def _filled(table: Table) -> list[int]:
 
 
 def _headed(table: Table) -> list[int]:
-    return [c for c in _filled(table) if table.header and HEADING.fullmatch(table.header[c])]
+    """Beside a `true_label`, a plain `label` is somebody's answer."""
+    for form in (headings.TRUTH, headings.LABEL):
+        if found := [c for c in _filled(table) if table.header and form.fullmatch(table.header[c])]:
+            return found
+    return []
 
 
-def _ticked(table: Table) -> Sequence[int]:
+def _offered(table: Table) -> list[int]:
+    """The columns that could hold the labels."""
+    return _headed(table) or _unreserved(table) or _filled(table)
+
+
+def _unreserved(table: Table) -> list[int]:
+    """All but row numbers, predictions and splits."""
+
+    def is_aside(column: int) -> bool:
+        if table.header:
+            return bool(headings.NOT_TRUTH.fullmatch(table.header[column]))
+        cells = [row.cells[column] for row in table.rows]
+        return len(cells) > 2 and cells == list(map(str, range(len(cells))))
+
+    return [column for column in _filled(table) if not is_aside(column)]
+
+
+def _has_words(table: Table, column: int) -> bool:
+    return not all(_is_number(row.cells[column] or "0") for row in table.rows)
+
+
+def _has_gaps(table: Table, columns: Sequence[int]) -> bool:
+    return not all(row.cells[column] for row in table.rows for column in columns)
+
+
+def _listed(table: Table, columns: Sequence[int]) -> str:
+    """By their headings, or else by a cell."""
+    cells = table.header or table.rows[0].cells
+    return " or ".join(f"'{cells[column]}'" for column in columns[:5])
+
+
+def _ticked(table: Table) -> list[int]:
     def mostly_ticks(column: int) -> bool:
         ticks = sum(row.cells[column].lower() in YES | NO for row in table.rows)
         return ticks > 0.9 * len(table.rows)

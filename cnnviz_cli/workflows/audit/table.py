@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from cnnviz_cli.images.find import EXTENSIONS, Found
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.workflows.audit import headings
 
 MAX_BYTES = 256 << 20
 DELIMITERS = ",;\t "
@@ -40,11 +41,7 @@ def read_table(file: Path, images: Sequence[Found]) -> Table:
     best = (0, DELIMITERS[0], 0)
     for delimiter in DELIMITERS:
         lines = [cells for _, cells in _lines(text, delimiter, file) if len(cells) > 1]
-        votes: Counter[int] = Counter()
-        for cells in lines[:: len(lines) // TRIED_ROWS + 1]:
-            for column, cell in enumerate(cells):
-                # A bare 1 may be 1.jpg, but is more likely a label or a row's number.
-                votes[column] += 4 * _is_picture(cell) + bool(cell and index.named(cell))
+        votes = _votes(lines, index)
         best = max([best, *((n, delimiter, c) for c, n in votes.items())], key=lambda one: one[0])
     votes_for_best, delimiter, column = best
     if not votes_for_best:
@@ -65,6 +62,21 @@ def read_table(file: Path, images: Sequence[Found]) -> Table:
         row.cells.extend([""] * (width - len(row.cells)))
     names = [*header[1:], *[""] * width][:width] if header and any(header[1:]) else None
     return Table(names, rows, delimiter)
+
+
+def _votes(lines: list[list[str]], index: "_Index") -> Counter[int]:
+    """For each column, as that of the paths.
+
+    A bare 1 may be 1.jpg, but may as well be a label, which recurs, or a row's number.
+    """
+    header, votes = lines[0] if lines else [], Counter[int]()
+    tried = lines[:: len(lines) // TRIED_ROWS + 1]
+    for column, cell in sorted({pair for cells in tried for pair in enumerate(cells)}):
+        heading = "".join(header[column : column + 1])
+        is_named = bool(cell and index.named(cell)) and not headings.LABEL.fullmatch(heading)
+        may_count_rows = not column and len(header) > 2 and headings.ROW_NUMBER.fullmatch(heading)
+        votes[column] += 8 * _is_picture(cell) + is_named * (1 if may_count_rows else 2)
+    return votes
 
 
 def _text(file: Path) -> str:

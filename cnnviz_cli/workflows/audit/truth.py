@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.labels import SPLITS, read_labels
+from cnnviz_cli.models.labels import SPLITS, Labels, read_labels
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
@@ -53,12 +53,26 @@ def read_truth(
     return _from_folders(session, pictures, truth), truth
 
 
-def _class_folder(image: Found) -> str | None:
-    """As Keras has it: the first under the folder searched. A split above that is passed over."""
-    folders = image.relative.split("/")[:-1]
-    while len(folders) > 1 and folders[0].lower() in SPLITS:
-        del folders[0]
-    return folders[0] if folders else None
+def _folders(images: Sequence[Found]) -> list[list[str]]:
+    """Each image's, from the one searched down. Splits above the classes are left out."""
+    paths = [image.relative.split("/")[:-1] for image in images]
+    while True:
+        tops = {folders[0].lower() for folders in paths if folders}
+        # Beside other classes, a lone `train` is one too.
+        splits = SPLITS if tops <= SPLITS or len(tops & SPLITS) > 1 else ()
+        below = [one[1:] if one[1:] and one[0].lower() in splits else one for one in paths]
+        if below == paths:
+            return paths
+        paths = below
+
+
+def _class_folders(images: Sequence[Found]) -> set[str]:
+    """As Keras has them: the first under the folder searched."""
+    return {folders[0] for folders in _folders(images) if folders}
+
+
+def _searched(image: Found) -> str:
+    return Path(os.path.abspath(image.given.removesuffix(image.relative))).name
 
 
 def _parent(image: Found) -> str:
@@ -72,7 +86,7 @@ def _folder_namings(images: Sequence[Found]) -> list[list[str]]:
     for root in roots:
         with suppress(CnnvizError):
             on_disk.update(read_labels(Path(root)).names)
-    used = set(filter(None, map(_class_folder, images)))
+    used = _class_folders(images)
     found = [used, on_disk if used <= on_disk else set(), set(map(_parent, images))]
     return [sorted(names) for names in found if len(names) > 1]
 
@@ -97,9 +111,7 @@ def _from_folders(session: Session, images: Sequence[Found], truth: Truth) -> Se
         return session
     find = class_finder(session.model.labels)
     hint = "" if has_names(session) else " Name the classes with --labels."
-    for image in images:
-        folder, parent = _class_folder(image), _parent(image)
-        name = folder if folder and (knows(find, folder) or not knows(find, parent)) else parent
+    for image, name in zip(images, _class_names(images, session.model.labels), strict=True):
         try:
             truth.answers[image] = (find(name),)
         except CnnvizError as error:
@@ -109,7 +121,7 @@ def _from_folders(session: Session, images: Sequence[Found], truth: Truth) -> Se
         truth.source = "class folders"
         return session
     truth.problems.clear()
-    if len(folders := {_class_folder(image) for image in images} - {None}) > 1:
+    if len(folders := _class_folders(images)) > 1:
         classes = len(session.model.labels.names)
         cause = f"None of the {len(folders)} folders names one of the {classes:,} classes.{hint}"
         if session.model.source.entry:  # they may be only somebody's albums
@@ -118,6 +130,20 @@ def _from_folders(session: Session, images: Sequence[Found], truth: Truth) -> Se
             root = images[0].given.removesuffix(images[0].relative)
             truth.problems.append(Problem("no truth", Found(root, Path(root).name), cause))
     return session
+
+
+def _class_names(images: Sequence[Found], labels: Labels) -> list[str]:
+    """Beside folders with a class's name, numbered ones are folds or cases, not indices."""
+    find = class_finder(labels)
+
+    def is_name(text: str) -> bool:
+        return (text in labels.names or not text.isdecimal()) and knows(find, text)
+
+    inner = [one or [_parent(image)] for image, one in zip(images, _folders(images), strict=True)]
+    for paths in (inner, [[_searched(image)] for image in images]):
+        if any(is_name(folder) for path in paths for folder in path):
+            return [next(filter(is_name, path), f"label:{path[0]}") for path in paths]
+    return [next((one for one in path if knows(find, one)), path[-1]) for path in inner]
 
 
 def _from_table(session: Session, images: Sequence[Found], file: Path, truth: Truth) -> Session:
