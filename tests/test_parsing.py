@@ -6,6 +6,7 @@ import json
 from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given
@@ -40,6 +41,8 @@ names = st.lists(
         "\ufeff" + "\r\n".join(NAMES) + "\r\n\r\n\r\n",
         "".join(f"{i} {name} \n" for i, name in enumerate(NAMES)),
         json.dumps(NAMES),
+        json.dumps({i: [f"n{i:08}", name] for i, name in enumerate(NAMES)}),
+        str(np.array(NAMES)),
         json.dumps(dict(zip(NAMES, ["0", 1.0, 2], strict=True))),
         "\ufeff" + json.dumps({name: i for i, name in reversed(list(enumerate(NAMES)))}),
         json.dumps(dict(enumerate(NAMES)), ensure_ascii=False, indent=2),

@@ -10,6 +10,7 @@ from cnnviz_cli.models.label_tables import Names, in_order, is_index, table_labe
 LIST_KEYS = ("names", "id2label", "class_names", "class_indices", "classes", "labels")
 # A label may itself start with a bracket, as "[other]" does.
 BRACKETED = re.compile(r"""[\[{]\s*(["'{]|\d+\s*:)|\[[^\[\]]*,[^\[\]]*\]$|\[[\d\s]*\]$""")
+NUMPY_ARRAY = re.compile(r"\['[^']+'(\s+'[^']+')+\]")
 YAML_KEY = re.compile(rf"^(---$|({'|'.join(LIST_KEYS)}|nc):(\s|$))", re.MULTILINE)
 YAML_LINES = (r"- .*", r"""["']?[0-9]+["']?: .*""", r".*: +[0-9]+(\s+#.*)?")
 NUMBERED_LINES = (
@@ -26,6 +27,8 @@ def parse_labels(text: str, suffix: str = ".txt") -> Names:
     lines = [line.strip() for line in every_line if line.strip()]
     if not lines:
         raise ValueError("it is empty")
+    if NUMPY_ARRAY.fullmatch(text.strip()):  # such as LabelEncoder's classes_
+        return tuple(re.findall("'([^']+)'", text))
     is_table = suffix in (".csv", ".tsv")
     try:
         if suffix == ".json" or BRACKETED.match(text.strip()):
@@ -79,6 +82,8 @@ def _from_data(data: object) -> Names:
         data = next(
             (data[key] for key in LIST_KEYS if isinstance(data.get(key), list | dict)), data
         )
+    if isinstance(data, dict) and all(map(is_index, data)):  # Keras lists an id, then the name
+        data = {key: one[-1] if one and isinstance(one, list) else one for key, one in data.items()}
     values = data.values() if isinstance(data, dict) else data if isinstance(data, list) else []
     if values and all(isinstance(value, str | int | float) and value != "" for value in values):
         if not isinstance(data, dict):

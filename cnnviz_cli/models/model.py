@@ -14,6 +14,7 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Output, Preprocess, Resampling
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
+from cnnviz_cli.support.text import counted
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,9 @@ class Model:
         if self.chosen_labels:
             if len(self.chosen_labels.names) != count:
                 raise CnnvizError(
-                    f"--labels has {len(self.chosen_labels.names)} labels, "
-                    f"but {self.name} has {count} class{'es' * (count != 1)}. Give one for each."
+                    f"--labels has {counted(len(self.chosen_labels.names), 'label')}, "
+                    f"but {self.name} has {count} class{'es' * (count != 1)}. "
+                    "Give one for each, such as one a line."
                 )
             return self.chosen_labels
         if self.source.entry and count == 1000:
