@@ -123,6 +123,7 @@ def test_masks_catch_a_model_that_cheats_by_a_watermark(cli):
 
 PATCH = np.zeros((96, 96), np.uint8)
 PATCH[PATCHES[0][1] : PATCHES[0][3], PATCHES[0][0] : PATCHES[0][2]] = 1
+HAZE = np.uint8(np.indices((96, 96))[1] > 8)
 
 
 def indexed(indices, *colours, **info):
@@ -155,6 +156,14 @@ def test_a_mask_in_any_format(name):
     np.testing.assert_array_equal(read_mask(Path(name), Size(192, 192)), PATCH)
 
 
+@pytest.mark.parametrize("name", ["voc.png", "voc.webp"])
+def test_small_labels_beside_an_outline_of_255_are_no_haze(name):
+    labels = PATCH.copy()
+    labels[PATCHES[0][1]] *= 255
+    Image.fromarray(labels).save(name, lossless=True)
+    np.testing.assert_array_equal(read_mask(Path(name)), PATCH)
+
+
 @pytest.mark.parametrize(
     ("name", "save"),
     [
@@ -167,6 +176,8 @@ def test_a_mask_in_any_format(name):
         ("both.png", Image.fromarray(np.uint8(np.arange(96 * 96).reshape(96, 96) > 3)).save),
         ("both.png", indexed(PATCH, WHITE, BLACK).save),
         ("both.gif", indexed(PATCH, PURPLE, YELLOW).save),
+        ("both.tif", Image.fromarray(np.float32(PATCH * 0.99 + HAZE * 1e-4)).save),
+        ("both.png", Image.fromarray(PATCH * 254 + HAZE * np.uint8([0, 1, 1] * 32)).save),
     ],
 )
 def test_a_mask_that_is_ambiguous_or_excludes_nothing_is_refused(cli, name, save):
@@ -265,6 +276,38 @@ def test_tolerances(cli, project):
     Image.fromarray(np.roll(pixels(HORIZONTAL), 48, axis=1)).save("images/a/x.png")
     assert "heatmap" in cli(*project).out
     assert cli(*project, "--heatmap-tolerance", 1).code == 0
+
+
+@pytest.mark.parametrize(
+    ("activation", "then", "now", "sentence"),
+    [
+        ("sigmoid", [5, -3, -9], [5, 2, -9], "of class 1 moved from 0.047 to 0.881"),
+        ("sigmoid", [5] + [4] * 6, [5] + [4] * 5 + [0], "of class 6 moved from 0.982 to 0.500"),
+        (
+            "sigmoid",
+            [5] + [-9] * 6,
+            [5] + [-9] * 5 + [0],
+            "class 6 moved from at most 0.000 to 0.5",
+        ),
+        (None, [9, 8, 7, 6, 5, 4, 1], [9, 8, 7, 6, 5, 4, 2], "output 6 moved from 1.000 to 2.000"),
+    ],
+)
+def test_a_baseline_watches_every_output(cli, records, activation, then, now, sentence):
+    def save(bias):
+        model = keras.Sequential([keras.Input((8, 8, 3)), layers.Rescaling(1 / 255)])
+        model.add(layers.Conv2D(1, 1, kernel_initializer="ones"))
+        model.add(layers.GlobalAveragePooling2D())
+        model.add(dense(np.full((1, len(bias)), 1e-5), np.float32(bias), activation))
+        model.compile(loss="binary_crossentropy" if activation else "mse")
+        model.save("m.keras")
+
+    options = [BOTH, "-m", "m.keras", "--runtime", "tensorflow"]
+    save(then)
+    records("gradcam", *options, "-o", "baseline")
+    assert cli("check", *options, "--baseline", "baseline").code == 0
+    save(now)
+    (record,) = cli("check", *options, "--baseline", "baseline", "--json").records
+    assert [sentence in failure for failure in record["failures"]] == [True]
 
 
 def test_a_missing_baseline_is_no_pass(cli, project):

@@ -79,14 +79,33 @@ def _marked(mask: Image.Image, path: Path) -> Mask:
         is_indexed = mask.mode == "P" and mask.format != "GIF"
         level = _palette_level(np.asarray(mask), rgba) if is_indexed else _level(rgba)
     # Compression leaves faint ripples around the edge.
-    floor = level.max() // 4 if mask.format in LOSSY_FORMATS else 0
+    floor = level.max() // 4 if _is_lossy(mask, path) else 0
     if np.mean(level <= floor // 4) < LEAST_BACKGROUND:
         raise ImageError(
             f"it excludes nothing: under {LEAST_BACKGROUND:.0%} of it is zero, "
             f"so any heatmap would pass. {REMEDY}"
         )
     marked: Mask = level > floor
+    if _is_hazy(level[marked]):
+        raise ImageError(
+            f"most of what it marks is nearly zero, and may be the background. {REMEDY}"
+        )
     return marked
+
+
+def _is_lossy(mask: Image.Image, path: Path) -> bool:
+    is_exact = mask.format == "WEBP" and b"VP8L" in path.read_bytes()[:4096]
+    return mask.format in LOSSY_FORMATS and not is_exact
+
+
+def _is_hazy(levels: NDArray[Any]) -> bool:
+    """As probabilities are, or a mask that was once a JPEG. Labels are whole numbers, and a
+    label of 255 beside small ones has no near neighbour.
+    """
+    top = levels.max(initial=0)
+    is_blurred = top >= 250 and len(np.unique(levels[levels > 0.9 * top])) > 1
+    is_graded = is_blurred or bool((levels % 1).any())
+    return is_graded and bool(np.median(levels) <= top / 64)
 
 
 def _level(samples: NDArray[Any]) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Computes a baseline's results again, and says what has changed."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,15 +133,7 @@ class Baseline:
                 f"The top class changed from {old_top['label']} ({old_top['index']}) "
                 f"to {top.label} ({top.index})."
             )
-        old_top_now = self._session.model.head.class_count > old_top["index"] and prediction(
-            self._session.model, subject.forward.logits, old_top["index"]
-        )
-        for old, new in (
-            (Prediction(**old_top), old_top_now),
-            (before.prediction, after.prediction),
-        ):
-            if new and (moved := self._score_change(old, new)):
-                changes.append(moved)
+        changes += self._score_changes(result, subject.forward.logits)
         moved_share = shift(*_on_one_grid(before.heatmap, after.heatmap, subject))
         if moved_share > self._heatmap_tolerance:
             changes.append(
@@ -150,18 +143,32 @@ class Baseline:
             )
         return changes
 
-    def _score_change(self, old: Prediction, new: Prediction) -> str | None:
-        """A value without a probability is held to the same share of itself."""
-        if old.probability is None or new.probability is None:
-            what, then, now, scale = "value", old.logit, new.logit, abs(old.logit)
-        else:
-            what, then, now, scale = "probability", old.probability, new.probability, 1
-        if abs(now - then) <= self._probability_tolerance * scale + ROUNDING:
-            return None
-        return (
-            f"The {what} of {new.label} moved from {then:.3f} to {now:.3f}; "
-            f"--probability-tolerance allows {self._probability_tolerance:g}."
+    def _score_changes(self, result: Record, logits: Floats) -> Iterator[str]:
+        model, tolerance = self._session.model, self._probability_tolerance
+        stored = [Prediction(**one) for one in result["predictions"]]
+        explained, allowed = (
+            Prediction(**result["class"]),
+            f"--probability-tolerance allows {tolerance:g}",
         )
+        known = {one.index: one for one in [*stored, explained] if one.index < len(logits)}
+        for old in known.values():
+            new = prediction(model, logits, old.index)
+            if old.probability is not None and new.probability is not None:
+                what, then, now, scale = "probability", old.probability, new.probability, 1.0
+            else:  # a value is held to a share of itself; bare scores, of the largest
+                peers = [old] if model.head.kind == "regression" else [stored[0], old]
+                what, then, now = "value", old.logit, new.logit
+                scale = max(abs(one.logit) for one in peers)
+            if abs(now - then) > tolerance * scale + ROUNDING:
+                yield f"The {what} of {new.label} moved from {then:.3f} to {now:.3f}; {allowed}."
+        if (bound := stored[-1].probability) is None:
+            return
+        for new in best(model, logits, len(known) + 1):
+            if new.index not in known and (new.probability or 0) > bound + tolerance + ROUNDING:
+                yield (
+                    f"The probability of {new.label} moved from at most {bound:.3f} "
+                    f"to {new.probability:.3f}; {allowed}."
+                )
 
 
 def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:

@@ -19,7 +19,7 @@ from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.support.choices import IntegrateFrom, Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
-from cnnviz_cli.workflows.predict import predictions_record
+from cnnviz_cli.workflows.predict import telling_predictions
 from cnnviz_cli.workflows.session import Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
@@ -152,7 +152,7 @@ class Explainer:
         peak = heatmap.peak(photo.size, photo.seen)
         record: GradcamRecord = {
             "class": explanation.prediction.record,
-            "predictions": predictions_record(self._model, subject.forward.logits),
+            "predictions": telling_predictions(self._model, subject.forward.logits),
             "layer": joined_name(subject.forward.taps),
             "method": explanation.method,
             "empty": heatmap.empty,

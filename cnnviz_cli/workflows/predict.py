@@ -11,9 +11,22 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.workflows.session import Outcome, Session
 
+FAINT_LOGIT = -4.6  # of a probability of 1%
+MOST_STORED = 256
+
 
 def predictions_record(model: Model, logits: Floats, top: int = 5) -> list[ClassRecord]:
     return [one.record for one in best(model, logits, top)]
+
+
+def telling_predictions(model: Model, logits: Floats) -> list[ClassRecord]:
+    """The best five, and any more that a baseline needs in order to notice a change."""
+    head, count = model.head, 0
+    if head.kind == "regression":
+        count = min(head.class_count, MOST_STORED)
+    elif head.kind == "multilabel":  # and one beyond, which bounds the rest
+        count = min(int((logits > FAINT_LOGIT).sum()) + 1, MOST_STORED)
+    return predictions_record(model, logits, max(count, 5))
 
 
 def predict_record(session: Session, photo: Photo, top: int, notices: list[str]) -> PredictRecord:
