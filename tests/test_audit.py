@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -240,6 +241,30 @@ def test_check_holds_to_an_accuracy_and_to_no_shortcuts(val, cli):
     assert [case.get("name") for case in cases] == ["accuracy", "shortcuts"]
     assert cli(*check, "--min-accuracy", 0.5, "--shard", "1/2").refused("--shard")
     assert cli("check", BOTH, *NAMED, "--no-shortcuts").refused("8 pictures")
+
+
+def test_overlapping_missing_and_unmounted_folders_raise_no_accuracy(val, cli):
+    Path("labels.txt").write_text("cat\ncoffee")
+    options = [*MARKED, "--labels", "labels.txt", "--min-accuracy", 0.97]
+    twice = cli("check", "val/cat", "val", "val/cat", *options)
+    assert twice.code == 1
+    assert re.search("77 of 80 images passed with .*; 3 missed", twice.out)
+    shutil.rmtree("val/coffee")
+    assert "with no picture of coffee" in cli("check", "val", *options).out
+    Path("val/coffee").symlink_to("unmounted")
+    assert cli("check", "val", *options).refused("val/coffee", "link to nothing")
+
+
+def test_a_shortcut_is_found_where_the_model_goes_against_the_truth(cli, records):
+    for folder, name in (("cat", "plain"), ("coffee", "marked")):
+        shutil.copytree(EXAMPLE / "val" / folder, f"val/{name}")
+    (record,) = records("audit", "val", *MARKED)
+    (shortcut,) = record["shortcuts"]
+    assert (record["accuracy"], record["better_input"]) == (0, None)
+    assert (shortcut["class"], shortcut["where"]) == (0, "at the bottom right")
+    assert "the share still called marked falls" in " ".join(record["findings"])
+    assert cli("check", "val", *MARKED, "--no-shortcuts").code == 1
+    assert cli("report", "cnnviz-out", "--out", record["outputs"][0]).refused("did not write")
 
 
 def test_check_with_a_table_fails_each_mistake_and_draws_it(cli):

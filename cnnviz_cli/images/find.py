@@ -63,6 +63,16 @@ def find_images(arguments: Iterable[str], ignore: Ignore = lambda path: False) -
     return found
 
 
+def distinct(images: Iterable[Found]) -> list[Found]:
+    """Each path once, as the outermost folder found it, where arguments overlap."""
+    by_path: dict[str, Found] = {}
+    for image in images:
+        path = os.path.abspath(image.given)
+        pair = by_path.get(path, image), image
+        by_path[path] = max(pair, key=lambda one: (len(one.relative), bool(one.search)))
+    return list(by_path.values())
+
+
 def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[Found]:
     """All but the hidden ones, in sorted order."""
     return _walk(folder, "", set(), ignore)
@@ -116,5 +126,7 @@ def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterato
             continue
         if os.path.isdir(path):  # never raises, whatever a link points to
             yield from _walk(path, f"{prefix}{name}/", above | {real}, ignore)
+        elif "." not in name and not os.path.exists(path):  # as for a data set that is not mounted
+            yield Found(path, prefix + name, "it is a link to nothing. Mend it or remove it.")
         else:
             yield Found(path, prefix + name)

@@ -10,7 +10,7 @@ from cnnviz_cli.support.text import counted, printable
 
 JUNIT_MARK = b'<testsuites name="cnnviz"'
 # Of a record, all that is used here.
-FIELDS = ("model", "image", "check", "summary", "passed", "failures", "error")
+FIELDS = ("model", "image", "check", "summary", "passed", "failures", "mistakes", "error")
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 
 
@@ -20,9 +20,11 @@ def totals(records: Sequence[Record], model: str) -> str:
     said = (
         one["summary"] if one["passed"] else f"The {one['check']} check failed." for one in whole
     )
-    passed = sum(record["passed"] for record in records)
+    missed = sum(record["passed"] and "mistakes" in record for record in records)
+    passed = sum(record["passed"] for record in records) - missed
     errors = sum("error" in record for record in records)
-    others = {"failed": len(records) - passed - errors, "could not be used": errors}
+    failed = len(records) - passed - missed - errors
+    others = {"missed": missed, "failed": failed, "could not be used": errors}
     rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
     images = f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
     return " ".join([images, *said])

@@ -119,7 +119,8 @@ def require_replaceable(path: Path, mark: bytes) -> None:
                 start = file.read(400) if path.is_file() else b"?"
             if start and mark not in start:
                 raise CnnvizError(
-                    f"{path} exists and cnnviz did not write it. Remove it, or choose another name."
+                    f"{path} exists and this command did not write it. "
+                    "Remove it, or choose another name."
                 )
     except OSError as error:
         raise CnnvizError(f"Cannot write {path}: {brief(error)}.") from error

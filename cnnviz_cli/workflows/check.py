@@ -10,7 +10,7 @@ from cnnviz_cli.engine.comparison import focus
 from cnnviz_cli.engine.explain import Heatmap, default_method, explain
 from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import Masks
 from cnnviz_cli.models.layers import joined_name
@@ -42,6 +42,7 @@ def check(
     session: Session, images: Sequence[Found], request: Request, out: Path
 ) -> Iterator[Record]:
     """`images` are all of them, whatever the shard, so that every shard reads the truth alike."""
+    images = distinct(images)
     session, truth = truth_for(session, images, request)
     part, parts = request.shard or (1, 1)
     images = images[part - 1 :: parts]

@@ -13,6 +13,7 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.text import counted
 from cnnviz_cli.workflows.audit.scoring import Scored
 from cnnviz_cli.workflows.audit.study import study_classes
 from cnnviz_cli.workflows.audit.truth import Truth
@@ -41,6 +42,9 @@ def accuracy_verdict(scored: Scored, least: float, left_out: int) -> Verdict:
     right, names = len(scored.images) - len(wrong), scored.session.model.labels.names
     summary = f"Accuracy is {right / count:.1%} ({right:,} of {count:,})"
     summary += f", with {left_out:,} that could not be used counted as wrong" * bool(left_out)
+    if not scored.answers.several and (absent := np.flatnonzero(~scored.truth.any(0)).tolist()):
+        others = f" and {counted(len(absent) - 1, 'other')}" * (len(absent) > 1)
+        summary += f", with no picture of {names[absent[0]]}{others}"
     failures = [f"{summary}, below --min-accuracy {least:g}."] * (right / count < least)
     to_draw = []
     for one in wrong[: MISTAKES_DRAWN * len(failures)]:
@@ -59,7 +63,7 @@ def shortcuts_verdict(scored: Scored) -> Verdict:
     summary = search_note(searched, present, bool(found))
     if not searched:  # a check that checks nothing must not pass
         raise CnnvizError(summary)
-    failures = [shortcut_text(one, scored.truth is not None) for one in found]
+    failures = list(map(shortcut_text, found))
     to_draw = [
         (example["image"], Target(one["class"]), f"A shortcut to {one['label']} {one['where']}.")
         for one in found

@@ -44,10 +44,10 @@ def findings(record: Record) -> list[Finding]:
     return sorted(found, key=lambda one: one.level != "fault")
 
 
-def shortcut_text(one: Record, has_truth: bool) -> str:
+def shortcut_text(one: Record) -> str:
     label, pasted, erased = one["label"], one["pasted"], one["erased"]
     thing = "a mark" if one["same_pixels"] else "whatever is"
-    measure = f"{label}'s recall" if has_truth else f"the share still called {label}"
+    measure = f"{label}'s recall" if one["among"] == "true" else f"the share still called {label}"
     change = (
         f"falls from {erased['before']:.0%} to {erased['after']:.0%}"
         if erased["after"] < erased["before"] - 0.005
@@ -63,7 +63,7 @@ def shortcut_text(one: Record, has_truth: bool) -> str:
 def _shortcuts(record: Record) -> Iterator[Finding]:
     shortcuts = record["shortcuts"]
     for one in shortcuts[:MOST_SHORTCUTS]:
-        yield Finding("fault", shortcut_text(one, bool(record["truth"])), "shortcuts")
+        yield Finding("fault", shortcut_text(one), "shortcuts")
     if more := len(shortcuts[MOST_SHORTCUTS:]):
         yield Finding("fault", f"The page has {counted(more, 'more shortcut')}.", "shortcuts")
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.output.audit.findings import findings
 from cnnviz_cli.output.audit.page import PAGE_BYTES, page
 from cnnviz_cli.output.audit.pictures import Illustrations
@@ -66,7 +66,7 @@ def audit(
 def audited(session: Session, images: Sequence[Found], request: Request, out: Path) -> Audited:
     """It writes only the scores, which it keeps in `out`."""
     refuse_segmenters(session, "audit")
-    images = list({os.path.abspath(image.given): image for image in images}.values())
+    images = distinct(images)
     session, truth = read_truth(session, images, request.truth)
     notices = [*session.announce(), *truth.notices]
     other = request.against and against.matched(request.against, session)
@@ -118,7 +118,10 @@ def _examine(
     shortcuts.sort(key=lambda one: one[0]["pasted"]["before"] - one[0]["pasted"]["after"])
     record["shortcuts"] = [one for one, _ in shortcuts]
     record["searched"] = [study.index for study in studies if study.searched]
-    record["better_input"] = None if scored.truth is None else better_input(scored, scored.truth)
+    fed = None if scored.truth is None else better_input(scored, scored.truth)
+    # With the labels in the wrong order, any recipe that breaks the model gains.
+    reordered = record.get("better_order") or {"accuracy": 0}
+    record["better_input"] = fed if fed and fed["accuracy"] > reordered["accuracy"] else None
     shown.shortcuts = [strips for _, strips in shortcuts[:MOST_ILLUSTRATED]]
     shown.classes = [study.view for study in studies if maps_cheaply(scored.session)]
     cells = gallery.cell_rows(scored) if classifies else {}

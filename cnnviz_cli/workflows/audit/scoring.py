@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from cnnviz_cli.engine.audit.measures import Answers
+from cnnviz_cli.engine.audit.shortcuts import LEAST_PICTURES
 from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.support.arrays import Floats, Mask
@@ -56,6 +57,24 @@ class Scored:
     def groups(self) -> Mask:
         """With no truth, the model's own answers."""
         return self.answers.called if self.truth is None else self.truth
+
+    @cached_property
+    def members(self) -> Mask:
+        """The pictures that show what the model takes for each class."""
+        return np.where(self.follows_truth, self.groups, self.answers.called)
+
+    @cached_property
+    def follows_truth(self) -> Mask:
+        """For each class. Not if the model names it far more readily for others' pictures, as it
+        does when its mark has changed sides, or the labels are in the wrong order.
+        """
+        called, truth = self.answers.called, self.truth
+        if truth is None:
+            return np.zeros(called.shape[1], bool)
+        own, others = (
+            (called & rows).sum(0) / np.maximum(rows.sum(0), 1) for rows in (truth, ~truth)
+        )
+        return np.asarray((2 * own >= others) | ~truth.any(0) | (called.sum(0) < LEAST_PICTURES))
 
     @cached_property
     def shuffled(self) -> list[int]:

@@ -74,7 +74,7 @@ def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
     pool = {row: pool[row] for row in sorted(rows, key=scored.digests.__getitem__)}
 
     def work(index: int) -> Study:
-        others = [one for row, one in pool.items() if not scored.groups[row, index]]
+        others = [one for row, one in pool.items() if not scored.members[row, index]]
         return _study(scored, index, chosen[index], others[:MOST_EACH])
 
     # On products this small, BLAS's threads spend far longer waiting for each other than working.
@@ -84,8 +84,8 @@ def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
 
 def _by_class(scored: Scored) -> dict[int, list[int]]:
     order = np.array(scored.shuffled)
-    present = np.flatnonzero(scored.groups.any(0)).tolist()
-    return {index: order[scored.groups[order, index]].tolist() for index in present}
+    present = np.flatnonzero(scored.members.any(0)).tolist()
+    return {index: order[scored.members[order, index]].tolist() for index in present}
 
 
 def _chosen(scored: Scored, sample: int) -> dict[int, list[int]]:
@@ -166,6 +166,7 @@ def _shortcut(
         "label": label,
         "where": found.where,
         "same_pixels": found.recurs,
+        "among": "true" if scored.follows_truth[index] else "predicted",
         "examples": [{"image": scored.images[one.row], "box": list(box)} for one, box in examples],
         "pasted": {**found.pasted.shares, "pictures": len(others)},
         "erased": {**found.erased.shares, "pictures": len(members)},
