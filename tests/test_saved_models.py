@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,9 +12,12 @@ from PIL import Image
 from support import (
     BOTH,
     FORMS,
+    PATCHES,
+    STRIPES,
     assert_stripes,
     by_index,
     conversion_failures,
+    inside,
     pixels,
     taped_gradcam,
 )
@@ -54,6 +58,26 @@ def test_a_keras2_folder_needs_no_code_and_keeps_its_names_and_loss(records):
     types = {one["name"]: one["type"] for one in records("layers", "-m", "saved")}
     assert (record["layer"], types["gate"]) == ("gate", "Gate")
     assert types[f"body/{normalise.name}"] == "BatchNormalization"
+
+
+@pytest.mark.parametrize("trust", [[], ["--trust-model"]])
+def test_an_export_with_its_augmentation_on_is_refused(cli, trust):
+    model = keras.Sequential([keras.Input((96, 96, 3)), keras.layers.RandomRotation(0.2)])
+    model.add(keras.models.load_model(STRIPES))
+    model.export("saved", verbose=False)
+    served, batch = tf.saved_model.load("saved"), np.float32(pixels(BOTH))[None]
+    assert not np.array_equal(served.serve(batch), served.serve(batch))
+    assert cli("predict", BOTH, "-m", "saved", *trust).refused("augmentation or dropout on")
+
+
+def test_a_mixed_precision_export_has_right_peaks(records):
+    model = keras.models.load_model(STRIPES)
+    for layer in model.layers[1:-1]:
+        layer.dtype_policy = "mixed_float16"
+    model.export("saved", verbose=False)
+    options = ["-m", "saved", "--runtime", "tensorflow", "--class", 0, "--class", 1]
+    for index, record in enumerate(records("gradcam", BOTH, *options)):
+        assert inside(record["peak"], PATCHES[index])
 
 
 def exported(function):

@@ -140,7 +140,8 @@ class Reference:
         def hold(name: str, output: Any) -> Any:
             if name not in held:
                 return output
-            return self.description.tap(name).holding(held[name], output, tf.experimental.numpy)
+            values = tf.cast(held[name], output.dtype)  # a SavedModel keeps its half precision
+            return self.description.tap(name).holding(values, output, tf.experimental.numpy)
 
         return differentiate(logits_of(job.head, self.network(images, hold)), [*maps], weights)
 

@@ -20,6 +20,8 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 CHOICES = ("If", "StatelessIf")
 PASSED_ON = ("Identity", "IdentityN", "ReadVariableOp", "PlaceholderWithDefault", "CheckNumerics")
 VARIABLES = ("VarHandleOp", "VariableV2")
+WRITE = "AssignVariableOp"
+RANDOM = re.compile("Random|Rng|TruncatedNormal|Multinomial")
 # They give nothing that the outputs need, and are never run.
 SKIPPED = ("NoOp", "Assert", "PrintV2", "StringFormat", "DisableCopyOnRead")
 
@@ -44,7 +46,7 @@ class SavedGraph:
         graph = meta_graph.graph_def
         self._nodes, self._trusted = graph.node, trusted
         self._functions = {one.signature.name: one for one in graph.library.function}
-        self._checkpoint = str(checkpoint)
+        self._checkpoint, self._writes = str(checkpoint), False
         # By a variable's node. The part of the graph that restores them is read, not run.
         self._keys: dict[str, str] = {}
         if restore := meta_graph.saver_def.restore_op_name:
@@ -54,10 +56,13 @@ class SavedGraph:
     def values(self, given: Sequence[str], wanted: Sequence[str]) -> list[Value]:
         """The given tensors and then the wanted, by their names in a signature."""
         fed = {name.partition(":")[0]: (Step(name, None), 0) for name in given}
-        return [*fed.values(), *self._inline(self._nodes, fed, wanted, "", self._admit)]
+        values = [*fed.values(), *self._inline(self._nodes, fed, wanted, "", self._admit)]
+        if self._writes and not self._trusted:
+            raise UnlistedOperationError(WRITE)
+        return values
 
     def _note_key(self, step: Step) -> None:
-        if step.node.op in ("AssignVariableOp", "Assign"):
+        if step.node.op in (WRITE, "Assign"):
             (variable, _), (restore, index) = step.inputs
             if restore.node.op == "RestoreV2":
                 keys = restore.inputs[1][0].node.attr["value"].tensor.string_val
@@ -69,6 +74,10 @@ class SavedGraph:
             if step.name in self._keys and step.name not in self.variables:
                 value = tf.train.load_variable(self._checkpoint, self._keys[step.name])
                 self.variables[step.name] = tf.Variable(value, trainable=False)
+        elif RANDOM.search(kind):
+            raise UnlistedOperationError(kind)
+        elif kind == WRITE:  # most likely of a seed, so what draws from it is the better cause
+            self._writes = True
         elif kind not in (*SKIPPED, *CHOICES, *_listed()) and (
             not self._trusted or any(one.HasField("func") for one in step.node.attr.values())
         ):

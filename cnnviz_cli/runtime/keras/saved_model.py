@@ -17,6 +17,7 @@ from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 from cnnviz_cli.models.heads import DETECTION
 from cnnviz_cli.models.inspection import DAMAGED, TRUST, UNREADABLE
 from cnnviz_cli.runtime.keras.saved_graph import (
+    RANDOM,
     SavedGraph,
     Step,
     UnlistedOperationError,
@@ -97,6 +98,12 @@ def open_saved_model(folder: Path, trusted: bool) -> GraphModel:
     except UnlistedOperationError as error:
         if "NonMaxSuppression" in str(error):
             raise CnnvizError(f"{folder} {DETECTION}") from error
+        if RANDOM.search(str(error)):
+            raise CnnvizError(
+                f"{folder} draws random numbers at each call, wherever it is served: it was "
+                "exported with its augmentation or dropout on. Give the Keras model that it came "
+                "from, or export that without its random layers."
+            ) from error
         if LOOPS_AND_PROGRAMS.fullmatch(str(error)):
             raise CnnvizError(
                 f"{folder} holds a loop or a compiled program ({error}), which cnnviz cannot look "
