@@ -91,7 +91,14 @@ def teachable_machine(path, grey=False, size=SIZE):
     return np.asarray(ImageOps.fit(picture, size, Image.Resampling.LANCZOS))
 
 
+def torchvision(path, grey):
+    vision = pytest.importorskip("torchvision")
+    picture = Image.open(path).convert("L") if grey else vision.datasets.folder.pil_loader(path)
+    return np.asarray(vision.transforms.Resize(SIZE[::-1])(picture))
+
+
 REAL = {
+    "torchvision": torchvision,
     "keras": from_directory,
     "load_img": load_img,
     "opencv": opencv,

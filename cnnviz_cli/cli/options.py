@@ -5,7 +5,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
@@ -135,7 +135,7 @@ class ModelOptions:
             "Model",
             "--loader",
             metavar="NAME",
-            help="Read pictures as in training: keras, load_img, opencv or teachable-machine.",
+            help=f"Read pictures as in training: {', '.join(get_args(Loader))}.",
         ),
     ] = None
     code: Annotated[

@@ -83,6 +83,7 @@ PIPELINES: dict[Loader, Pipeline] = {
     "load_img": Pipeline(_as_load_img, "nearest"),
     "opencv": Pipeline(_as_opencv, "opencv", turns_upright=True),
     "teachable-machine": Pipeline(_as_pillow, "lanczos"),
+    "torchvision": Pipeline(_as_pillow, "antialiased"),
 }
 
 
