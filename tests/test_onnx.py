@@ -382,3 +382,25 @@ def test_hub_models_match_the_reference_after_export():
         assert logits[case["class"]] == pytest.approx(case["logit"], abs=0.01)
         heatmap = explain(Question(subject, Target(case["class"])), "gradcam")
         np.testing.assert_allclose(heatmap.values, case["gradcam"], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        "cubed = Pow(features, three)  m = GlobalAveragePool(cubed)  n = Add(m, tiny)"
+        "  g = Pow(n, third)",
+        "half = AveragePool<kernel_shape=[12,12], strides=[12,12]>(features)"
+        "  a = GlobalMaxPool(half)  b = GlobalAveragePool(features)  g = Add(a, b)",
+    ],
+)
+def test_a_generalised_mean_or_a_pyramid_is_explained_at_the_map_that_it_pools(records, pooling):
+    saved(f"{BODY} {pooling}  f = Flatten(g)  y = Gemm(f, w3)", three=3.0, third=1 / 3, tiny=0.1)
+    assert [one["name"] for one in records("layers", *UNIT) if one["default"]] == ["features"]
+    assert finds_both_patches(records, *UNIT)
+
+
+def test_a_channels_first_file_sees_a_photo_as_torchvision_resizes_it(records):
+    saved(f"{BODY} {LOGITS}  y = Identity(s)")
+    Image.open(SAMPLES / "coffee.png").resize((96, 96), Image.Resampling.BILINEAR).save("small.png")
+    (record,) = records("predict", SAMPLES / "coffee.png", *UNIT)
+    assert by_index(record, "logit") == pytest.approx(own_output(fed("small.png")), rel=1e-4)

@@ -7,7 +7,7 @@ import pytest
 
 from cnnviz_cli.engine.explain import default_method, explain, usable_methods
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.layers import activation_layers, cam_layers
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support.arrays import Size
@@ -176,3 +176,75 @@ def test_rollout_is_the_same_whoever_computes_the_attention():
     maps = [explain(Question(subject_of(opened(m)), Target(1))).values for m in (theirs, own)]
     assert maps[0].any()
     np.testing.assert_allclose(*maps, atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_default_map_is_after_a_last_activation_that_is_a_function(activation, in_place):
+    function = getattr(nn.functional, activation)
+    body, head = convolutional()[:4].eval(), nn.Linear(8, 3)
+    head.weight.data.abs_()
+    module = Calling(
+        lambda self, x: self.head(function(self.body(x), in_place).mean((2, 3))),
+        body=body,
+        head=head,
+    )
+    subject = subject_of(probe := opened(module))
+    maps = [tap.name for tap in probe.model.description.layers if tap.is_map]
+    assert maps == ["body.0", "body.1", "body.2", "body.3", "body", f"body.3:{activation}"]
+    heat = (head.weight[1, :, None, None] * function(body(BATCH))[0]).sum(0).relu().detach()
+    found = explain(Question(subject, Target(1))).values
+    np.testing.assert_allclose(found, heat / heat.max(), atol=1e-4)
+    assert probe.pixel_gradient([PIXELS], [Target(0, layer=maps[-1])], "soft").at_pixels.any()
+
+
+def test_pytorch_s_own_encoder_gets_rollout_in_either_order_of_axes():
+    def call(self, x):
+        tokens = self.patches(x).flatten(2).mT
+        tokens = torch.cat([self.first.expand(len(x), -1, -1), tokens], 1)
+        if self.encoder.layers[0].self_attn.batch_first:
+            return self.head(self.encoder(tokens)[:, 0])
+        return self.head(self.encoder(tokens.transpose(0, 1))[0])
+
+    maps = []
+    for batch_first in (True, False):
+        torch.manual_seed(0)
+        block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first)
+        module = Calling(
+            call,
+            patches=nn.Conv2d(3, 16, (8, 4), (8, 4)),
+            first=nn.Parameter(torch.randn(1, 1, 16)),
+            encoder=nn.TransformerEncoder(block, 2, enable_nested_tensor=False),
+            head=nn.Linear(16, 3),
+        )
+        subject = subject_of(probe := opened(module))
+        assert default_method(probe.model, subject.forward.taps) == "rollout"
+        question = Question(subject, Target(1))
+        maps.append([explain(question, method).values for method in ("rollout", "hirescam")])
+        own = module.eval()(torch.cat([BATCH, 1 - BATCH])).detach()
+        np.testing.assert_allclose(probe.logits([PIXELS, 255 - PIXELS]), own, atol=1e-5)
+    assert np.shape(maps) == (2, 2, 4, 8)
+    assert np.any(maps, (2, 3)).all()
+    np.testing.assert_allclose(*maps, atol=1e-4)
+
+
+def test_a_map_from_before_later_attention_says_so():
+    probe = open_probe(timm.create_model("levit_128s", num_classes=3))
+    pixels = PIXELS.repeat(7, 0).repeat(7, 1)
+    found = explain(Question(Subject(probe, pixels, cam_layers(probe.model, None)), Target(0)))
+    assert "the map is from before them" in " ".join(found.notices)
+
+
+def test_activations_follow_a_swin_past_its_one_convolution():
+    model = open_probe(timm.create_model("swin_tiny_patch4_window7_224", **SWIN)).model
+    assert [tap.shape[:2] for tap in activation_layers(model, [])][-2:] == [(16, 16), (8, 8)]
+
+
+def test_squeezed_scores_inside_inference_mode():
+    module = convolutional().eval()
+    squeezing = Calling(lambda self, x: self.a[8](self.a[:7](x).squeeze()).softmax(-1), a=module)
+    with torch.inference_mode():
+        ours = explain(Question(subject := subject_of(opened(squeezing)), Target(1)))
+    np.testing.assert_allclose(subject.forward.logits, module(BATCH)[0].detach(), atol=1e-6)
+    heat = (module[8].weight[1, :, None, None] * module[:5](BATCH)[0]).sum(0).relu().detach()
+    np.testing.assert_allclose(ours.values, heat / heat.max(), atol=1e-4)

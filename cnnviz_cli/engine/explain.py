@@ -132,7 +132,7 @@ def _layer_notices(model: Model, taps: Sequence[Tap]) -> Iterator[str]:
         )
     if stops_short(model, taps):
         yield (
-            f"The convolutions after {joined_name(taps)} mix or shuffle places, so the map is from "
+            f"The layers after {joined_name(taps)} mix or shuffle places, so the map is from "
             "before them. Check it with --method occlusion."
         )
 

@@ -35,6 +35,7 @@ class Tap:
     averaged: bool = False  # known to reach the heads only as each channel's mean
     # If the model holds the grid as a row of tokens: how many others come before it, and after.
     set_aside: tuple[int, int] | None = None
+    batch_axis: int = 0  # PyTorch's attention layers put the tokens first unless told otherwise
 
     @property
     def is_map(self) -> bool:
@@ -59,7 +60,7 @@ class Tap:
 
     def maps(self, output: Any, library: Any = np) -> Any:
         """A batch of the layer's own outputs as maps. `library` has NumPy's names for its type."""
-        last = library.moveaxis(output, self.channel_axis, -1)
+        last = self._arranged(output, library)
         return library.reshape(last[:, self._grid], (-1, *self.shape)) if self.set_aside else last
 
     def holding(self, maps: Any, output: Any, library: Any = np) -> Any:
@@ -68,12 +69,15 @@ class Tap:
             grid = self._grid
             maps = library.reshape(maps, (-1, grid.stop - grid.start, self.channels))
             if any(self.set_aside):
-                own = library.moveaxis(output, self.channel_axis, -1)
+                own = self._arranged(output, library)
                 maps = library.concatenate([own[:, : grid.start], maps, own[:, grid.stop :]], 1)
-        return library.moveaxis(maps, -1, self.channel_axis)
+        return library.moveaxis(maps, (0, -1), (self.batch_axis, self.channel_axis))
 
     def grid_of(self, per_token: Floats) -> Floats:
         return per_token[self._grid].reshape(self.shape[:2])
+
+    def _arranged(self, output: Any, library: Any) -> Any:
+        return library.moveaxis(output, (self.batch_axis, self.channel_axis), (0, -1))
 
     @property
     def _grid(self) -> slice:

@@ -30,6 +30,7 @@ class Head:
     trained_as_classifier: bool = False
     default_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
     bypassed: bool = False  # the image also gets here through no map at all
+    attends_later: bool = False  # blocks of attention come after those layers
     has_relu: bool = False
     attending: str | None = None  # a layer with the tokens that all attention on the way is among
     # A segmenter scores every cell of a grid. The rest is as for a Tap.

@@ -65,11 +65,14 @@ def joined_name(taps: Sequence[Tap]) -> str | None:
 
 
 def stops_short(model: Model, taps: Sequence[Tap]) -> bool:
-    """Whether these are the default only because the convolutions after them have no place."""
-    return tuple(tap.name for tap in taps) == model.head.default_layers and any(
-        x.role == "convolution" and x.is_spatial and not x.placement and model.head.name in x.cuts
+    """Whether these are the default only because the layers after them have no place."""
+    head = model.head
+    convolves_later = any(
+        x.role == "convolution" and x.is_spatial and not x.placement and head.name in x.cuts
         for x in model.description.layers
     )
+    is_default = tuple(tap.name for tap in taps) == head.default_layers
+    return is_default and (convolves_later or head.attends_later)
 
 
 def is_bypassed(model: Model, taps: Sequence[Tap]) -> bool:
@@ -86,10 +89,15 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
     if not working and (not patterns or "all" in patterns):
         raise CnnvizError(f"{model.name} has no convolution or pooling layer to draw.")
     if not patterns:
-        if len(working) <= MOST_DRAWN_BY_DEFAULT:
-            return working
         resolutions = {layer.shape[:2] for layer in working if layer.is_spatial}
-        last = {x.shape[:2]: x for x in maps if x.role != "group" and not LAYOUT.fullmatch(x.type)}
+        merged = set()
+        if len(resolutions) == 1:  # as in a Swin, whose dense layers then merge the patches
+            placed = (x for x in maps if x.placement and x.is_spatial and not _only_moves(x))
+            merged = {x.shape[:2] for x in placed if x.shape[:2] < min(resolutions)}
+        if len(working) <= MOST_DRAWN_BY_DEFAULT and not merged:
+            return working
+        resolutions |= merged
+        last = {x.shape[:2]: x for x in maps if not _only_moves(x)}
         # A transformer keeps one resolution throughout, so its depth is sampled too.
         blocks = [layer for layer in working if layer.role == "block"]
         drawn = {last[size] for size in resolutions}
@@ -123,6 +131,10 @@ def filter_layer(model: Model, typed: str | None) -> Tap:
     if not convolutions:
         raise CnnvizError(f"{model.name} has no convolution, so it has no filters to draw.")
     return convolutions[len(convolutions) // 2]
+
+
+def _only_moves(layer: Tap) -> bool:
+    return layer.role == "group" or bool(LAYOUT.fullmatch(layer.type))
 
 
 def _named(layers: Sequence[Tap], typed: str) -> list[Tap]:

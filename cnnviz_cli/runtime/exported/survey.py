@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cnnviz_cli.models.description import Call, Description, Tap
+from cnnviz_cli.models.description import Call, Description, Stated, Tap
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.differences import averaged_at
@@ -16,6 +16,7 @@ from cnnviz_cli.runtime.survey.layouts import confirmed
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
 from cnnviz_cli.runtime.survey.taps import propose_taps
+from cnnviz_cli.runtime.survey.tokens import attentions
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
 
@@ -60,8 +61,10 @@ def survey(graph: ExportedGraph, source: Source, calls: tuple[Call, ...]) -> Des
         elif head := read_mask(graph, taps, name, values):
             heads.append(head)
     taps = _with_averages(taps, graph) if calls else taps
+    # Channels come first in PyTorch, whose pictures are resized by Pillow.
+    stated = Stated(resampling="antialiased" if graph.feed.channels_first else "bilinear")
     return Description(
-        graph.size, graph.channels, len(file), False, stem, tuple(taps), tuple(heads), calls
+        graph.size, graph.channels, len(file), False, stem, tuple(taps), tuple(heads), calls, stated
     )
 
 
@@ -73,8 +76,8 @@ def _past_patches(head: Head, graph: ExportedGraph) -> Head:
     """A transformer's patch embedding is a map, but one that knows nothing of classes yet."""
     before = graph.upstream(graph.layers[name] for name in head.default_layers)
     early = [node.kind for node in before.values()]
-    whole = [node.kind for node in graph.upstream([graph.outputs[head.name]]).values()]
-    attends = whole.count("softmax") > 2 or any("Attention" in x.type for x in graph.listed)
+    is_fused = any("Attention" in layer.type for layer in graph.listed)
+    attends = is_fused or attentions(graph, graph.outputs[head.name])
     if attends and early.count("convolution") == 1 and "product" not in early:
         return replace(head, default_layers=(), bypassed=True)
     return head

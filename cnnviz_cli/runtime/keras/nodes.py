@@ -29,6 +29,7 @@ KINDS = by_operation(
         ),
         "add": ("BiasAdd", "AddV2"),
         "multiply": ("Mul",),
+        "power": ("Pow",),
         "relu": ("Relu", "Relu6"),
         "softmax": ("Softmax",),
         "log-softmax": ("LogSoftmax",),

@@ -29,6 +29,7 @@ KINDS = by_operation(
         ),
         "add": ("Add",),
         "multiply": ("Mul",),
+        "power": ("Pow",),
         "relu": ("Relu",),
         "softmax": ("Softmax",),
         "log-softmax": ("LogSoftmax",),

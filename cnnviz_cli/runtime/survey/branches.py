@@ -10,7 +10,8 @@ from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
 from cnnviz_cli.runtime.survey.tokens import attending_layer, attentions
 
 # They rearrange a map and lose none of it, so the layer that made the map gives it its name.
-LOSSLESS = (*RESHAPES, "rearrange")
+# So does the power with which generalised-mean pooling starts.
+LOSSLESS = (*RESHAPES, "rearrange", "power")
 
 
 def cuts(graph: Graph, output: str) -> set[str]:
@@ -27,8 +28,15 @@ def with_branches(head: Head, graph: Graph, taps: Sequence[Tap]) -> Head:
     feeding = graph.upstream([graph.outputs[head.name]]).values()
     has_relu = any(node.kind == "relu" for node in feeding)
     attending = None if head.grid else attending_layer(graph, taps, head.name)
+    before = graph.upstream(graph.layers[name] for name in layers)
+    later = [name for name in attentions(graph, graph.outputs[head.name]) if name not in before]
     return replace(
-        head, default_layers=layers, bypassed=bypassed, has_relu=has_relu, attending=attending
+        head,
+        default_layers=layers,
+        bypassed=bypassed,
+        attends_later=len(later) > 1,  # one only pools the map
+        has_relu=has_relu,
+        attending=attending,
     )
 
 
@@ -65,9 +73,14 @@ def last_maps(graph: Graph, taps: Sequence[Tap], head: str) -> tuple[tuple[str, 
         for name, node in tail.items()
         if name not in by_node
     )
-    if weighs and len(last) > 1:
-        # In attention pooling one map only weighs another. Their common source holds the evidence.
-        grid = last[-1].shape[:2]
-        shared = [tap for tap in usable if head in tap.cuts and tap.shape[:2] == grid]
-        last = [maker(graph.nodes[graph.layers[tap.name]]) for tap in shared[-1:]] or last
+    grids = {tap.shape[:2] for tap in last}
+    shared = [tap for tap in usable if head in tap.cuts and tap.shape[:2] in grids]
+    if shared and len(last) > 1:
+        source = graph.nodes[graph.layers[shared[-1].name]]
+        since = graph.upstream((graph.layers[tap.name] for tap in last), source.__eq__)
+        is_pyramid = all(node.kind == "pooling" or node == source for node in since.values())
+        # In attention pooling one map only weighs another, and in a pyramid each is the same one
+        # pooled. Their common source holds the evidence.
+        if weighs or is_pyramid:
+            last = [maker(source)]
     return tuple(sorted(tap.name for tap in last)), graph.input in tail

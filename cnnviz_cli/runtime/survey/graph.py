@@ -21,6 +21,7 @@ Kind = Literal[
     "move",  # any other that only moves values, as a crop or a resizing
     "add",
     "multiply",
+    "power",
     "relu",
     "softmax",
     "log-softmax",

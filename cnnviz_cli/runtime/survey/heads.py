@@ -24,7 +24,8 @@ ROUNDING = 1e-4
 def read_head(graph: Graph, name: str, samples: Floats, loss: str = "") -> Head | None:
     """`samples` are its outputs for some very different images. None if it is a map, or boxes."""
     units = samples[0].size
-    if units != max(samples.shape[2:], default=1) or not units or lists_boxes(graph, (units,)):
+    sides = samples.shape[2:] or samples.shape[1:]  # `squeeze` takes a lone picture's axis too
+    if units != max(sides) or not units or lists_boxes(graph, (units,)):
         return None
     return read_scores(graph, name, samples.reshape(-1, units), loss, 1)
 

@@ -60,6 +60,10 @@ def _taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
         )
         if len(shape) == 2 and batch == 1 and node in places:
             tap = fit_tokens(tap, places[node])
+        elif len(shape) == 2 and shape[0] == 1 and node in places:
+            swapped = replace(places[node], points=places[node].points.swapaxes(1, 2))
+            tokens = fit_tokens(replace(tap, shape=(batch, shape[1]), batch_axis=1), swapped)
+            tap = tokens if tokens.set_aside else tap
         if tap.set_aside and node in residuals:
             residuals.remove(node)  # the innermost layer that puts it out
             tap = replace(tap, role="block")

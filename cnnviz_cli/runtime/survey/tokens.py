@@ -28,10 +28,13 @@ def attending_layer(graph: Graph, taps: Sequence[Tap], head: str) -> str | None:
     """The tokens that all attention is among. None if it is within windows, or at several sizes."""
     found = attentions(graph, graph.outputs[head])
     feeding = graph.upstream(found[:1])
-    fed = [tap for tap in taps if tap.placement and graph.layers[tap.name] in feeding]
+    placed = [tap for tap in taps if tap.placement]
+    fed = [tap for tap in placed if graph.layers[tap.name] in feeding][-1:]
+    if fed and not fed[0].set_aside:  # patches can become tokens between layers
+        fed = [tap for tap in placed if tap.set_aside and tap.shape[:2] == fed[0].shape[:2]]
     earlier = [name for name, node in graph.upstream(found[-1:]).items() if node.kind == "softmax"]
-    if fed and {graph.shape(name)[-2:] for name in earlier} == {(fed[-1].token_count,) * 2}:
-        return fed[-1].name
+    if fed and {graph.shape(name)[-2:] for name in earlier} == {(fed[0].token_count,) * 2}:
+        return fed[0].name
     return None
 
 

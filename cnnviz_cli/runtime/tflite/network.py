@@ -36,6 +36,7 @@ KINDS = by_operation(
         ),
         "add": ("ADD",),
         "multiply": ("MUL",),
+        "power": ("POW",),
         "relu": ("RELU", "RELU6"),
         "softmax": ("SOFTMAX",),
         "log-softmax": ("LOG_SOFTMAX",),

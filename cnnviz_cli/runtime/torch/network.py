@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnnviz_cli.runtime.torch.activations import Activations, function_in
 from cnnviz_cli.support.errors import CnnvizError
 
 # Given a layer's name and output, gives what the rest of the model gets instead, if anything.
@@ -41,6 +42,12 @@ class Network:
         """
         thread, calls = threading.get_ident(), Counter[str]()
 
+        def offer(name: str, output: Tensor) -> Tensor:
+            new = hook(name, output) if layers is None or name in layers else None
+            return output if new is None else new
+
+        activations = Activations(offer)
+
         def tapped(name: str, part: Any, arguments: Any, output: Any) -> Any:
             # Attention gives its weights beside its result.
             first = output[0] if type(output) in (tuple, list) and output else output
@@ -48,21 +55,25 @@ class Network:
                 return None
             calls[name] += 1
             name += f"#{calls[name]}" * (calls[name] > 1)
-            if (layers is not None and name not in layers) or (new := hook(name, first)) is None:
+            new = offer(name, first)
+            activations.follow(name, new)
+            if new is first:
                 return None
             return new if first is output else type(output)([new, *output[1:]])
 
-        wanted = {name.partition("#")[0] for name in layers or ()}
+        wanted = {_module_name(name) for name in layers or ()}
         with self._in_use() as undo, suppress(Reached):
             with _HOOKING:
                 for name, part in self.module.named_modules():
                     if name and (layers is None or name in wanted):
                         undo.enter_context(part.register_forward_hook(partial(tapped, name)))
+            if layers is None or any(map(function_in, layers)):
+                undo.enter_context(activations)
             return _named(self.module(self._fed(images)))
         return {}
 
     def part(self, layer: str) -> Any:
-        return self.module.get_submodule(layer.partition("#")[0])
+        return self.module.get_submodule(_module_name(layer))
 
     def _fed(self, images: Tensor) -> Tensor:
         inputs = images.permute(0, 3, 1, 2).contiguous()
@@ -80,6 +91,10 @@ class Network:
                     undo.callback(setattr, part, "training", part.training)
                     part.training = False
             yield undo
+
+
+def _module_name(layer: str) -> str:
+    return layer.removesuffix(f":{function_in(layer)}").partition("#")[0]
 
 
 def _named(result: Any) -> dict[str, Tensor]:

@@ -162,7 +162,8 @@ class Programs:
 
         self._logits(None, images, stop, [layer], watched)
         tap, (output,) = self._description.tap(layer), found
-        if not tap.fits((len(output) // len(images), *output.shape[1:])):
+        count, *sides = output.swapaxes(0, tap.batch_axis).shape
+        if not tap.fits((count // len(images), *sides)):
             raise ValueError("its layers need the size that it was built for")
         maps = climbed = tap.maps(output, torch)
         spread = shares = torch.from_numpy(scores.cell_shares(job, maps.shape)).to(maps)
@@ -179,8 +180,10 @@ def _gradients(output: Tensor, at: Sequence[Any], weights: Tensor) -> list[Tenso
     try:
         return list(torch.autograd.grad(output, at, weights.to(output), retain_graph=True))
     except RuntimeError as error:
+        is_cut = "allow_unused" in str(error) or "does not require grad" in str(error)
+        cause = "it detaches or quantises a value on the way" if is_cut else brief(error)
         raise CnnvizError(
-            f"The model cannot be differentiated: {brief(error)}. "
+            f"The model cannot be differentiated: {cause}. "
             "--method occlusion and scorecam need no gradient."
         ) from error
 

@@ -16,6 +16,7 @@ from cnnviz_cli.runtime.survey.layouts import confirmed
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
 from cnnviz_cli.runtime.survey.taps import Layer, propose_taps
+from cnnviz_cli.runtime.torch.activations import function_in
 from cnnviz_cli.runtime.torch.configs import Config
 from cnnviz_cli.runtime.torch.network import Network, as_array
 from cnnviz_cli.runtime.torch.trace import TorchGraph
@@ -26,6 +27,7 @@ CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 POOLINGS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d)
 
 
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def survey(network: Network, config: Config) -> Description:
     graph, noise = _traced(network, config)
@@ -97,7 +99,12 @@ def _traced(network: Network, config: Config) -> tuple[TorchGraph, Floats]:
 
 
 def _layers(graph: TorchGraph, network: Network) -> Iterator[Layer]:
-    parts = {name: network.part(name) for name, node in graph.layers.items() if node}
+    of_modules = {node for name, node in graph.layers.items() if not function_in(name)}
+    parts = {
+        name: None if function_in(name) else network.part(name)
+        for name, node in graph.layers.items()
+        if node and not (function_in(name) and node in of_modules)  # as nn.ReLU calls F.relu
+    }
     grids = {
         name: graph.shape(graph.layers[name])[2:]
         for name, part in parts.items()
@@ -108,7 +115,7 @@ def _layers(graph: TorchGraph, network: Network) -> Iterator[Layer]:
         inside = {grid for inner, grid in grids.items() if inner.startswith(f"{name}.")} - {(1, 1)}
         role: Role = "group" if len(inside) > 2 else "other"
         role = "convolution" if name in grids else "pooling" if isinstance(part, POOLINGS) else role
-        yield Layer(name, type(part).__name__, role, 1)
+        yield Layer(name, function_in(name) or type(part).__name__, role, 1)
 
 
 def _told(head: Head, config: Config) -> Head:

@@ -39,6 +39,7 @@ KINDS = by_operation(
         ),
         "add": ("add",),
         "multiply": ("mul",),
+        "power": ("pow",),
         "relu": ("relu", "relu6"),
         "softmax": ("softmax",),
         "log-softmax": ("log_softmax",),
