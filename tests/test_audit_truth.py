@@ -56,6 +56,8 @@ def truth_of(text=None, files=FILES, names=NAMES):
         "image,diagnosis,predicted_label,fold\na.jpg,1,cat,0\nb.jpg,0,cat,1\né c.jpg,2,cat,0\n",
         "image,label,Ground truth\na.jpg,cat,dog\nb.jpg,cat,cat\né c.jpg,cat,sea lion\n",
         "image,label,cat,dog\na.jpg,dog,1.0,0.0\nb.jpg,cat,1.0,0.0\né c.jpg,2,1.0,0.0\n",
+        "image,class_id,class_name\na.jpg,2,dog\nb.jpg,1,cat\né c.jpg,3,sea lion\n",
+        "image,species,fold\n,,(n)\na.jpg,dog,0\nb.jpg,cat,1\né c.jpg,sea lion,0\n",
         "image,species,code\na.jpg,dog,1\nb.jpg,cat,0\né c.jpg,sea lion,2\n",
     ],
 )
@@ -70,6 +72,7 @@ def test_tables_as_people_save_them(text):
         ("species,site", ["hound,0", "kitten,1", "seal,0"], NAMES),
         ("grade,site", ["1,0", "0,1", "2,0"], NAMES),
         ("label,class", ["dog,cat", "cat,cat", "dog,dog"], NAMES),
+        ("fold,prediction", ["0,dog", "1,cat", "0,dog"], NAMES),
         ("eyes,diagnosis", ["blue,1", "brown,0", "green,2"], None),
     ],
 )

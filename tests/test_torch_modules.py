@@ -184,6 +184,7 @@ def test_the_default_map_is_after_a_last_activation_that_is_a_function(activatio
     function = getattr(nn.functional, activation)
     body, head = convolutional()[:4].eval(), nn.Linear(8, 3)
     head.weight.data.abs_()
+    body[3].bias.data.zero_()  # so that the map is not empty
     module = Calling(
         lambda self, x: self.head(function(self.body(x), in_place).mean((2, 3))),
         body=body,

@@ -85,7 +85,15 @@ def label_reader(table: Table, labels: Labels, several: bool) -> Reader:
         return all(len({frozenset(classes_in(cell)) for cell in row}) < 2 for row in known)
 
     offered, headed = _offered(table), _headed(table)
+    if not offered and (aside := _filled(table)):
+        raise CnnvizError(
+            f"--truth has no labels, only {_listed(table, aside)}. Head their column `truth`."
+        )
     columns = list(filter(is_understood, offered)) or offered[: 1 if headed else None]
+    # A data set's own `class_id` need not be the model's index.
+    columns = [
+        c for c in columns if table.header and headings.NAME.fullmatch(table.header[c])
+    ] or columns
     is_list = several and bool(headed or not table.header)  # each column holds another label
     # Any count or code can pass for an index, so beside other columns numbers need a heading.
     is_vouched = (
@@ -192,7 +200,7 @@ def _headed(table: Table) -> list[int]:
 
 def _offered(table: Table) -> list[int]:
     """The columns that could hold the labels."""
-    return _headed(table) or _unreserved(table) or _filled(table)
+    return _headed(table) or _unreserved(table) or ([] if table.header else _filled(table))
 
 
 def _unreserved(table: Table) -> list[int]:

@@ -15,6 +15,7 @@ def _matching(pattern: str) -> re.Pattern[str]:
 
 TRUTH = _matching(rf"{_TRUE}([ _-]?{_LABEL})?|{_LABEL}[ _-]?{_TRUE}")
 LABEL = _matching(rf"{_LABEL}|{TRUTH.pattern}")
+NAME = _matching(r"(label|class|category)[ _-]?name")
 # As pandas and R head the row numbers that they add.
 ROW_NUMBER = _matching(r"|index|unnamed: 0")
 NOT_TRUTH = _matching(rf"(.*[ _-])?({_NOT_TRUTH})([ _-].*)?|predicted.*|{ROW_NUMBER.pattern}")

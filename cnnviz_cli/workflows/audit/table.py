@@ -54,7 +54,8 @@ def read_table(file: Path, images: Sequence[Found]) -> Table:
         path, others = "".join(cells[column : column + 1]), cells[:column] + cells[column + 1 :]
         pictures, elsewhere = index.find(path) if path else ([], False)
         if not (rows or pictures or _is_picture(path) or _is_like_an_id(path)):
-            header = [path, *others]  # any line before it was a title
+            # A title above it, and units below, fill fewer cells.
+            header = max(header or [], [path, *others], key=lambda line: sum(map(bool, line)))
         elif [path, *others] != header:  # joined files repeat their header
             rows.append(Row(line, path, others, pictures, elsewhere))
     width = max(len(row.cells) for row in rows) if rows else 0
