@@ -287,3 +287,10 @@ def test_clearing_removes_only_the_cache(own_cache, records):
     assert run_process("cache", "clear").code == 0
     assert records("cache", "list") == []
     assert keep.exists()
+
+
+def test_a_first_call_imports_all_of_keras_only_for_others_code():
+    live = ["predict", BOTH, "-m", STRIPES, "--runtime", "tensorflow"]
+    for options, is_whole in (([], False), (["--trust-model"], True)):
+        modules, code = imported_by(*live, *options)
+        assert (code, "keras" in modules, "sklearn" in modules) == (0, True, is_whole)

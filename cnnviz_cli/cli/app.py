@@ -22,6 +22,7 @@ from cnnviz_cli.cli import (
 )
 from cnnviz_cli.cli.command import INTERRUPTED, command
 from cnnviz_cli.cli.usage import StrictCommand
+from cnnviz_cli.support import machine
 
 app = typer.Typer(
     add_completion=False,
@@ -74,6 +75,7 @@ def main(when_ready: Callable[[], object] = lambda: None) -> None:
     # The workers fill the cores; BLAS threads would only spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as would PyTorch's, on a shared machine
+    machine.is_own_process = True
     code = 0
     try:
         when_ready()

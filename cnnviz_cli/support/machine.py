@@ -13,6 +13,8 @@ CGROUP = Path("/sys/fs/cgroup")
 PROC = Path("/proc")
 ASSUMED_MEMORY = 4 << 30
 
+is_own_process = False  # the command line's is; from Python it is the caller's
+
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -20,6 +20,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.imports import hidden
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.keras.network import Network
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 LONG_JOB_PASSES = 1000
 # Compiling takes about as long as this many passes save, or next to nothing for a small model.
 PASSES_THAT_PAY, SMALL_MODEL_BYTES = 100, 2 << 20
+
+# Keras imports these for its plots, wrappers and data sets, which can take a third of its start.
+UNUSED = ("matplotlib.pyplot", "scipy", "sklearn", "pandas", "cv2", "IPython", "jax")
 
 
 class KerasBackend(Backend):
@@ -61,9 +65,10 @@ class KerasBackend(Backend):
                 self._compiles = False
 
     def _describe(self) -> Description:
+        network = self._network
         from cnnviz_cli.runtime.keras.survey import survey
 
-        return survey(self._network)
+        return survey(network)
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         compiled = self._compiled(job, preprocess) if self._compiles and self._pays(job) else None
@@ -110,14 +115,16 @@ class KerasBackend(Backend):
 
     @property
     def _reference(self) -> "Reference":
+        fed = self._network.input.with_pictures(self._pictures)
         from cnnviz_cli.runtime.keras.reference import Reference
 
-        fed = self._network.input.with_pictures(self._pictures)
         return Reference(replace(self._network, input=fed), self.description)
 
     @cached_property
     def _network(self) -> "Network":
-        from cnnviz_cli.runtime.keras.loading import load
+        is_shared = not machine.is_own_process or self.source.code or self.source.trusted
+        with hidden(*() if is_shared else UNUSED):  # others' code may need all of Keras
+            from cnnviz_cli.runtime.keras.loading import load
 
         network = load(self.source)
         # Training may still be writing checkpoints over this path.

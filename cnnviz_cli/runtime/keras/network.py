@@ -67,10 +67,15 @@ class Network:
     loss: Any = None  # as given to model.compile, serialised
 
     def __call__(
-        self, images: Any, hook: Hook = lambda name, output: output, until: str | None = None
+        self,
+        images: Any,
+        hook: Hook = lambda name, output: output,
+        until: str | None = None,
+        keep: bool = True,
     ) -> Run:
         """In inference mode, eagerly or in a trace. `images` have channels last and any size.
 
+        Keeping every layer's output takes hundreds of megabytes, and the time to get them.
         The model is as it was afterwards, but only one thread may be in here at a time.
         """
         run = Run()
@@ -96,10 +101,12 @@ class Network:
                     return output
                 calls[name] += 1
                 name += f"#{calls[name]}" * (calls[name] > 1)
-                run.layers[name], run.tensors[name] = layer, hook(name, flat[0])
+                passed_on = hook(name, flat[0])
+                if keep:
+                    run.layers[name], run.tensors[name] = layer, passed_on
                 if name == until:
                     raise _Reached
-                return tf.nest.pack_sequence_as(output, [run.tensors[name]])
+                return tf.nest.pack_sequence_as(output, [passed_on])
 
             return tf.autograph.experimental.do_not_convert(call)
 

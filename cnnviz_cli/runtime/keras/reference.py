@@ -81,12 +81,12 @@ class Reference:
 
     def _trace(self, job: Job, batch: int | None, rules: Mapping[str, str]) -> Any:
         def function(*inputs: Any) -> list[Any]:
+            if isinstance(job, Forward):
+                return self._forward(job, *inputs)
             with (
                 tf.compat.v1.get_default_graph().gradient_override_map(dict(rules)),
                 tf.GradientTape(watch_accessed_variables=False) as tape,
             ):
-                if isinstance(job, Forward):
-                    return self._forward(job, *inputs)
 
                 def differentiate(output: Any, sources: list[Any], weights: Any) -> list[Any]:
                     # A tape knows no overrides, and cannot have watched what comes after bytes.

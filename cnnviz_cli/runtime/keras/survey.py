@@ -34,8 +34,8 @@ def survey(network: Network) -> Description:
     noise = np.random.default_rng(0).random(shape, np.float32)
     samples: list[dict[str, Any]] = []
 
-    def run(images: Floats) -> Run:
-        found = network(tf.constant(images))
+    def run(images: Floats, keep: bool = True) -> Run:
+        found = network(tf.constant(images), keep=keep)
         samples.append(found.outputs)
         if any(one.shape != samples[0][name].shape for name, one in found.outputs.items()):
             raise CnnvizError(f"{network.name} {DETECTION}")  # as many rows as it finds things
@@ -61,7 +61,8 @@ def survey(network: Network) -> Description:
             "time, even when not training. Save it without its random layer."
         )
     taps = confirmed(taps, image, plain.tensors, lambda copy: run(copy).tensors)
-    run(1000 * (noise - 0.5))  # far out of range, where only a true probability stays within 0–1
+    # Far out of range, where only a true probability stays within 0–1.
+    run(1000 * (noise - 0.5), keep=False)
     heads = []
     for position, name in enumerate(graph.run.outputs):
         values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
@@ -96,7 +97,8 @@ def _role(layer: Any) -> Role:
 
 def _batches(network: Network, image: Floats, alone: Run) -> bool:
     try:
-        outputs = network(tf.constant(np.concatenate([image, image[:, ::-1] / 2]))).outputs
+        pair = np.concatenate([image, image[:, ::-1] / 2])
+        outputs = network(tf.constant(pair), keep=False).outputs
         return _same({name: output[:-1] for name, output in outputs.items()}, alone.outputs, 1e-3)
     except Exception:  # whatever it is, one image at a time works
         return False

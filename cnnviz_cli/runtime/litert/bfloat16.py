@@ -1,6 +1,5 @@
 """A compiled program in bfloat16, which LiteRT lacks. OpenVINO runs the same file."""
 
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.runtime.litert.program import CompiledProgram
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.imports import hidden
 
 # Importing OpenVINO imports its converter, which reports that to its makers. Running needs neither.
 REPORTERS = ("openvino.tools.ovc", "openvino_telemetry")
@@ -24,13 +24,8 @@ VALUE_TOLERANCE, GRADIENT_TOLERANCE = 0.25, 0.9
 
 @cache
 def _core() -> Any:
-    blocked = [name for name in REPORTERS if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(blocked))  # type: ignore[arg-type]
-    try:
+    with hidden(*REPORTERS):
         import openvino
-    finally:
-        for name in blocked:
-            del sys.modules[name]
     return openvino.Core()
 
 

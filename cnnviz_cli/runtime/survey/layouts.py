@@ -99,10 +99,12 @@ def confirmed(
     `run` gives each layer's output in the model's own layout, and `plain` is that of the image.
     """
     votes: Counter[str] = Counter()
-    for nudge, tensors in zip(NUDGES, map(run, nudged(image)), strict=True):
-        for tap in taps:
-            if not tap.placement:
-                continue
+    for done, (nudge, copy) in enumerate(zip(NUDGES, nudged(image), strict=True)):
+        left = len(NUDGES) - done
+        undecided = [tap for tap in taps if tap.placement and -left < votes[tap.name] <= left]
+        tensors = run(copy) if undecided or not done else {}
+        for tap in undecided:
+            assert tap.placement
             moved = np.subtract(tensors[tap.name], plain[tap.name], dtype=np.float32)
             change = tap.maps(np.abs(moved, out=moved))[0].sum(2)
             reach = NUDGE_REACH + INPUT_TOLERANCE + tap.placement.cell_size(tap.shape)
