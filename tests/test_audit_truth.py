@@ -11,7 +11,8 @@ from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.audit import columns
+from cnnviz_cli.workflows.audit import readers
+from cnnviz_cli.workflows.audit.columns import Columns
 from cnnviz_cli.workflows.audit.table import read_table
 from cnnviz_cli.workflows.audit.truth import read_truth
 from cnnviz_cli.workflows.audit.viewer import with_names
@@ -58,6 +59,11 @@ def truth_of(text=None, files=FILES, names=NAMES):
         "image,label,cat,dog\na.jpg,dog,1.0,0.0\nb.jpg,cat,1.0,0.0\né c.jpg,2,1.0,0.0\n",
         "image,class_id,class_name\na.jpg,2,dog\nb.jpg,1,cat\né c.jpg,3,sea lion\n",
         "image,species,fold\n,,(n)\na.jpg,dog,0\nb.jpg,cat,1\né c.jpg,sea lion,0\n",
+        "file\tpred\ttruth\n1\ta.jpg\tcat\tdog\n2\tb.jpg\tcat\tcat\n3\té c.jpg\tcat\t2\n",
+        "pred,truth\na.jpg,cat,dog\nb.jpg,cat,cat\né c.jpg,cat,2\n",
+        "file,true.label,label\na.jpg,dog,cat\nb.jpg,cat,cat\né c.jpg,2,cat\n",
+        "file,kind,PredLabel\na.jpg,dog,cat\nb.jpg,cat,cat\né c.jpg,2,cat\n",
+        "file,x,y,species\na.jpg,10,20,dog\nb.jpg,30,40,cat\né c.jpg,50,60,sea lion\n",
         "image,species,code\na.jpg,dog,1\nb.jpg,cat,0\né c.jpg,sea lion,2\n",
     ],
 )
@@ -87,6 +93,7 @@ def test_columns_that_could_each_be_the_truth_are_refused(header, cells, names):
     [
         ",id,label\n0,2,dog\n1,0,cat\n2,1,cat",
         "index,id,label\n1,2,dog\n2,0,cat\n0,1,cat",
+        "S.No,image_id,label\n0,2,dog\n1,0,cat\n2,1,cat",
         "label,id\n1,2\n0,0\n0,1",
         ",label\n2,1\n0,0\n1,0",
     ],
@@ -151,6 +158,13 @@ def test_names_come_in_keras_order_when_their_number_fits():
     assert truth_of(None, [], None)[:2] == (("Zebra", "ant", "empty"), [(0,), (1,)])
 
 
+def test_splits_are_not_taken_for_the_classes():
+    files = [
+        f"val/{split}/{name}/1.jpg" for split in ("Training", "dev", "fold_1") for name in "abc"
+    ]
+    assert truth_of(None, files, None)[:2] == (("a", "b", "c"), [(0,), (1,), (2,)] * 3)
+
+
 @pytest.mark.parametrize(
     ("labels", "names", "answers"),
     [("z y x", ("x", "y", "z"), [2, 1, 0]), ("3 1 2", ("1", "2", "3"), [2, 0, 1])],
@@ -169,6 +183,7 @@ def test_a_table_names_the_classes_too(labels, names, answers):
         "a.jpg,\"['cat', 'dog']\"\nb.jpg,[]\nc.jpg,['sea lion']",
         "a.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1",
         "path,tags,predicted\na.jpg,cat dog,cat\nb.jpg,,cat\nc.jpg,sea lion,cat",
+        "Image Index,Finding Labels\na.jpg,cat|dog\nb.jpg,No Finding\nc.jpg,sea lion",
         "path;tags\na.jpg;0|1\nb.jpg;\nc.jpg;2",
         "path,dog,cat,sea lion\na.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1",
     ],
@@ -177,10 +192,47 @@ def test_several_labels(rows):
     assert answers_in(rows) == [(0, 1), (), (2,)]
 
 
-def answers_in(rows, names=NAMES, several=True):
+def columns_of(rows):
     Path("truth.csv").write_text(rows)
-    table = read_table(Path("truth.csv"), [Found(f"{one}.jpg", f"{one}.jpg") for one in "abc"])
-    return list(map(columns.label_reader(table, Labels(names), several), table.rows))
+    return Columns(read_table(Path("truth.csv"), [Found(f"{x}.jpg", f"{x}.jpg") for x in "abc"]))
+
+
+def answers_in(rows, names=NAMES, several=True):
+    columns = columns_of(rows)
+    return list(map(readers.label_reader(columns, Labels(names), several), columns.table.rows))
+
+
+def test_rows_that_may_deny_their_label_are_refused():
+    with pytest.raises(CnnvizError, match="'seen' may say that a row's label is absent"):
+        answers_in("image,label,seen\na.jpg,cat,1\na.jpg,dog,0")
+
+
+@pytest.mark.parametrize(
+    ("rows", "names", "values"),
+    [
+        ("id,file,truth\n7,a.jpg,2.5", ["size"], (2.5,)),
+        ("file,Height,X,y_pred\na.jpg,3,4,5", ["x", "height"], (4, 3)),
+        ("file,label,x,y\na.jpg,cat,3,4", ["left", "top"], (3, 4)),
+        ('id,file,truth\n7,a.jpg,"1,250"', ["size"], "'1,250' is not a plain number"),
+        ("file,age,sex\na.jpg,NA,0\nb.jpg,NA,1\nc.jpg,30,1", ["years"], "2 columns of numbers"),
+        ("file,height,w\na.jpg,3,4", ["width", "height"], "in order"),
+    ],
+)
+def test_no_other_column_stands_in_for_a_regression_s(rows, names, values):
+    def first_answer():
+        columns = columns_of(rows)
+        return readers.value_reader(columns, Labels(tuple(names)))(columns.table.rows[0])
+
+    if isinstance(values, tuple):
+        assert first_answer() == values
+    else:
+        with pytest.raises(CnnvizError, match=values):
+            first_answer()
+
+
+def test_a_label_beside_other_numbers_is_no_measurement():
+    columns = columns_of("file,patient,label\na.jpg,104,1\nb.jpg,105,0")
+    assert not readers.holds_values(columns, Labels(("cat", "dog")))
 
 
 @pytest.mark.parametrize(

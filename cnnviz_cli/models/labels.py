@@ -9,7 +9,9 @@ from cnnviz_cli.models.label_formats import parse_labels
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 MAX_LABELS_BYTES = 16 << 20
-SPLITS = frozenset({"train", "val", "valid", "validation", "test"})
+SPLIT = re.compile(
+    r"(?i)(seg_)?((train|test)(ing)?|val(id(ation)?)?|dev|eval|holdout|fold|split)[ _-]?(set|\d*)"
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _subfolders(folder: Path) -> tuple[str, ...]:
     names = sorted(one.name for one in folder.iterdir() if one.is_dir() and one.name[0] != ".")
     if not names:
         raise ValueError("it has no subfolders. Give the folder that holds one for each class")
-    if len(names) > 1 and "train" in names and SPLITS.issuperset(names):
+    if len(names) > 1 and "train" in names and all(map(SPLIT.fullmatch, names)):
         raise ValueError(f"its subfolders are splits, not classes. Give {folder / 'train'}")
     return tuple(names)
 

@@ -74,7 +74,8 @@ class Scored:
         own, others = (
             (called & rows).sum(0) / np.maximum(rows.sum(0), 1) for rows in (truth, ~truth)
         )
-        return np.asarray((2 * own >= others) | ~truth.any(0) | (called.sum(0) < LEAST_PICTURES))
+        too_few = np.minimum(truth.sum(0), called.sum(0)) < LEAST_PICTURES
+        return np.asarray((2 * own >= others) | too_few)
 
     @cached_property
     def shuffled(self) -> list[int]:

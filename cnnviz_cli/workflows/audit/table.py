@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from cnnviz_cli.images.find import EXTENSIONS, Found
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.workflows.audit import headings
+from cnnviz_cli.workflows.audit.headings import says
 
 MAX_BYTES = 256 << 20
 DELIMITERS = ",;\t "
@@ -74,9 +75,12 @@ def _votes(lines: list[list[str]], index: "_Index") -> Counter[int]:
     tried = lines[:: len(lines) // TRIED_ROWS + 1]
     for column, cell in sorted({pair for cells in tried for pair in enumerate(cells)}):
         heading = "".join(header[column : column + 1])
-        is_named = bool(cell and index.named(cell)) and not headings.LABEL.fullmatch(heading)
-        may_count_rows = not column and len(header) > 2 and headings.ROW_NUMBER.fullmatch(heading)
-        votes[column] += 8 * _is_picture(cell) + is_named * (1 if may_count_rows else 2)
+        is_named = bool(cell and index.named(cell)) and not says(
+            heading, headings.LABEL, headings.TRUTH
+        )
+        may_count_rows = not column and len(header) > 2 and says(heading, headings.ROW_NUMBER)
+        weight = 1 if may_count_rows else 3 if says(heading, headings.PATH) else 2
+        votes[column] += 8 * _is_picture(cell) + is_named * weight
     return votes
 
 
@@ -95,7 +99,23 @@ def _text(file: Path) -> str:
     return text
 
 
-def _lines(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[str]]]:
+def _lines(text: str, delimiter: str, file: Path) -> list[tuple[int, list[str]]]:
+    """R writes no heading over its row names, which would move every other one."""
+    lines = list(_split(text, delimiter, file))
+    if len(lines) > 1:
+        first, rest = lines[0][1], [cells for _, cells in lines[1:]]
+        is_short = all(len(cells) == len(first) + 1 and cells[-1] for cells in rest)
+        is_header = not any(_is_picture(cell) or _is_like_an_id(cell) for cell in first)
+        if (
+            is_short
+            and is_header
+            and not (says(first[0], headings.PATH) and _is_picture(rest[0][0]))
+        ):
+            first.insert(0, "")
+    return lines
+
+
+def _split(text: str, delimiter: str, file: Path) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:

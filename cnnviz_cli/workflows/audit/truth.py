@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.labels import SPLITS, Labels, read_labels
+from cnnviz_cli.models.labels import SPLIT, Labels, read_labels
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
-from cnnviz_cli.workflows.audit import columns
-from cnnviz_cli.workflows.audit.columns import Answer, class_finder, knows
+from cnnviz_cli.workflows.audit import readers
+from cnnviz_cli.workflows.audit.cells import class_finder, knows
+from cnnviz_cli.workflows.audit.columns import Columns
+from cnnviz_cli.workflows.audit.readers import Answer
 from cnnviz_cli.workflows.audit.table import Row, read_table
 from cnnviz_cli.workflows.audit.viewer import has_names, kind_of, with_names
 from cnnviz_cli.workflows.session import Session
@@ -57,10 +59,11 @@ def _folders(images: Sequence[Found]) -> list[list[str]]:
     """Each image's, from the one searched down. Splits above the classes are left out."""
     paths = [image.relative.split("/")[:-1] for image in images]
     while True:
-        tops = {folders[0].lower() for folders in paths if folders}
-        # Beside other classes, a lone `train` is one too.
-        splits = SPLITS if tops <= SPLITS or len(tops & SPLITS) > 1 else ()
-        below = [one[1:] if one[1:] and one[0].lower() in splits else one for one in paths]
+        tops = {folders[0] for folders in paths if folders}
+        splits = set(filter(SPLIT.fullmatch, tops))
+        if len(splits) == 1 < len(tops):  # beside other classes, a lone `train` is one too
+            return paths
+        below = [one[1:] if one[1:] and one[0] in splits else one for one in paths]
         if below == paths:
             return paths
         paths = below
@@ -98,7 +101,7 @@ def _named(session: Session, namings: Iterable[list[str]], where: str, truth: Tr
         if named := with_names(session, names):
             listed = ", ".join(names[:6]) + ", …" * (len(names) > 6)
             truth.notices.append(
-                f"The classes are named after {where}, in Keras's order: {listed}. "
+                f"The classes are named after {where}, in this order: {listed}. "
                 "If the model was trained in another order, give --labels."
             )
             return named
@@ -149,21 +152,23 @@ def _class_names(images: Sequence[Found], labels: Labels) -> list[str]:
 def _from_table(session: Session, images: Sequence[Found], file: Path, truth: Truth) -> Session:
     if not images:
         return session
-    table = read_table(file, images)
+    columns = Columns(table := read_table(file, images))
     truth.source, several = file.name, kind_of(session) == "multilabel"
-    find, namings = class_finder(session.model.labels), columns.namings(table, several)
+    find, namings = class_finder(session.model.labels), readers.namings(columns, several)
     # Indices stay indices, and other numbers are names only if they are whole.
     new = [names for names in namings if not all(knows(find, name) for name in names)]
     new = [names for names in new if not any(re.fullmatch(r"-?\d*[.,]\d+", n) for n in names)]
     session = _named(session, new, f"the labels in {file.name}", truth)
-    if session.model.head.kind == "values" and columns.holds_values(table, session.model.labels):
+    if session.model.head.kind == "values" and readers.holds_values(columns, session.model.labels):
         session = session.with_choices(chosen_output="values")
     kind, labels = kind_of(session), session.model.labels
     read = (
-        columns.value_reader(table, labels)
+        readers.value_reader(columns, labels)
         if kind == "regression"
-        else columns.label_reader(table, labels, several)
+        else readers.label_reader(columns, labels, several)
     )
+    if table.header and set(columns.filled) - set(read.used):
+        truth.notices.append(f"The truth is {columns.listed(read.used, ', ')} in {file.name}.")
     rows_of: dict[Found, list[Row]] = defaultdict(list)
     for row in table.rows:
         if len(row.pictures) == 1:
