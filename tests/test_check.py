@@ -289,6 +289,8 @@ def test_tolerances(cli, project):
             [5] + [-9] * 5 + [0],
             "class 6 moved from at most 0.000 to 0.5",
         ),
+        ("softmax", [0] * 7, [0] * 6 + [-9], "of class 6 moved from 0.143 to 0.000"),
+        ("softmax", [9, 0, -9], [9, 0], "no longer has the class class 2"),
         (None, [9, 8, 7, 6, 5, 4, 1], [9, 8, 7, 6, 5, 4, 2], "output 6 moved from 1.000 to 2.000"),
     ],
 )
@@ -308,6 +310,21 @@ def test_a_baseline_watches_every_output(cli, records, activation, then, now, se
     save(now)
     (record,) = cli("check", *options, "--baseline", "baseline", "--json").records
     assert [sentence in failure for failure in record["failures"]] == [True]
+
+
+@pytest.mark.parametrize("options", [[], ["--output", "logits"]])
+def test_a_baseline_of_bare_scores_notices_what_they_would_do_as_logits(cli, records, options):
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Rescaling(1 / 255)])
+    model.add(layers.Conv2D(1, 1, kernel_initializer="ones"))
+    model.add(layers.GlobalAveragePooling2D())
+    model.add(head := dense(np.full((1, 2), 1e-5), np.float32([30, 29])))
+    model.save("m.keras")
+    records("gradcam", BOTH, "-m", "m.keras", "-o", "baseline")
+    check = ["check", BOTH, "-m", "m.keras", "--baseline", "baseline", *options]
+    assert cli(*check).code == 0
+    head.bias.assign([31, 28])
+    model.save("m.keras")
+    assert "moved from 0.731 to 0.953" in cli(*check).out
 
 
 def test_a_missing_baseline_is_no_pass(cli, project):

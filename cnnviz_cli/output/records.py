@@ -43,6 +43,7 @@ class GradcamRecord(_OfClass, PredictRecord):
     peak: Point | None
     region: NotRequired[list[int]]
     strength: float
+    further_predictions: NotRequired[list[ClassRecord]]
     versus: NotRequired[ClassRecord]
     faithfulness: NotRequired[Faithfulness]
 

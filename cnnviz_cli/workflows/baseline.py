@@ -1,6 +1,5 @@
 """Computes a baseline's results again, and says what has changed."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +24,11 @@ from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.workflows.in_force import InForce
 from cnnviz_cli.workflows.relabelling import Relabelling
+from cnnviz_cli.workflows.score_changes import score_changes
 from cnnviz_cli.workflows.session import Session
 
 # In results without a `transform`, these methods had another formula.
 REVISED = ("gradcam++", "scorecam", "guided")
-ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,13 @@ class Baseline:
         method = METHODS[require_choice("method", result["method"], METHODS)]
         # Keras numbers unnamed layers afresh in each training run.
         renumbered = settings["automatic_layer"] and result["model_digest"] != model.digest
-        return cam_layers(
-            model, None if renumbered or "map" not in method.needs else result["layer"]
-        )
+        if "map" in method.needs and not renumbered:
+            return cam_layers(model, result["layer"])
+        taps = cam_layers(model, None)
+        if "map" in method.needs and "transform" not in result:  # 0.1 took only the last branch
+            same = [tap for tap in taps if tap.name == result["layer"]]
+            return tuple(same or sorted(taps, key=model.description.layers.index)[-1:])
+        return taps
 
     def _pass_over(self, result: Record, image: Found) -> str:
         """A map that no longer compares is still known to hold, if nothing at all has changed."""
@@ -133,7 +136,9 @@ class Baseline:
                 f"The top class changed from {old_top['label']} ({old_top['index']}) "
                 f"to {top.label} ({top.index})."
             )
-        changes += self._score_changes(result, subject.forward.logits)
+        changes += score_changes(
+            result, self._session.model, subject.forward.logits, self._probability_tolerance
+        )
         moved_share = shift(*_on_one_grid(before.heatmap, after.heatmap, subject))
         if moved_share > self._heatmap_tolerance:
             changes.append(
@@ -142,33 +147,6 @@ class Baseline:
                 f"--heatmap-tolerance allows {self._heatmap_tolerance:.0%}."
             )
         return changes
-
-    def _score_changes(self, result: Record, logits: Floats) -> Iterator[str]:
-        model, tolerance = self._session.model, self._probability_tolerance
-        stored = [Prediction(**one) for one in result["predictions"]]
-        explained, allowed = (
-            Prediction(**result["class"]),
-            f"--probability-tolerance allows {tolerance:g}",
-        )
-        known = {one.index: one for one in [*stored, explained] if one.index < len(logits)}
-        for old in known.values():
-            new = prediction(model, logits, old.index)
-            if old.probability is not None and new.probability is not None:
-                what, then, now, scale = "probability", old.probability, new.probability, 1.0
-            else:  # a value is held to a share of itself; bare scores, of the largest
-                peers = [old] if model.head.kind == "regression" else [stored[0], old]
-                what, then, now = "value", old.logit, new.logit
-                scale = max(abs(one.logit) for one in peers)
-            if abs(now - then) > tolerance * scale + ROUNDING:
-                yield f"The {what} of {new.label} moved from {then:.3f} to {now:.3f}; {allowed}."
-        if (bound := stored[-1].probability) is None:
-            return
-        for new in best(model, logits, len(known) + 1):
-            if new.index not in known and (new.probability or 0) > bound + tolerance + ROUNDING:
-                yield (
-                    f"The probability of {new.label} moved from at most {bound:.3f} "
-                    f"to {new.probability:.3f}; {allowed}."
-                )
 
 
 def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:

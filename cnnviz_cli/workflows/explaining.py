@@ -19,7 +19,7 @@ from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.support.choices import IntegrateFrom, Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
-from cnnviz_cli.workflows.predict import telling_predictions
+from cnnviz_cli.workflows.predict import further_predictions, predictions_record
 from cnnviz_cli.workflows.session import Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
@@ -47,7 +47,7 @@ class Request:
 
 def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
     taps = cam_layers(session.model, typed)
-    if typed is None and taps:
+    if typed is None and taps and not session.model.head.attending:  # rollout reads no layer
         listed = " and ".join(f"{tap.name} ({'×'.join(map(str, tap.shape))})" for tap in taps)
         what = f"layer {listed}" if len(taps) == 1 else f"the sum of layers {listed}"
         session.notify(f"Explaining {what}; choose another with --layer.")
@@ -152,7 +152,7 @@ class Explainer:
         peak = heatmap.peak(photo.size, photo.seen)
         record: GradcamRecord = {
             "class": explanation.prediction.record,
-            "predictions": telling_predictions(self._model, subject.forward.logits),
+            "predictions": predictions_record(self._model, subject.forward.logits),
             "layer": joined_name(subject.forward.taps),
             "method": explanation.method,
             "empty": heatmap.empty,
@@ -163,6 +163,8 @@ class Explainer:
             "strength": float(f"{heatmap.strength:.4g}"),
             "notices": [*self._notices, *heatmap.notices],
         }
+        if further := further_predictions(self._model, subject.forward.logits):
+            record["further_predictions"] = further
         if self._request.region:
             record["region"] = list(self._request.region)
         if explanation.versus:

@@ -11,22 +11,21 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.workflows.session import Outcome, Session
 
-FAINT_LOGIT = -4.6  # of a probability of 1%
+TOP = 5
+FAINT = 0.01
 MOST_STORED = 256
 
 
-def predictions_record(model: Model, logits: Floats, top: int = 5) -> list[ClassRecord]:
+def predictions_record(model: Model, logits: Floats, top: int = TOP) -> list[ClassRecord]:
     return [one.record for one in best(model, logits, top)]
 
 
-def telling_predictions(model: Model, logits: Floats) -> list[ClassRecord]:
-    """The best five, and any more that a baseline needs in order to notice a change."""
-    head, count = model.head, 0
-    if head.kind == "regression":
-        count = min(head.class_count, MOST_STORED)
-    elif head.kind == "multilabel":  # and one beyond, which bounds the rest
-        count = min(int((logits > FAINT_LOGIT).sum()) + 1, MOST_STORED)
-    return predictions_record(model, logits, max(count, 5))
+def further_predictions(model: Model, logits: Floats) -> list[ClassRecord]:
+    """After the best few, all that a baseline needs in order to notice a change."""
+    count = len(logits) if model.head.kind == "regression" else 0
+    if (probabilities := model.head.probabilities(logits)) is not None:
+        count = int((probabilities > FAINT).sum()) + 1  # the last bounds the rest
+    return predictions_record(model, logits, min(count, MOST_STORED))[TOP:] if count > TOP else []
 
 
 def predict_record(session: Session, photo: Photo, top: int, notices: list[str]) -> PredictRecord:
@@ -34,7 +33,7 @@ def predict_record(session: Session, photo: Photo, top: int, notices: list[str])
     return {"predictions": predictions_record(session.model, logits, top), "notices": notices}
 
 
-def predict(session: Session, images: Sequence[Found], top: int = 5) -> Iterator[Record]:
+def predict(session: Session, images: Sequence[Found], top: int = TOP) -> Iterator[Record]:
     notices = session.announce()
 
     def work(image: Found) -> Outcome:
