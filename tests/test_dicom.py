@@ -40,6 +40,7 @@ def levels(value_range=None):
 
 
 WINDOWED = [0, 87, 102, 128, 255, 255]  # 255 × (HU + 160) / 399
+SIXTEENTHS = (np.arange(4096) // 16).astype("<u2")
 CASES = {
     "rescale and window": (CT | SOFT_TISSUE, WINDOWED),
     "MONOCHROME1": (CT | SOFT_TISSUE | {"kind": "MONOCHROME1"}, [255 - n for n in WINDOWED]),
@@ -60,6 +61,12 @@ CASES = {
         },
         WINDOWED,
     ),
+    "a long table of 8-bit levels": (
+        {"VOILUTSequence": [item(LUTDescriptor=[4096, 0, 8], LUTData=SIXTEENTHS.tobytes())]},
+        [0, 62, 64, 66, 79, 255],
+    ),
+    "padding": (CT | {"PixelPaddingValue": 0}, [0, 0, 2, 5, 22, 255]),
+    "an empty rescale": (dict.fromkeys(CT), [0, 62, 64, 66, 79, 255]),
     "no window": (CT, [0, 62, 64, 66, 79, 255]),
 }
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cnnviz_cli.images.depth import ValueRange
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.errors import ImageError
 
 SUFFIXES = (".dcm", ".dicom")
@@ -70,19 +70,22 @@ def _shown(dataset: Any, samples: NDArray[Any], value_range: ValueRange | None) 
         return np.asarray(colours / np.iinfo(colours.dtype).max)
     if samples.ndim == 3:
         return np.asarray(samples / (2**bits - 1))
-    values = pixels.apply_modality_lut(samples, _group(dataset, "PixelValueTransformationSequence"))
+    rescale = _group(dataset, "PixelValueTransformationSequence")
+    is_rescaled = rescale.get("ModalityLUTSequence") or rescale.get("RescaleSlope")
+    values = pixels.apply_modality_lut(samples, rescale) if is_rescaled else samples
     window = _group(dataset, "FrameVOILUTSequence")
-    if value_range and bits > 8:
+    is_bytes = bits == 8 and np.array_equal(values, samples) and values.min() >= 0
+    if value_range and not is_bytes:
         shares = _between(values, *value_range)
     elif window.get("VOILUTSequence"):
-        depth = window.VOILUTSequence[0].LUTDescriptor[2]
-        shares = pixels.apply_voi(np.rint(values).astype(np.int32), window) / (2**depth - 1)
+        shares = _looked_up(values, window.VOILUTSequence[0], dataset.original_encoding[1])
     elif window.get("WindowCenter") is not None and window.get("WindowWidth"):
         shares = _windowed(values, window)
-    elif bits == 8 and values.min() >= 0 and values.max() <= 255:
+    elif is_bytes:
         shares = values / 255
     else:
-        shares = _between(values, float(np.nanmin(values)), float(np.nanmax(values)))
+        scanned = values[~_is_padding(dataset, samples)]
+        shares = _between(values, float(np.nanmin(scanned)), float(np.nanmax(scanned)))
     inverted = kind == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
     return np.nan_to_num(1 - shares if inverted else shares)
 
@@ -93,6 +96,27 @@ def _group(dataset: Any, name: str) -> Any:
         if dataset.get(groups) and (found := dataset.get(groups)[0].get(name)):
             return found[0]
     return dataset
+
+
+def _looked_up(values: NDArray[Any], table: Any, is_little_endian: bool | None) -> Floats:
+    """By PS3.3 C.11.2.1.1. pydicom's index wraps at 256 in a table of 8-bit levels."""
+    count, first, depth = table.LUTDescriptor
+    count, levels = count or 1 << 16, table.LUTData
+    if isinstance(levels, bytes):
+        order = ">" if is_little_endian is False else "<"
+        levels = np.frombuffer(levels, f"{order}u{min(len(levels) // count, 2)}")
+    index = (np.rint(values).astype(int) - first).clip(0, count - 1)
+    return np.asarray(np.atleast_1d(levels)[index] / (2**depth - 1))
+
+
+def _is_padding(dataset: Any, samples: NDArray[Any]) -> Mask:
+    """What lies outside a scanner's round field of view, unless that is all there is."""
+    if (value := dataset.get("PixelPaddingValue")) is None:
+        return np.zeros(samples.shape, bool)
+    ends = [value, dataset.get("PixelPaddingRangeLimit", value)]
+    low, high = np.sort(np.array(ends).astype(samples.dtype))  # writers mix up its sign
+    padding = (samples >= low) & (samples <= high)
+    return np.asarray(padding & ~padding.all())
 
 
 def _windowed(values: NDArray[Any], window: Any) -> Floats:
