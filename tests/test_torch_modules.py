@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+import cnnviz_cli as cnnviz
 from cnnviz_cli.engine.explain import default_method, explain, usable_methods
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.layers import activation_layers, cam_layers
@@ -192,7 +193,7 @@ def test_the_default_map_is_after_a_last_activation_that_is_a_function(activatio
     )
     subject = subject_of(probe := opened(module))
     maps = [tap.name for tap in probe.model.description.layers if tap.is_map]
-    assert maps == ["body.0", "body.1", "body.2", "body.3", "body", f"body.3:{activation}"]
+    assert maps == ["body.0", "body.1", "body.2", "body.3", "body", f"body:{activation}"]
     heat = (head.weight[1, :, None, None] * function(body(BATCH))[0]).sum(0).relu().detach()
     found = explain(Question(subject, Target(1))).values
     np.testing.assert_allclose(found, heat / heat.max(), atol=1e-4)
@@ -249,3 +250,42 @@ def test_squeezed_scores_inside_inference_mode():
     np.testing.assert_allclose(subject.forward.logits, module(BATCH)[0].detach(), atol=1e-6)
     heat = (module[8].weight[1, :, None, None] * module[:5](BATCH)[0]).sum(0).relu().detach()
     np.testing.assert_allclose(ours.values, heat / heat.max(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activate", "layer"),
+    [
+        (lambda self, x: nn.functional.relu(x, inplace=True), "stem:relu"),
+        (lambda self, x: x.relu_(), "stem:relu"),
+        (lambda self, x: self.act(x), "act"),
+    ],
+)
+def test_what_is_activated_in_place_counts_under_its_old_name_too(activate, layer):
+    def rest(self, activated, skipped):
+        return self.head(self.drop(nn.functional.relu(self.conv(activated) + skipped)).mean((2, 3)))
+
+    def call(self, x):
+        x = self.stem(x)
+        return rest(self, activate(self, x), x)
+
+    parts = {"stem": nn.Conv2d(3, 4, 4, 4), "conv": nn.Conv2d(4, 4, 1), "head": nn.Linear(4, 2)}
+    module = Calling(call, act=nn.ReLU(True), drop=nn.Dropout(), **parts).eval()
+    probe = opened(module)
+    assert probe.model.head.default_layers == ("conv:relu",)
+    maps = module.stem(BATCH).relu().detach().requires_grad_()
+    rest(module, maps, maps)[0, 1].backward()
+    (ours,) = subject_of(probe, layer).gradients(Target(1))
+    np.testing.assert_allclose(ours, maps.grad[0].permute(1, 2, 0), atol=1e-7)
+    every = activation_layers(probe.model, ["*"])
+    assert [one.shape for one in probe.activations(PIXELS, every)] == [(8, 8, 4)] * len(every)
+
+
+def test_a_changed_flag_or_stride_is_seen():
+    module = Calling(lambda self, x: self.a(x).softmax(1) if self.squashes else self.a(x))
+    module.a, module.squashes = convolutional().eval(), False
+    lens = cnnviz.load(module, input_size=32, preprocess="unit")
+    assert (lens.predict(PIXELS)[0].probability, lens.layers["a.3"]) == (None, (8, 8, 8))
+    module.squashes = True
+    assert lens.predict(PIXELS)[0].probability == pytest.approx(module(BATCH).max().item(), 1e-3)
+    module.a[3].stride = (1, 1)
+    assert lens.layers["a.3"] == (16, 16, 8)

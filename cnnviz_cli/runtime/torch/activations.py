@@ -1,13 +1,15 @@
-"""Activations that are called as functions, as layers: `F.relu(self.conv(x))` is `conv:relu`."""
+"""Activations that are called as functions, as layers. `conv:relu` is the first after `conv`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from cnnviz_cli.runtime.torch.functions import ACTIVATIONS
+
+# Takes a layer's name, its output and whether that was made in place. Gives what goes on.
+Offer = Callable[[str, Tensor, bool], Tensor]
 
 
 def function_in(layer: str) -> str | None:
@@ -18,20 +20,16 @@ def function_in(layer: str) -> str | None:
 class Activations(TorchFunctionMode):  # type: ignore[misc]
     """Holds only in the thread that enters it."""
 
-    def __init__(self, offer: Callable[[str, Tensor], Tensor]) -> None:
+    def __init__(self, offer: Offer) -> None:
         self._offer = offer
-        self._makers: Any = WeakTensorKeyDictionary()
-
-    def follow(self, layer: str, output: Tensor) -> None:
-        """The innermost module that puts a tensor out gives the name, unless it has changed."""
-        if output not in self._makers or self._makers[output][1] != output._version:
-            self._makers[output] = layer, output._version
+        self.since: list[str] = []  # the layers that have run since the last activation
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name not in ACTIVATIONS or not args or args[0] not in self._makers:
-            return func(*args, **kwargs or {})
-        layer, _ = self._makers.pop(args[0])
-        return self._offer(f"{layer}:{name}", func(*args, **kwargs or {}))
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "").removesuffix("_")
+        if name in ACTIVATIONS and args:
+            layers, self.since = self.since, []
+            for layer in layers:
+                result = self._offer(f"{layer}:{name}", result, result is args[0])
+        return result

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from functools import cached_property
+from types import BuiltinFunctionType, FunctionType
 
 import torch
 
@@ -20,6 +21,7 @@ class LiveTorchBackend(TorchBackend):
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, "tensorflow", notify)  # which caches nothing
         self._parts: list[torch.nn.Module] = []
+        self._settings: list[dict[str, str]] = []
         self._has_learnt = False
         self.refresh()
 
@@ -33,12 +35,14 @@ class LiveTorchBackend(TorchBackend):
         digest, parts = digest_of(list(map(zlib.crc32, flat))), list(module.modules())
         # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
         learnt = bool(self._parts) and digest != self.digest and not self._has_learnt
-        if learnt or list(map(id, parts)) != list(map(id, self._parts)):
+        settings = list(map(_settings, parts))
+        if learnt or parts != self._parts or settings != self._settings:
             vars(self).pop("description", None)
             vars(self).pop("_calls", None)
             self._programs.clear()
             self._rough_programs.clear()
         self.digest, self._parts, self._has_learnt = digest, parts, self._has_learnt or learnt
+        self._settings = settings
 
     def _is_worth_packing(self) -> bool:
         return False  # a packed kernel is a copy
@@ -46,3 +50,15 @@ class LiveTorchBackend(TorchBackend):
     @cached_property
     def _network(self) -> Network:
         return Network(self.source.live, self.source.name, borrowed=True)
+
+
+def _settings(part: torch.nn.Module) -> dict[str, str]:
+    """What may change the network's form, such as a stride or a flag that adds a softmax."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, tuple | list):
+            return all(map(is_plain, value))
+        return isinstance(value, int | float | str | FunctionType | BuiltinFunctionType | None)
+
+    plain = {name: repr(value) for name, value in vars(part).items() if is_plain(value)}
+    return plain | {"training": ""}

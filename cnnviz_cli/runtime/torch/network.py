@@ -42,9 +42,12 @@ class Network:
         """
         thread, calls = threading.get_ident(), Counter[str]()
 
-        def offer(name: str, output: Tensor) -> Tensor:
+        def offer(name: str, output: Tensor, in_place: bool) -> Tensor:
             new = hook(name, output) if layers is None or name in layers else None
-            return output if new is None else new
+            if new is None or not in_place:
+                return output if new is None else new
+            # The model may go on with it under its old name.
+            return (output if output._is_view() else output.detach_()).copy_(new)
 
         activations = Activations(offer)
 
@@ -55,8 +58,11 @@ class Network:
                 return None
             calls[name] += 1
             name += f"#{calls[name]}" * (calls[name] > 1)
-            new = offer(name, first)
-            activations.follow(name, new)
+            in_place = getattr(part, "inplace", False) and any(first is x for x in arguments)
+            new = offer(name, first, in_place)
+            if layers is None:
+                activations.since.clear()  # each activation is listed once
+            activations.since.append(name)
             if new is first:
                 return None
             return new if first is output else type(output)([new, *output[1:]])

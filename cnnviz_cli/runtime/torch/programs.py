@@ -90,7 +90,7 @@ class Programs:
             torch.set_grad_enabled(differentiable)  # a model may freeze its backbone with no_grad
             tap = self._description.tap(name)
             values = held[name].to(output) if name in held else tap.maps(output, torch)
-            maps[name] = values.detach().requires_grad_(differentiable)
+            maps[name] = values.detach().clone().requires_grad_(differentiable)
             if not job.head and len(maps) == len(job.layers):
                 raise Reached
             # A copy, laid out as the model laid out its own, for layers that work in place.

@@ -24,6 +24,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
+PASSING = (nn.Identity, nn.Dropout, nn.Dropout2d)
 POOLINGS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d)
 
 
@@ -99,7 +100,11 @@ def _traced(network: Network, config: Config) -> tuple[TorchGraph, Floats]:
 
 
 def _layers(graph: TorchGraph, network: Network) -> Iterator[Layer]:
-    of_modules = {node for name, node in graph.layers.items() if not function_in(name)}
+    of_modules = {
+        node
+        for name, node in graph.layers.items()
+        if not function_in(name) and _computes(network.part(name))
+    }
     parts = {
         name: None if function_in(name) else network.part(name)
         for name, node in graph.layers.items()
@@ -116,6 +121,11 @@ def _layers(graph: TorchGraph, network: Network) -> Iterator[Layer]:
         role: Role = "group" if len(inside) > 2 else "other"
         role = "convolution" if name in grids else "pooling" if isinstance(part, POOLINGS) else role
         yield Layer(name, function_in(name) or type(part).__name__, role, 1)
+
+
+def _computes(part: nn.Module) -> bool:
+    """Others put out what they were given, or what their parts made."""
+    return not any(True for _ in part.children()) and not isinstance(part, PASSING)
 
 
 def _told(head: Head, config: Config) -> Head:
