@@ -198,6 +198,8 @@ def test_an_unclear_range_says_what_to_pass(lens):
         (lambda x: x.gradcam(RGB, -1), "out of range"),
         (lambda x: x.gradcam(RGB, [0, 1]), "2 classes for 1 image"),
         (lambda x: x.gradcam(RGB, method="gradcan"), "method="),
+        (lambda x: x.gradcam(RGB, layer=-1), "layer takes a name"),
+        (lambda x: x.predict((RGB[None], np.arange(1))), "without their labels"),
         (lambda x: x.gradcam(RGB, alpha=2), "between"),
         (lambda x: cnnviz.load(STRIPES, preprocess="units"), "Did you mean unit"),
         (lambda x: cnnviz.load(small(), labels=NAMES), "2 classes"),
@@ -373,3 +375,37 @@ def test_watch_refuses_before_training_and_only_warns_during_it():
     with pytest.warns(UserWarning, match="epoch 2.*did not write"):
         train(cnnviz.Watch(BOTH, "run"))
     assert stored("run/epochs.png")["columns"] == ["Epoch 1", "Epoch 3"]
+
+
+def test_a_second_fit_adds_to_the_first_one_s_pictures():
+    model, watch = small(), cnnviz.Watch(BOTH, "run")
+    model.compile("adam", "sparse_categorical_crossentropy")
+    for epochs in (2, 1):
+        model.fit(NOISE, np.arange(16) % 2, epochs=epochs, verbose=0, callbacks=[watch])
+    assert stored("run/epochs.png")["columns"] == ["Epoch 1", "Epoch 2", "Epoch 3"]
+
+
+def test_a_subclass_is_seen_with_its_flags_as_they_are():
+    class Flagged(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body, self.flips = small(), False
+
+        def call(self, images):
+            return self.body(255 - images if self.flips else images)
+
+    model = Flagged()
+    model(batch := np.float32(NOISE[:1]))
+    lens = cnnviz.load(model)
+    for model.flips in (False, True):
+        found = sorted(lens.predict(NOISE[0]), key=lambda one: one.index)
+        assert [one.probability for one in found] == pytest.approx(
+            model(batch).numpy()[0], abs=1e-5
+        )
+
+
+def test_arguments_as_a_training_script_has_them():
+    lens = cnnviz.load(model := small())
+    images = np.float32(NOISE[:2] / NOISE[:2].max() * 1.0000002)
+    found = lens.gradcam(images, tf.constant([[1.0], [0.0]]), layer=model.get_layer("c2"))
+    assert [(one.prediction.index, one.layer) for one in found] == [(1, "c2"), (0, "c2")]

@@ -56,6 +56,9 @@ def gather(images: Any, session: Session) -> tuple[list[Found | Image.Image], bo
             return [from_pillow(images, session.value_range)], False
         if hasattr(images, "detach"):  # PyTorch
             images = images.detach().cpu()
+            images = (
+                images.float() if images.is_floating_point() else images
+            )  # NumPy lacks bfloat16
         values = np.asarray(images if hasattr(images, "__array__") else None)
         if values.ndim == 1 and values.dtype.kind in "UO":  # a table's column of paths
             return gather(values.tolist(), session)

@@ -20,8 +20,9 @@ from cnnviz_cli.api.options import (
     in_python,
     indices_text,
     joined,
-    listed,
     model_options,
+    name_of,
+    names_of,
     per_image,
     require_between,
 )
@@ -135,9 +136,10 @@ class Lens:
         require_between(0, 1, alpha=alpha)
         require_between(1, 10**5, scorecam_channels=scorecam_channels)
         require_between(16, 16384, max_size=max_size)
+        colormap = colormap and name_of("colormap", colormap)
         request = Request(
-            layers=[] if layer is None else [layer],
-            methods=[] if method is None else [method],
+            layers=names_of("layer", layer),
+            methods=names_of("method", method),
             score=score,
             scorecam_channels=scorecam_channels,
             style=Style.of(require_choice("style", style, get_args(Look)), alpha, colormap),
@@ -173,7 +175,8 @@ class Lens:
         require_between(1, 10**5, top=top)
         require_between(1, 128, columns=columns)
         scale = require_choice("scale", scale, get_args(Scale))
-        request = Request(listed(layer), indices_text(channels), top, columns, scale, colormap)
+        layers, colours = names_of("layer", layer, several=True), name_of("colormap", colormap)
+        request = Request(layers, indices_text(channels), top, columns, scale, colours)
         return self._each(
             images, lambda session, one, _: answers.activations(session, one, request)
         )
@@ -201,7 +204,8 @@ class Lens:
         require_between(1e-6, 1000, learning_rate=learning_rate)
         require_between(0, 2**32 - 1, seed=seed)
         method = require_choice("method", method, get_args(FilterMethod))
-        which = layer, indices_text(filters), class_texts(target)
+        name = None if layer is None else name_of("layer", layer)
+        which = name, indices_text(filters), class_texts(target)
         folder = None if examples is None else Path(examples)
         request = Request(*which, method, size, steps, learning_rate, seed, folder)
         return answers.filters(self.session, request)

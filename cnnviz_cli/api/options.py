@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
-from numbers import Integral
+from numbers import Real
 from pathlib import Path
 from typing import (
     Any,
@@ -87,18 +87,34 @@ def listed(value: Any) -> list[str]:
     return [str(value)] if isinstance(value, str | os.PathLike) else list(map(str, value))
 
 
+def names_of(option: str, value: Any, several: bool = False) -> list[str]:
+    is_several = several and isinstance(value, Iterable) and not isinstance(value, str)
+    return [name_of(option, one) for one in (value if is_several else [value]) if one is not None]
+
+
 def joined(value: Any, separator: str) -> str:
     if isinstance(value, str) or not isinstance(value, Iterable):
         return str(value)
-    return separator.join(map(str, np.ravel(value) if isinstance(value, np.ndarray) else value))
+    return separator.join(
+        map(str, np.asarray(value).flat if hasattr(value, "__array__") else value)
+    )
 
 
 def class_text(target: Class) -> str:
     """A number is always an index, even where the labels are digits."""
     index = target.index if isinstance(target, Prediction) else target
-    if not isinstance(index, str) and hasattr(index, "__array__") and not np.ndim(index):
-        index = np.asarray(index).item()
-    return f"index:{index}" if isinstance(index, Integral) and int(index) >= 0 else str(index)
+    if hasattr(index, "__array__") and np.size(array := np.asarray(index)) == 1:
+        index = array.item()  # data sets give labels as floats, and in a column
+    is_index = isinstance(index, Real) and float(index).is_integer() and float(index) >= 0
+    return f"index:{int(index)}" if is_index else str(index)
+
+
+def name_of(option: str, value: Any) -> str:
+    """A Keras layer or a colour map may stand for its name."""
+    if not isinstance(name := getattr(value, "name", value), str):
+        hint = " `cnnviz layers` lists them." * (option == "layer")
+        raise CnnvizError(f"{option} takes a name, not a {type(value).__name__}.{hint}")
+    return name
 
 
 def class_texts(targets: Any) -> list[str]:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from cnnviz_cli.api import answers, inputs
 from cnnviz_cli.api.inputs import File, Input
 from cnnviz_cli.api.lens import Lens, load
-from cnnviz_cli.api.options import Class, class_of_each, in_python
+from cnnviz_cli.api.options import Class, class_of_each, in_python, names_of
 from cnnviz_cli.output.figure import INCH, Map, Row, lay_out
 from cnnviz_cli.output.figure_files import require_writable, write_figure
 from cnnviz_cli.output.overlay import Style
@@ -57,8 +57,8 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
         self._out, self._target, self._options = Path(out), target, options
         self._logs = out if tensorboard is True else tensorboard
         self._request = Request(
-            layers=[] if layer is None else [layer],
-            methods=[] if method is None else [method],
+            layers=names_of("layer", layer),
+            methods=names_of("method", method),
             style=Style.of(require_choice("style", style, get_args(Look))),
             max_size=PICTURE_SIDE,
         )
@@ -74,8 +74,8 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
             self._open()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # A later `fit` goes on with the sheet if it goes on with the numbers.
-        self._epochs = {number: made for number, made in self._epochs.items() if number <= epoch}
+        # A second `fit`, as for fine-tuning, may count from 0 again.
+        epoch = max([epoch, *self._epochs]) if self._watched is self.model else epoch
         with _only_warning(f"epoch {epoch + 1}"):
             session, made, pictures = self._open().session, [], {}
             for number, (one, request) in enumerate(self._images, 1):

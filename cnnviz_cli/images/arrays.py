@@ -14,6 +14,7 @@ from cnnviz_cli.support.errors import ImageError, brief
 CHANNELS = (1, 3, 4)
 # Floats that pass 1 but stay under this may be a dark 0–255 picture, or a standardised one.
 SURELY_LEVELS = 16
+ROUNDING = 1e-3  # resizing floats takes them a little past their ends
 
 
 def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Image.Image:
@@ -33,7 +34,8 @@ def from_array(
     if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4) or not values.size:
         raise ImageError(
             f"{values.dtype} of shape {values.shape} is no picture. Pass a path, a PIL image, "
-            "or numbers of height × width × channels."
+            "or numbers of height × width × channels. Of a data set, pass one batch's images "
+            "without their labels."
         )
     batch, is_batch = _as_batch(values, grey_model)
     if batch.dtype != np.uint8:
@@ -70,9 +72,9 @@ def _range_of(values: NDArray[Any]) -> ValueRange:
     lowest, highest = float(values.min()), float(values.max())
     if values.dtype == np.uint16:
         return natural_range(values, None)
-    if lowest >= 0 and highest <= 1 and values.dtype.kind in "bf":
+    if lowest >= -ROUNDING and highest <= 1 + ROUNDING and values.dtype.kind in "bf":
         return ValueRange(0, 1)
-    if lowest >= 0 and (SURELY_LEVELS < highest <= 255 or highest == 0):
+    if lowest >= -ROUNDING and (SURELY_LEVELS < highest <= 255 + ROUNDING or highest == 0):
         return ValueRange(0, 255)
     raise ImageError(
         f"its {values.dtype} values run from {lowest:g} to {highest:g}, so its range is unclear. "

@@ -180,8 +180,10 @@ def _captions(cells: Sequence[Cell], request: Request) -> list[str]:
     said = [cell.explanation.prediction for cell in cells]
     is_in_heading = len(request.maps.classes) > 1 and not request.column_labels
     texts = [
-        f"{one.label}, " * (not is_in_heading) + score_text(one.probability, one.logit)
-        for one in said
+        f"{one.label}, " * (not is_in_heading)
+        + score_text(one.probability, one.logit)
+        + " of pixels" * bool(cell.model.head.grid and one.probability is not None)
+        for one, cell in zip(said, cells, strict=True)
     ]
     if not request.captions:
         return [""] * (len(cells) + 1)

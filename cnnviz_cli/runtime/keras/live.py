@@ -1,5 +1,6 @@
 """A Keras model that belongs to the caller, who may go on training it between calls."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,12 +18,15 @@ from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.keras.borrowing import borrowed, layers_of, state_kept
 from cnnviz_cli.runtime.keras.inputs import image_input
-from cnnviz_cli.runtime.keras.network import Network, Run, is_group, parts_of
+from cnnviz_cli.runtime.keras.network import Network, Run, parts_of
 from cnnviz_cli.runtime.keras.reference import LiveProgram
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
+
+# Private names, and the flags and functions that `fit` keeps on a model.
+NO_SETTING = re.compile("^(_|stop_|compiled)|^(train|train_tf|test|predict)_function$")
 
 
 def live_source(model: Any, weights: str | None, input_size: Size | None) -> Source:
@@ -126,14 +130,12 @@ def _may_write(graph: Any) -> bool:
 
 def _settings(model: Any) -> list[Any]:
     """What a trace takes as fixed, such as an activation or the mean that `adapt` found."""
-    constants = (float, np.ndarray, tf.__internal__.EagerTensor)
-    found = [getattr(model, "loss", None)]
+    kinds: Any = (float, int, str, tuple, np.ndarray, tf.__internal__.EagerTensor, Callable)
+    found = []
     for layer in layers_of(model):
-        # `fit` keeps its own counters and functions on a model.
-        kinds: Any = constants if is_group(layer) else (*constants, int, str, tuple, Callable)
-        public = (value for name, value in vars(layer).items() if name[0] != "_")
-        found += [layer, *(value for value in public if isinstance(value, kinds))]
-    return found
+        own = (value for name, value in vars(layer).items() if not NO_SETTING.search(name))
+        found += [layer, *(value for value in own if isinstance(value, kinds))]
+    return [getattr(model, "loss", None), *found]
 
 
 def _fingerprinter(weights: Sequence[Any]) -> Any:
