@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import pytest
 from PIL import Image
-from support import BOTH, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, retrained, stored
+from support import BOTH, FORMS, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, retrained, stored
 
 from cnnviz_cli.output.stored import png_bytes
 
@@ -202,3 +202,21 @@ def test_integrated_gradients_keep_the_start_that_they_were_made_with(cli, recor
     assert blur["heatmap"] != black["heatmap"]
     exactly = ["--baseline", "baseline", "--heatmap-tolerance", 0.001]
     assert cli("check", BOTH, "-m", STRIPES, *exactly).code == 0
+
+
+def test_a_first_release_s_result_is_compared_at_its_own_branch_after_training(cli, records):
+    copy(FORMS / "two_backbones.keras", "model.keras")
+    *_, last = (one["name"] for one in records("layers", *MODEL) if one["default"])
+    records(*SAVE, "val/a/y.png", "--class", 0, "--class", 1, "--layer", last)
+
+    def by_default(record):
+        del record["transform"]
+        return as_first_released(record) | {
+            "settings": record["settings"] | {"automatic_layer": True}
+        }
+
+    rewrite(by_default)
+    model = keras.models.load_model("model.keras")
+    model.set_weights([1.0001 * weights for weights in model.get_weights()])
+    model.save("model.keras")
+    assert cli(*CHECK, "val/a/y.png").code == 0

@@ -57,7 +57,7 @@ def truth_for(session: Session, images: Sequence[Found], request: Request) -> tu
         return session, Truth()
     session, truth = read_truth(session, images, request.truth)
     for notice in truth.notices:
-        session.notify(notice)
+        session.say_once(notice)
     if not truth.source and request.expects_class and kind_of(session) != "regression":
         raise CnnvizError(
             "No folder names a class of the model. Give class folders and --labels, or --truth."
