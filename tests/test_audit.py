@@ -251,8 +251,9 @@ def test_overlapping_missing_and_unmounted_folders_raise_no_accuracy(val, cli):
     assert re.search("77 of 80 images passed with .*; 3 missed", twice.out)
     shutil.rmtree("val/coffee")
     assert "with no picture of coffee" in cli("check", "val", *options).out
-    Path("val/coffee").symlink_to("unmounted")
-    assert cli("check", "val", *options).refused("val/coffee", "link to nothing")
+    for link in ("val/coffee", "val/002.Coffee"):
+        Path(link).symlink_to("unmounted")
+        assert cli("check", "val", *options).refused(link, "link to nothing")
 
 
 def test_a_shortcut_is_found_where_the_model_goes_against_the_truth(cli, records):

@@ -126,7 +126,8 @@ def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterato
             continue
         if os.path.isdir(path):  # never raises, whatever a link points to
             yield from _walk(path, f"{prefix}{name}/", above | {real}, ignore)
-        elif "." not in name and not os.path.exists(path):  # as for a data set that is not mounted
+        elif os.path.islink(path) and not os.path.lexists(os.path.realpath(path)):
+            # Unlike a link to itself, it may stand for pictures that are not mounted.
             yield Found(path, prefix + name, "it is a link to nothing. Mend it or remove it.")
         else:
             yield Found(path, prefix + name)
