@@ -41,7 +41,7 @@ def question(
         logits=lambda batch, taps: np.array([[logit(one)] for one in batch]),
         model=SimpleNamespace(head=Head("head", kind, 1, bypassed=True), recipe=RECIPES["raw"]),
     )
-    probe.model.description = SimpleNamespace(tap=None, calls=["layer gradient"])
+    probe.model.description = SimpleNamespace(tap=None, layers=[tap], calls=["layer gradient"])
     subject = Subject(probe, np.zeros((1, 2, 1)) if image is None else image, [tap])
     return Question(subject, Target(0), **options)
 
