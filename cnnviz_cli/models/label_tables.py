@@ -18,6 +18,9 @@ NAME_HEADING = [
     )
 ]
 INDEX_HEADING = re.compile(r"((class|label|category)[ _]?)?(index|idx|id)", re.IGNORECASE)
+COUNT_HEADING = re.compile(
+    r"(.*[ _])?(counts?|images|samples|files|total|support|freq(uency)?)", re.IGNORECASE
+)
 
 
 def is_index(text: str) -> bool:
@@ -89,6 +92,10 @@ def _heads_names(heading: str) -> bool:
 def _indexed(header: list[str], body: list[list[str]]) -> Names:
     columns = _columns(header, body)
     numeric = [one for one in columns if 2 * sum(map(is_index, one[1])) > len(body)] or columns
+    counts = [one for one in numeric if COUNT_HEADING.fullmatch(one[0])]
+    if counts == numeric:  # nor is the line order safe: such tables are sorted by count
+        raise ValueError(f"`{counts[0][0]}` holds counts, not indices. Add an `index` column")
+    numeric = [one for one in numeric if one not in counts]
     indices = list(range(len(body)))
     complete = [
         (heading, cells)
