@@ -18,7 +18,7 @@ from support import BOTH, HORIZONTAL, MODELS, PATCHES, STRIPES, VERTICAL, copy, 
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Placement
-from cnnviz_cli.output.captions import length
+from cnnviz_cli.output.captions import length, wrapped
 from cnnviz_cli.output.figure import Map, Row, lay_out
 from cnnviz_cli.output.overlay import CLEAR
 from cnnviz_cli.support.errors import CnnvizError
@@ -133,6 +133,12 @@ def test_any_width_is_read_or_refused(text):
     except CnnvizError:
         return
     assert 0 < width < 5700
+
+
+def test_a_long_name_breaks_at_its_joints_and_only_where_it_must():
+    name = "timm/efficientnet_b0.ra_in1k"
+    assert wrapped(name, 8, length("efficientnet_", 8)) == ["timm/", "efficientnet_", "b0.ra_in1k"]
+    assert wrapped("my fine_model", 8, length("fine_model", 8)) == ["my", "fine_model"]
 
 
 WORDS = st.text("aW_ ", max_size=40)

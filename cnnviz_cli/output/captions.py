@@ -1,5 +1,6 @@
 """Writing on pictures. Text is drawn as it is: nothing reads it as markup or mathematics."""
 
+import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable
@@ -47,15 +48,20 @@ def length(text: str, size: float) -> float:
     return _font(path, 100).getlength(text) * size / 100
 
 
+class _NameWrapper(textwrap.TextWrapper):
+    """Prefers the joints of a name such as `timm/resnet50.a1_in1k`, but not a decimal point."""
+
+    wordsep_re = re.compile(r"(\s+|(?<=[-_/])|(?<=\.)(?!\d))")
+
+
 def wrapped(text: str, size: float, width: float) -> list[str]:
     """Whole, in lines that fit. A word is broken only if it is too long for a line of its own."""
     lines: list[str] = []
     for paragraph in filter(str.strip, text.split("\n")):
         breaks = any(length(word, size) > width for word in paragraph.split())
         for count in range(min(len(paragraph), LONGEST_LINE), 0, -1):
-            tried = textwrap.wrap(
-                paragraph, count, break_long_words=breaks, break_on_hyphens=breaks
-            )
+            wrapper = _NameWrapper(count, break_long_words=breaks, break_on_hyphens=breaks)
+            tried = wrapper.wrap(paragraph)
             if all(length(line, size) <= width for line in tried):
                 break
         lines += tried
