@@ -346,6 +346,7 @@ def test_a_named_model_leaves_the_caller_s_keras_alone():
 
 
 def train(*callbacks):
+    keras.utils.set_random_seed(0)  # random layers take their seeds as they are made
     model = small(layers.RandomFlip(), layers.BatchNormalization(), layers.Dropout(0.3))
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     fitted = model.fit(NOISE, np.arange(16) % 2, 4, 3, verbose=0, callbacks=list(callbacks))
@@ -383,6 +384,27 @@ def test_a_second_fit_adds_to_the_first_one_s_pictures():
     for epochs in (2, 1):
         model.fit(NOISE, np.arange(16) % 2, epochs=epochs, verbose=0, callbacks=[watch])
     assert stored("run/epochs.png")["columns"] == ["Epoch 1", "Epoch 2", "Epoch 3"]
+
+
+def test_another_run_in_the_same_folder_loses_and_mixes_nothing():
+    def fit(**epochs):
+        model = small()
+        model.compile("adam", "sparse_categorical_crossentropy")
+        model.fit(NOISE, np.arange(16) % 2, callbacks=[cnnviz.Watch(BOTH, "run")], **epochs)
+
+    def files(folder):
+        return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).glob("**/*.png")}
+
+    fit(epochs=3)
+    first = files("run")
+    copy(BOTH, "run/epoch-002/mine.png")
+    fit(initial_epoch=1, epochs=2)
+    kept = {"epoch-001/01-both.png": first.pop("epoch-001/01-both.png")}
+    assert files("run/earlier-1") == first
+    assert kept.items() <= files("run").items()
+    assert sorted(os.listdir("run")) == ["earlier-1", "epoch-001", "epoch-002", "epochs.png"]
+    assert sorted(os.listdir("run/epoch-002")) == ["01-both.png", "mine.png"]
+    assert stored("run/epochs.png")["columns"] == ["Epoch 2"]
 
 
 def test_a_subclass_is_seen_with_its_flags_as_they_are():

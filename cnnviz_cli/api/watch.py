@@ -1,10 +1,12 @@
 """A Keras callback that shows where a model looks as it learns."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,6 +21,7 @@ from cnnviz_cli.api.options import Class, class_of_each, in_python, names_of
 from cnnviz_cli.output.figure import INCH, Map, Row, lay_out
 from cnnviz_cli.output.figure_files import require_writable, write_figure
 from cnnviz_cli.output.overlay import Style
+from cnnviz_cli.output.stored import read_record
 from cnnviz_cli.support.choices import Look
 from cnnviz_cli.support.errors import CnnvizError, explained, require_choice
 from cnnviz_cli.support.text import file_name_part, score_text
@@ -72,6 +75,11 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
         require_writable(self._out / SHEET)
         if self.model.built:  # else its first batch will build it
             self._open()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._epochs or self._watched is not self.model:
+            with _only_warning(f"epoch {epoch + 1}"):
+                _set_aside(self._out, epoch + 1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # A second `fit`, as for fine-tuning, may count from 0 again.
@@ -128,6 +136,19 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
                 Explainer(session, request)  # refuses a wrong class, layer, method or scaling
             self._lens, self._watched, self._epochs = lens, self.model, {}
         return self._lens
+
+
+def _set_aside(out: Path, first_epoch: int) -> None:
+    """An earlier training's pictures can't be drawn again, and must not pass for this one's."""
+    pictures = [
+        path
+        for path in out.glob("epoch-*/*.png")
+        if (number := path.parent.name.removeprefix("epoch-")).isdecimal()
+        and int(number) >= first_epoch
+    ]
+    earlier = next(path for n in count(1) if not os.path.lexists(path := out / f"earlier-{n}"))
+    for path in filter(read_record, [out / SHEET, *pictures]):
+        os.renames(path, earlier / path.relative_to(out))
 
 
 @contextmanager
