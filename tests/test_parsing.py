@@ -73,6 +73,7 @@ def test_label_files(text):
         (b"a,120\nb,340", "index 0"),
         (b"class,count\na,2\nb,0\nc,1", "`count` holds counts"),
         (b"class;n_images\na;120\nb;340", "`n_images` holds counts"),
+        (b"index,count\n0,120\n1,340", "which column holds the names"),
         (b"0,a\n1,b\nx,c", "'c' has 'x'"),
         (b"0,a\n1,b\nc", "where its index should be"),
         (b"0,a\n1,b\n2,", "index 2 has no label"),
@@ -86,6 +87,11 @@ def test_bad_label_files_name_the_cause(content, cause):
     Path("labels.txt").write_bytes(content)
     with pytest.raises(CnnvizError, match=cause):
         read_labels(Path("labels.txt"))
+
+
+def test_a_table_s_headings_alone_are_no_labels():
+    with pytest.raises(ValueError, match="headings and no rows"):
+        parse_labels("index,name,count", ".csv")
 
 
 LAYOUTS = {

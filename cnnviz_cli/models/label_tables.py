@@ -114,11 +114,14 @@ def _indexed(header: list[str], body: list[list[str]]) -> Names:
     if len({cells for _, cells in candidates}) > 1:
         raise ValueError("two columns could be the indices. Head them `index` and `name`")
     columns.remove(candidates[0])
+    columns = [one for one in columns if one not in counts]
     return in_order(list(zip(candidates[0][1], _names(columns), strict=True)))
 
 
 def _unindexed(rows: list[list[str]]) -> Names | None:
     if len(rows) == 1:
+        if any(map(INDEX_HEADING.fullmatch, rows[0])) and any(map(_heads_names, rows[0])):
+            raise ValueError("it has headings and no rows")
         return tuple(rows[0])
     if rows and any(map(_heads_names, rows[0])):
         return _names(_columns(rows[0], rows[1:]))
