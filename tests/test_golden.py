@@ -84,13 +84,18 @@ def test_a_prediction_is_the_same_in_every_command(records):
 
 def test_weights_on_disk_need_no_network(records, monkeypatch):
     records("predict", SAMPLES / "coffee.png")
+    # Opening a socket is allowed: importing urllib3 does, to see whether there is IPv6.
     with open("sitecustomize.py", "w") as hook:
         hook.write(
-            "import os, sys\nsys.addaudithook(lambda e, _: e.startswith('socket.') and os._exit(9))"
+            "import os, sys\n"
+            "calls = ('socket.connect', 'socket.send', 'socket.getaddrinfo', 'socket.gethostby')\n"
+            "sys.addaudithook(lambda event, _: event.startswith(calls) and os._exit(9))"
         )
     monkeypatch.setenv("PYTHONPATH", ".")
+    monkeypatch.setenv("CNNVIZ_CACHE_DIR", "cold")  # so that the weights are read
     result = run_process("predict", SAMPLES / "coffee.png")
-    assert (result.code, result.err) == (0, "")
+    assert result.code == 0
+    assert "Reading resnet50" in result.err
     assert "espresso" in result.out
 
 
