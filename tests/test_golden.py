@@ -83,20 +83,25 @@ def test_a_prediction_is_the_same_in_every_command(records):
 
 
 def test_weights_on_disk_need_no_network(records, monkeypatch):
-    records("predict", SAMPLES / "coffee.png")
-    # Opening a socket is allowed: importing urllib3 does, to see whether there is IPv6.
-    with open("sitecustomize.py", "w") as hook:
-        hook.write(
-            "import os, sys\n"
-            "calls = ('socket.connect', 'socket.send', 'socket.getaddrinfo', 'socket.gethostby')\n"
-            "sys.addaudithook(lambda event, _: event.startswith(calls) and os._exit(9))"
-        )
+    def predict_without(*events):
+        with open("sitecustomize.py", "w") as hook:
+            hook.write(
+                "import os, sys\n"
+                f"sys.addaudithook(lambda e, _: e.startswith({events}) and os._exit(9))"
+            )
+        result = run_process("predict", SAMPLES / "coffee.png")
+        assert result.code == 0
+        assert "espresso" in result.out
+        return result.err
+
+    for _ in range(2):  # the second call compiles
+        records("predict", SAMPLES / "coffee.png")
     monkeypatch.setenv("PYTHONPATH", ".")
-    monkeypatch.setenv("CNNVIZ_CACHE_DIR", "cold")  # so that the weights are read
-    result = run_process("predict", SAMPLES / "coffee.png")
-    assert result.code == 0
-    assert "Reading resnet50" in result.err
-    assert "espresso" in result.out
+    assert predict_without("socket.") == ""
+    # A first call reads the weights. It imports urllib3, which opens a socket to test for IPv6.
+    monkeypatch.setenv("CNNVIZ_CACHE_DIR", "cold")
+    reaching_out = ("socket.connect", "socket.send", "socket.getaddrinfo", "socket.gethostby")
+    assert "Reading resnet50" in predict_without(*reaching_out)
 
 
 def test_a_deep_model_shows_each_resolution_and_pages_a_wide_layer(records):
