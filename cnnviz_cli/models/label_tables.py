@@ -95,6 +95,7 @@ def _indexed(header: list[str], body: list[list[str]]) -> Names:
     counts = [one for one in numeric if COUNT_HEADING.fullmatch(one[0])]
     if counts == numeric:  # nor is the line order safe: such tables are sorted by count
         raise ValueError(f"`{counts[0][0]}` holds counts, not indices. Add an `index` column")
+    columns = [one for one in columns if one not in counts]
     numeric = [one for one in numeric if one not in counts]
     indices = list(range(len(body)))
     complete = [
@@ -114,7 +115,6 @@ def _indexed(header: list[str], body: list[list[str]]) -> Names:
     if len({cells for _, cells in candidates}) > 1:
         raise ValueError("two columns could be the indices. Head them `index` and `name`")
     columns.remove(candidates[0])
-    columns = [one for one in columns if one not in counts]
     return in_order(list(zip(candidates[0][1], _names(columns), strict=True)))
 
 
