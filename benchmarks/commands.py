@@ -86,7 +86,9 @@ def from_python(options, call, out):
         return program
 
     call(lens, out)
-    backend.program, backend.rough_program = map(timed, (backend.program, backend.rough_program))
+    backend.program, backend.low_precision_program = map(
+        timed, (backend.program, backend.low_precision_program)
+    )
     start = time.perf_counter()
     call(lens, out)
     return f"{time.perf_counter() - start:.3f} | {sum(spent):.3f}"

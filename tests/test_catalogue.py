@@ -14,7 +14,7 @@ from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.catalogue import CATALOGUE
 from cnnviz_cli.models.layers import cam_layers
-from cnnviz_cli.models.recipes import RECIPES
+from cnnviz_cli.models.normalization import NORMALIZATIONS
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.keras.applications import build_application
 from cnnviz_cli.runtime.opening import open_probe
@@ -59,7 +59,7 @@ def downloads(monkeypatch):
 def test_each_is_fed_what_its_own_preprocess_input_gives(entry):
     batch = np.random.default_rng(0).uniform(0, 255, (1, 4, 5, 3)).astype(np.float32)
     expected = module_of(entry).preprocess_input(batch.copy())
-    np.testing.assert_allclose(RECIPES[entry.preprocess].apply(batch), expected, atol=1e-4)
+    np.testing.assert_allclose(NORMALIZATIONS[entry.preprocess].apply(batch), expected, atol=1e-4)
     builder = inspect.getsource(getattr(keras.applications, entry.application))
     if size := re.search(r"default_size=(\d+)|^\s+1\.\d,\n\s+\d\.\d,\n\s+(\d+),", builder, re.M):
         assert entry.side == int(size[1] or size[2])
@@ -69,10 +69,10 @@ def test_each_is_fed_what_its_own_preprocess_input_gives(entry):
 def test_each_family_builds_and_explains_its_last_map(name):
     side = 75 + 32 if name == "inceptionv3" else 64  # small, to keep the tests quick
     probe = open_probe(name, weights="random", input_size=Size(side, side), runtime="tensorflow")
-    (tap,) = cam_layers(probe.model, None)
-    assert re.fullmatch(LAST_MAPS[name], tap.name)
+    (info,) = cam_layers(probe.model, None)
+    assert re.fullmatch(LAST_MAPS[name], info.name)
     assert all(layer.placement for layer in probe.model.description.layers if layer.is_spatial)
-    subject = Subject(probe, np.float32(pixels(PHOTO)[:side, :side]), [tap])
+    subject = Subject(probe, np.float32(pixels(PHOTO)[:side, :side]), [info])
     assert explain(Question(subject, Target(3))).values.shape == (2, 2)
 
 

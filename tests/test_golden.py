@@ -33,7 +33,7 @@ def test_both_runtimes_match_the_reference_and_each_other(case):
         subject = Subject(probe, photo.pixels, cam_layers(probe.model, case["layer"]))
         for kind in (Forward, LayerGradient):
             job = kind(probe.model.head, (case["layer"],))
-            program = probe.backend.program(job, probe.model.recipe.apply)
+            program = probe.backend.program(job, probe.model.normalization.apply)
             assert isinstance(program, CompiledProgram) == (runtime == "auto")
         logits, question = subject.forward.logits, Question(subject, Target(case["class"]))
         for expected in case["top5"]:

@@ -75,17 +75,19 @@ def test_a_batch_on_packed_kernels_gives_what_one_picture_does(records, saved):
 
 
 @pytest.mark.parametrize(
-    ("problem", "squash"),
+    ("problem", "activation"),
     [(None, lambda x: x.softmax(0)), ("multi_label_classification", lambda x: x.sigmoid())],
 )
-def test_a_sharded_transformers_folder_gives_its_own_probabilities(records, problem, squash):
+def test_a_sharded_transformers_folder_gives_its_own_probabilities(records, problem, activation):
     model, processor = save_vit("vit", shard="20KB", problem_type=problem)
     assert len(list(Path("vit").glob("*.safetensors"))) > 1
     (logits,) = model(**processor(Image.open(BOTH), return_tensors="pt")).logits.detach()
     (record,) = records("predict", BOTH, "-m", "vit")
     for one in record["predictions"]:
         assert one["label"] == LABELS[one["index"]]
-        assert one["probability"] == pytest.approx(squash(logits).numpy()[one["index"]], abs=1e-3)
+        assert one["probability"] == pytest.approx(
+            activation(logits).numpy()[one["index"]], abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("name", ["vit", "resnet"])

@@ -33,7 +33,7 @@ def subject_of(model, image):
 @pytest.mark.parametrize("case", CASES, ids=lambda c: f"{c['model']}-{c['image']}-{c['class']}")
 def test_timm_models_match_the_reference_at_their_default_layer(case):
     subject = subject_of(case["model"], SAMPLES / case["image"])
-    assert [tap.name for tap in subject.forward.taps] == [case["layer"]]
+    assert [layer.name for layer in subject.forward.layers] == [case["layer"]]
     assert subject.forward.logits.argmax() == case["top"]
     assert subject.forward.logits[case["class"]] == pytest.approx(case["logit"], abs=0.01)
     heatmap = explain(Question(subject, Target(case["class"])), "gradcam")

@@ -186,7 +186,7 @@ def test_heat_lands_upright_where_the_model_saw_the_picture_sideways(records):
 def test_opencv_s_order_of_channels_comes_before_the_scaling():
     PHOTO.save("a.png")
     probe = open_probe(STRIPES, loader="opencv", preprocess="imagenet", runtime="tensorflow")
-    fed = probe.model.recipe.apply(Session(probe).read(Path("a.png")).pixels)
+    fed = probe.model.normalization.apply(Session(probe).read(Path("a.png")).pixels)
     read = cv2.resize(cv2.imread("a.png"), (96, 96)) / 255
     np.testing.assert_allclose(
         fed, (read - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225), atol=0.02

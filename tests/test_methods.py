@@ -16,9 +16,9 @@ from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.pixel_maps import attributions
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.geometry import Box, Placement
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.models.recipes import RECIPES
+from cnnviz_cli.models.normalization import NORMALIZATIONS
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.runtime.probe import Pass
@@ -33,16 +33,20 @@ def question(
     image=None, logit=None, activation=ACTIVATION, gradient=GRADIENT, kind="multilabel", **options
 ):
     """A made-up network with one output, `logit(image)`."""
-    tap = Tap("layer", "Conv2D", activation.shape, "convolution", 3, Placement(), cuts=("head",))
+    layer = LayerInfo(
+        "layer", "Conv2D", activation.shape, "convolution", 3, Placement(), cuts=("head",)
+    )
     probe = SimpleNamespace(
-        forward=lambda pixels, taps: Pass(pixels, taps, [activation], np.zeros(1)),
+        forward=lambda pixels, layers: Pass(pixels, layers, [activation], np.zeros(1)),
         cells=None,
         layer_gradients=lambda *_: [gradient],
-        logits=lambda batch, taps: np.array([[logit(one)] for one in batch]),
-        model=SimpleNamespace(head=Head("head", kind, 1, bypassed=True), recipe=RECIPES["raw"]),
+        logits=lambda batch, layers: np.array([[logit(one)] for one in batch]),
+        model=SimpleNamespace(
+            head=Head("head", kind, 1, bypassed=True), normalization=NORMALIZATIONS["raw"]
+        ),
     )
-    probe.model.description = SimpleNamespace(tap=None, layers=[tap], calls=["layer gradient"])
-    subject = Subject(probe, np.zeros((1, 2, 1)) if image is None else image, [tap])
+    probe.model.description = SimpleNamespace(layer=None, layers=[layer], calls=["layer gradient"])
+    subject = Subject(probe, np.zeros((1, 2, 1)) if image is None else image, [layer])
     return Question(subject, Target(0), **options)
 
 
@@ -82,8 +86,8 @@ def test_branches_add_up_by_area():
     # One cell of 8 over the whole input, and two of 1 and 3 over its left half, mirrored.
     maps = [np.array([[8.0]]), np.array([[1.0, 3.0]])]
     places = [Placement(), Placement((-0.5, 0, 0.5, 0, 1, 0), Box(0, 0, 0.5, 1))]
-    taps = [SimpleNamespace(placement=place) for place in places]
-    subject = SimpleNamespace(forward=SimpleNamespace(taps=taps), size=(8, 8))
+    layers = [SimpleNamespace(placement=place) for place in places]
+    subject = SimpleNamespace(forward=SimpleNamespace(layers=layers), size=(8, 8))
     subject.over = lambda target: subject
     total, placement = summed(lambda asked: maps[asked.branch], Question(subject, Target(0)))
     np.testing.assert_allclose(total / 4, [[2 + 3, 2 + 1, 2, 2]], rtol=1e-6)

@@ -64,9 +64,9 @@ def test_a_box_is_not_taken_for_the_classifier(cli, records):
     assert by_index(records("predict", BOTH, *model)[0], "logit") == pytest.approx(own, abs=1e-3)
     assert cli("check", HORIZONTAL, *model, "--expect", 0).code == 0
     assert cli("check", HORIZONTAL, *model, "--expect", 1).code == 1
-    for output, squash in (("logits", tf.nn.softmax), ("multilabel-logits", tf.sigmoid)):
+    for output, activation in (("logits", tf.nn.softmax), ("multilabel-logits", tf.sigmoid)):
         (record,) = records("predict", BOTH, *model, "--output", output)
-        assert by_index(record) == pytest.approx(squash(own).numpy(), abs=1e-4)
+        assert by_index(record) == pytest.approx(activation(own).numpy(), abs=1e-4)
 
 
 def by_hand(scores):
@@ -110,11 +110,11 @@ def test_nothing_is_squashed_twice_on_request(cli):
 
 
 @RUNTIMES
-@pytest.mark.parametrize("squash", [ops.sigmoid, ops.softmax])
-def test_a_mean_of_probabilities_that_round_to_1_still_has_a_map(records, squash, runtime):
+@pytest.mark.parametrize("activation", [ops.sigmoid, ops.softmax])
+def test_a_mean_of_probabilities_that_round_to_1_still_has_a_map(records, activation, runtime):
     picture = np.float32(pixels(HORIZONTAL))[None]
     unit = float(saved(lambda maps: logits(maps, 1.0))(picture)[0, 0])
-    model = saved(lambda m: layers.Average()([squash(logits(m, n / unit)) for n in (20, 25)]))
+    model = saved(lambda m: layers.Average()([activation(logits(m, n / unit)) for n in (20, 25)]))
     assert model(picture)[0, 0] == 1
     (record,) = records("gradcam", HORIZONTAL, "-m", "model.keras", "--runtime", runtime)
     assert inside(record["peak"], PATCHES[0])

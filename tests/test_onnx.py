@@ -206,8 +206,8 @@ def test_cells_lie_at_their_windows_centres(kernel, stride, dilation, pads, flip
         **{"start": [-1 if flipped else 0], "end": [-99 if flipped else 99]},
         **{"axis": [3], "step": [-1 if flipped else 1]},
     )
-    tap = open_probe("m.onnx", runtime="tensorflow").model.description.tap("c")
-    x, y = tap.placement.points(tap.shape)[:, 1, 2] * (48, 40)
+    layer = open_probe("m.onnx", runtime="tensorflow").model.description.layer("c")
+    x, y = layer.placement.points(layer.shape)[:, 1, 2] * (48, 40)
     middle = dilation * (kernel - 1) / 2 + 0.5
     across = 2 * stride - pads[1] + middle
     expected = (48 - across if flipped else across, stride - pads[0] + middle)

@@ -126,15 +126,15 @@ def test_a_cell_lies_at_the_centre_of_its_receptive_field(chain):
     last, _ = build(image, [*chain, ("convolution", 1, 1, "same")])
     grey = keras.Input((112, 128, 1))
     keras.Model(grey, keras.Model(image, last)(ops.tile(grey, (1, 1, 1, 2)))).save("model.keras")
-    tap = open_probe("model.keras", runtime="tensorflow").model.description.layers[-1]
-    row, column = np.array(tap.shape[:2]) // 2
+    layer = open_probe("model.keras", runtime="tensorflow").model.description.layers[-1]
+    row, column = np.array(layer.shape[:2]) // 2
     ones = tf.ones((1, 112, 128, 2))
     with tf.GradientTape() as tape:
         tape.watch(ones)
         cell = keras.Model(image, last)(ones)[0, row, column, 0]
     field = tape.gradient(cell, ones).numpy()[0, ..., 0]
     centre = [np.average(axis + 0.5, weights=field) for axis in np.indices(field.shape)[::-1]]
-    placed = tap.placement.points(tap.shape)[:, row, column] * (128, 112)
+    placed = layer.placement.points(layer.shape)[:, row, column] * (128, 112)
     # A transposed convolution's cells lean to either side in turn, and so may those beside padding.
     leans = any(name == "transposed" for name, *_ in chain)
     np.testing.assert_allclose(placed, centre, atol=1 if leans else 0.2)

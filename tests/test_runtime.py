@@ -16,7 +16,7 @@ from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime import backend
 from cnnviz_cli.runtime import cache as cache_module
-from cnnviz_cli.runtime.cache import Cache, Entry
+from cnnviz_cli.runtime.cache import Cache, CacheEntry
 from cnnviz_cli.runtime.keras import backend as keras_backend
 from cnnviz_cli.runtime.opening import open_probe
 
@@ -272,11 +272,11 @@ def test_the_least_recently_used_entry_goes_first(own_cache, monkeypatch):
     monkeypatch.setenv("CNNVIZ_CACHE_LIMIT_MB", "1")
     cache, keys = Cache(), {name: name * 64 for name in "abc"}
     for age, name in enumerate("ab"):
-        cache.store(keys[name], Entry({}, bytes(400_000)), name, "")
+        cache.store(keys[name], CacheEntry({}, bytes(400_000)), name, "")
         for path in [own_cache / "entries" / keys[name], *own_cache.glob(f"entries/{name}*/*")]:
             os.utime(path, (age, age))
     assert cache.load(keys["a"])
-    cache.store(keys["c"], Entry({}, bytes(400_000)), "c", "")
+    cache.store(keys["c"], CacheEntry({}, bytes(400_000)), "c", "")
     assert {entry.model for entry in cache.listings()} == {"a", "c"}
 
 

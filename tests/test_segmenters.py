@@ -88,9 +88,9 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_other_endings_give_the_same_shares(cli, records, whole, ending):
-    end, said = ENDINGS[ending]
+@pytest.mark.parametrize("final_activation", ENDINGS)
+def test_other_endings_give_the_same_shares(cli, records, whole, final_activation):
+    end, said = ENDINGS[final_activation]
     keras.Model(whole.input, end(whole.get_layer("up_sampling2d").output)).save("m.keras")
     options = ["gradcam", BOTH, "-m", "m.keras", *LIVE, "--class", 1]
     (record,) = records(*options, *said)

@@ -35,11 +35,11 @@ def subject_of(probe, layer=None):
     return Subject(probe, PIXELS, cam_layers(probe.model, layer))
 
 
-def convolutional(*ending):
+def convolutional(*final_activation):
     return nn.Sequential(
         *(nn.Conv2d(3, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.ReLU(inplace=True)),
         *(nn.Conv2d(6, 8, 3, 2, 1), nn.ReLU(inplace=True), nn.Dropout()),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3), *ending),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3), *final_activation),
     )
 
 
@@ -76,7 +76,7 @@ def test_a_module_is_left_as_it_was_and_seen_as_it_is():
 
 
 @pytest.mark.parametrize(
-    ("ending", "kind"),
+    ("final_activation", "kind"),
     [
         (nn.Identity, "values"),
         (lambda: nn.Softmax(1), "softmax"),
@@ -84,8 +84,8 @@ def test_a_module_is_left_as_it_was_and_seen_as_it_is():
         (nn.Sigmoid, "multilabel"),
     ],
 )
-def test_the_logits_are_what_the_ending_squashes(ending, kind):
-    module = convolutional(ending()).eval()
+def test_the_logits_are_what_goes_into_the_final_activation(final_activation, kind):
+    module = convolutional(final_activation()).eval()
     module[8].weight.data.mul_(1000)  # saturates it
     probe = opened(module)
     assert probe.model.head.kind == kind
@@ -100,7 +100,7 @@ def test_a_layer_is_read_before_the_next_changes_it_in_place():
     for ours, theirs in ((subject.forward.maps, maps), (subject.gradients(Target(1)), maps.grad)):
         np.testing.assert_allclose(ours[0], theirs[0].detach().permute(1, 2, 0), atol=1e-6)
     # Two strides of 2, padded by 1, centre cell i on pixel 4i.
-    centres = subject.forward.taps[0].placement.points((8, 8))[0, 0] * 32
+    centres = subject.forward.layers[0].placement.points((8, 8))[0, 0] * 32
     np.testing.assert_allclose(centres, 4 * np.arange(8) + 0.5, atol=1e-3)
 
 
@@ -126,7 +126,7 @@ def test_every_branch_is_covered_where_it_looks():
     a, b = nn.Conv2d(3, 4, 8, 8), nn.Conv2d(3, 4, 4, 4)
     module = Calling(call, a=a, b=b, head=nn.Linear(8, 2))
     subject = subject_of(opened(module))
-    mirrored, lower = subject.forward.taps
+    mirrored, lower = subject.forward.layers
     np.testing.assert_allclose(mirrored.placement.points((4, 4))[:, 0, 0] * 32, (28, 4), atol=1e-3)
     np.testing.assert_allclose(lower.placement.points((4, 8))[:, 0, 0] * 32, (2, 18), atol=1e-3)
     gradient = subject.gradients(Target(0))[0].sum((0, 1))
@@ -155,11 +155,11 @@ SWIN |= {"depths": (2, 2), "num_heads": (1, 2)}
 )
 def test_timms_layouts(name, options, layer, side, set_aside, method):
     model = open_probe(timm.create_model(name, num_classes=3, **options)).model
-    (tap,) = cam_layers(model, None)
-    assert (tap.name, tap.shape, tap.set_aside) == (layer, (side, side, 16), set_aside)
-    np.testing.assert_allclose(tap.placement.affine, (1, 0, 0, 0, 1, 0), atol=1e-4)
-    assert default_method(model, [tap]) == method
-    assert ("rollout" in usable_methods(model, [tap])) == (method == "rollout")
+    (info,) = cam_layers(model, None)
+    assert (info.name, info.shape, info.set_aside) == (layer, (side, side, 16), set_aside)
+    np.testing.assert_allclose(info.placement.affine, (1, 0, 0, 0, 1, 0), atol=1e-4)
+    assert default_method(model, [info]) == method
+    assert ("rollout" in usable_methods(model, [info])) == (method == "rollout")
 
 
 def test_rollout_is_the_same_whoever_computes_the_attention():
@@ -192,7 +192,7 @@ def test_the_default_map_is_after_a_last_activation_that_is_a_function(activatio
         head=head,
     )
     subject = subject_of(probe := opened(module))
-    maps = [tap.name for tap in probe.model.description.layers if tap.is_map]
+    maps = [layer.name for layer in probe.model.description.layers if layer.is_map]
     assert maps == ["body.0", "body.1", "body.2", "body.3", "body", f"body:{activation}"]
     heat = (head.weight[1, :, None, None] * function(body(BATCH))[0]).sum(0).relu().detach()
     found = explain(Question(subject, Target(1))).values
@@ -220,7 +220,7 @@ def test_pytorch_s_own_encoder_gets_rollout_in_either_order_of_axes():
             head=nn.Linear(16, 3),
         )
         subject = subject_of(probe := opened(module))
-        assert default_method(probe.model, subject.forward.taps) == "rollout"
+        assert default_method(probe.model, subject.forward.layers) == "rollout"
         question = Question(subject, Target(1))
         maps.append([explain(question, method).values for method in ("rollout", "hirescam")])
         own = module.eval()(torch.cat([BATCH, 1 - BATCH])).detach()
@@ -239,7 +239,7 @@ def test_a_map_from_before_later_attention_says_so():
 
 def test_activations_follow_a_swin_past_its_one_convolution():
     model = open_probe(timm.create_model("swin_tiny_patch4_window7_224", **SWIN)).model
-    assert [tap.shape[:2] for tap in activation_layers(model, [])][-2:] == [(16, 16), (8, 8)]
+    assert [layer.shape[:2] for layer in activation_layers(model, [])][-2:] == [(16, 16), (8, 8)]
 
 
 def test_squeezed_scores_inside_inference_mode():

@@ -10,7 +10,7 @@ from keras import layers, ops
 from PIL import Image
 
 from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.runtime.survey.layouts import fit_tokens
 from cnnviz_cli.runtime.survey.places import Place
 
@@ -93,7 +93,7 @@ def test_a_grid_is_found_among_any_tokens(rows, columns, before, after, channels
     points = points[:, None, None] if channels_first else points[:, None, :, None]
     place = Place(points, 1 / np.array([columns, rows]), Box(0, 0, 1, 1))
     own = output.transpose(order)
-    tap = fit_tokens(Tap("tokens", "Add", own.shape[1:], "other"), place)
-    assert (tap.shape, tap.set_aside) == ((rows, columns, 3), (before, after))
-    assert tap.maps(own)[0, 1, 0, 0] == 3 * (before + columns)
-    np.testing.assert_array_equal(tap.holding(tap.maps(own), own), own)
+    layer = fit_tokens(LayerInfo("tokens", "Add", own.shape[1:], "other"), place)
+    assert (layer.shape, layer.set_aside) == ((rows, columns, 3), (before, after))
+    assert layer.maps(own)[0, 1, 0, 0] == 3 * (before + columns)
+    np.testing.assert_array_equal(layer.holding(layer.maps(own), own), own)

@@ -11,7 +11,7 @@ from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows import activations as viewing
 from cnnviz_cli.workflows import explaining
 from cnnviz_cli.workflows import filters as drawing
-from cnnviz_cli.workflows.gradcam import Writer
+from cnnviz_cli.workflows.gradcam import GradcamWriter
 from cnnviz_cli.workflows.predict import predict_record
 from cnnviz_cli.workflows.session import Session
 
@@ -35,7 +35,7 @@ def explained(session: Session, one: Input, request: explaining.Request) -> tupl
     heatmap = explanation.heatmap
 
     def files(out: Path, name: str | None) -> Written:
-        writer = Writer(session, request, one.files, out, name)
+        writer = GradcamWriter(session, request, one.files, out, name)
         return writer.outcome(one.origin(out), lambda: (photo, made)).files
 
     found = Gradcam(
@@ -57,7 +57,11 @@ def activations(session: Session, one: Input, request: viewing.Request) -> Activ
     view = viewer.view(one.photo, one.image.path.name)
 
     def files(out: Path, name: str | None) -> Written:
-        return viewing.Writer(viewer, one.files, out, name).outcome(one.origin(out), view).files
+        return (
+            viewing.ActivationsWriter(viewer, one.files, out, name)
+            .outcome(one.origin(out), view)
+            .files
+        )
 
     return Activations(
         [session.about("activations", one.image, record) for record in view.records],

@@ -100,7 +100,7 @@ class Lens:
     @property
     def layers(self) -> dict[str, tuple[int, ...]]:
         """Each layer's shape for one image, channels last."""
-        return {tap.name: tap.shape for tap in self.session.model.description.layers}
+        return {layer.name: layer.shape for layer in self.session.model.description.layers}
 
     @per_image
     def predict(self, images: Any, top: int = 5) -> Predictions:

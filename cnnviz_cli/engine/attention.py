@@ -25,7 +25,7 @@ def rollout(question: Question) -> Floats:
     gathered = np.zeros(len(read))
     for block in blocks[::-1]:
         gathered += (read + gathered) @ np.maximum(block, AGAINST * block)
-    return model.description.tap(model.head.attending).grid_of(gathered)
+    return model.description.layer(model.head.attending).grid_of(gathered)
 
 
 def _log_odds(question: Question) -> Floats:

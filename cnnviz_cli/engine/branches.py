@@ -13,7 +13,7 @@ from cnnviz_cli.support.arrays import Floats, Size
 
 def summed(method: Callable[[Question], Floats], question: Question) -> tuple[Floats, Placement]:
     """A layer method's evidence in every branch. Unlike grids go onto one as fine as the finest."""
-    branches = [replace(question, branch=n) for n in range(len(question.subject.forward.taps))]
+    branches = [replace(question, branch=n) for n in range(len(question.subject.forward.layers))]
     maps, placements = list(map(method, branches)), [branch.placement for branch in branches]
     if len({(cells.shape, place) for cells, place in zip(maps, placements, strict=True)}) == 1:
         return np.sum(maps, axis=0), placements[0]

@@ -25,8 +25,9 @@ def gradcam(question: Question) -> Floats:
     gradient = question.gradient
     weights = gradient.mean(SPACE)
     if np.abs(weights).sum() < CELLS_CANCEL * np.abs(gradient).mean(SPACE).sum():
+        layer = question.subject.forward.layers[question.branch]
         question.notices.append(
-            f"The gradient at {question.subject.forward.taps[question.branch].name} sums to zero, "
+            f"The gradient at {layer.name} sums to zero, "
             "as before a softmax over places, so Grad-CAM finds nothing there. Try hirescam."
         )
         weights = 0 * weights

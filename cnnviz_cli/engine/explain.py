@@ -11,7 +11,7 @@ from cnnviz_cli.engine.branches import summed
 from cnnviz_cli.engine.methods import METHODS, Need
 from cnnviz_cli.engine.question import Question
 from cnnviz_cli.images.geometry import Placement, averaged, enlarge, peak, within
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import is_bypassed, joined_name, stops_short
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.arrays import Floats, Size
@@ -65,51 +65,51 @@ class Heatmap:
         return centres
 
 
-def usable_methods(model: Model, taps: Sequence[Tap]) -> list[str]:
+def usable_methods(model: Model, layers: Sequence[LayerInfo]) -> list[str]:
     """In the table's order."""
-    return [name for name in METHODS if not _lack(model, taps, name)]
+    return [name for name in METHODS if not _lack(model, layers, name)]
 
 
 def default_method(
-    model: Model, taps: Sequence[Tap], layer_chosen: bool = False, fall_back: bool = True
+    model: Model, layers: Sequence[LayerInfo], layer_chosen: bool = False, fall_back: bool = True
 ) -> str:
     """The most faithful of the quick methods; see docs/methods.md.
 
     Where Grad-CAM cannot run, a command with no --method falls back on the first that can.
     """
-    usable = usable_methods(model, taps)
+    usable = usable_methods(model, layers)
     if "rollout" in usable and not layer_chosen:
         return "rollout"
     return usable[0] if fall_back else "gradcam"
 
 
-def check_method(model: Model, taps: Sequence[Tap], name: str) -> None:
-    if lack := _lack(model, taps, require_choice("--method", name, METHODS)):
+def check_method(model: Model, layers: Sequence[LayerInfo], name: str) -> None:
+    if lack := _lack(model, layers, require_choice("--method", name, METHODS)):
         raise CnnvizError(
             f"{model.name} has no {lack}, which --method {name} needs. "
-            f"These work: {', '.join(usable_methods(model, taps))}."
+            f"These work: {', '.join(usable_methods(model, layers))}."
         )
 
 
-def _lack(model: Model, taps: Sequence[Tap], method: str) -> str | None:
-    has = {*model.description.calls, *["map"] * bool(taps), *["relu"] * model.head.has_relu}
+def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
+    has = {*model.description.calls, *["map"] * bool(layers), *["relu"] * model.head.has_relu}
     has |= {"attention"} if model.head.attending else set()
-    if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in taps)):
+    if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in layers)):
         has |= {"channel gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 
 def explain(question: Question, method: str | None = None) -> Heatmap:
-    model, taps = question.subject.probe.model, question.subject.forward.taps
-    method = method or default_method(model, taps)
-    check_method(model, taps, method)
+    model, layers = question.subject.probe.model, question.subject.forward.layers
+    method = method or default_method(model, layers)
+    check_method(model, layers, method)
     question, cells = replace(question, notices=[]), METHODS[method].cells
     function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
     evidence, placement = (
         summed(function, question) if cells == "layer" else (function(question), Placement())
     )
     if cells == "tokens" and model.head.attending:
-        placement = model.description.tap(model.head.attending).placement or placement
+        placement = model.description.layer(model.head.attending).placement or placement
     values = normalised(evidence)
     strength = float(evidence.max()) if values.any() else 0
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
@@ -120,19 +120,19 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
             "nothing to explain. --region shows what speaks for it in a part of the picture."
         )
     if "map" in METHODS[method].needs:
-        question.notices.extend(_layer_notices(model, taps))
+        question.notices.extend(_layer_notices(model, layers))
     return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)
 
 
-def _layer_notices(model: Model, taps: Sequence[Tap]) -> Iterator[str]:
-    if is_bypassed(model, taps):
+def _layer_notices(model: Model, layers: Sequence[LayerInfo]) -> Iterator[str]:
+    if is_bypassed(model, layers):
         yield (
-            f"The picture also reaches the head around {joined_name(taps)}, and the map leaves "
+            f"The picture also reaches the head around {joined_name(layers)}, and the map leaves "
             "that evidence out. --method occlusion takes it in."
         )
-    if stops_short(model, taps):
+    if stops_short(model, layers):
         yield (
-            f"The layers after {joined_name(taps)} mix or shuffle places, so the map is from "
+            f"The layers after {joined_name(layers)} mix or shuffle places, so the map is from "
             "before them. Check it with --method occlusion."
         )
 

@@ -28,7 +28,7 @@ def scorecam(question: Question) -> Floats:
         return np.zeros(activation.shape[:2])
     channels = strongest(activation, varying.tolist(), question.scorecam_channels)
     model, target = subject.probe.model, question.target
-    blank = np.broadcast_to(np.array(model.recipe.centre, np.float32), subject.pixels.shape)
+    blank = np.broadcast_to(np.array(model.normalization.mean, np.float32), subject.pixels.shape)
 
     def masked(channel: int) -> Floats:
         cells = activation[..., channel] - activation[..., channel].min()
@@ -73,9 +73,9 @@ def _seen(subject: Subject, xs: NDArray[np.int_], ys: NDArray[np.int_]) -> Mask:
     """The cells that outlast a crop inside the model. Windows that straddle it blame the rest."""
     model = subject.probe.model
     seen = np.full((len(ys) - 1, len(xs) - 1), model.head.bypassed)
-    for tap in cam_layers(model, None):
-        assert tap.placement
-        box = tap.placement.view.rescaled(Size(1, 1), subject.size)
+    for layer in cam_layers(model, None):
+        assert layer.placement
+        box = layer.placement.view.rescaled(Size(1, 1), subject.size)
         left, top, right, bottom = box.pixels_within(subject.size)
         seen |= np.outer((ys[1:] > top) & (ys[:-1] < bottom), (xs[1:] > left) & (xs[:-1] < right))
     return seen

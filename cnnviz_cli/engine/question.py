@@ -10,7 +10,7 @@ import numpy as np
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
 from cnnviz_cli.engine.regions import cells_in
 from cnnviz_cli.images.geometry import Box, Placement, enlarge
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.pooling import mean_over
 from cnnviz_cli.runtime.probe import Pass, Probe
@@ -22,12 +22,12 @@ class Subject:
     """An image's passes through the network, shared between targets and methods."""
 
     def __init__(
-        self, probe: Probe, pixels: Floats, taps: Sequence[Tap], forward: Pass | None = None
+        self, probe: Probe, pixels: Floats, layers: Sequence[LayerInfo], forward: Pass | None = None
     ) -> None:
         self.probe = probe
         self.pixels = pixels
         self.size = Size(pixels.shape[1], pixels.shape[0])
-        self.forward = forward or probe.forward(pixels, taps)
+        self.forward = forward or probe.forward(pixels, layers)
         # Not a cached_property: before Python 3.12 all threads would queue on its one lock.
         self.gradients = lru_cache(maxsize=1)(partial(probe.layer_gradients, self.forward))
         self._shared_logits: dict[object, Floats] = {}
@@ -35,7 +35,7 @@ class Subject:
     def logits_of(self, variants: Iterable[Floats], shared_as: object = None) -> Floats:
         """Of altered copies of the image. A named set is run once, whichever target asks."""
         if shared_as is None or shared_as not in self._shared_logits:
-            self._shared_logits[shared_as] = self.probe.logits(variants, self.forward.taps)
+            self._shared_logits[shared_as] = self.probe.logits(variants, self.forward.layers)
         return self._shared_logits[shared_as]
 
     def over(self, target: Target) -> "Subject":
@@ -52,7 +52,7 @@ class Subject:
         over_cells = copy(probe)
         over_cells.cells = cells.astype(np.float32)
         forward = replace(self.forward, logits=mean_over(over_cells.cells, cell_logits))
-        return Subject(over_cells, self.pixels, forward.taps, forward)
+        return Subject(over_cells, self.pixels, forward.layers, forward)
 
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
         return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)
@@ -72,7 +72,7 @@ class Question:
 
     @property
     def placement(self) -> Placement:
-        placement = self.subject.forward.taps[self.branch].placement
+        placement = self.subject.forward.layers[self.branch].placement
         assert placement
         return placement
 

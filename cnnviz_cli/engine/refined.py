@@ -83,7 +83,7 @@ class _Trial:
         shift = rng.integers(-reach, reach + 1, 2)
         # The true gradient changes wholly with a shift of one pixel. Soft gates steady it.
         found = self._question.subject.probe.pixel_gradient(
-            [_shifted(image, shift)], [self._target], "soft", rough=True
+            [_shifted(image, shift)], [self._target], "soft", low_precision=True
         )
         self._target = self._against_rival(found.outputs[0])
         margin = float(self._target.score(found.outputs[0]))
@@ -105,11 +105,11 @@ class _Trial:
 
 def _steady_gradcam(question: Question) -> Floats:
     """The sum over four copies half a cell apart, which evens out the layer's grid."""
-    subject, taps = question.subject, question.subject.forward.taps
-    reach = (question.placement.cell_size(taps[0].shape) * subject.size / 4).round()[::-1]
+    subject, layers = question.subject, question.subject.forward.layers
+    reach = (question.placement.cell_size(layers[0].shape) * subject.size / 4).round()[::-1]
     total = np.zeros(subject.pixels.shape[:2], np.float32)
     for shift in (reach * [(1, 1), (1, -1), (-1, 1), (-1, -1)]).astype(int):
-        moved = Subject(subject.probe, _shifted(subject.pixels, shift), taps)
+        moved = Subject(subject.probe, _shifted(subject.pixels, shift), layers)
         cells, placement = summed(gradcam, replace(question, subject=moved))
         total += _shifted(subject.on_input(cells, placement), -shift)
     return total

@@ -16,7 +16,7 @@ class Pin:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     name: str
     side: int
     preprocess: Preprocess
@@ -31,7 +31,7 @@ def _tf_file(stem: str) -> str:
 
 
 _ENTRIES = [
-    Entry(
+    CatalogueEntry(
         "resnet50",
         224,
         "imagenet",
@@ -43,7 +43,7 @@ _ENTRIES = [
             102_469_840,
         ),
     ),
-    Entry(
+    CatalogueEntry(
         "resnet18",
         224,
         "imagenet",
@@ -55,20 +55,22 @@ _ENTRIES = [
             46_807_446,
         ),
     ),
-    Entry("xception", 299, "signed", _tf_file("xception"), "Xception", "block3_sepconv1"),
-    *(Entry(f"vgg{n}", 224, "caffe", _tf_file(f"vgg{n}"), f"VGG{n}") for n in (16, 19)),
+    CatalogueEntry("xception", 299, "signed", _tf_file("xception"), "Xception", "block3_sepconv1"),
+    *(CatalogueEntry(f"vgg{n}", 224, "caffe", _tf_file(f"vgg{n}"), f"VGG{n}") for n in (16, 19)),
     *(
-        Entry(f"keras-resnet{n}", 224, "caffe", _tf_file(f"resnet{n}"), f"ResNet{n}")
+        CatalogueEntry(f"keras-resnet{n}", 224, "caffe", _tf_file(f"resnet{n}"), f"ResNet{n}")
         for n in (50, 101, 152)
     ),
     *(
-        Entry(f"resnet{n}v2", 224, "signed", _tf_file(f"resnet{n}v2"), f"ResNet{n}V2")
+        CatalogueEntry(f"resnet{n}v2", 224, "signed", _tf_file(f"resnet{n}v2"), f"ResNet{n}V2")
         for n in (50, 101, 152)
     ),
-    Entry("inceptionv3", 299, "signed", _tf_file("inception_v3"), "InceptionV3"),
-    Entry("inceptionresnetv2", 299, "signed", _tf_file("inception_resnet_v2"), "InceptionResNetV2"),
-    Entry("mobilenet", 224, "signed", "mobilenet_1_0_224_tf.h5", "MobileNet"),
-    Entry(
+    CatalogueEntry("inceptionv3", 299, "signed", _tf_file("inception_v3"), "InceptionV3"),
+    CatalogueEntry(
+        "inceptionresnetv2", 299, "signed", _tf_file("inception_resnet_v2"), "InceptionResNetV2"
+    ),
+    CatalogueEntry("mobilenet", 224, "signed", "mobilenet_1_0_224_tf.h5", "MobileNet"),
+    CatalogueEntry(
         "mobilenetv2",
         224,
         "signed",
@@ -76,7 +78,7 @@ _ENTRIES = [
         "MobileNetV2",
     ),
     *(
-        Entry(
+        CatalogueEntry(
             f"mobilenetv3{size}",
             224,
             "raw",
@@ -86,15 +88,17 @@ _ENTRIES = [
         for size in ("small", "large")
     ),
     *(
-        Entry(f"densenet{n}", 224, "imagenet", _tf_file(f"densenet{n}"), f"DenseNet{n}")
+        CatalogueEntry(f"densenet{n}", 224, "imagenet", _tf_file(f"densenet{n}"), f"DenseNet{n}")
         for n in (121, 169, 201)
     ),
     *(
-        Entry(f"efficientnetb{n}", side, "raw", f"efficientnetb{n}.h5", f"EfficientNetB{n}")
+        CatalogueEntry(
+            f"efficientnetb{n}", side, "raw", f"efficientnetb{n}.h5", f"EfficientNetB{n}"
+        )
         for n, side in enumerate((224, 240, 260, 300, 380, 456, 528, 600))
     ),
     *(
-        Entry(
+        CatalogueEntry(
             f"efficientnetv2{n}",
             side,
             "raw",
@@ -112,11 +116,13 @@ _ENTRIES = [
         }.items()
     ),
     *(
-        Entry(f"convnext{n.lower()}", 224, "raw", f"convnext_{n.lower()}.h5", f"ConvNeXt{n}")
+        CatalogueEntry(
+            f"convnext{n.lower()}", 224, "raw", f"convnext_{n.lower()}.h5", f"ConvNeXt{n}"
+        )
         for n in ("Tiny", "Small", "Base", "Large", "XLarge")
     ),
-    Entry("nasnetmobile", 224, "signed", "nasnet_mobile.h5", "NASNetMobile"),
-    Entry("nasnetlarge", 331, "signed", "nasnet_large.h5", "NASNetLarge"),
+    CatalogueEntry("nasnetmobile", 224, "signed", "nasnet_mobile.h5", "NASNetMobile"),
+    CatalogueEntry("nasnetlarge", 331, "signed", "nasnet_large.h5", "NASNetLarge"),
 ]
 CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 
@@ -124,7 +130,7 @@ CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 XCEPTION_LAYER = re.compile(r"block(1_conv[12]|([2-9]|1[0-4])_(sepconv[1-3]|pool))(_bn|_act)?")
 
 
-def find_entry(name: str) -> Entry | None:
+def find_entry(name: str) -> CatalogueEntry | None:
     """The entry for `MobileNetV2`, `mobilenet_v2` or `mobilenet-v2` alike."""
 
     def bare(text: str) -> str:

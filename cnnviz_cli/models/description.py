@@ -21,7 +21,7 @@ Call = Literal["channel gradient", "layer gradient", "pixel gradient"]
 
 
 @dataclass(frozen=True)
-class Tap:
+class LayerInfo:
     """A layer's output. Whatever its layout, everything outside the runtime sees channels last."""
 
     name: str
@@ -95,14 +95,14 @@ class Stem:
 
 
 @dataclass(frozen=True)
-class Stated:
+class ModelConfig:
     """What the model's own config says."""
 
     labels: tuple[str, ...] = ()
     resampling: Resampling = "bilinear"
-    # As in a Recipe; empty if it does not say.
-    centre: tuple[float, ...] = ()
-    spread: tuple[float, ...] = ()
+    # As in a Normalization; empty if it does not say.
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
     bgr: bool = False
 
 
@@ -113,13 +113,13 @@ class Description:
     weight_bytes: int
     batches: bool  # several images at once give what each gives alone
     stem: Stem
-    layers: tuple[Tap, ...]
+    layers: tuple[LayerInfo, ...]
     heads: tuple[Head, ...]
     calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
-    stated: Stated = Stated()
+    config: ModelConfig = ModelConfig()
 
-    def tap(self, name: str) -> Tap:
-        return next(tap for tap in self.layers if tap.name == name)
+    def layer(self, name: str) -> LayerInfo:
+        return next(layer for layer in self.layers if layer.name == name)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Description":
@@ -131,8 +131,8 @@ class Description:
         parts: dict[str, Any] = {
             "input_size": Size(*data["input_size"]),
             "stem": Stem(**data["stem"]),
-            "stated": Stated(**frozen(data["stated"])),
-            "layers": tuple(Tap(**frozen(tap)) for tap in data["layers"]),
+            "config": ModelConfig(**frozen(data["config"])),
+            "layers": tuple(LayerInfo(**frozen(layer)) for layer in data["layers"]),
             "heads": tuple(Head(**frozen(head)) for head in data["heads"]),
         }
         return cls(**frozen(data) | parts)

@@ -15,7 +15,7 @@ from cnnviz_cli.support.errors import CnnvizError
 # loss, features end in a backbone's pooling, and of values nothing is known.
 HeadKind = Literal["softmax", "binary", "multilabel", "regression", "features", "values"]
 # How the model's own output is made. "probabilities" come from no single squashing, as in a mean.
-Ending = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
+FinalActivation = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
 # They keep the logarithm finite at a probability of 0, and at one that has rounded to 1.
 TINY, ROUNDING = 1e-30, 3e-7
 DETECTION = "is a detection model. cnnviz explains classifiers and segmenters, not lists of boxes."
@@ -26,14 +26,14 @@ class Head:
     name: str
     kind: HeadKind
     units: int
-    ending: Ending = "bare"
+    final_activation: FinalActivation = "bare"
     trained_as_classifier: bool = False
     default_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
     bypassed: bool = False  # the image also gets here through no map at all
     attends_later: bool = False  # blocks of attention come after those layers
     has_relu: bool = False
     attending: str | None = None  # a layer with the tokens that all attention on the way is among
-    # A segmenter scores every cell of a grid. The rest is as for a Tap.
+    # A segmenter scores every cell of a grid. The rest is as for a LayerInfo.
     grid: tuple[int, ...] = ()
     channel_axis: int = 3
     placement: Placement | None = None
@@ -54,7 +54,7 @@ class Head:
     @property
     def has_logits(self) -> bool:
         """Whether the model itself computes them, as its output or just before."""
-        return self.has_probabilities and self.ending != "probabilities"
+        return self.has_probabilities and self.final_activation != "probabilities"
 
     def probabilities(self, logits: Floats) -> Floats | None:
         if not self.has_probabilities:
@@ -80,16 +80,25 @@ class Head:
         if output == "values":
             return replace(self, kind="regression")
         if output == "probabilities":
-            if self.ending == "log-softmax":
+            if self.final_activation == "log-softmax":
                 raise CnnvizError(f"'{self.name}' gives logarithms. Leave out --output {output}.")
-            if self.ending != "bare" and self.has_probabilities:
+            if self.final_activation != "bare" and self.has_probabilities:
                 return self
-            ending = "probabilities" if self.ending == "bare" else self.ending
-            return replace(self, kind=kind_of(self.units, self.ending == "softmax"), ending=ending)
-        if self.ending != "bare" and (self.ending, output) != ("log-softmax", "logits"):
+            final_activation = (
+                "probabilities" if self.final_activation == "bare" else self.final_activation
+            )
+            return replace(
+                self,
+                kind=kind_of(self.units, self.final_activation == "softmax"),
+                final_activation=final_activation,
+            )
+        if self.final_activation != "bare" and (self.final_activation, output) != (
+            "log-softmax",
+            "logits",
+        ):
             raise CnnvizError(
-                f"'{self.name}' ends in {self.ending}, so --output {output} would squash it "
-                "twice. Leave that out."
+                f"'{self.name}' ends in {self.final_activation}, so --output {output} would "
+                "apply that twice. Leave that out."
             )
         return replace(self, kind=kind_of(self.units, output == "logits"))
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.support.digests import file_digest
 
 HUB_FILE = "model.safetensors"
@@ -17,7 +17,7 @@ def forbid_telemetry() -> None:
     constants.HF_HUB_DISABLE_TELEMETRY = True  # the variable is read once, on import
 
 
-def cached_weights(entry: Entry) -> Path | None:
+def cached_weights(entry: CatalogueEntry) -> Path | None:
     """The pinned file, whole, under whichever revision brought it."""
     # The hub documents this layout. Its own look-up takes as long to import as a whole repeat run.
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -33,7 +33,7 @@ def cached_weights(entry: Entry) -> Path | None:
     return None
 
 
-def download_weights(entry: Entry) -> Path:
+def download_weights(entry: CatalogueEntry) -> Path:
     """A mirror may serve only `main`, which will do as long as it has the same file."""
     forbid_telemetry()
     from huggingface_hub import hf_hub_download

@@ -89,7 +89,7 @@ def imagenet_labels() -> Labels:
     return Labels(tuple(names[0] for names in lemmas), tuple(row[0] for row in rows), tuple(lemmas))
 
 
-def stated_labels(names: tuple[str, ...]) -> Labels:
+def config_labels(names: tuple[str, ...]) -> Labels:
     """A config's own. ImageNet's classes, however they are spelt, also go by their other names."""
     if len(names) == 1000:
         known = imagenet_labels()

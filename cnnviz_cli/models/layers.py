@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from cnnviz_cli.models.catalogue import XCEPTION_LAYER
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
@@ -14,7 +14,7 @@ BLOCKS_DRAWN_BY_DEFAULT = 4
 LAYOUT = re.compile("ZeroPadding2D|Cropping2D|Reshape|Permute|Transpose|ExpandDims")
 
 
-def find_map(model: Model, typed: str) -> Tap:
+def find_map(model: Model, typed: str) -> LayerInfo:
     """A feature map by its full path, or by the end of it where that is unique."""
     layers = model.description.layers
     matches = _named(layers, typed)
@@ -37,52 +37,52 @@ def find_map(model: Model, typed: str) -> Tap:
     return layer
 
 
-def cam_layers(model: Model, typed: str | None) -> tuple[Tap, ...]:
+def cam_layers(model: Model, typed: str | None) -> tuple[LayerInfo, ...]:
     """The layers whose maps are summed: `a+b` as typed, else the last of each branch, if any."""
     if typed is None:
-        return tuple(map(model.description.tap, model.head.default_layers))
+        return tuple(map(model.description.layer, model.head.default_layers))
     names = [typed] if _named(model.description.layers, typed) else typed.split("+")
-    taps = tuple(dict.fromkeys(find_map(model, name) for name in names))
+    layers = tuple(dict.fromkeys(find_map(model, name) for name in names))
     default = "+".join(model.head.default_layers)
     instead = f"Choose another, such as {default}." if default else "--method occlusion needs none."
-    for tap in taps:
-        if not tap.is_spatial:
+    for layer in layers:
+        if not layer.is_spatial:
             fault = "is a 1×1 feature map, which cannot show where"
-        elif model.head.name not in tap.heads and tap.set_aside:
+        elif model.head.name not in layer.heads and layer.set_aside:
             fault = "comes after the last attention, where the head reads only the class token"
-        elif model.head.name not in tap.heads:
+        elif model.head.name not in layer.heads:
             fault = f"does not lead to the head '{model.head.name}'"
-        elif tap.placement is None:
+        elif layer.placement is None:
             fault = "mixes or shuffles places, so its map would point at the wrong ones"
         else:
             continue
-        raise CnnvizError(f"Layer '{tap.name}' {fault}. {instead}")
-    return taps
+        raise CnnvizError(f"Layer '{layer.name}' {fault}. {instead}")
+    return layers
 
 
-def joined_name(taps: Sequence[Tap]) -> str | None:
-    return "+".join(tap.name for tap in taps) or None
+def joined_name(layers: Sequence[LayerInfo]) -> str | None:
+    return "+".join(layer.name for layer in layers) or None
 
 
-def stops_short(model: Model, taps: Sequence[Tap]) -> bool:
+def stops_short(model: Model, layers: Sequence[LayerInfo]) -> bool:
     """Whether these are the default only because the layers after them have no place."""
     head = model.head
     convolves_later = any(
         x.role == "convolution" and x.is_spatial and not x.placement and head.name in x.cuts
         for x in model.description.layers
     )
-    is_default = tuple(tap.name for tap in taps) == head.default_layers
+    is_default = tuple(layer.name for layer in layers) == head.default_layers
     return is_default and (convolves_later or head.attends_later)
 
 
-def is_bypassed(model: Model, taps: Sequence[Tap]) -> bool:
+def is_bypassed(model: Model, layers: Sequence[LayerInfo]) -> bool:
     """Whether the image also reaches the head around these layers, as far as is known."""
-    if {tap.name for tap in taps} >= set(model.head.default_layers):
+    if {layer.name for layer in layers} >= set(model.head.default_layers):
         return model.head.bypassed
-    return not any(model.head.name in tap.cuts for tap in taps)
+    return not any(model.head.name in layer.cuts for layer in layers)
 
 
-def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
+def activation_layers(model: Model, patterns: Sequence[str]) -> list[LayerInfo]:
     """In the network's order. Each pattern is a name, a glob or `all`."""
     maps = [layer for layer in model.description.layers if layer.is_map]
     working = [layer for layer in maps if layer.role in ("convolution", "pooling", "block")]
@@ -103,7 +103,7 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
         drawn = {last[size] for size in resolutions}
         drawn.update(blocks[: -1 : len(blocks) // BLOCKS_DRAWN_BY_DEFAULT or 1])
         return [layer for layer in maps if layer in drawn]
-    chosen: set[Tap] = set()
+    chosen: set[LayerInfo] = set()
     for pattern in patterns:
         if pattern == "all":
             chosen.update(working)
@@ -120,7 +120,7 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[Tap]:
     return [layer for layer in maps if layer in chosen]
 
 
-def filter_layer(model: Model, typed: str | None) -> Tap:
+def filter_layer(model: Model, typed: str | None) -> LayerInfo:
     """By default the middle convolution or block, past edges and short of whole objects."""
     entry = model.source.entry
     name = entry.filter_layer if entry and typed is None else typed
@@ -133,10 +133,10 @@ def filter_layer(model: Model, typed: str | None) -> Tap:
     return convolutions[len(convolutions) // 2]
 
 
-def _only_moves(layer: Tap) -> bool:
+def _only_moves(layer: LayerInfo) -> bool:
     return layer.role == "group" or bool(LAYOUT.fullmatch(layer.type))
 
 
-def _named(layers: Sequence[Tap], typed: str) -> list[Tap]:
+def _named(layers: Sequence[LayerInfo], typed: str) -> list[LayerInfo]:
     exact = [layer for layer in layers if layer.name == typed]
     return exact or [layer for layer in layers if layer.name.endswith(f"/{typed}")]

@@ -8,8 +8,8 @@ from typing import Literal
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head, only_classifier
-from cnnviz_cli.models.labels import Labels, imagenet_labels, stated_labels
-from cnnviz_cli.models.recipes import RECIPES, Recipe, name_of
+from cnnviz_cli.models.labels import Labels, config_labels, imagenet_labels
+from cnnviz_cli.models.normalization import NORMALIZATIONS, Normalization, name_of
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Output, Preprocess, Resampling
@@ -116,7 +116,7 @@ class Model:
 
     @property
     def has_own_labels(self) -> bool:
-        return bool(self.source.entry or self.description.stated.labels)
+        return bool(self.source.entry or self.description.config.labels)
 
     @cached_property
     def labels(self) -> Labels:
@@ -131,15 +131,18 @@ class Model:
             return self.chosen_labels
         if self.source.entry and count == 1000:
             return imagenet_labels()
-        if len(self.description.stated.labels) == count:
-            return stated_labels(self.description.stated.labels)
+        if len(self.description.config.labels) == count:
+            return config_labels(self.description.config.labels)
         word = "class" if self.head.has_probabilities else "output"
         return Labels(tuple(f"{word} {index}" for index in range(count)))
 
     @cached_property
     def preprocess(self) -> Preprocess | Literal["config"]:
         if self.chosen_preprocess:
-            if RECIPES[self.chosen_preprocess].needs_colour and self.description.channels == 1:
+            if (
+                NORMALIZATIONS[self.chosen_preprocess].needs_colour
+                and self.description.channels == 1
+            ):
                 raise CnnvizError(
                     f"--preprocess {self.chosen_preprocess} is for colour, and {self.name} takes "
                     "one channel. Choose raw, unit or signed."
@@ -147,13 +150,15 @@ class Model:
             return self.chosen_preprocess
         if self.source.entry:
             return self.source.entry.preprocess
-        if self.description.stated.centre:
-            return name_of(self._stated_recipe) or "config"
+        if self.description.config.mean:
+            return name_of(self._configured_normalization) or "config"
         if self.description.stem.scales_pixels:
             return "raw"
         if self.chosen_loader == "teachable-machine" or self.is_teachable_machine:
             return "signed"
-        choices = "".join(f"\n  {name:9}{recipe.meaning}" for name, recipe in RECIPES.items())
+        choices = "".join(
+            f"\n  {name:9}{normalization.meaning}" for name, normalization in NORMALIZATIONS.items()
+        )
         raise CnnvizError(
             f"{self.name} does not scale 0-255 pixels itself, and a guess would give plausible "
             f"but wrong results. Say how they were scaled in training with --preprocess:{choices}"
@@ -166,14 +171,18 @@ class Model:
         return all(re.search(rf"\b{name}\d+\b", names) for name in ("model", "dense_Dense"))
 
     @property
-    def recipe(self) -> Recipe:
-        recipe = self._stated_recipe if self.preprocess == "config" else RECIPES[self.preprocess]
-        return recipe.after_swapping() if self.chosen_loader == "opencv" else recipe
+    def normalization(self) -> Normalization:
+        normalization = (
+            self._configured_normalization
+            if self.preprocess == "config"
+            else NORMALIZATIONS[self.preprocess]
+        )
+        return normalization.after_swapping() if self.chosen_loader == "opencv" else normalization
 
     @property
     def resampling(self) -> Resampling:
         """Whichever the weights were trained with."""
-        return "bicubic" if self.source.entry else self.description.stated.resampling
+        return "bicubic" if self.source.entry else self.description.config.resampling
 
     def working_bytes(self, size: Size) -> int:
         """A generous bound on the memory that one image's forward and backward pass take."""
@@ -182,12 +191,14 @@ class Model:
 
     @property
     def _is_lone_sigmoid(self) -> bool:
-        return [(head.units, head.ending) for head in self.description.heads] == [(1, "sigmoid")]
+        return [(head.units, head.final_activation) for head in self.description.heads] == [
+            (1, "sigmoid")
+        ]
 
     @property
-    def _stated_recipe(self) -> Recipe:
-        stated = self.description.stated
-        return Recipe("as the model's config says", stated.centre, stated.spread, stated.bgr)
+    def _configured_normalization(self) -> Normalization:
+        config = self.description.config
+        return Normalization("as the model's config says", config.mean, config.std, config.bgr)
 
     @property
     def _heads_listed(self) -> str:

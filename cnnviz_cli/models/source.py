@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.fixed_inputs import FixedInput
 from cnnviz_cli.models.hub import cached_weights
 from cnnviz_cli.models.hub_folders import files_in, is_hub_folder
@@ -24,7 +24,7 @@ class Source:
     """Everything that decides which graph gets built."""
 
     name: str  # the catalogue's name, or the path as typed
-    entry: Entry | None  # None for a user's own model
+    entry: CatalogueEntry | None  # None for a user's own model
     path: Path | None  # the model or weights file; None for random weights
     input_size: Size | None = None
     trusted: bool = False
@@ -73,7 +73,7 @@ def is_saved_model(path: Path) -> bool:
     return (path / "saved_model.pb").is_file()
 
 
-def weights_on_disk(entry: Entry) -> Path | None:
+def weights_on_disk(entry: CatalogueEntry) -> Path | None:
     """None too for a download that was cut short."""
     if not entry.application:
         return cached_weights(entry)
@@ -81,7 +81,7 @@ def weights_on_disk(entry: Entry) -> Path | None:
     return path if path.is_file() and _is_whole_hdf5(path) else None
 
 
-def keras_weights_path(entry: Entry) -> Path:
+def keras_weights_path(entry: CatalogueEntry) -> Path:
     return Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models" / entry.weights
 
 

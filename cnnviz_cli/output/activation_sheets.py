@@ -28,7 +28,7 @@ KEY_SIDE, BAR, SCALE, GAP = 112, 12, 56, 28
 SILENT = "silent"
 
 
-class Layer:
+class LayerMaps:
     """A layer's output, height × width × channels, as levels of a colour map."""
 
     def __init__(self, name: str, maps: Floats, scale: Scale) -> None:
@@ -48,7 +48,9 @@ class ActivationPainter:
     scale: Scale
     colormap: str
 
-    def sheet(self, layer: Layer, channels: Sequence[int], columns: int, page: str) -> Image.Image:
+    def sheet(
+        self, layer: LayerMaps, channels: Sequence[int], columns: int, page: str
+    ) -> Image.Image:
         lone = len(channels) == 1 and not page
         side = LONE_TILE_SIDE if lone else TILE_SIDE
         drawn = [self._tile(layer, channel, side) for channel in channels]
@@ -59,7 +61,7 @@ class ActivationPainter:
         detail = f"{layer.shape_text}, {len(layer.silent)} {SILENT}{page}. {self.image_name}"
         return sheet(f"{layer.name} of {self.model_caption}", detail, drawn, columns, 1, key)[0]
 
-    def overview(self, stages: Sequence[tuple[Layer, Sequence[int]]]) -> Image.Image:
+    def overview(self, stages: Sequence[tuple[LayerMaps, Sequence[int]]]) -> Image.Image:
         """The photo, and then a column of channels for each stage."""
         key, height = self._key(OVERVIEW_SIDE, None), self._photo(OVERVIEW_SIDE).height
         rows, top, across = max(len(shown) for _, shown in stages), TITLE + 46, OVERVIEW_SIDE + GAP
@@ -83,7 +85,7 @@ class ActivationPainter:
             write(page, (MARGIN + column * across, TITLE + 27), shape, 13, across - 8, MUTED)
         return page
 
-    def _tile(self, layer: Layer, channel: int, side: int, exact: bool = False) -> Tile:
+    def _tile(self, layer: LayerMaps, channel: int, side: int, exact: bool = False) -> Tile:
         picture = colourise(layer.levels[..., channel], self.colormap)
         if silent := channel in layer.silent:  # the low end of a colour map need not be dark
             picture = Image.new("RGB", picture.size, DEAD_COLOUR)

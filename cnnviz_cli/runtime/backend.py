@@ -17,7 +17,7 @@ import numpy as np
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.cache import Cache, Entry
+from cnnviz_cli.runtime.cache import Cache, CacheEntry
 from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
@@ -35,7 +35,7 @@ class Backend(ABC):
         self._cache = Cache() if runtime == "auto" else None
         self._threads = machine.cores()
         self._programs: dict[Job, Program] = {}
-        self._rough_programs: dict[Job, Program] = {}
+        self._low_precision_programs: dict[Job, Program] = {}
         self._pictures: dict[str, Floats] = {}
         self._lock = threading.Lock()
         self.preparing: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -43,9 +43,9 @@ class Backend(ABC):
 
     @cached_property
     def description(self) -> Description:
-        def entry() -> Entry:
+        def entry() -> CacheEntry:
             self._notify(f"Reading {self.source.name}; this happens once per model.")
-            return Entry(asdict(self._describe()))
+            return CacheEntry(asdict(self._describe()))
 
         found = self._cached("description", entry)
         return Description.from_json(found.data) if found else self._describe()
@@ -67,7 +67,7 @@ class Backend(ABC):
         """A copy that feeds these to the inputs so named. Each is a scaled batch of one."""
         other = copy(self)
         other._pictures, other._programs = pictures, {}
-        other._rough_programs = {}
+        other._low_precision_programs = {}
         return other
 
     def refresh(self) -> None:  # noqa: B027 - a file's model never changes
@@ -80,18 +80,20 @@ class Backend(ABC):
                     self._programs[job] = self._program(job, preprocess)
             return self._programs[job]
 
-    def rough_program(self, job: Job, preprocess: Preprocessing, like: Sequence[Floats]) -> Program:
+    def low_precision_program(
+        self, job: Job, preprocess: Preprocessing, like: Sequence[Floats]
+    ) -> Program:
         """In reduced precision where that is quicker and close, for inputs of these shapes."""
         exact = self.program(job, preprocess)
         with self._lock:
-            if job not in self._rough_programs:
+            if job not in self._low_precision_programs:
                 # Not the inputs themselves, or a result would depend on which picture came first.
                 noise = [np.random.default_rng(0).random(one.shape, np.float32) for one in like]
                 sample = [preprocess(255 * noise[0]), *(weights - 0.5 for weights in noise[1:])]
-                self._rough_programs[job] = self._rough(exact, sample)
-            return self._rough_programs[job]
+                self._low_precision_programs[job] = self._low_precision(exact, sample)
+            return self._low_precision_programs[job]
 
-    def _rough(self, exact: Program, sample: Sequence[Floats]) -> Program:
+    def _low_precision(self, exact: Program, sample: Sequence[Floats]) -> Program:
         return exact
 
     @abstractmethod
@@ -106,7 +108,7 @@ class Backend(ABC):
         choices = (source.input_size, source.trusted, source.stored_inputs, pictures)
         return digest_of(_versions(self.libraries), self.digest, choices, repr(subject))
 
-    def _cached(self, subject: Job | str, build: Callable[[], Entry]) -> Entry | None:
+    def _cached(self, subject: Job | str, build: Callable[[], CacheEntry]) -> CacheEntry | None:
         """None where nothing can be kept, so that building would be wasted."""
         if self._cache is None:
             return None

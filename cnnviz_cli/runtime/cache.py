@@ -24,7 +24,7 @@ REMEMBERED_DIGESTS = 500
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     data: dict[str, Any]
     program: bytes | Path | None = None  # content to store, or the file that it was found in
 
@@ -50,7 +50,7 @@ class Cache:
             raise CnnvizError(f"CNNVIZ_CACHE_LIMIT_MB is '{limit}'; it must be a whole number.")
         self.limit = int(limit) * 1_000_000
 
-    def load(self, key: str) -> Entry | None:
+    def load(self, key: str) -> CacheEntry | None:
         """None if the entry is missing or damaged."""
         folder = self.root / "entries" / key
         try:
@@ -61,9 +61,9 @@ class Cache:
             return None
         with suppress(OSError):
             os.utime(folder / MANIFEST)
-        return Entry(body["data"], body["program"] and folder / PROGRAM)
+        return CacheEntry(body["data"], body["program"] and folder / PROGRAM)
 
-    def store(self, key: str, entry: Entry, model: str, content: str) -> Entry:
+    def store(self, key: str, entry: CacheEntry, model: str, content: str) -> CacheEntry:
         """The entry, with its program as a file if that could be written."""
         folder = self.root / "entries" / key
         with suppress(OSError):  # a full or read-only cache only costs speed
@@ -74,7 +74,7 @@ class Cache:
             body = {"model": model, "content": content, "data": entry.data, "program": digest}
             _write_sealed(folder / MANIFEST, key, body)
             self._trim(keep=folder)
-            return Entry(entry.data, folder / PROGRAM if digest else None)
+            return CacheEntry(entry.data, folder / PROGRAM if digest else None)
         return entry
 
     @contextmanager

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cnnviz_cli.models import hub
-from cnnviz_cli.models.catalogue import CATALOGUE, Entry, find_entry
+from cnnviz_cli.models.catalogue import CATALOGUE, CatalogueEntry, find_entry
 from cnnviz_cli.models.source import keras_weights_path, weights_on_disk
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 
 def locate(
     model: str, weights: str | None, offline: bool, notify: Callable[[str], None]
-) -> tuple[Entry | None, Path | None]:
+) -> tuple[CatalogueEntry | None, Path | None]:
     """The catalogue entry, if any, and the file to load, downloading it when it must."""
     entry = find_entry(model)
     if entry is None:
@@ -37,7 +37,7 @@ def locate(
     return entry, weights_on_disk(entry) or _download(entry, offline, notify)
 
 
-def _download(entry: Entry, offline: bool, notify: Callable[[str], None]) -> Path:
+def _download(entry: CatalogueEntry, offline: bool, notify: Callable[[str], None]) -> Path:
     wanted = (
         entry.weights
         if entry.application
@@ -59,7 +59,7 @@ def _download(entry: Entry, offline: bool, notify: Callable[[str], None]) -> Pat
         ) from error
 
 
-def _download_with_keras(entry: Entry) -> Path:
+def _download_with_keras(entry: CatalogueEntry) -> Path:
     """Keras writes straight to the file's place, and takes some files that it finds unchecked."""
     from filelock import FileLock
 

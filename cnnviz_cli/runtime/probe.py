@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.backend import Backend
@@ -31,8 +31,8 @@ class Pass:
     """One image's trip through the network."""
 
     pixels: Floats
-    taps: tuple[Tap, ...]
-    maps: list[Floats]  # for each tap
+    layers: tuple[LayerInfo, ...]
+    maps: list[Floats]  # for each layer
     logits: Floats
     cell_logits: Floats | None = None  # a segmenter's, as rows × columns × classes
 
@@ -57,24 +57,24 @@ class Probe:
         self.cells: Floats | None = None  # of a segmenter's grid; its logits are averaged there
         self.on_passes: Callable[[int], None] = lambda count: None
 
-    def forward(self, pixels: Floats, taps: Sequence[Tap]) -> Pass:
-        outputs = self._run(Forward(self.model.head, _names(taps)), [[pixels]])
+    def forward(self, pixels: Floats, layers: Sequence[LayerInfo]) -> Pass:
+        outputs = self._run(Forward(self.model.head, _names(layers)), [[pixels]])
         *maps, logits = (batch[0] for batch in outputs)
-        return Pass(pixels, tuple(taps), maps[: len(taps)], logits, *maps[len(taps) :])
+        return Pass(pixels, tuple(layers), maps[: len(layers)], logits, *maps[len(layers) :])
 
-    def logits(self, images: Iterable[Floats], taps: Sequence[Tap] | None = None) -> Floats:
-        """Images × classes. It shares the program of `forward` at these taps, or the default."""
+    def logits(self, images: Iterable[Floats], layers: Sequence[LayerInfo] | None = None) -> Floats:
+        """Images × classes. It shares the program of `forward` at these layers, or the default."""
         head = self.model.head
-        job = Forward(head, head.default_layers if taps is None else _names(taps))
+        job = Forward(head, head.default_layers if layers is None else _names(layers))
         return self._run(job, ([pixels] for pixels in images), slice(-1, None))[0]
 
-    def activations(self, pixels: Floats, taps: Sequence[Tap]) -> list[Floats]:
+    def activations(self, pixels: Floats, layers: Sequence[LayerInfo]) -> list[Floats]:
         """Needs no head."""
-        return [maps[0] for maps in self._run(Forward(None, _names(taps)), [[pixels]])]
+        return [maps[0] for maps in self._run(Forward(None, _names(layers)), [[pixels]])]
 
     def layer_gradients(self, forward: Pass, target: Target) -> list[Floats]:
-        """At each tap of the pass, for the cost of the layers after it."""
-        job = LayerGradient(self.model.head, _names(forward.taps))
+        """At each layer of the pass, for the cost of the layers after it."""
+        job = LayerGradient(self.model.head, _names(forward.layers))
         row = [forward.pixels, target.weights(len(forward.logits)), *forward.maps]
         return [gradient[0] for gradient in self._run(job, [row])]
 
@@ -88,19 +88,19 @@ class Probe:
         targets: Sequence[Target],
         gates: Gates = "true",
         centre_only: bool = False,
-        rough: bool = False,
+        low_precision: bool = False,
     ) -> Gradient:
         """Of a target for each image, all in one layer or the head. Images may have any size.
 
         `rough` allows reduced precision, for a loop whose result is only a picture.
         """
         model, layer = self.model, targets[0].layer
-        count = model.description.tap(layer).channels if layer else model.head.class_count
+        count = model.description.layer(layer).channels if layer else model.head.class_count
         job = PixelGradient(layer or model.head, Size(*images[0].shape[1::-1]), gates, centre_only)
         rows = ([x, target.weights(count)] for x, target in zip(images, targets, strict=True))
-        gradient, *scores = self._run(job, rows, rough=rough)
+        gradient, *scores = self._run(job, rows, low_precision=low_precision)
         after, before = (list(map(float, map(Target.score, targets, one))) for one in scores)
-        return Gradient(model.recipe.pull_back(gradient), scores[0], after, before)
+        return Gradient(model.normalization.pull_back(gradient), scores[0], after, before)
 
     def batch_size(self, size: Size) -> int:
         """As many images as fit in half the free memory, with a batch under way on every core."""
@@ -116,17 +116,17 @@ class Probe:
         job: Job,
         rows: Iterable[Sequence[Floats]],
         wanted: slice = slice(None),
-        rough: bool = False,
+        low_precision: bool = False,
     ) -> list[Floats]:
         """Each row is one image's pixels, and the job's other inputs for it."""
-        preprocess = self.model.recipe.apply
+        preprocess = self.model.normalization.apply
         program = self.backend.program(job, preprocess)
         size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size
         step = self.batch_size(size) if program.batches else 1
 
         def run(inputs: Sequence[Floats]) -> list[Floats]:
-            if rough or (self.fast and isinstance(job, Forward)):
-                return self.backend.rough_program(job, preprocess, inputs).run(inputs)
+            if low_precision or (self.fast and isinstance(job, Forward)):
+                return self.backend.low_precision_program(job, preprocess, inputs).run(inputs)
             return program.run(inputs)
 
         waiting, parts = iter(rows), []
@@ -146,5 +146,5 @@ class Probe:
         return outputs
 
 
-def _names(taps: Sequence[Tap]) -> tuple[str, ...]:
-    return tuple(tap.name for tap in taps)
+def _names(layers: Sequence[LayerInfo]) -> tuple[str, ...]:
+    return tuple(layer.name for layer in layers)

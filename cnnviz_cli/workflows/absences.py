@@ -13,7 +13,7 @@ from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.output.folder import path_id, relative_to
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.workflows.publisher import Origin
-from cnnviz_cli.workflows.results import Entry
+from cnnviz_cli.workflows.results import StoredMap
 
 
 def folder_ids(picture: Path, out: Path) -> list[str]:
@@ -27,7 +27,7 @@ def folder_ids(picture: Path, out: Path) -> list[str]:
 
 
 class Absences:
-    def __init__(self, folder: str, out: Path, entries: Sequence[Entry]) -> None:
+    def __init__(self, folder: str, out: Path, entries: Sequence[StoredMap]) -> None:
         self._folder, self._out = Path(folder), out
         present = {path_id(one.path, out): one for one in find_images([folder]) if not one.error}
         self._elsewhere = [entry for entry in entries if entry.path_id not in present]
@@ -64,7 +64,7 @@ def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:
 
 
 def _by_folder(
-    folder: Path, out: Path, entries: Iterable[Entry], present: Iterable[Found]
+    folder: Path, out: Path, entries: Iterable[StoredMap], present: Iterable[Found]
 ) -> dict[str, Path]:
     inside = {Path(), *(above for image in present for above in Path(image.relative).parents)}
     by_id = {path_id(folder / one, out): folder / one for one in inside}
@@ -77,7 +77,10 @@ def _by_folder(
 
 
 def _by_path(
-    folder: Path, out: Path, entries: Iterable[Entry], in_place: Iterable[tuple[Entry, Found]]
+    folder: Path,
+    out: Path,
+    entries: Iterable[StoredMap],
+    in_place: Iterable[tuple[StoredMap, Found]],
 ) -> dict[str, Path]:
     """A name may start above the folder, or at a subfolder that its neighbours give away."""
     starts = set()
@@ -98,7 +101,7 @@ def _by_path(
 
 
 def _by_name(
-    folder: Path, out: Path, entries: Sequence[Entry], by_content: Mapping[str, Found]
+    folder: Path, out: Path, entries: Sequence[StoredMap], by_content: Mapping[str, Found]
 ) -> dict[str, Path]:
     """For when the two folders have moved apart: the pictures that remain give the old name."""
     old_names = set()

@@ -12,9 +12,9 @@ from PIL import Image
 from cnnviz_cli.engine.activations import strongest
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import activation_layers
-from cnnviz_cli.output.activation_sheets import ActivationPainter, Layer
+from cnnviz_cli.output.activation_sheets import ActivationPainter, LayerMaps
 from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.records import ActivationsRecord
@@ -48,7 +48,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Page:
+class ActivationPage:
     record: Mapping[str, object]
     draw: Callable[[], Image.Image]
 
@@ -57,9 +57,9 @@ class Page:
 class View:
     """What the layers did with one photo."""
 
-    layers: list[Layer]
+    layers: list[LayerMaps]
     records: list[ActivationsRecord]
-    pages: list[Page]  # the overview if there is one, and then each layer's
+    pages: list[ActivationPage]  # the overview if there is one, and then each layer's
 
 
 def activations(
@@ -69,7 +69,7 @@ def activations(
     out: Path,
     skip_existing: bool = False,
 ) -> Iterator[Record]:
-    writer = Writer(Viewer(session, request), images, out)
+    writer = ActivationsWriter(Viewer(session, request), images, out)
     return session.each_image("activations", images, partial(writer.work, skip=skip_existing))
 
 
@@ -90,8 +90,8 @@ class Viewer:
         self.has_overview = not request.layers and request.channels is None
         self._notices = session.announce(head=False)
 
-    def page_count(self, tap: Tap) -> int:
-        count = len(self.channels[tap])
+    def page_count(self, layer: LayerInfo) -> int:
+        count = len(self.channels[layer])
         return math.ceil(min(count, self.request.top or count) / self.per_page)
 
     def view(self, photo: Photo, name: str) -> View:
@@ -99,11 +99,11 @@ class Viewer:
         painter = ActivationPainter(photo.pixels, name, caption, request.scale, request.colormap)
         outputs = self.session.probe.activations(photo.pixels, [*self.channels])
         view = View([], [], [])
-        for (tap, channels), maps in zip(self.channels.items(), outputs, strict=True):
-            layer, count = Layer(tap.name, maps, request.scale), self.page_count(tap)
+        for (info, channels), maps in zip(self.channels.items(), outputs, strict=True):
+            layer, count = LayerMaps(info.name, maps, request.scale), self.page_count(info)
             record: ActivationsRecord = {
-                "layer": tap.name,
-                "shape": list(tap.shape),
+                "layer": info.name,
+                "shape": list(info.shape),
                 "channels": strongest(maps, channels, request.top) if request.top else channels,
                 "dead_channels": sorted(layer.silent),
                 "notices": self._notices,
@@ -114,23 +114,23 @@ class Viewer:
                 shown = record["channels"][number * self.per_page :][: self.per_page]
                 page = f", page {number + 1} of {count}" * (count > 1)
                 draw = partial(painter.sheet, layer, shown, request.columns, page)
-                view.pages.append(Page({**record, "page_channels": shown}, draw))
+                view.pages.append(ActivationPage({**record, "page_channels": shown}, draw))
         if self.has_overview:
             stages = [(layer, _few(layer)) for layer in view.layers]
             listed = [{"layer": layer.name, "channels": shown} for layer, shown in stages]
             summary = {"stages": listed, "notices": self._notices}
-            view.pages.insert(0, Page(summary, partial(painter.overview, stages)))
+            view.pages.insert(0, ActivationPage(summary, partial(painter.overview, stages)))
         return view
 
 
-def _few(layer: Layer) -> list[int]:
+def _few(layer: LayerMaps) -> list[int]:
     """A silent channel's zero would beat a negative mean."""
     channels = range(layer.maps.shape[2])
     lively = [channel for channel in channels if channel not in layer.silent]
     return strongest(layer.maps, lively or channels, OVERVIEW_CHANNELS)
 
 
-class Writer:
+class ActivationsWriter:
     def __init__(
         self, viewer: Viewer, images: Sequence[Found], out: Path, name: str | None = None
     ) -> None:
@@ -172,15 +172,15 @@ class Writer:
         chosen = [f"channels-{request.channels}"] * bool(request.channels)
         chosen += [f"top{request.top}"] * bool(request.top)
 
-        def target(tap: Tap, page: int) -> Destination:
-            words = [tap.name, "-".join(["activations", *chosen])]
-            words += [f"page{page}"] * (viewer.page_count(tap) > 1)
-            identity = [tap.name, viewer.channels[tap], request.top, viewer.per_page, page]
+        def target(layer: LayerInfo, page: int) -> Destination:
+            words = [layer.name, "-".join(["activations", *chosen])]
+            words += [f"page{page}"] * (viewer.page_count(layer) > 1)
+            identity = [layer.name, viewer.channels[layer], request.top, viewer.per_page, page]
             return self._publisher.target(origin, words, identity, "grid")
 
         return overview, [
-            [target(tap, page + 1) for page in range(viewer.page_count(tap))]
-            for tap in viewer.channels
+            [target(layer, page + 1) for page in range(viewer.page_count(layer))]
+            for layer in viewer.channels
         ]
 
 

@@ -14,7 +14,7 @@ from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation
@@ -22,7 +22,7 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
-from cnnviz_cli.workflows.in_force import InForce
+from cnnviz_cli.workflows.baseline_index import BaselineIndex
 from cnnviz_cli.workflows.relabelling import Relabelling
 from cnnviz_cli.workflows.score_changes import score_changes
 from cnnviz_cli.workflows.session import Session
@@ -43,27 +43,27 @@ class Baseline:
     def __init__(self, session: Session, folder: Path, probability: float, heatmap: float) -> None:
         self._session, self._folder = session, folder
         self._probability_tolerance, self._heatmap_tolerance = probability, heatmap
-        self._in_force = InForce(folder, session.model, session.notify)
+        self._index = BaselineIndex(folder, session.model, session.notify)
         self._relabelling = Relabelling(session.model.labels.names)
 
     def gone_from(self, folder: str) -> list[Path]:
-        return self._in_force.gone_from(folder)
+        return self._index.gone_from(folder)
 
     def compare(self, image: Found, photo: Photo, subject: Subject) -> Comparison:
-        results, found = self._in_force.results_for(image), Comparison([], [], [], [])
+        results, found = self._index.results_for(image), Comparison([], [], [], [])
         if not results:
             where = f"Write one with `cnnviz gradcam … -o {self._folder}`."
             found.obstacles.append(f"The baseline has no result for this image. {where}")
-        subjects = {subject.forward.taps: subject}
+        subjects = {subject.forward.layers: subject}
         for result in results:
             try:
-                taps = self._layers_of(result)
+                layers = self._layers_of(result)
                 if "transform" not in result and result["method"] in REVISED:
                     found.notices.append(self._pass_over(result, image))
                     result = {**result, "heatmap": None}
-                if taps not in subjects:
-                    subjects[taps] = Subject(self._session.probe, subject.pixels, taps)
-                before, after = self._then_and_now(result, photo, subjects[taps])
+                if layers not in subjects:
+                    subjects[layers] = Subject(self._session.probe, subject.pixels, layers)
+                before, after = self._then_and_now(result, photo, subjects[layers])
             except CnnvizError as error:
                 found.obstacles.append(f"The baseline's result cannot be repeated: {error}")
                 continue
@@ -72,7 +72,7 @@ class Baseline:
                 found.pairs.append((before, after))
         return found
 
-    def _layers_of(self, result: Record) -> tuple[Tap, ...]:
+    def _layers_of(self, result: Record) -> tuple[LayerInfo, ...]:
         model, settings = self._session.model, result["settings"]
         if settings["fit"] != self._session.fit:
             raise CnnvizError(f"it was made with --fit {settings['fit']}, so give that here too.")
@@ -86,11 +86,11 @@ class Baseline:
         renumbered = settings["automatic_layer"] and result["model_digest"] != model.digest
         if "map" in method.needs and not renumbered:
             return cam_layers(model, result["layer"])
-        taps = cam_layers(model, None)
+        layers = cam_layers(model, None)
         if "map" in method.needs and "transform" not in result:  # 0.1 took only the last branch
-            same = [tap for tap in taps if tap.name == result["layer"]]
-            return tuple(same or sorted(taps, key=model.description.layers.index)[-1:])
-        return taps
+            same = [layer for layer in layers if layer.name == result["layer"]]
+            return tuple(same or sorted(layers, key=model.description.layers.index)[-1:])
+        return layers
 
     def _pass_over(self, result: Record, image: Found) -> str:
         """A map that no longer compares is still known to hold, if nothing at all has changed."""

@@ -93,9 +93,9 @@ class _Run:
         self._baseline = request.baseline and Baseline(
             session, request.baseline, request.probability_tolerance, request.heatmap_tolerance
         )
-        self._taps = choose_layers(session, request.layer)
-        self._method = default_method(model, self._taps)
-        self.pictures = FailurePictures(session, images, self._taps, out)
+        self._layers = choose_layers(session, request.layer)
+        self._method = default_method(model, self._layers)
+        self.pictures = FailurePictures(session, images, self._layers, out)
         self._notices = [*session.announce(), *truth.notices]
 
     def work(self, image: Found) -> Outcome:
@@ -141,7 +141,7 @@ class _Run:
             yield from dict.fromkeys(chain(*map(self._baseline.gone_from, folders)))
 
     def _check(self, image: Found, photo: Photo, expected: Sequence[int]) -> Outcome:
-        subject = Subject(self._session.probe, photo.pixels, self._taps)
+        subject = Subject(self._session.probe, photo.pixels, self._layers)
         logits = subject.forward.logits
         (top,) = best(self._model, logits, 1)
         classes = [prediction(self._model, logits, index) for index in expected] or [top]
@@ -149,7 +149,7 @@ class _Run:
             (one.label, explain(Question(subject, Target(one.index)), self._method))
             for one in classes
         ]
-        record: Record = {"class": classes[0].record, "layer": joined_name(self._taps)}
+        record: Record = {"class": classes[0].record, "layer": joined_name(self._layers)}
         notices = [*self._notices, *(said for _, one in heatmaps for said in one.notices)]
         wrong = self._mistakes(logits, expected, top)
         failures = [*wrong, *filter(None, map(self._too_unsure, classes))]

@@ -9,7 +9,7 @@ from cnnviz_cli.engine.predictions import prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.folder import write_file
@@ -25,18 +25,18 @@ class FailurePictures:
     """A picture that cannot be written costs a notice, and never the verdict."""
 
     def __init__(
-        self, session: Session, images: Sequence[Found], taps: Sequence[Tap], out: Path
+        self, session: Session, images: Sequence[Found], layers: Sequence[LayerInfo], out: Path
     ) -> None:
         self._session, self._model = session, session.model
-        self._images, self._taps, self._out = images, taps, out
+        self._images, self._layers, self._out = images, layers, out
         self._drawn: dict[str, dict[Path, bytes]] = {}
 
     def failure(
         self, image: Found, photo: Photo, targets: Sequence[Target], failures: Sequence[str]
     ) -> None:
         """The photo beside the maps that bear on its failures."""
-        subject = Subject(self._session.probe, photo.pixels, self._taps)
-        method = default_method(self._model, self._taps)
+        subject = Subject(self._session.probe, photo.pixels, self._layers)
+        method = default_method(self._model, self._layers)
         said = partial(prediction, self._model, subject.forward.logits)
         maps = [
             Explanation(

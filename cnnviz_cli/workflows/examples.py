@@ -13,7 +13,7 @@ from cnnviz_cli.engine.filters.examples import (
     receptive_field,
 )
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.output.filter_sheet import EXAMPLES, tile_size
 from cnnviz_cli.output.records import ExampleRecord
@@ -39,7 +39,7 @@ class Example:
 
 class ExampleSearch:
     def __init__(
-        self, session: Session, layer: Tap | None, indices: Sequence[int], size: Size
+        self, session: Session, layer: LayerInfo | None, indices: Sequence[int], size: Size
     ) -> None:
         """Without a layer, `indices` are classes."""
         self._session, self._layer, self._indices, self._size = session, layer, indices, size
@@ -52,8 +52,8 @@ class ExampleSearch:
     def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
         """Yields only the records of photos that cannot be read."""
         probe, layer = self._session.probe, self._layer
-        taps = [layer] if layer else cam_layers(probe.model, None)
-        if not taps or not taps[0].placement:
+        layers = [layer] if layer else cam_layers(probe.model, None)
+        if not layers or not layers[0].placement:
             raise CnnvizError("--examples needs a layer whose cells have a place on the picture.")
         field = receptive_field(probe, layer, self._indices, self._size) if layer else 0
 
@@ -62,7 +62,7 @@ class ExampleSearch:
             if layer:
                 responses = filter_responses(probe, photo, layer, self._indices, field)
             else:
-                responses = class_responses(probe, photo, taps, self._indices)
+                responses = class_responses(probe, photo, layers, self._indices)
             for index, response in zip(self._indices, responses, strict=True):
                 if response.activation or not layer:  # exactly zero: the filter never fired
                     self._offer(index, image, response, photo.picture)

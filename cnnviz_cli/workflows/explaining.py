@@ -10,7 +10,7 @@ from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, joined_name
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.colours import colormap
@@ -45,13 +45,15 @@ class Request:
     integrate_from: IntegrateFrom = "blur"
 
 
-def choose_layers(session: Session, typed: str | None) -> tuple[Tap, ...]:
-    taps = cam_layers(session.model, typed)
-    if typed is None and taps and not session.model.head.attending:  # rollout reads no layer
-        listed = " and ".join(f"{tap.name} ({'×'.join(map(str, tap.shape))})" for tap in taps)
-        what = f"layer {listed}" if len(taps) == 1 else f"the sum of layers {listed}"
+def choose_layers(session: Session, typed: str | None) -> tuple[LayerInfo, ...]:
+    layers = cam_layers(session.model, typed)
+    if typed is None and layers and not session.model.head.attending:  # rollout reads no layer
+        listed = " and ".join(
+            f"{layer.name} ({'×'.join(map(str, layer.shape))})" for layer in layers
+        )
+        what = f"layer {listed}" if len(layers) == 1 else f"the sum of layers {listed}"
         session.notify(f"Explaining {what}; choose another with --layer.")
-    return taps
+    return layers
 
 
 class Explainer:
@@ -88,7 +90,7 @@ class Explainer:
         return len(self._layers) * len(self._choices) * len(self._methods)
 
     def explain(self, photo: Photo) -> Explained:
-        return [self._explain(photo, taps) for taps in self._layers]
+        return [self._explain(photo, layers) for layers in self._layers]
 
     def painter(self, photo: Photo) -> Painter:
         request = self._request
@@ -117,9 +119,9 @@ class Explainer:
             )
 
     def _explain(
-        self, photo: Photo, taps: Sequence[Tap]
+        self, photo: Photo, layers: Sequence[LayerInfo]
     ) -> tuple[list[Explanation], list[GradcamRecord]]:
-        subject = Subject(self.session.probe, photo.pixels, taps)
+        subject = Subject(self.session.probe, photo.pixels, layers)
         logits = subject.forward.logits
         classes = [prediction(self._model, logits, index) for index in self._classes]
         versus = None if self._versus is None else prediction(self._model, logits, self._versus)
@@ -153,7 +155,7 @@ class Explainer:
         record: GradcamRecord = {
             "class": explanation.prediction.record,
             "predictions": predictions_record(self._model, subject.forward.logits),
-            "layer": joined_name(subject.forward.taps),
+            "layer": joined_name(subject.forward.layers),
             "method": explanation.method,
             "empty": heatmap.empty,
             "heatmap": heatmap.summary.astype(float).round(4).tolist(),

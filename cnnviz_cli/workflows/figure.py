@@ -46,7 +46,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Cell:
+class FigureCell:
     model: Model
     explanation: Explanation
     record: GradcamRecord
@@ -63,7 +63,7 @@ def figure(
     columns = sum(explainer.count for explainer in explainers)
     _refuse_the_impossible(request, len(images), columns)
     longest = round(TALLEST * cell_width(request.width, columns + 1) * request.dpi / INCH)
-    made: dict[Found, tuple[Row, list[Cell]]] = {}
+    made: dict[Found, tuple[Row, list[FigureCell]]] = {}
 
     def work(image: Found) -> Outcome:
         cells, maps = [], []
@@ -71,7 +71,9 @@ def figure(
             photo = explainer.session.read(image.path)
             for explanations, records in explainer.explain(photo):
                 model = explainer.session.model
-                cells += [Cell(model, *pair) for pair in zip(explanations, records, strict=True)]
+                cells += [
+                    FigureCell(model, *pair) for pair in zip(explanations, records, strict=True)
+                ]
                 maps += [Map.on(photo, one.heatmap) for one in explanations]
         made[image] = Row(photo.shrunk(longest), maps, _captions(cells, request)), cells
         return Outcome([])
@@ -143,7 +145,7 @@ def _has_scaling(model: Model) -> bool:
 
 
 def _has_labels(model: Model) -> bool:
-    return model.source.stock or bool(model.description.stated.labels)
+    return model.source.stock or bool(model.description.config.labels)
 
 
 def _refuse_the_impossible(request: Request, rows: int, columns: int) -> None:
@@ -163,7 +165,7 @@ def _refuse_the_impossible(request: Request, rows: int, columns: int) -> None:
         )
 
 
-def _headings(cells: Sequence[Cell], request: Request) -> list[str]:
+def _headings(cells: Sequence[FigureCell], request: Request) -> list[str]:
     """A line for each thing that tells the columns apart."""
     names = [MODEL_SUFFIX.sub("", cell.model.source.short_name) for cell in cells]
     if len(set(names)) < len({cell.model.name for cell in cells}):
@@ -175,7 +177,7 @@ def _headings(cells: Sequence[Cell], request: Request) -> list[str]:
     return list(map("\n".join, zip(*(varying or [methods]), strict=True)))
 
 
-def _captions(cells: Sequence[Cell], request: Request) -> list[str]:
+def _captions(cells: Sequence[FigureCell], request: Request) -> list[str]:
     """What each map explains, said once under the photo where it is the same for all."""
     said = [cell.explanation.prediction for cell in cells]
     is_in_heading = len(request.maps.classes) > 1 and not request.column_labels

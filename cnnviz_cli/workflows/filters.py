@@ -12,7 +12,7 @@ from cnnviz_cli.engine.filters.fourier import ascend_spectrum
 from cnnviz_cli.engine.filters.pixel import ascend_pixels
 from cnnviz_cli.engine.filters.result import Pattern
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import filter_layer
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.filter_sheet import filter_sheet
@@ -100,9 +100,9 @@ class Artist:
                 f"{session.model.name} has no gradients at the pixels, which `filters` needs. "
                 "`activations` works, or use the model that it was exported from."
             )
-        tap, self._indices = self._choose()
-        self._layer = tap.name if tap else None
-        self._notices = session.announce(head=tap is None)
+        layer, self._indices = self._choose()
+        self._layer = layer.name if layer else None
+        self._notices = session.announce(head=layer is None)
         self._photos = _example_photos(request.examples)
         session.announce_passed_over(self._photos)
         tuning = PIXEL if request.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
@@ -111,7 +111,7 @@ class Artist:
         self._passes = len(self._indices) * (self._steps + 1)
         session.plan(len(self._indices), self._passes)
         self._size = self._choose_size(tuning)
-        self._search = ExampleSearch(session, tap, self._indices, self._size)
+        self._search = ExampleSearch(session, layer, self._indices, self._size)
 
     def search_examples(self) -> Iterator[Record]:
         """Yields a record for each photo that cannot be read."""
@@ -190,7 +190,7 @@ class Artist:
         words = [request.method, which, *["examples"] * bool(folder)]
         return publisher.target(stem, words, identity, "sheet")
 
-    def _choose(self) -> tuple[Tap | None, list[int]]:
+    def _choose(self) -> tuple[LayerInfo | None, list[int]]:
         request, session = self._request, self._session
         if request.classes:
             if request.layer is not None or request.filters is not None:

@@ -26,11 +26,11 @@ def gradcam(
     out: Path,
     skip_existing: bool = False,
 ) -> Iterator[Record]:
-    run = Writer(session, request, images, out)
+    run = GradcamWriter(session, request, images, out)
     return session.each_image("gradcam", images, partial(run.work, skip=skip_existing), run.passes)
 
 
-class Writer(Explainer):
+class GradcamWriter(Explainer):
     """Names and encodes the files of the maps that it makes."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Writer(Explainer):
     def outcome(
         self, origin: Origin, make: Callable[[], tuple[Photo, Explained]], skip: bool = False
     ) -> Outcome:
-        plans = {taps: self._plan(origin, joined_name(taps)) for taps in self._layers}
+        plans = {layers: self._plan(origin, joined_name(layers)) for layers in self._layers}
         everything = list(dict.fromkeys(t for one in plans.values() for plan in one for t in plan))
         marks = self._revisions.marks(origin, everything)
         if skip and (stored := self._publisher.already_made(origin, everything, marks)):

@@ -11,7 +11,7 @@ from cnnviz_cli.support.errors import CnnvizError
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class StoredMap:
     """What tells one gradcam file from another. Its maps stay on disk until they are wanted."""
 
     file: str
@@ -26,7 +26,7 @@ class Entry:
     dropped: tuple[str, ...]
 
     @classmethod
-    def of(cls, file: str, record: Record) -> "Entry":
+    def of(cls, file: str, record: Record) -> "StoredMap":
         return cls(
             file,
             record["image"],
@@ -54,9 +54,9 @@ def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:
             yield file, record
 
 
-def gradcam_entries(folder: Path) -> list[Entry]:
+def gradcam_entries(folder: Path) -> list[StoredMap]:
     return [
-        Entry.of(file.given, record)
+        StoredMap.of(file.given, record)
         for file, record in stored_results(folder)
         if record["command"] == "gradcam"
     ]

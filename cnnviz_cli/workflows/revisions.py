@@ -16,7 +16,7 @@ from cnnviz_cli.output.stored import SCHEMA, Record, read_record
 from cnnviz_cli.support.text import file_name_part
 from cnnviz_cli.workflows.absences import Absences, folder_ids
 from cnnviz_cli.workflows.publisher import Origin, model_id
-from cnnviz_cli.workflows.results import Entry, gradcam_entries
+from cnnviz_cli.workflows.results import StoredMap, gradcam_entries
 
 
 class Revisions:
@@ -47,7 +47,7 @@ class Revisions:
             return []
         return sorted(Absences(search.folder, self._folder, self._everything()).left)
 
-    def _earlier(self, origin: Origin) -> Iterator[Entry]:
+    def _earlier(self, origin: Origin) -> Iterator[StoredMap]:
         """Results mirror as much of the image's path as lay under the folder that was typed."""
         above = Path(os.path.abspath(origin.image.path)).parts[1:-1]
         prefix = file_name_part(origin.image.path.stem, STEM_BYTES) + "."
@@ -56,13 +56,13 @@ class Revisions:
             if self._names(folder):
                 yield from self._named_like(folder, prefix).get(origin.path_id, [])
 
-    def _read_named_like(self, folder: Path, prefix: str) -> dict[str, list[Entry]]:
-        names, by_image = self._names(folder), dict[str, list[Entry]]()
+    def _read_named_like(self, folder: Path, prefix: str) -> dict[str, list[StoredMap]]:
+        names, by_image = self._names(folder), dict[str, list[StoredMap]]()
         after = prefix[:-1] + chr(ord(prefix[-1]) + 1)
         for name in names[bisect_left(names, prefix) : bisect_left(names, after)]:
             record = read_record(folder / name)
             if record and (record["schema"], record["command"]) == (SCHEMA, "gradcam"):
-                entry = Entry.of(str(folder / name), record)
+                entry = StoredMap.of(str(folder / name), record)
                 by_image.setdefault(entry.path_id, []).append(entry)
         return by_image
 
@@ -74,5 +74,5 @@ def _sorted_names(folder: Path) -> Sequence[str]:
         return ()
 
 
-def _highest(entries: Iterable[Entry]) -> int:
+def _highest(entries: Iterable[StoredMap]) -> int:
     return max((entry.revision for entry in entries), default=-1)

@@ -57,7 +57,7 @@ class Session:
         for one in self.model.source.inputs:
             if one.picture:
                 try:
-                    pictures[one.name] = self.model.recipe.apply(
+                    pictures[one.name] = self.model.normalization.apply(
                         self.read(one.picture).pixels[None]
                     )
                 except ImageError as error:

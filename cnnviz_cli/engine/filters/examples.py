@@ -9,7 +9,7 @@ from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, peak
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Floats, Size
@@ -28,12 +28,12 @@ class Response:
 
 
 def filter_responses(
-    probe: Probe, photo: Photo, tap: Tap, indices: Sequence[int], field: float
+    probe: Probe, photo: Photo, layer: LayerInfo, indices: Sequence[int], field: float
 ) -> list[Response]:
     """Each filter's strongest cell, boxed by `field` pixels of the model's input."""
-    (maps,) = probe.activations(photo.pixels, [tap])
-    assert tap.placement
-    seen = tap.placement.inside(photo.seen)
+    (maps,) = probe.activations(photo.pixels, [layer])
+    assert layer.placement
+    seen = layer.placement.inside(photo.seen)
     # Zero padding makes the outermost cells fire on the frame itself, in every photo alike.
     inner = np.full(maps.shape, -np.inf, np.float32)
     edge = 1 if min(maps.shape[:2]) > 4 else 0
@@ -48,10 +48,10 @@ def filter_responses(
 
 
 def class_responses(
-    probe: Probe, photo: Photo, taps: Sequence[Tap], indices: Sequence[int]
+    probe: Probe, photo: Photo, layers: Sequence[LayerInfo], indices: Sequence[int]
 ) -> list[Response]:
     """Each class's logit, boxed around its Grad-CAM peak."""
-    subject = Subject(probe, photo.pixels, taps)
+    subject = Subject(probe, photo.pixels, layers)
     middle = (photo.size.width // 2, photo.size.height // 2)
     centres = [
         explain(Question(subject, Target(i))).peak(photo.size, photo.seen) or middle
@@ -65,11 +65,11 @@ def class_responses(
     ]
 
 
-def receptive_field(probe: Probe, tap: Tap, indices: Sequence[int], size: Size) -> float:
+def receptive_field(probe: Probe, layer: LayerInfo, indices: Sequence[int], size: Size) -> float:
     """The side, in pixels, of the square that holds nine tenths of a central cell's gradient."""
     description = probe.model.description
     noise = np.random.default_rng(0).uniform(0, 255, (*size[::-1], description.channels))
-    targets = [Target(index, layer=tap.name) for index in indices[:FIELD_FILTERS]]
+    targets = [Target(index, layer=layer.name) for index in indices[:FIELD_FILTERS]]
     found = probe.pixel_gradient([noise] * len(targets), targets, "soft", centre_only=True)
     energy = np.square(found.at_pixels, dtype=np.float64).sum(axis=(0, 3))
     side = max(_width(energy.sum(axis=0)), _width(energy.sum(axis=1))) if energy.any() else 0

@@ -33,7 +33,7 @@ def ascend_spectrum(
     climbers = [_Climber(spectrum, np.random.default_rng([seed, i]), momentum) for i in indices]
     for step in range(steps):
         jittered = [climber.jittered() for climber in climbers]
-        found = probe.pixel_gradient(jittered, targets, "soft", rough=step > 0)
+        found = probe.pixel_gradient(jittered, targets, "soft", low_precision=step > 0)
         if step == 0:
             at_first = found.preactivations
         # Smaller steps at the end let the last jitters' noise settle.

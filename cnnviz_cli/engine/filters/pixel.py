@@ -49,8 +49,11 @@ def _units(model: Model) -> tuple[Floats, Floats]:
 
     Where those are unscaled, as VGG's are, −1…1 stands in.
     """
-    recipe, stem = model.recipe, model.description.stem
-    centre, spread = np.array(recipe.centre, np.float32), np.array(recipe.spread, np.float32)
+    normalization, stem = model.normalization, model.description.stem
+    centre, spread = (
+        np.array(normalization.mean, np.float32),
+        np.array(normalization.std, np.float32),
+    )
     if not SENSIBLE_SPANS[0] <= 255 * stem.gain / spread.mean() <= SENSIBLE_SPANS[1]:
         return np.array([127.5], np.float32), np.array([127.5], np.float32)
     return centre - spread * (stem.offset / stem.gain), spread / stem.gain

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cnnviz_cli.models.description import Call, Description, Tap
+from cnnviz_cli.models.description import Call, Description, LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.backend import Backend
-from cnnviz_cli.runtime.cache import Entry
+from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after
 from cnnviz_cli.runtime.exported.inputs import Feed
-from cnnviz_cli.runtime.exported.network import Network, blamed
+from cnnviz_cli.runtime.exported.network import ExportedNetwork, blamed
 from cnnviz_cli.runtime.exported.scores import logits_of, scores_at
 from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, Program
 from cnnviz_cli.support.arrays import Floats
@@ -32,12 +32,14 @@ Fetch = Callable[[Floats], list[Floats]]
 class ForwardProgram:
     fetch: Fetch
     head: Head | None
-    taps: Sequence[Tap]
+    layers: Sequence[LayerInfo]
     batches = False
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         values = self.fetch(inputs[0])
-        maps = [np.moveaxis(values[n], tap.channel_axis, 3) for n, tap in enumerate(self.taps)]
+        maps = [
+            np.moveaxis(values[n], layer.channel_axis, 3) for n, layer in enumerate(self.layers)
+        ]
         return [*maps, logits_of(self.head, values[-1])] if self.head else maps
 
 
@@ -45,7 +47,7 @@ class ExportedBackend(Backend):
     calls: tuple[Call, ...] = ()
 
     @abstractmethod
-    def _read(self) -> Network: ...
+    def _read(self) -> ExportedNetwork: ...
 
     @abstractmethod
     def _load(self, file: bytes | Path) -> Program: ...
@@ -61,19 +63,19 @@ class ExportedBackend(Backend):
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         assert isinstance(job, Forward | LayerGradient), "the description offers no other call"
-        head, taps = job.head, list(map(self.description.tap, job.layers))
+        head, layers = job.head, list(map(self.description.layer, job.layers))
         if isinstance(job, Forward):
 
             def wanted() -> list[str]:
                 scores = [scores_at(self._graph, head)] if head else []
                 return [*(self._graph.layers[name] for name in job.layers), *scores]
 
-            return ForwardProgram(self._fetch(job, wanted, preprocess), head, taps)
+            return ForwardProgram(self._fetch(job, wanted, preprocess), head, layers)
 
-        def build() -> Entry:
+        def build() -> CacheEntry:
             with blamed(f"{self.source.name} cannot be cut for {job}; try --method scorecam"):
-                cut, file = cut_after(self._graph, job.head, taps)
-            return Entry(cut._asdict(), file)
+                cut, file = cut_after(self._graph, job.head, layers)
+            return CacheEntry(cut._asdict(), file)
 
         entry, program = self._built(job, build)
         cut = Cut(**entry.data)
@@ -86,16 +88,16 @@ class ExportedBackend(Backend):
             if cut.around
             else lambda image: []
         )
-        return Differences(job.head, taps, cut, program, around)
+        return Differences(job.head, layers, cut, program, around)
 
     def _fetch(
         self, subject: Job | str, wanted: Callable[[], list[str]], preprocess: Preprocessing
     ) -> Fetch:
-        def build() -> Entry:
+        def build() -> CacheEntry:
             names = wanted()
             unique = list(dict.fromkeys(names))
             data = {"feed": self._graph.feed, "order": list(map(unique.index, names))}
-            return Entry(data, self._graph.exact(unique))
+            return CacheEntry(data, self._graph.exact(unique))
 
         entry, program = self._built(subject, build)
         feed = Feed(*entry.data["feed"]).fed_by(
@@ -108,7 +110,9 @@ class ExportedBackend(Backend):
 
         return fetch
 
-    def _built(self, subject: Job | str, build: Callable[[], Entry]) -> tuple[Entry, Program]:
+    def _built(
+        self, subject: Job | str, build: Callable[[], CacheEntry]
+    ) -> tuple[CacheEntry, Program]:
         entry = self._cached(subject, build) or build()
         assert entry.program
         return entry, self._load(entry.program)

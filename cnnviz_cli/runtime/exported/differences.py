@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.exported.scores import logits_of, scores_at
 from cnnviz_cli.runtime.jobs import Program
@@ -33,9 +33,9 @@ class Cut(NamedTuple):
     affine: bool
 
 
-def averaged_at(graph: "ExportedGraph", tap: Tap) -> str | None:
+def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
     """The node with each channel's mean, if the outputs see no more of the layer than that."""
-    start = name = graph.layers[tap.name]
+    start = name = graph.layers[layer.name]
     found = None
     while name not in graph.outputs.values():
         readers = [node for node in graph.nodes.values() if name in node.sources]
@@ -47,18 +47,21 @@ def averaged_at(graph: "ExportedGraph", tap: Tap) -> str | None:
         ):
             break
         name = readers[0].name
-        found = name if math.prod(graph.shape(name)) == tap.channels else found
+        found = name if math.prod(graph.shape(name)) == layer.channels else found
     if found is None or graph.input in graph.upstream([found], lambda node: node.name == start):
         return None
     maps = np.random.default_rng(0).random(graph.shape(start), np.float32)
-    means = np.moveaxis(maps, tap.channel_axis, 3).mean((0, 1, 2), float)
+    means = np.moveaxis(maps, layer.channel_axis, 3).mean((0, 1, 2), float)
     return (
         found if np.allclose(graph.part([start], [found])(maps)[0].ravel(), means, 1e-4) else None
     )
 
 
-def cut_after(graph: "ExportedGraph", head: Head, taps: Sequence[Tap]) -> tuple[Cut, bytes]:
-    starts = [(tap.averaged and averaged_at(graph, tap)) or graph.layers[tap.name] for tap in taps]
+def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -> tuple[Cut, bytes]:
+    starts = [
+        (layer.averaged and averaged_at(graph, layer)) or graph.layers[layer.name]
+        for layer in layers
+    ]
     end, moved = scores_at(graph, head), set(starts)
     for name, node in graph.nodes.items():
         if moved.intersection(node.sources):
@@ -80,9 +83,9 @@ def cut_after(graph: "ExportedGraph", head: Head, taps: Sequence[Tap]) -> tuple[
             rows = max(1, min(MOST_ROWS, MOST_VALUES // values))
     between = scores(lambda pair: 0.3 * pair[0] + 0.7 * pair[1])
     affine = (
-        all(tap.averaged for tap in taps)
+        all(layer.averaged for layer in layers)
         and not around
-        and head.ending != "probabilities"
+        and head.final_activation != "probabilities"
         and np.abs(between - (0.3 * a + 0.7 * b)).max() < tolerance
     )
     return Cut(list(map(graph.shape, starts)), around, rows, bool(affine)), file
@@ -96,21 +99,21 @@ class Differences:
     def __init__(
         self,
         head: Head,
-        taps: Sequence[Tap],
+        layers: Sequence[LayerInfo],
         cut: Cut,
         program: Program,
         around: Callable[[Floats], list[Floats]],
     ) -> None:
-        self._head, self._taps, self._cut = head, taps, cut
+        self._head, self._layers, self._cut = head, layers, cut
         self._program, self._around = program, around
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         image, weights, *maps = inputs
         given = [
             one.mean((1, 2)).reshape(shape)
-            if tap.averaged
-            else np.moveaxis(one, 3, tap.channel_axis)
-            for tap, one, shape in zip(self._taps, maps, self._cut.shapes, strict=True)
+            if layer.averaged
+            else np.moveaxis(one, 3, layer.channel_axis)
+            for layer, one, shape in zip(self._layers, maps, self._cut.shapes, strict=True)
         ]
         given += self._around(image)
         gradients = []
@@ -139,23 +142,25 @@ class Differences:
             for up, down in zip(
                 *(self._nudged(given, which, s) for s in (step, -step)), strict=True
             ):
-                scale = np.abs(up) if head.ending == "probabilities" else np.abs(up).max()
+                scale = np.abs(up) if head.final_activation == "probabilities" else np.abs(up).max()
                 resolved |= not (np.abs(up - down) <= ROUNDING * scale).all()
                 rise = logits_of(head, up) - logits_of(head, down)
                 rises.append(np.tensordot(rise, weights, weights.ndim))
             if resolved:
                 return np.concatenate(rises) / (2 * step)
-        return np.zeros(self._taps[which].channels)
+        return np.zeros(self._layers[which].channels)
 
     def _nudged(self, given: list[Floats], which: int, step: float) -> Iterator[Floats]:
         """In batches, the scores with each channel in turn raised by `step`."""
-        tap = self._taps[which]
-        for first in range(0, tap.channels, self._cut.rows):
-            channels = np.arange(first, min(first + self._cut.rows, tap.channels))
+        layer = self._layers[which]
+        for first in range(0, layer.channels, self._cut.rows):
+            channels = np.arange(first, min(first + self._cut.rows, layer.channels))
             batch = [np.concatenate([one] * len(channels), dtype=np.float32) for one in given]
             own = batch[which]
             view = (
-                own.reshape(-1, tap.channels) if tap.averaged else own.swapaxes(1, tap.channel_axis)
+                own.reshape(-1, layer.channels)
+                if layer.averaged
+                else own.swapaxes(1, layer.channel_axis)
             )
             view[channels - first, channels] += step
             yield self._program.run(batch)[0].reshape(len(channels), -1)

@@ -11,11 +11,11 @@ from cnnviz_cli.models.description import Role
 from cnnviz_cli.models.heads import DETECTION
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.inputs import image_input
-from cnnviz_cli.runtime.exported.network import Network
+from cnnviz_cli.runtime.exported.network import ExportedNetwork
 from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.runtime.survey.graph import Graph, Node
+from cnnviz_cli.runtime.survey.layers import TracedLayer
 from cnnviz_cli.runtime.survey.places import JOINS, MOVES
-from cnnviz_cli.runtime.survey.taps import Layer
 from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
@@ -30,7 +30,9 @@ class ExportedGraph(Graph):
 
     input = "<image>"
 
-    def __init__(self, network: Network, source: Source, load: Callable[[bytes], Program]) -> None:
+    def __init__(
+        self, network: ExportedNetwork, source: Source, load: Callable[[bytes], Program]
+    ) -> None:
         if any(op.type.startswith(SUPPRESSIONS) for op in network.ops):
             raise CnnvizError(f"{source.name} {DETECTION}")
         self.network, self.load = network, load
@@ -142,7 +144,7 @@ class ExportedGraph(Graph):
         for name, node in reversed(self.nodes.items()):
             if node.kind == "copy" and node.holds == "floats" and readers[node.sources[0]] == 1:
                 ends[node.sources[0]] = ends.get(name, name)
-        self.layers, self.listed, count = {}, list[Layer](), Counter[str]()
+        self.layers, self.listed, count = {}, list[TracedLayer](), Counter[str]()
         for name, op in self._makers.items():
             is_float = name in self.nodes and self.nodes[name].holds == "floats"
             if is_float and op.kind != "copy" and len(self.shape(name)) != TOKENS_RANK:
@@ -150,7 +152,7 @@ class ExportedGraph(Graph):
                 label = op.name + f"#{count[op.name]}" * (count[op.name] > 1)
                 self.layers[label] = ends.get(name, name)
                 role = ROLES.get(op.kind, "other")
-                self.listed.append(Layer(label, op.type, role, self.network.channel_axis))
+                self.listed.append(TracedLayer(label, op.type, role, self.network.channel_axis))
 
 
 def _like(value: Any) -> NDArray[Any]:

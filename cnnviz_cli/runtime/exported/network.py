@@ -45,7 +45,7 @@ class Port(NamedTuple):
     zero: int = 0
 
 
-class Network(ABC):
+class ExportedNetwork(ABC):
     channel_axis: int  # of its convolutions
     ops: list[Op]  # in the order of execution
     inputs: list[Port]

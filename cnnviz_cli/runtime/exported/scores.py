@@ -5,14 +5,18 @@ import numpy as np
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.scores import class_scores
 from cnnviz_cli.runtime.survey.graph import Graph
-from cnnviz_cli.runtime.survey.heads import unsquashed
+from cnnviz_cli.runtime.survey.heads import logits_node
 from cnnviz_cli.support.arrays import Floats
 
 
 def scores_at(graph: Graph, head: Head) -> str:
     """The node to read: the output, or what it squashes."""
     output = graph.outputs[head.name]
-    return unsquashed(graph, output) if head.has_logits and head.ending != "bare" else output
+    return (
+        logits_node(graph, output)
+        if head.has_logits and head.final_activation != "bare"
+        else output
+    )
 
 
 def logits_of(head: Head, values: Floats) -> Floats:

@@ -5,28 +5,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from cnnviz_cli.models.description import Call, Description, Stated, Tap
+from cnnviz_cli.models.description import Call, Description, LayerInfo, ModelConfig
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.differences import averaged_at
 from cnnviz_cli.runtime.exported.graph import ExportedGraph
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.heads import read_head
+from cnnviz_cli.runtime.survey.layers import propose_layers
 from cnnviz_cli.runtime.survey.layouts import confirmed
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
-from cnnviz_cli.runtime.survey.taps import propose_taps
 from cnnviz_cli.runtime.survey.tokens import attentions
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
 
 
 def survey(graph: ExportedGraph, source: Source, calls: tuple[Call, ...]) -> Description:
-    stem, taps = (
+    stem, layers = (
         measure_stem(graph, graph.feed.takes_pixels),
-        list(propose_taps(graph, graph.listed)),
+        list(propose_layers(graph, graph.listed)),
     )
-    placed = {tap.name: graph.layers[tap.name] for tap in taps if tap.placement}
+    placed = {layer.name: graph.layers[layer.name] for layer in layers if layer.placement}
     wanted = list(dict.fromkeys([*graph.outputs.values(), *placed.values()]))
     if not wanted:
         raise CnnvizError(f"{source.name} puts out no scores. Export it without its ArgMax.")
@@ -48,7 +48,7 @@ def survey(graph: ExportedGraph, source: Source, calls: tuple[Call, ...]) -> Des
             f"{source.name} is not a pure function of the picture: it gives other numbers each "
             "time. Export it in evaluation mode."
         )
-    taps = confirmed(taps, image, plain, run)
+    layers = confirmed(layers, image, plain, run)
     run(255 * graph.noise)
     run(1000 * (graph.noise - 0.5))  # far out of range, where only a probability stays within 0–1
     heads = []
@@ -57,19 +57,27 @@ def survey(graph: ExportedGraph, source: Source, calls: tuple[Call, ...]) -> Des
         finite = [one for one in values if np.isfinite(one).all()]  # a softmax by hand overflows
         values = np.array(finite) if finite else values
         if head := read_head(graph, name, values):
-            heads.append(_past_patches(with_branches(head, graph, taps), graph))
-        elif head := read_mask(graph, taps, name, values):
+            heads.append(_past_patches(with_branches(head, graph, layers), graph))
+        elif head := read_mask(graph, layers, name, values):
             heads.append(head)
-    taps = _with_averages(taps, graph) if calls else taps
+    layers = _with_averages(layers, graph) if calls else layers
     # Channels come first in PyTorch, whose pictures are resized by Pillow.
-    stated = Stated(resampling="antialiased" if graph.feed.channels_first else "bilinear")
+    config = ModelConfig(resampling="antialiased" if graph.feed.channels_first else "bilinear")
     return Description(
-        graph.size, graph.channels, len(file), False, stem, tuple(taps), tuple(heads), calls, stated
+        graph.size,
+        graph.channels,
+        len(file),
+        False,
+        stem,
+        tuple(layers),
+        tuple(heads),
+        calls,
+        config,
     )
 
 
-def _with_averages(taps: Sequence[Tap], graph: ExportedGraph) -> list[Tap]:
-    return [replace(t, averaged=bool(t.placement and averaged_at(graph, t))) for t in taps]
+def _with_averages(layers: Sequence[LayerInfo], graph: ExportedGraph) -> list[LayerInfo]:
+    return [replace(t, averaged=bool(t.placement and averaged_at(graph, t))) for t in layers]
 
 
 def _past_patches(head: Head, graph: ExportedGraph) -> Head:

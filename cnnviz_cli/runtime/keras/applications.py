@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.source import weights_on_disk
 from cnnviz_cli.support.arrays import Size
 
@@ -14,7 +14,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
-def build_application(entry: Entry, size: Size, weights: Path | None) -> Any:
+def build_application(entry: CatalogueEntry, size: Size, weights: Path | None) -> Any:
     model = _builder(entry)(weights=None, input_shape=(size.height, size.width, 3))
     if weights:
         model.load_weights(weights)
@@ -23,7 +23,7 @@ def build_application(entry: Entry, size: Size, weights: Path | None) -> Any:
     return model
 
 
-def download_weights(entry: Entry) -> Path:
+def download_weights(entry: CatalogueEntry) -> Path:
     """Keras knows the address and the checksum, and fetches the file only while building."""
     _builder(entry)(weights="imagenet", input_shape=(entry.side, entry.side, 3))
     path = weights_on_disk(entry)
@@ -34,7 +34,7 @@ def download_weights(entry: Entry) -> Path:
     return path
 
 
-def _builder(entry: Entry) -> Any:
+def _builder(entry: CatalogueEntry) -> Any:
     keras.config.set_image_data_format("channels_last")
     return getattr(keras.applications, str(entry.application))
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
-from cnnviz_cli.runtime.cache import Entry
+from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
@@ -23,7 +23,7 @@ from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.imports import hidden
 
 if TYPE_CHECKING:
-    from cnnviz_cli.runtime.keras.network import Network
+    from cnnviz_cli.runtime.keras.network import KerasNetwork
     from cnnviz_cli.runtime.keras.reference import Reference
 
 # About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
@@ -80,7 +80,7 @@ class KerasBackend(Backend):
             return True
         return self._cache is not None and self._cache.met_before(self._key(job))
 
-    def _rough(self, exact: Program, sample: Sequence[Floats]) -> Program:
+    def _low_precision(self, exact: Program, sample: Sequence[Floats]) -> Program:
         if not self.has_bfloat16:
             return exact
         from cnnviz_cli.runtime.litert.bfloat16 import in_bfloat16
@@ -102,16 +102,16 @@ class KerasBackend(Backend):
                 return CompiledProgram(entry.program, lambda: self._threads)
         return None
 
-    def _convert(self, job: Job, preprocess: Preprocessing) -> Entry:
+    def _convert(self, job: Job, preprocess: Preprocessing) -> CacheEntry:
         self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
         reference = self._reference
         from cnnviz_cli.runtime.litert.convert import NotConvertibleError, convert
 
         try:
-            return Entry({}, convert(reference, job, preprocess))
+            return CacheEntry({}, convert(reference, job, preprocess))
         except NotConvertibleError as error:
             self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
-            return Entry({"failure": str(error)})
+            return CacheEntry({"failure": str(error)})
 
     @property
     def _reference(self) -> "Reference":
@@ -121,7 +121,7 @@ class KerasBackend(Backend):
         return Reference(replace(self._network, input=fed), self.description)
 
     @cached_property
-    def _network(self) -> "Network":
+    def _network(self) -> "KerasNetwork":
         is_shared = not machine.is_own_process or self.source.code or self.source.trusted
         with hidden(*() if is_shared else UNUSED):  # others' code may need all of Keras
             from cnnviz_cli.runtime.keras.loading import load

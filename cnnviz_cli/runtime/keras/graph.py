@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.runtime.keras.network import Network, flattened
+from cnnviz_cli.runtime.keras.network import KerasNetwork, flattened
 from cnnviz_cli.support.arrays import Floats
 
 COPIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape", "Cast")
@@ -45,10 +45,10 @@ def before(tensor: Any, op_types: Collection[str]) -> Any:
     return tensor
 
 
-class Graph:
+class Trace:
     """A call on one image, of which any part can be run on any values."""
 
-    def __init__(self, network: Network, shapes: Mapping[str, Any]) -> None:
+    def __init__(self, network: KerasNetwork, shapes: Mapping[str, Any]) -> None:
         """`shapes` are the layers' own, which a trace can lose."""
 
         def call(images: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from cnnviz_cli.runtime.keras.graph import RESHAPES, before, sources
 
 
-def unsquashed(output: Any) -> Any:
+def logits_tensor(output: Any) -> Any:
     """The logits of an output that ends in a squashing."""
     return sources(before(output, RESHAPES))[0]
 

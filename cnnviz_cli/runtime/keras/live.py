@@ -18,8 +18,8 @@ from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.keras.borrowing import borrowed, layers_of, state_kept
 from cnnviz_cli.runtime.keras.inputs import image_input
-from cnnviz_cli.runtime.keras.network import Network, Run, parts_of
-from cnnviz_cli.runtime.keras.reference import LiveProgram
+from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, parts_of
+from cnnviz_cli.runtime.keras.reference import KerasProgram
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of
@@ -62,7 +62,7 @@ class LiveBackend(KerasBackend):
         settings = [*weights, *_settings(self._model)]
         if list(map(id, settings)) != list(map(id, self._settings)):
             self._forget("description", "_network", "_reference")
-            self._programs, self._rough_programs = {}, {}
+            self._programs, self._low_precision_programs = {}, {}
             self._fingerprints = _fingerprinter(weights)
             self._settings, self.digest = settings, ""  # held, so that no id is used again
         digest = digest_of(self._fingerprints().numpy().tobytes().hex())
@@ -71,7 +71,7 @@ class LiveBackend(KerasBackend):
             self._has_learnt, before = True, vars(self).get("description")
             self._forget("description", "_reference")
             if self.description != before:
-                self._programs, self._rough_programs = {}, {}
+                self._programs, self._low_precision_programs = {}, {}
         self.digest = digest
 
     def _forget(self, *cached: str) -> None:
@@ -85,11 +85,11 @@ class LiveBackend(KerasBackend):
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         with state_kept(self._model):
             program = super()._program(job, preprocess)
-        assert isinstance(program, LiveProgram)
+        assert isinstance(program, KerasProgram)
         return _Kept(program, self._model) if _may_write(program.function.graph) else program
 
     @cached_property
-    def _network(self) -> Network:
+    def _network(self) -> KerasNetwork:
         model, loss = self._model, None
         # A loss of the user's own says nothing about the head, and need not serialise.
         with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
@@ -99,7 +99,7 @@ class LiveBackend(KerasBackend):
         )
 
 
-class _Borrowed(Network):
+class _Borrowed(KerasNetwork):
     def __call__(self, *args: Any, **kwargs: Any) -> Run:
         with borrowed(self.model):
             return super().__call__(*args, **kwargs)

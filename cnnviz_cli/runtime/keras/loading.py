@@ -16,7 +16,7 @@ import h5py
 import keras
 import tensorflow as tf
 
-from cnnviz_cli.models.catalogue import Entry
+from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
 from cnnviz_cli.models.keras_objects import keras_objects
 from cnnviz_cli.models.source import KERAS_FOLDER_FILES, Source, is_saved_model
@@ -24,7 +24,7 @@ from cnnviz_cli.runtime.keras.applications import build_application
 from cnnviz_cli.runtime.keras.borrowing import fresh_keras
 from cnnviz_cli.runtime.keras.configs import repaired
 from cnnviz_cli.runtime.keras.inputs import image_input
-from cnnviz_cli.runtime.keras.network import Network, parts_of
+from cnnviz_cli.runtime.keras.network import KerasNetwork, parts_of
 from cnnviz_cli.runtime.keras.own_objects import OwnObjects, own_objects
 from cnnviz_cli.runtime.keras.resnet import build_resnet
 from cnnviz_cli.runtime.keras.saved_model import open_saved_model
@@ -39,7 +39,7 @@ UNKNOWN_OBJECT = re.compile(
 )
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> KerasNetwork:
     # Recent GPUs otherwise round float32 products to ten bits.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     for gpu in tf.config.list_physical_devices("GPU"):
@@ -48,7 +48,7 @@ def load(source: Source) -> Network:
     # Layers without a name are numbered, and must come out the same in every process.
     with fresh_keras():
         model, loss = (_build(source.entry, source), None) if source.entry else _open(source)
-    return Network(model, source.name, image_input(model, parts_of(model), source), loss)
+    return KerasNetwork(model, source.name, image_input(model, parts_of(model), source), loss)
 
 
 def _open(source: Source) -> tuple[Any, Any]:
@@ -89,7 +89,7 @@ def _load_whole(source: Source, file: ModelFile, library: Any, own: OwnObjects) 
         ) from error
 
 
-def _build(entry: Entry, source: Source) -> Any:
+def _build(entry: CatalogueEntry, source: Source) -> Any:
     size = source.input_size or Size(entry.side, entry.side)
     keras.config.set_image_data_format("channels_last")
     if source.is_random:

@@ -60,7 +60,7 @@ class _Reached(BaseException):
 
 
 @dataclass(frozen=True)
-class Network:
+class KerasNetwork:
     model: Any
     name: str
     input: ImageInput

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cnnviz_cli.runtime.keras import graph as traced
-from cnnviz_cli.runtime.keras.windows import Window
+from cnnviz_cli.runtime.keras.windows import KerasWindow
 from cnnviz_cli.runtime.survey.graph import Graph, Node, by_operation
 from cnnviz_cli.support.arrays import Floats
 
@@ -39,7 +39,7 @@ KINDS = by_operation(
 
 
 class KerasGraph(Graph):
-    def __init__(self, trace: traced.Graph) -> None:
+    def __init__(self, trace: traced.Trace) -> None:
         self._trace, self._tensors = trace, trace.dependent
         self.input = trace.input.name
         self.nodes = {name: self._node(tensor) for name, tensor in self._tensors.items()}
@@ -52,9 +52,9 @@ class KerasGraph(Graph):
     def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
         return self._trace.part(*([self._tensors[n] for n in names] for names in (given, wanted)))
 
-    def window(self, name: str) -> Window:
+    def window(self, name: str) -> KerasWindow:
         source = self.nodes[name].sources[0]
-        return Window(self._tensors[name].op, self.shape(source), self.shape(name))
+        return KerasWindow(self._tensors[name].op, self.shape(source), self.shape(name))
 
     def _node(self, tensor: Any) -> Node:
         dtype = tensor.dtype

@@ -19,7 +19,7 @@ from cnnviz_cli.runtime.jobs import (
 )
 from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
 from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.network import Network, flattened
+from cnnviz_cli.runtime.keras.network import KerasNetwork, flattened
 from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
@@ -34,7 +34,7 @@ class _NoGradientError(Exception):
 
 
 @dataclass(frozen=True)
-class LiveProgram:
+class KerasProgram:
     function: Any
     batches: bool
 
@@ -51,15 +51,15 @@ class LiveProgram:
 
 @dataclass(frozen=True)
 class Reference:
-    network: Network
+    network: KerasNetwork
     description: Description
 
-    def program(self, job: Job) -> LiveProgram:
+    def program(self, job: Job) -> KerasProgram:
         if isinstance(job, PixelGradient) and job.size != self.description.input_size:
             self._require_size(job)
         batches = self.description.batches
         try:
-            return LiveProgram(self.trace(job, None if batches else 1), batches)
+            return KerasProgram(self.trace(job, None if batches else 1), batches)
         except (LookupError, _NoGradientError) as error:
             raise CnnvizError(
                 f"The model cannot be differentiated: {brief(error)}. "
@@ -112,15 +112,15 @@ class Reference:
 
     def input_shapes(self, job: Job) -> list[tuple[int, ...]]:
         """For one image."""
-        tap, channels = self.description.tap, self.description.channels
+        layer, channels = self.description.layer, self.description.channels
         if isinstance(job, PixelGradient):
-            scores = (tap(job.of).channels,) if isinstance(job.of, str) else job.of.shape
+            scores = (layer(job.of).channels,) if isinstance(job.of, str) else job.of.shape
             return [(*job.size[::-1], channels), scores]
         image = (*self.description.input_size[::-1], channels)
         if isinstance(job, Forward):
             return [image]
         held = job.layers if isinstance(job, LayerGradient) else ()
-        return [image, job.head.shape, *(tap(name).shape for name in held)]
+        return [image, job.head.shape, *(layer(name).shape for name in held)]
 
     def _forward(self, job: Forward, images: Any) -> list[Any]:
         run = self.network(images)
@@ -141,7 +141,7 @@ class Reference:
             if name not in held:
                 return output
             values = tf.cast(held[name], output.dtype)  # a SavedModel keeps its half precision
-            return self.description.tap(name).holding(values, output, tf.experimental.numpy)
+            return self.description.layer(name).holding(values, output, tf.experimental.numpy)
 
         return differentiate(logits_of(job.head, self.network(images, hold)), [*maps], weights)
 
@@ -185,7 +185,7 @@ class Reference:
         return floats
 
     def _channels_last(self, layer: str, maps: Any) -> Any:
-        return self.description.tap(layer).maps(maps, tf.experimental.numpy)
+        return self.description.layer(layer).maps(maps, tf.experimental.numpy)
 
     def _require_size(self, job: PixelGradient) -> None:
         """Refuses a size that leaves nothing, or that a fixed Reshape folds into the batch."""
@@ -195,7 +195,7 @@ class Reference:
         except Exception as error:  # Keras raises every kind
             raise UnsupportedSizeError(job.size, brief(error)) from error
         if isinstance(job.of, str):
-            fits = self.description.tap(job.of).fits(run.tensors[job.of].shape)
+            fits = self.description.layer(job.of).fits(run.tensors[job.of].shape)
         else:
             fits = np.size(run.outputs[job.of.name]) == job.of.units * np.prod(job.of.grid)
         if not fits:

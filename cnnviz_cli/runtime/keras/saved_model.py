@@ -44,7 +44,7 @@ LOOPS_AND_PROGRAMS = re.compile(r"(Stateless)?(While|Case)|TensorList.*|XlaCallM
 
 
 class _Layer:
-    """Passes its scope's last tensor on, for a Network to tap."""
+    """Passes its scope's last tensor on, for a KerasNetwork to read."""
 
     def __init__(self, name: str) -> None:
         self.name = name

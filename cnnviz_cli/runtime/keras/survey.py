@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from cnnviz_cli.models.description import Description, Role
 from cnnviz_cli.models.heads import DETECTION
-from cnnviz_cli.runtime.keras.graph import Graph
+from cnnviz_cli.runtime.keras.graph import Trace
 from cnnviz_cli.runtime.keras.heads import loss_of
-from cnnviz_cli.runtime.keras.network import Network, Run, is_group
+from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, is_group
 from cnnviz_cli.runtime.keras.nodes import KerasGraph
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.heads import read_head
+from cnnviz_cli.runtime.survey.layers import TracedLayer, propose_layers
 from cnnviz_cli.runtime.survey.layouts import confirmed
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
-from cnnviz_cli.runtime.survey.taps import Layer, propose_taps
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -29,7 +29,7 @@ ROLES: dict[Role, str] = {
 }
 
 
-def survey(network: Network) -> Description:
+def survey(network: KerasNetwork) -> Description:
     shape = (1, *network.input.size[::-1], network.input.channels)
     noise = np.random.default_rng(0).random(shape, np.float32)
     samples: list[dict[str, Any]] = []
@@ -43,7 +43,7 @@ def survey(network: Network) -> Description:
 
     try:
         plain = run(image := 255 * noise)
-        graph = Graph(network, {name: tensor.shape for name, tensor in plain.tensors.items()})
+        graph = Trace(network, {name: tensor.shape for name, tensor in plain.tensors.items()})
     except Exception as error:  # Keras raises every kind
         raise CnnvizError(
             f"{network.name} does not run on a {network.input.size} picture: {brief(error)}."
@@ -53,14 +53,14 @@ def survey(network: Network) -> Description:
     if not stem.scales_pixels:
         del plain  # a deep model's maps take hundreds of megabytes
         plain = run(image := noise)
-    taps = propose_taps(nodes, _layers(graph, network))
+    layers = propose_layers(nodes, _layers(graph, network))
     batches = _batches(network, image, plain)
     if not batches and not _same(network(tf.constant(image)).outputs, plain.outputs, 1e-5):
         raise CnnvizError(
             f"{network.name} is not a pure function of the picture: it gives other numbers each "
             "time, even when not training. Save it without its random layer."
         )
-    taps = confirmed(taps, image, plain.tensors, lambda copy: run(copy).tensors)
+    layers = confirmed(layers, image, plain.tensors, lambda copy: run(copy).tensors)
     # Far out of range, where only a true probability stays within 0–1.
     run(1000 * (noise - 0.5), keep=False)
     heads = []
@@ -68,8 +68,8 @@ def survey(network: Network) -> Description:
         values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
         loss = loss_of(network.loss, name, position)
         if head := read_head(nodes, name, values, loss):
-            heads.append(with_branches(head, nodes, taps))
-        elif head := read_mask(nodes, taps, name, values, loss):
+            heads.append(with_branches(head, nodes, layers))
+        elif head := read_mask(nodes, layers, name, values, loss):
             heads.append(head)
     return Description(
         network.input.size,
@@ -77,17 +77,17 @@ def survey(network: Network) -> Description:
         sum(4 * math.prod(weight.shape) for weight in network.model.weights),
         batches,
         stem,
-        tuple(taps),
+        tuple(layers),
         tuple(heads),
     )
 
 
-def _layers(graph: Graph, network: Network) -> Iterator[Layer]:
+def _layers(graph: Trace, network: KerasNetwork) -> Iterator[TracedLayer]:
     usual_axis = network.input.channel_axis or 3
     for name, layer in graph.run.layers.items():
         if hasattr(layer, "kernel_size") and hasattr(layer, "data_format"):
             usual_axis = 1 if layer.data_format == "channels_first" else 3
-        yield Layer(name, type(layer).__name__, _role(layer), usual_axis)
+        yield TracedLayer(name, type(layer).__name__, _role(layer), usual_axis)
 
 
 def _role(layer: Any) -> Role:
@@ -95,7 +95,7 @@ def _role(layer: Any) -> Role:
     return "group" if is_group(layer) else next(matching, "other")
 
 
-def _batches(network: Network, image: Floats, alone: Run) -> bool:
+def _batches(network: KerasNetwork, image: Floats, alone: Run) -> bool:
     try:
         pair = np.concatenate([image, image[:, ::-1] / 2])
         outputs = network(tf.constant(pair), keep=False).outputs

@@ -6,7 +6,7 @@ from typing import Any
 from cnnviz_cli.runtime.survey import windows
 
 
-class Window(windows.Window):
+class KerasWindow(windows.Window):
     def __init__(self, op: Any, source: Sequence[int], result: Sequence[int]) -> None:
         """`source` and `result` are the shapes of the operation's input and output."""
         channel_axis = 1 if op.get_attr("data_format") == b"NCHW" else 3

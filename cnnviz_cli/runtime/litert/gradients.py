@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from cnnviz_cli.runtime.keras.gates import HUGE, UNSATURATED, is_positive, relu, rule
 from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.windows import Window
+from cnnviz_cli.runtime.keras.windows import KerasWindow
 
 PORTABLE = dict(UNSATURATED)
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer et al., 2017
@@ -153,7 +153,7 @@ def _scale_moved_to_kernel(gradient: Any, kernel: Any) -> tuple[Any, Any]:
     return gradient, kernel
 
 
-def _transpose_by_phase(gradient: Any, kernel: Any, window: Window) -> Any:
+def _transpose_by_phase(gradient: Any, kernel: Any, window: KerasWindow) -> Any:
     """A plain convolution for each phase: XNNPACK's transposed one takes three times as long."""
     stride = window.strides[0]
     cells = [math.ceil((window.before[i] + window.input[i]) / stride) for i in (0, 1)]
@@ -169,13 +169,13 @@ def _transpose_by_phase(gradient: Any, kernel: Any, window: Window) -> Any:
     return _reframe(_interleave(tf.concat(phases, 3), stride), window.before, window.input)
 
 
-def _framed_for_transpose(gradient: Any, window: Window) -> Any:
+def _framed_for_transpose(gradient: Any, window: KerasWindow) -> Any:
     start = [window.before[i] - window.kernel[i] + 1 for i in (0, 1)]
     size = [window.input[i] + window.kernel[i] - 1 for i in (0, 1)]
     return _reframe(_spread(gradient, window.strides[0]), start, size)
 
 
-def _depthwise_transpose(gradient: Any, kernel: Any, window: Window) -> Any:
+def _depthwise_transpose(gradient: Any, kernel: Any, window: KerasWindow) -> Any:
     framed = _framed_for_transpose(gradient, window)
     return tf.nn.depthwise_conv2d(framed, tf.reverse(kernel, (0, 1)), (1, 1, 1, 1), "VALID")
 
@@ -199,8 +199,8 @@ def _is_constant(tensor: Any) -> bool:
     return all(source.dtype == tf.resource for source in fed)
 
 
-def _window(op: Any) -> Window:
-    window = Window(op, op.inputs[0].shape, op.outputs[0].shape)
+def _window(op: Any) -> KerasWindow:
+    window = KerasWindow(op, op.inputs[0].shape, op.outputs[0].shape)
     is_regular = window.span == window.kernel and len(set(window.strides)) == 1
     _require(is_regular and window.channel_axis == 3, op)
     return window

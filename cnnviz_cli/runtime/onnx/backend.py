@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.cache import Entry
+from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.exported.backend import ExportedBackend
-from cnnviz_cli.runtime.exported.network import Network
+from cnnviz_cli.runtime.exported.network import ExportedNetwork
 from cnnviz_cli.runtime.onnx.external import beside
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
@@ -17,7 +17,7 @@ from cnnviz_cli.support.extras import require_extra
 FATAL = 4  # its errors come as exceptions too
 
 
-class Session:
+class OnnxProgram:
     batches = False
 
     def __init__(self, file: bytes | Path, threads: int) -> None:
@@ -46,10 +46,10 @@ class OnnxBackend(ExportedBackend):
         require_extra("onnx", *self.libraries)
         super().__init__(source, runtime, notify)
 
-        def listing() -> Entry:
+        def listing() -> CacheEntry:
             from cnnviz_cli.runtime.onnx.reading import external_names
 
-            return Entry({"names": external_names(source)})
+            return CacheEntry({"names": external_names(source)})
 
         names = (self._cached("the names of its weights' files", listing) or listing()).data[
             "names"
@@ -65,10 +65,10 @@ class OnnxBackend(ExportedBackend):
     def _digest_now(self) -> str:
         return self._with_external(super()._digest_now(), file_digest)
 
-    def _read(self) -> Network:
+    def _read(self) -> ExportedNetwork:
         from cnnviz_cli.runtime.onnx.network import OnnxNetwork
 
         return OnnxNetwork(self.source)
 
-    def _load(self, file: bytes | Path) -> Session:
-        return Session(file, self._threads)
+    def _load(self, file: bytes | Path) -> OnnxProgram:
+        return OnnxProgram(file, self._threads)

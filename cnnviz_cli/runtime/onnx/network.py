@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.network import Arrays, Network, Op, Port
+from cnnviz_cli.runtime.exported.network import Arrays, ExportedNetwork, Op, Port
 from cnnviz_cli.runtime.onnx.quantised import ROUND, ROUND_DYNAMIC, on_floats, rounding
 from cnnviz_cli.runtime.onnx.reading import damage, read_model
 from cnnviz_cli.runtime.survey.graph import by_operation
@@ -39,7 +39,7 @@ KINDS = by_operation(
 LEAST_IR = 4  # before it, weights had to be listed among the inputs
 
 
-class OnnxNetwork(Network):
+class OnnxNetwork(ExportedNetwork):
     channel_axis = 1
 
     def __init__(self, source: Source) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cnnviz_cli.models.heads import Ending, Head, HeadKind, kind_of
+from cnnviz_cli.models.heads import FinalActivation, Head, HeadKind, kind_of
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
 from cnnviz_cli.support.arrays import Floats
 
-SQUASHES: dict[str, tuple[Ending, Callable[[Floats], Floats]]] = {
+FINAL_ACTIVATIONS: dict[str, tuple[FinalActivation, Callable[[Floats], Floats]]] = {
     "softmax": ("softmax", lambda x: np.exp(x - np.logaddexp.reduce(x))),
     "log-softmax": ("log-softmax", lambda x: x - np.logaddexp.reduce(x)),
     "sigmoid": ("sigmoid", lambda x: np.exp(x - np.logaddexp(0, x))),
@@ -40,42 +40,50 @@ def read_scores(graph: Graph, name: str, samples: Floats, loss: str, axis: int) 
     from_logits = '"from_logits": true' in loss
     in_range = values.min() >= 0 and values.max() <= 1 + ROUNDING
     sums_to_one = units > 1 and np.allclose(values.sum(axis=1), 1, 0, ROUNDING)
-    ending, said = (
-        _squash(graph, output, samples[:1].shape, axis),
+    final_activation, said = (
+        _final_activation(graph, output, samples[:1].shape, axis),
         is_classifier and not from_logits,
     )
-    if ending == "bare" and in_range and (sums_to_one or said or _pools_squashed(graph, output)):
-        ending = "probabilities"
+    if (
+        final_activation == "bare"
+        and in_range
+        and (sums_to_one or said or _pools_probabilities(graph, output))
+    ):
+        final_activation = "probabilities"
     kind: HeadKind
-    if ending in ("softmax", "log-softmax") or (ending == "probabilities" and sums_to_one):
+    if final_activation in ("softmax", "log-softmax") or (
+        final_activation == "probabilities" and sums_to_one
+    ):
         kind = "softmax"
     elif is_regression and not is_classifier:
         kind = "regression"
-    elif ending != "bare":
+    elif final_activation != "bare":
         kind = kind_of(units, exclusive=False)
     elif from_logits:
         kind = kind_of(units, exclusive=not INDEPENDENT_LOSS.search(loss))
     else:
         kind = "features" if not is_classifier and _is_features(graph, output) else "values"
-    return Head(name, kind, units, ending, bool(is_classifier))
+    return Head(name, kind, units, final_activation, bool(is_classifier))
 
 
-def unsquashed(graph: Graph, output: str) -> str:
+def logits_node(graph: Graph, output: str) -> str:
     """The logits of an output that ends in a squashing."""
     return graph.before(output, RESHAPES).sources[0]
 
 
-def _squash(graph: Graph, output: str, shape: tuple[int, ...], axis: int) -> Ending:
+def _final_activation(
+    graph: Graph, output: str, shape: tuple[int, ...], axis: int
+) -> FinalActivation:
     """What the last operation seems to be, if doing that to any logits gives the model's output."""
-    if (last := graph.before(output, RESHAPES).kind) not in SQUASHES:
+    if (last := graph.before(output, RESHAPES).kind) not in FINAL_ACTIVATIONS:
         return "bare"
-    ending, squash = SQUASHES[last]
+    final_activation, activation = FINAL_ACTIVATIONS[last]
     logits = np.linspace(-3, 4, math.prod(shape), dtype=np.float32).reshape(shape)
-    given = unsquashed(graph, output)
+    given = logits_node(graph, output)
     (own,) = graph.part([given], [output])(logits.reshape(graph.shape(given)))
-    ours = squash(np.moveaxis(logits, axis, 0))
+    ours = activation(np.moveaxis(logits, axis, 0))
     theirs = np.moveaxis(own.reshape(shape), axis, 0)
-    return ending if np.allclose(theirs, ours, 0, ROUNDING) else "bare"
+    return final_activation if np.allclose(theirs, ours, 0, ROUNDING) else "bare"
 
 
 def lists_boxes(graph: Graph, rows: tuple[int, ...]) -> bool:
@@ -85,16 +93,16 @@ def lists_boxes(graph: Graph, rows: tuple[int, ...]) -> bool:
     return any(rows in ((1,), (count,)) for count in counts)
 
 
-def _pools_squashed(graph: Graph, output: str) -> bool:
+def _pools_probabilities(graph: Graph, output: str) -> bool:
     """Whether it only averages or picks among probabilities, with no weights of its own."""
 
-    def is_squashed(node: Node) -> bool:
+    def is_probability(node: Node) -> bool:
         return node.kind in ("softmax", "sigmoid")
 
-    tail = graph.upstream([output], is_squashed)
+    tail = graph.upstream([output], is_probability)
     if graph.input in tail or any(n.kind in ("convolution", "product") for n in tail.values()):
         return False
-    squashed = [name for name, node in tail.items() if is_squashed(node)]
+    squashed = [name for name, node in tail.items() if is_probability(node)]
     pool = graph.part(squashed, [output])
     return all(
         np.allclose(pool(*(np.full(graph.shape(n), level) for n in squashed)), level, 0, ROUNDING)

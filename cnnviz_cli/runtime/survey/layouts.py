@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cnnviz_cli.images.geometry import Placement
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.runtime.survey.places import INPUT_TOLERANCE, ROUNDING, Place
 from cnnviz_cli.support.arrays import Floats
 
@@ -33,7 +33,7 @@ def fit_layout(
     return usual_axis, None
 
 
-def fit_tokens(tap: Tap, place: Place) -> Tap:
+def fit_tokens(layer: LayerInfo, place: Place) -> LayerInfo:
     """A layer with two axes as a map, if all but a few tokens at its ends are rows of a grid."""
     for axis in (2, 1):
         merged = place.merged((axis,))
@@ -48,9 +48,9 @@ def fit_tokens(tap: Tap, place: Place) -> Tap:
         rows = (end - int(known[0])) // width
         first = end - rows * width
         if min(rows, width) > 1 and (at := _fit(points[:, first:end].reshape(2, rows, -1), merged)):
-            shape, aside = (rows, width, tap.shape[axis - 1]), (first, points.shape[1] - end)
-            return replace(tap, shape=shape, channel_axis=axis, placement=at, set_aside=aside)
-    return tap
+            shape, aside = (rows, width, layer.shape[axis - 1]), (first, points.shape[1] - end)
+            return replace(layer, shape=shape, channel_axis=axis, placement=at, set_aside=aside)
+    return layer
 
 
 def _fit(points: Floats, place: Place) -> Placement | None:
@@ -89,11 +89,11 @@ def nudged(image: Floats) -> Iterator[Floats]:
 
 
 def confirmed(
-    taps: Sequence[Tap],
+    layers: Sequence[LayerInfo],
     image: Floats,
     plain: Mapping[str, Any],
     run: Callable[[Floats], Mapping[str, Any]],
-) -> list[Tap]:
+) -> list[LayerInfo]:
     """Without the placement where nudging the input mostly moves other cells than those there.
 
     `run` gives each layer's output in the model's own layout, and `plain` is that of the image.
@@ -101,15 +101,17 @@ def confirmed(
     votes: Counter[str] = Counter()
     for done, (nudge, copy) in enumerate(zip(NUDGES, nudged(image), strict=True)):
         left = len(NUDGES) - done
-        undecided = [tap for tap in taps if tap.placement and -left < votes[tap.name] <= left]
+        undecided = [
+            layer for layer in layers if layer.placement and -left < votes[layer.name] <= left
+        ]
         tensors = run(copy) if undecided or not done else {}
-        for tap in undecided:
-            assert tap.placement
-            moved = np.subtract(tensors[tap.name], plain[tap.name], dtype=np.float32)
-            change = tap.maps(np.abs(moved, out=moved))[0].sum(2)
-            reach = NUDGE_REACH + INPUT_TOLERANCE + tap.placement.cell_size(tap.shape)
-            distance = np.abs(np.moveaxis(tap.placement.points(tap.shape), 0, 2) - nudge)
+        for layer in undecided:
+            assert layer.placement
+            moved = np.subtract(tensors[layer.name], plain[layer.name], dtype=np.float32)
+            change = layer.maps(np.abs(moved, out=moved))[0].sum(2)
+            reach = NUDGE_REACH + INPUT_TOLERANCE + layer.placement.cell_size(layer.shape)
+            distance = np.abs(np.moveaxis(layer.placement.points(layer.shape), 0, 2) - nudge)
             near = (distance <= reach).all(axis=2)
             if near.any() and change.max() > 0:
-                votes[tap.name] += 1 if change[near].max() < LEAST_RESPONSE * change.max() else -1
-    return [replace(tap, placement=None) if votes[tap.name] > 0 else tap for tap in taps]
+                votes[layer.name] += 1 if change[near].max() < LEAST_RESPONSE * change.max() else -1
+    return [replace(layer, placement=None) if votes[layer.name] > 0 else layer for layer in layers]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cnnviz_cli.images.geometry import Placement
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
@@ -20,7 +20,7 @@ FEWEST_CELLS, COARSEST_LAYER = 4, 32
 
 
 def read_mask(
-    graph: Graph, taps: Sequence[Tap], name: str, samples: Floats, loss: str = ""
+    graph: Graph, layers: Sequence[LayerInfo], name: str, samples: Floats, loss: str = ""
 ) -> Head | None:
     """None unless the output is a map of scores, perhaps flattened to a row for each pixel."""
     if (output := graph.outputs[name]) not in graph.nodes or graph.nodes[output].holds != "floats":
@@ -49,14 +49,14 @@ def read_mask(
             return None
         head = replace(head, kind="features")  # until --output says that they are scores
     head = with_branches(
-        replace(head, grid=grid, channel_axis=axis, placement=placement), graph, taps
+        replace(head, grid=grid, channel_axis=axis, placement=placement), graph, layers
     )
-    if (tap := _bottleneck(graph, taps, output)) is None:
+    if (layer := _bottleneck(graph, layers, output)) is None:
         return head
-    return replace(head, default_layers=(tap.name,), bypassed=name not in tap.cuts)
+    return replace(head, default_layers=(layer.name,), bypassed=name not in layer.cuts)
 
 
-def _bottleneck(graph: Graph, taps: Sequence[Tap], output: str) -> Tap | None:
+def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> LayerInfo | None:
     """The last of the coarsest maps before the scores, as Vinogradova et al., 2020, advise.
 
     Later layers draw the mask itself, whatever the evidence for it was.
@@ -68,14 +68,14 @@ def _bottleneck(graph: Graph, taps: Sequence[Tap], output: str) -> Tap | None:
         if not _is_weighing(node) and pixels.issuperset(node.sources):
             pixels.add(name)
     maps = [
-        tap
-        for tap in taps
-        if tap.placement and tap.is_spatial and tap.role != "group"
-        if graph.layers[tap.name] in earlier and graph.layers[tap.name] not in pixels
+        layer
+        for layer in layers
+        if layer.placement and layer.is_spatial and layer.role != "group"
+        if graph.layers[layer.name] in earlier and graph.layers[layer.name] not in pixels
     ]
     fewest = max(FEWEST_CELLS, min(graph.shape(graph.input)[1:3]) // COARSEST_LAYER)
-    maps = [tap for tap in maps if min(tap.shape[:2]) >= fewest] or maps
-    return min(reversed(maps), key=lambda tap: tap.shape[0] * tap.shape[1], default=None)
+    maps = [layer for layer in maps if min(layer.shape[:2]) >= fewest] or maps
+    return min(reversed(maps), key=lambda layer: layer.shape[0] * layer.shape[1], default=None)
 
 
 def _is_grid(shape: tuple[int, ...]) -> bool:

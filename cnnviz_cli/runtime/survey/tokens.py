@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cnnviz_cli.models.description import Tap
+from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.runtime.survey.graph import Graph
 
 
@@ -24,32 +24,34 @@ def is_attention(shape: Sequence[int | None]) -> bool:
     return len(shape) > 2 and shape[-1] == shape[-2] != 1
 
 
-def attending_layer(graph: Graph, taps: Sequence[Tap], head: str) -> str | None:
+def attending_layer(graph: Graph, layers: Sequence[LayerInfo], head: str) -> str | None:
     """The tokens that all attention is among. None if it is within windows, or at several sizes."""
     found = attentions(graph, graph.outputs[head])
     feeding = graph.upstream(found[:1])
-    placed = [tap for tap in taps if tap.placement]
-    fed = [tap for tap in placed if graph.layers[tap.name] in feeding][-1:]
+    placed = [layer for layer in layers if layer.placement]
+    fed = [layer for layer in placed if graph.layers[layer.name] in feeding][-1:]
     if fed and not fed[0].set_aside:  # patches can become tokens between layers
-        fed = [tap for tap in placed if tap.set_aside and tap.shape[:2] == fed[0].shape[:2]]
+        fed = [layer for layer in placed if layer.set_aside and layer.shape[:2] == fed[0].shape[:2]]
     earlier = [name for name, node in graph.upstream(found[-1:]).items() if node.kind == "softmax"]
     if fed and {graph.shape(name)[-2:] for name in earlier} == {(fed[0].token_count,) * 2}:
         return fed[0].name
     return None
 
 
-def without_unread(graph: Graph, taps: list[Tap], head: str) -> list[Tap]:
+def without_unread(graph: Graph, layers: list[LayerInfo], head: str) -> list[LayerInfo]:
     """If the head reads only a class token, no grid leads to it after the last attention."""
     output = graph.outputs[head]
-    last = next((tap for tap in reversed(taps) if tap.set_aside and head in tap.heads), None)
+    last = next(
+        (layer for layer in reversed(layers) if layer.set_aside and head in layer.heads), None
+    )
     if not last or not last.set_aside or not any(last.set_aside):
-        return taps
+        return layers
     node = graph.layers[last.name]
     respond = graph.part([node], [output])
     tokens = np.random.default_rng(0).standard_normal(graph.shape(node))
     changed = last.holding(2 * last.maps(tokens) + 1, tokens)
     if not np.allclose(respond(tokens), respond(changed), 1e-6, 0):
-        return taps
+        return layers
     feeding = graph.upstream([node])
     mixing = [
         name
@@ -58,8 +60,8 @@ def without_unread(graph: Graph, taps: list[Tap], head: str) -> list[Tap]:
     ]
     read = graph.upstream(mixing[-1:])
     return [
-        replace(tap, heads=tuple(name for name in tap.heads if name != head))
-        if mixing and tap.set_aside and graph.layers[tap.name] not in read
-        else tap
-        for tap in taps
+        replace(layer, heads=tuple(name for name in layer.heads if name != head))
+        if mixing and layer.set_aside and graph.layers[layer.name] not in read
+        else layer
+        for layer in layers
     ]

@@ -10,7 +10,14 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.network import Arrays, Network, Op, Port, blamed, content_of
+from cnnviz_cli.runtime.exported.network import (
+    Arrays,
+    ExportedNetwork,
+    Op,
+    Port,
+    blamed,
+    content_of,
+)
 from cnnviz_cli.runtime.survey.graph import by_operation
 from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, indices, is_quantised, values_of
@@ -45,7 +52,7 @@ KINDS = by_operation(
 )
 
 
-class TfliteNetwork(Network):
+class TfliteNetwork(ExportedNetwork):
     channel_axis = 3
 
     def __init__(self, source: Source) -> None:

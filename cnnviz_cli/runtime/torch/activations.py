@@ -17,7 +17,7 @@ def function_in(layer: str) -> str | None:
     return name if colon and name in ACTIVATIONS else None
 
 
-class Activations(TorchFunctionMode):  # type: ignore[misc]
+class FunctionalActivations(TorchFunctionMode):  # type: ignore[misc]
     """Holds only in the thread that enters it."""
 
     def __init__(self, offer: Offer) -> None:

@@ -15,7 +15,7 @@ from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError
 
 if TYPE_CHECKING:
-    from cnnviz_cli.runtime.torch.network import Network
+    from cnnviz_cli.runtime.torch.network import TorchNetwork
     from cnnviz_cli.runtime.torch.programs import Programs
 
 PASSES_THAT_PAY = 8  # for packing the kernels, and trying them
@@ -46,17 +46,17 @@ class TorchBackend(Backend):
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         from cnnviz_cli.runtime.torch.packing import packed
-        from cnnviz_cli.runtime.torch.programs import LiveProgram
+        from cnnviz_cli.runtime.torch.programs import TorchProgram
 
         program, description = self._calls.program(job), self.description
         if not isinstance(job, Forward) or not self._is_worth_packing():
             return program
         shape = (1, *description.input_size[::-1], description.channels)
         sample = preprocess(np.random.default_rng(0).uniform(0, 255, shape))
-        return LiveProgram(packed(program.run, [sample], self._kernels), program.batches)
+        return TorchProgram(packed(program.run, [sample], self._kernels), program.batches)
 
     def _is_worth_packing(self) -> bool:
-        convolutions = sum(tap.role == "convolution" for tap in self.description.layers)
+        convolutions = sum(layer.role == "convolution" for layer in self.description.layers)
         return convolutions > 1 and self._passes >= PASSES_THAT_PAY
 
     @cached_property
@@ -66,12 +66,12 @@ class TorchBackend(Backend):
         return Programs(self._network, self.description, lambda: self._threads)
 
     @cached_property
-    def _network(self) -> "Network":
+    def _network(self) -> "TorchNetwork":
         from cnnviz_cli.runtime.torch.loading import load
-        from cnnviz_cli.runtime.torch.network import Network
+        from cnnviz_cli.runtime.torch.network import TorchNetwork
 
         module = load(self.source)
         hash_file = self._cache.file_digest if self._cache else file_digest
         if self.source.digest(hash_file) != self.digest:  # training may still be writing there
             raise CnnvizError(f"{self.source.name} changed while it was being read. Run again.")
-        return Network(module, self.source.name)
+        return TorchNetwork(module, self.source.name)

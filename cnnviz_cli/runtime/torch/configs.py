@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.models import hub_folders
-from cnnviz_cli.models.description import Stated
+from cnnviz_cli.models.description import ModelConfig
 from cnnviz_cli.models.heads import HeadKind, kind_of
 from cnnviz_cli.models.labels import imagenet_labels
 from cnnviz_cli.models.source import Source
@@ -29,7 +29,7 @@ class Config:
     size: Size | None = None
     channels: int | None = None
     kind: HeadKind | None = None
-    stated: Stated = Stated(resampling="antialiased")  # noqa: RUF009 - as torchvision resizes
+    model_config: ModelConfig = ModelConfig(resampling="antialiased")  # noqa: RUF009 - as torchvision resizes
 
 
 def read_config(module: Any, source: Source) -> Config:
@@ -56,13 +56,13 @@ def _timm(module: Any, problem: str | None, live: bool) -> Config:
     if live and config.get("fixed_input_size") and getattr(patches, "img_size", None):
         height, width = module.patch_embed.img_size
     channels = getattr(module, "in_chans", None) or channels
-    centre, spread = (tuple(255 * float(x) for x in config[key]) for key in ("mean", "std"))
-    stated = Stated(resampling=FILTERS.get(config.get("interpolation"), "bicubic"))
-    if len(centre) in (1, channels) and len(spread) == len(centre):
-        stated = replace(stated, centre=centre, spread=spread)
+    mean, std = (tuple(255 * float(x) for x in config[key]) for key in ("mean", "std"))
+    model_config = ModelConfig(resampling=FILTERS.get(config.get("interpolation"), "bicubic"))
+    if len(mean) in (1, channels) and len(std) == len(mean):
+        model_config = replace(model_config, mean=mean, std=std)
     if not live or count == config.get("num_classes"):
-        stated = replace(stated, labels=_timm_labels(config, count))
-    return Config(Size(width, height), channels, _kind(count, problem), stated)
+        model_config = replace(model_config, labels=_timm_labels(config, count))
+    return Config(Size(width, height), channels, _kind(count, problem), model_config)
 
 
 def _timm_labels(config: dict[str, Any], count: int) -> tuple[str, ...]:
@@ -88,7 +88,9 @@ def _transformers(module: Any, folder: Path | None) -> Config:
     side, size = getattr(saved, "image_size", None), None
     if side:
         size = Size(*map(int, np.broadcast_to(side, 2)[::-1]))
-    config = Config(size, getattr(saved, "num_channels", 3), kind, Stated(labels, "antialiased"))
+    config = Config(
+        size, getattr(saved, "num_channels", 3), kind, ModelConfig(labels, "antialiased")
+    )
     has_processor = folder and (folder / hub_folders.PROCESSOR).is_file()
     return _with_processor(config, folder) if folder and has_processor else config
 
@@ -105,14 +107,14 @@ def _with_processor(config: Config, folder: Path) -> Config:
     inputs = np.asarray(processor(pictures, return_tensors="pt")["pixel_values"], np.float64)
     _, channels, height, width = inputs.shape
     black, white, red = inputs[:, :, height // 2, width // 2]
-    spread = 255 / (white - black)
+    std = 255 / (white - black)
     bgr = channels == 3 and bool(red[0] == black[0])
-    centre, spread = (x[:: -1 if bgr else 1].round(3).tolist() for x in (-black * spread, spread))
-    stated = replace(config.stated, centre=tuple(centre), spread=tuple(spread), bgr=bgr)
+    mean, std = (x[:: -1 if bgr else 1].round(3).tolist() for x in (-black * std, std))
+    model_config = replace(config.model_config, mean=tuple(mean), std=tuple(std), bgr=bgr)
     with suppress(AttributeError, ValueError):
         name = Image.Resampling(processor.resample).name.lower()
-        stated = replace(stated, resampling=FILTERS.get(name, "bicubic"))
-    return replace(config, size=Size(width, height), stated=stated)
+        model_config = replace(model_config, resampling=FILTERS.get(name, "bicubic"))
+    return replace(config, size=Size(width, height), model_config=model_config)
 
 
 def _kind(count: int, problem: str | None) -> HeadKind:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from cnnviz_cli.runtime.jobs import Gates
 from cnnviz_cli.runtime.scores import SOFTNESS
 
-SQUASHES = ("sigmoid", "softmax", "log_softmax")
+FINAL_ACTIVATIONS = ("sigmoid", "softmax", "log_softmax")
 RELUS = ("relu", "relu6", "hardtanh")
 ACTIVATIONS = (*RELUS, "leaky_relu", "elu", "selu", "gelu", "silu", "hardswish", "mish", "tanh")
 
@@ -40,7 +40,10 @@ class Watched(TorchFunctionMode):  # type: ignore[misc]
         if self._spell_attention and func is functional.multi_head_attention_forward:
             kwargs["need_weights"] = True  # which makes it spell its attention out
         # Only a squashing is ever looked behind, unless gates are soft.
-        watched = (*SQUASHES, *{"true": (), "guided": RELUS, "soft": ACTIVATIONS}[self._gates])
+        watched = (
+            *FINAL_ACTIVATIONS,
+            *{"true": (), "guided": RELUS, "soft": ACTIVATIONS}[self._gates],
+        )
         if name not in watched or not args:
             return func(*args, **kwargs)
         in_place = func.__name__.endswith("_") or kwargs.get("inplace")

@@ -9,7 +9,7 @@ import torch
 
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.torch.backend import TorchBackend
-from cnnviz_cli.runtime.torch.network import Network
+from cnnviz_cli.runtime.torch.network import TorchNetwork
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
@@ -40,7 +40,7 @@ class LiveTorchBackend(TorchBackend):
             vars(self).pop("description", None)
             vars(self).pop("_calls", None)
             self._programs.clear()
-            self._rough_programs.clear()
+            self._low_precision_programs.clear()
         self.digest, self._parts, self._has_learnt = digest, parts, self._has_learnt or learnt
         self._settings = settings
 
@@ -48,8 +48,8 @@ class LiveTorchBackend(TorchBackend):
         return False  # a packed kernel is a copy
 
     @cached_property
-    def _network(self) -> Network:
-        return Network(self.source.live, self.source.name, borrowed=True)
+    def _network(self) -> TorchNetwork:
+        return TorchNetwork(self.source.live, self.source.name, borrowed=True)
 
 
 def _settings(part: torch.nn.Module) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cnnviz_cli.runtime.torch.activations import Activations, function_in
+from cnnviz_cli.runtime.torch.activations import FunctionalActivations, function_in
 from cnnviz_cli.support.errors import CnnvizError
 
 # Given a layer's name and output, gives what the rest of the model gets instead, if anything.
@@ -22,7 +22,7 @@ class Reached(BaseException):
     """Raised by a hook to end a call."""
 
 
-class Network:
+class TorchNetwork:
     def __init__(self, module: Any, name: str, borrowed: bool = False) -> None:
         """A borrowed module is someone's own, who may train it between calls."""
         if isinstance(module, torch.jit.ScriptModule):
@@ -49,7 +49,7 @@ class Network:
             # The model may go on with it under its old name.
             return (output if output._is_view() else output.detach_()).copy_(new)
 
-        activations = Activations(offer)
+        activations = FunctionalActivations(offer)
 
         def tapped(name: str, part: Any, arguments: Any, output: Any) -> Any:
             # Attention gives its weights beside its result.

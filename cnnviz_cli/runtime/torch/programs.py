@@ -24,26 +24,26 @@ from cnnviz_cli.runtime.jobs import (
 )
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.runtime.torch.functions import Watched
-from cnnviz_cli.runtime.torch.network import Hook, Network, Reached, as_array
+from cnnviz_cli.runtime.torch.network import Hook, Reached, TorchNetwork, as_array
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 
 @dataclass(frozen=True)
-class LiveProgram:
+class TorchProgram:
     run: Callable[[Sequence[Floats]], list[Floats]]
     batches: bool
 
 
 class Programs:
     def __init__(
-        self, network: Network, description: Description, threads: Callable[[], int]
+        self, network: TorchNetwork, description: Description, threads: Callable[[], int]
     ) -> None:
         self._network, self._description, self._threads = network, description, threads
         self._last = threading.local()
 
-    def program(self, job: Job) -> LiveProgram:
-        return LiveProgram(partial(self._run, job), self._description.batches)
+    def program(self, job: Job) -> TorchProgram:
+        return TorchProgram(partial(self._run, job), self._description.batches)
 
     def _run(self, job: Job, inputs: Sequence[Floats]) -> list[Floats]:
         if not self._network.borrowed and torch.get_num_threads() != self._threads():
@@ -88,13 +88,13 @@ class Programs:
 
         def hold(name: str, output: Tensor) -> Tensor:
             torch.set_grad_enabled(differentiable)  # a model may freeze its backbone with no_grad
-            tap = self._description.tap(name)
-            values = held[name].to(output) if name in held else tap.maps(output, torch)
+            layer = self._description.layer(name)
+            values = held[name].to(output) if name in held else layer.maps(output, torch)
             maps[name] = values.detach().clone().requires_grad_(differentiable)
             if not job.head and len(maps) == len(job.layers):
                 raise Reached
             # A copy, laid out as the model laid out its own, for layers that work in place.
-            return torch.empty_like(output).copy_(tap.holding(maps[name], output, torch))
+            return torch.empty_like(output).copy_(layer.holding(maps[name], output, torch))
 
         logits = self._logits(job.head, images, hold, job.layers)
         return [maps[name] for name in job.layers], logits
@@ -107,7 +107,7 @@ class Programs:
         layers: Sequence[str] = (),
         watched: Watched | None = None,
     ) -> list[Tensor]:
-        squashed = bool(head and head.has_logits and head.ending != "bare")
+        squashed = bool(head and head.has_logits and head.final_activation != "bare")
         watched = watched or (Watched() if squashed else None)
         with watched or nullcontext():
             outputs = self._network(images, hook, layers)
@@ -117,7 +117,7 @@ class Programs:
         if squashed and watched and (given := watched.before_activation(values)) is not None:
             values, squashed = given, False
         is_probability = head.has_probabilities and not head.has_logits
-        is_probability |= squashed and head.ending != "log-softmax"
+        is_probability |= squashed and head.final_activation != "log-softmax"
         return [scores.class_scores(head, values.float(), is_probability, torch)]
 
     def _attention_gradient(
@@ -161,15 +161,15 @@ class Programs:
             raise Reached
 
         self._logits(None, images, stop, [layer], watched)
-        tap, (output,) = self._description.tap(layer), found
-        count, *sides = output.swapaxes(0, tap.batch_axis).shape
-        if not tap.fits((count // len(images), *sides)):
+        info, (output,) = self._description.layer(layer), found
+        count, *sides = output.swapaxes(0, info.batch_axis).shape
+        if not info.fits((count // len(images), *sides)):
             raise ValueError("its layers need the size that it was built for")
-        maps = climbed = tap.maps(output, torch)
+        maps = climbed = info.maps(output, torch)
         spread = shares = torch.from_numpy(scores.cell_shares(job, maps.shape)).to(maps)
         if job.gates == "soft":
             given = watched.before_activation(output)
-            climbed = maps if given is None else tap.maps(given, torch)
+            climbed = maps if given is None else info.maps(given, torch)
             fires = climbed > scores.MARGIN * climbed.mean((1, 2), keepdim=True).clamp(max=0)
             spread = shares * (scores.LEAK + (1 - scores.LEAK) * fires)
         return [climbed, spread, *((one * shares).sum((1, 2)) for one in (maps, climbed))]

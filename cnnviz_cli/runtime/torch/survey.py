@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cnnviz_cli.models.description import Description, Role, Tap
+from cnnviz_cli.models.description import Description, LayerInfo, Role
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.heads import read_head
+from cnnviz_cli.runtime.survey.layers import TracedLayer, propose_layers
 from cnnviz_cli.runtime.survey.layouts import confirmed
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stem import measure_stem
-from cnnviz_cli.runtime.survey.taps import Layer, propose_taps
 from cnnviz_cli.runtime.torch.activations import function_in
 from cnnviz_cli.runtime.torch.configs import Config
-from cnnviz_cli.runtime.torch.network import Network, as_array
+from cnnviz_cli.runtime.torch.network import TorchNetwork, as_array
 from cnnviz_cli.runtime.torch.trace import TorchGraph
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -30,10 +30,10 @@ POOLINGS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool
 
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def survey(network: Network, config: Config) -> Description:
+def survey(network: TorchNetwork, config: Config) -> Description:
     graph, noise = _traced(network, config)
-    stem, taps = measure_stem(graph, False), propose_taps(graph, _layers(graph, network))
-    placed = {tap.name for tap in taps if tap.placement}
+    stem, layers = measure_stem(graph, False), propose_layers(graph, _layers(graph, network))
+    placed = {layer.name for layer in layers if layer.placement}
     samples: list[dict[str, Floats]] = []
 
     def run(images: Floats) -> dict[str, Floats]:
@@ -46,16 +46,16 @@ def survey(network: Network, config: Config) -> Description:
 
     image = noise * (255 if stem.scales_pixels else 1)
     plain = run(image)
-    taps = confirmed(taps, image, plain, run)
+    layers = confirmed(layers, image, plain, run)
     run(1000 * (noise - 0.5))  # far out of range, where only a true probability stays within 0–1
     heads = []
     for name in graph.outputs:
         values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
         if head := read_head(graph, name, values):
             heads.append(
-                _named_by_stage(with_branches(_told(head, config), graph, taps), graph, taps)
+                _named_by_stage(with_branches(_told(head, config), graph, layers), graph, layers)
             )
-        elif head := read_mask(graph, taps, name, values):
+        elif head := read_mask(graph, layers, name, values):
             heads.append(head)
     assert config.size
     return Description(
@@ -64,13 +64,13 @@ def survey(network: Network, config: Config) -> Description:
         sum(4 * weight.numel() for weight in network.module.parameters()),
         _batches(network, image, samples[0]),
         stem,
-        tuple(taps),
+        tuple(layers),
         tuple(heads),
-        stated=config.stated,
+        config=config.model_config,
     )
 
 
-def _traced(network: Network, config: Config) -> tuple[TorchGraph, Floats]:
+def _traced(network: TorchNetwork, config: Config) -> tuple[TorchGraph, Floats]:
     if not config.size:
         raise CnnvizError(
             f"{network.name} does not say what size of picture it takes. "
@@ -99,7 +99,7 @@ def _traced(network: Network, config: Config) -> tuple[TorchGraph, Floats]:
     ) from errors[0]
 
 
-def _layers(graph: TorchGraph, network: Network) -> Iterator[Layer]:
+def _layers(graph: TorchGraph, network: TorchNetwork) -> Iterator[TracedLayer]:
     of_modules = {
         node
         for name, node in graph.layers.items()
@@ -120,7 +120,7 @@ def _layers(graph: TorchGraph, network: Network) -> Iterator[Layer]:
         inside = {grid for inner, grid in grids.items() if inner.startswith(f"{name}.")} - {(1, 1)}
         role: Role = "group" if len(inside) > 2 else "other"
         role = "convolution" if name in grids else "pooling" if isinstance(part, POOLINGS) else role
-        yield Layer(name, function_in(name) or type(part).__name__, role, 1)
+        yield TracedLayer(name, function_in(name) or type(part).__name__, role, 1)
 
 
 def _computes(part: nn.Module) -> bool:
@@ -129,24 +129,24 @@ def _computes(part: nn.Module) -> bool:
 
 
 def _told(head: Head, config: Config) -> Head:
-    if config.kind is None or head.ending != "bare":
+    if config.kind is None or head.final_activation != "bare":
         return head
     return replace(head, kind=config.kind, trained_as_classifier=True)
 
 
-def _named_by_stage(head: Head, graph: TorchGraph, taps: Sequence[Tap]) -> Head:
+def _named_by_stage(head: Head, graph: TorchGraph, layers: Sequence[LayerInfo]) -> Head:
     """People know the last map as `layer4`, not as the activation inside that puts it out."""
 
     def outermost(layer: str) -> str:
         same = (
-            t for t in taps if t.role != "group" and graph.layers[t.name] == graph.layers[layer]
+            t for t in layers if t.role != "group" and graph.layers[t.name] == graph.layers[layer]
         )
-        return [layer, *(tap.name for tap in same if layer.startswith(f"{tap.name}."))][-1]
+        return [layer, *(info.name for info in same if layer.startswith(f"{info.name}."))][-1]
 
     return replace(head, default_layers=tuple(map(outermost, head.default_layers)))
 
 
-def _batches(network: Network, image: Floats, alone: Mapping[str, Floats]) -> bool:
+def _batches(network: TorchNetwork, image: Floats, alone: Mapping[str, Floats]) -> bool:
     def agrees(pair: Tensor, own: Floats) -> bool:
         first = as_array(pair[:-1])
         return first.shape == own.shape and np.allclose(first, own, 0, 1e-3 * np.abs(own).max())

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from cnnviz_cli.runtime.survey.graph import Graph, Kind, Node, by_operation
 from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.runtime.torch.functions import Watched
-from cnnviz_cli.runtime.torch.network import Network, as_array
+from cnnviz_cli.runtime.torch.network import TorchNetwork, as_array
 from cnnviz_cli.support.arrays import Floats
 
 KINDS = by_operation(
@@ -68,7 +68,7 @@ class _Step:
 
 
 class TorchGraph(Graph, TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, network: Network, image: Floats) -> None:
+    def __init__(self, network: TorchNetwork, image: Floats) -> None:
         TorchDispatchMode.__init__(self)
         self.nodes, self.layers, self.is_random = {}, {}, False
         self._steps: dict[str, _Step] = {}

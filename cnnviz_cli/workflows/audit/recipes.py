@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from cnnviz_cli.engine.audit.statistics import mcnemar
-from cnnviz_cli.models.recipes import RECIPES
+from cnnviz_cli.models.normalization import NORMALIZATIONS
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.choices import Fit, Loader
@@ -82,7 +82,7 @@ def _variants(session: Session) -> Iterator[tuple[str, Session]]:
     """Each scaling in both orders of the channels, each loader, and each fit."""
     model = session.model
     colour = model.description.channels == 3
-    scalings = [name for name, one in RECIPES.items() if colour or not one.needs_colour]
+    scalings = [name for name, one in NORMALIZATIONS.items() if colour or not one.needs_colour]
     if model.source.stock and not model.chosen_preprocess:  # it is known
         scalings = []
     swapped: Loader = "keras" if session.loader == "opencv" else "opencv"

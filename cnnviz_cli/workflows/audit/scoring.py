@@ -87,7 +87,9 @@ class Scored:
 def store_for(session: Session, out: Path) -> Store:
     model = session.model
     head = model.head
-    key = digest_of(model.digest, head.name, head.kind, head.ending, input_settings(session))
+    key = digest_of(
+        model.digest, head.name, head.kind, head.final_activation, input_settings(session)
+    )
     name = file_name_part(PurePath(model.source.short_name).stem, 32)
     return Store(out / SCORES_FOLDER / f"{name}.{key[:16]}")
 

@@ -72,10 +72,10 @@ def read_again(session: Session, image: Found) -> Photo:
 
 def heatmap_of(session: Session, photo: Photo, target: Target) -> Heatmap:
     """By `gradcam`'s default method. Empty if the gradient is not finite."""
-    taps = cam_layers(session.model, None)
-    question = Question(Subject(session.probe, photo.pixels, taps), target)
+    layers = cam_layers(session.model, None)
+    question = Question(Subject(session.probe, photo.pixels, layers), target)
     try:
-        return explain(question, default_method(session.model, taps))
+        return explain(question, default_method(session.model, layers))
     except NotFiniteError:
         return NO_MAP
 
@@ -97,8 +97,8 @@ def evidence_for(session: Session, photo: Photo, index: int) -> tuple[Heatmap, l
     """By HiResCAM, which is Grad-CAM behind average pooling, and stays true behind Flatten."""
     if not maps_cheaply(session):
         return NO_MAP, []
-    taps = cam_layers(session.model, None)
-    subject, rival = Subject(session.probe, photo.pixels, taps), None
+    layers = cam_layers(session.model, None)
+    subject, rival = Subject(session.probe, photo.pixels, layers), None
     logits = subject.forward.logits
     if kind_of(session) == "classes" and len(logits) <= FEW_CLASSES:
         rival = int(np.where(np.arange(len(logits)) == index, -np.inf, logits).argmax())
@@ -107,13 +107,13 @@ def evidence_for(session: Session, photo: Photo, index: int) -> tuple[Heatmap, l
         heatmap = explain(question, "hirescam")
     except NotFiniteError:
         return NO_MAP, []
-    branches = [replace(question, branch=number) for number in range(len(taps))]
+    branches = [replace(question, branch=number) for number in range(len(layers))]
     chosen = max(branches, key=lambda branch: np.maximum(hirescam(branch), 0).sum())
     evidence, placement = hirescam(chosen), chosen.placement.inside(photo.seen)
     hottest = np.argsort(-evidence, axis=None)[:MOST_HOT_CELLS]
     hottest = hottest[evidence.flat[hottest] > HOT * max(evidence.max(), 0)]
     # Each branch has its own stretch of the features, so that their cells can be compared.
-    widths = [tap.channels for tap in taps]
+    widths = [layer.channels for layer in layers]
     padding = sum(widths[: chosen.branch]), sum(widths[chosen.branch + 1 :])
     points, cells = placement.points(evidence.shape), []
     for row, column in zip(*np.unravel_index(hottest, evidence.shape), strict=True):

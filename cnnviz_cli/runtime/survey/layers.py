@@ -1,10 +1,10 @@
-"""Each layer's output as a Tap: its shape, its place on the input, and the heads that it feeds."""
+"""Describes each layer: its shape, its place on the input, and the heads that it feeds."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from cnnviz_cli.models.description import Role, Tap
+from cnnviz_cli.models.description import LayerInfo, Role
 from cnnviz_cli.runtime.survey.branches import cuts
 from cnnviz_cli.runtime.survey.graph import Graph
 from cnnviz_cli.runtime.survey.layouts import fit_layout, fit_tokens
@@ -12,22 +12,22 @@ from cnnviz_cli.runtime.survey.places import follow
 from cnnviz_cli.runtime.survey.tokens import without_unread
 
 
-class Layer(NamedTuple):
+class TracedLayer(NamedTuple):
     name: str
     type: str
     role: Role
     usual_axis: int  # where the channels are, unless the places of its values say otherwise
 
 
-def propose_taps(graph: Graph, layers: Iterable[Layer]) -> list[Tap]:
+def propose_layers(graph: Graph, layers: Iterable[TracedLayer]) -> list[LayerInfo]:
     """`layouts.confirmed` then tries their placements on the model."""
-    taps = list(_taps(graph, layers))
+    infos = list(_described(graph, layers))
     for head in graph.outputs:
-        taps = without_unread(graph, taps, head)
-    return taps
+        infos = without_unread(graph, infos, head)
+    return infos
 
 
-def _taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
+def _described(graph: Graph, layers: Iterable[TracedLayer]) -> Iterator[LayerInfo]:
     places, outputs = follow(graph), graph.outputs
     residuals = {
         name
@@ -48,7 +48,7 @@ def _taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
             place = places.get(node) if batch == 1 else None
             axis, placement = fit_layout(place, whole, layer.usual_axis)
             shape.append(shape.pop(axis - 1))
-        tap = Tap(
+        info = LayerInfo(
             layer.name,
             layer.type,
             tuple(shape),
@@ -59,12 +59,12 @@ def _taps(graph: Graph, layers: Iterable[Layer]) -> Iterator[Tap]:
             tuple(head for head in outputs if node in cutting[head]),
         )
         if len(shape) == 2 and batch == 1 and node in places:
-            tap = fit_tokens(tap, places[node])
+            info = fit_tokens(info, places[node])
         elif len(shape) == 2 and shape[0] == 1 and node in places:
             swapped = replace(places[node], points=places[node].points.swapaxes(1, 2))
-            tokens = fit_tokens(replace(tap, shape=(batch, shape[1]), batch_axis=1), swapped)
-            tap = tokens if tokens.set_aside else tap
-        if tap.set_aside and node in residuals:
+            tokens = fit_tokens(replace(info, shape=(batch, shape[1]), batch_axis=1), swapped)
+            info = tokens if tokens.set_aside else info
+        if info.set_aside and node in residuals:
             residuals.remove(node)  # the innermost layer that puts it out
-            tap = replace(tap, role="block")
-        yield tap
+            info = replace(info, role="block")
+        yield info

@@ -9,29 +9,29 @@ from cnnviz_cli.support.choices import Preprocess
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Normalization:
     """(pixel − centre) / spread, with one value for all channels or one each in RGB order."""
 
     meaning: str
-    centre: tuple[float, ...] = (0,)
-    spread: tuple[float, ...] = (1,)
+    mean: tuple[float, ...] = (0,)
+    std: tuple[float, ...] = (1,)
     bgr: bool = False
 
     @property
     def needs_colour(self) -> bool:
-        return len(self.centre) == 3
+        return len(self.mean) == 3
 
-    def after_swapping(self) -> "Recipe":
+    def after_swapping(self) -> "Normalization":
         """As applied to pixels that were read in BGR order, as OpenCV reads them."""
-        return Recipe(self.meaning, self.centre[::-1], self.spread[::-1], not self.bgr)
+        return Normalization(self.meaning, self.mean[::-1], self.std[::-1], not self.bgr)
 
     def apply(self, pixels: Floats) -> Floats:
-        scaled = (_rows(pixels) - _tiled(self.centre, pixels)) / _tiled(self.spread, pixels)
+        scaled = (_rows(pixels) - _tiled(self.mean, pixels)) / _tiled(self.std, pixels)
         return np.ascontiguousarray(self._in_order(scaled.reshape(pixels.shape)), np.float32)
 
     def pull_back(self, gradient: Floats) -> Floats:
         """Turn a gradient at the network's input into one at the pixels."""
-        return (_rows(self._in_order(gradient)) / _tiled(self.spread, gradient)).reshape(
+        return (_rows(self._in_order(gradient)) / _tiled(self.std, gradient)).reshape(
             gradient.shape
         )
 
@@ -48,25 +48,29 @@ def _tiled(per_channel: tuple[float, ...], pixels: Floats) -> Floats:
     return np.broadcast_to(np.array(per_channel, np.float32), pixels.shape[-2:]).ravel()
 
 
-RECIPES: dict[Preprocess, Recipe] = {
-    "raw": Recipe("0 to 255: the pixels as they are"),
-    "unit": Recipe("0 to 1: divided by 255, as rescale=1./255 does", spread=(255,)),
-    "signed": Recipe(
+NORMALIZATIONS: dict[Preprocess, Normalization] = {
+    "raw": Normalization("0 to 255: the pixels as they are"),
+    "unit": Normalization("0 to 1: divided by 255, as rescale=1./255 does", std=(255,)),
+    "signed": Normalization(
         "-1 to 1: Teachable Machine, MobileNet, Inception, Xception", (127.5,), (127.5,)
     ),
-    "imagenet": Recipe(
+    "imagenet": Normalization(
         "ImageNet's mean and deviation: DenseNet, models from PyTorch",
         (123.675, 116.28, 103.53),
         (58.395, 57.12, 57.375),
     ),
-    "caffe": Recipe(
+    "caffe": Normalization(
         "BGR minus ImageNet's mean: VGG, Keras's ResNet50", (123.68, 116.779, 103.939), bgr=True
     ),
 }
 
 
-def name_of(recipe: Recipe) -> Preprocess | None:
+def name_of(normalization: Normalization) -> Preprocess | None:
     """The one of --preprocess that does the same."""
     pixels = np.array([[[0, 100, 255], [255, 50, 0]]], np.float32)
-    same = (n for n, r in RECIPES.items() if np.allclose(r.apply(pixels), recipe.apply(pixels)))
+    same = (
+        n
+        for n, r in NORMALIZATIONS.items()
+        if np.allclose(r.apply(pixels), normalization.apply(pixels))
+    )
     return next(same, None)

@@ -8,18 +8,18 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.stored import Record, results_in
 from cnnviz_cli.workflows.absences import Absences
 from cnnviz_cli.workflows.publisher import Origin, model_id
-from cnnviz_cli.workflows.results import Entry, gradcam_entries, read_again
+from cnnviz_cli.workflows.results import StoredMap, gradcam_entries, read_again
 
 
-class InForce:
+class BaselineIndex:
     def __init__(self, folder: Path, model: Model, notify: Callable[[str], None]) -> None:
         self._folder, self._model, self._model_id = folder, model, model_id(model, folder)
         self._entries = gradcam_entries(folder)
-        by_path: dict[str, list[Entry]] = {}
+        by_path: dict[str, list[StoredMap]] = {}
         for entry in self._entries:
             by_path.setdefault(entry.path_id, []).append(entry)
         self._by_path = {key: _newest_of_each_model(all_) for key, all_ in by_path.items()}
-        self._by_content: dict[str, list[Entry]] = {}
+        self._by_content: dict[str, list[StoredMap]] = {}
         for entries in self._by_path.values():
             for entry in entries:
                 self._by_content.setdefault(entry.digest, []).append(entry)
@@ -61,8 +61,8 @@ class InForce:
         }
         return sorted({path for key, path in lost.items() if key not in excused})
 
-    def _chosen(self, entries: Sequence[Entry]) -> list[Entry]:
-        tests: tuple[Callable[[Entry], bool], ...] = (
+    def _chosen(self, entries: Sequence[StoredMap]) -> list[StoredMap]:
+        tests: tuple[Callable[[StoredMap], bool], ...] = (
             lambda entry: entry.model_id == self._model_id,
             lambda entry: entry.head == self._model.head_id,
             lambda entry: entry.model_digest == self._model.digest,
@@ -71,18 +71,18 @@ class InForce:
             entries = list(filter(belongs, entries)) or entries
         return _newest(entries)
 
-    def _is_mixed(self, entries: Iterable[Entry]) -> bool:
+    def _is_mixed(self, entries: Iterable[StoredMap]) -> bool:
         own = (self._model_id, self._model.head_id)
         return len({e.model_digest for e in entries if (e.model_id, e.head) == own}) > 1
 
 
-def _newest_of_each_model(entries: Sequence[Entry]) -> list[Entry]:
-    by_model: dict[tuple[str, str | None], list[Entry]] = {}
+def _newest_of_each_model(entries: Sequence[StoredMap]) -> list[StoredMap]:
+    by_model: dict[tuple[str, str | None], list[StoredMap]] = {}
     for entry in entries:
         by_model.setdefault((entry.model_id, entry.head), []).append(entry)
     return [entry for own in by_model.values() for entry in _newest(own)]
 
 
-def _newest(entries: Sequence[Entry]) -> list[Entry]:
+def _newest(entries: Sequence[StoredMap]) -> list[StoredMap]:
     highest = max((entry.revision for entry in entries), default=0)
     return [entry for entry in entries if entry.revision == highest]
