@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import os
 import shutil
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from PIL import Image
-from support import BOTH
+from support import BOTH, SAMPLES, pixels, stored
 
+import cnnviz_cli as cnnviz
 from cnnviz_cli.models.hub_folders import hub_name
 
 torch = pytest.importorskip("torch")
@@ -28,7 +31,7 @@ def save_vit(folder, kind="ViTForImageClassification", shard="1GB", **config):
     config = transformers.ViTConfig(**TINY_VIT | config, initializer_range=0.2)
     model = getattr(transformers, kind)(config).eval()
     model.save_pretrained(folder, max_shard_size=shard)
-    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}, **SCALING)
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, **SCALING)
     processor.save_pretrained(folder)
     return model, processor
 
@@ -60,9 +63,146 @@ def test_size_scaling_and_labels_come_from_timms_config(records, saved):
     scaled = (np.asarray(picture) / 255 - SCALING["image_mean"]) / SCALING["image_std"]
     (expected,) = model(torch.tensor(scaled).float().permute(2, 0, 1)[None]).detach()
     for path in (folder / "resnet", folder / "resnet" / "model.safetensors"):
-        (record,) = records("predict", BOTH, "-m", path)
+        (record,) = records("predict", BOTH, "-m", path, "--fit", "stretch")
         np.testing.assert_allclose(logits_in(record), expected, atol=1e-3)
         assert record["predictions"][0]["label"] == LABELS[int(expected.argmax())]
+
+
+def shown(folder, picture, **options):
+    """The network's input, with channels first, as cnnviz makes it."""
+    session = cnnviz.load(folder, **options).session
+    return np.moveaxis(session.model.normalization.apply(session.fitted(picture).pixels), -1, 0)
+
+
+def photos():
+    cat = Image.open(SAMPLES / "chelsea.png").convert("RGB")
+    return [cat, cat.crop((90, 0, 223, 300)), cat.crop((100, 100, 131, 125))]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"input_size": [3, 64, 64], "crop_pct": 0.95, "interpolation": "bicubic"},
+        {"crop_pct": 0.9},
+        {"crop_pct": 0.8, "crop_mode": "squash"},
+        {"crop_pct": 1.0, "crop_mode": "border"},
+    ],
+)
+def test_pictures_are_cropped_as_timm_crops_them(saved, changes):
+    shutil.copytree(saved[0] / "resnet", "m")
+    config = json.loads(Path("m/config.json").read_text())["pretrained_cfg"] | changes
+    edit("m/config.json", pretrained_cfg=config)
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
+    for picture in photos():
+        np.testing.assert_allclose(shown("m", picture), transform(picture), atol=1e-4)
+
+
+SQUARE = {"height": 32, "width": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
+        ("Bit", {"size": {"shortest_edge": 37}, "crop_size": SQUARE}),
+        ("DeiT", {"size": {"height": 41, "width": 41}, "crop_size": SQUARE}),
+        ("Levit", {"size": {"shortest_edge": 32}, "crop_size": SQUARE}),
+        ("PoolFormer", {"size": {"shortest_edge": 32}, "crop_size": SQUARE}),
+        ("MobileViT", {"size": {"shortest_edge": 35}, "crop_size": SQUARE}),
+        ("Bit", {"do_resize": False, "crop_size": SQUARE}),
+    ],
+)
+def test_pictures_are_cropped_as_the_processor_crops_them(saved, kind, settings):
+    shutil.copytree(saved[0] / "vit", "m")
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    processor.save_pretrained("m")
+    for picture in photos():
+        (expected,) = processor(picture, return_tensors="pt")["pixel_values"]
+        np.testing.assert_allclose(shown("m", picture), expected, atol=1e-3)
+
+
+def test_a_processor_that_does_not_resize_is_given_no_resized_picture(cli, records, saved):
+    shutil.copytree(saved[0] / "vit", "m")
+    edit("m/preprocessor_config.json", do_resize=False)
+    assert cli("predict", BOTH, "-m", "m").refused("not to resize", "--input-size", "--fit")
+    Image.open(BOTH).resize((32, 32)).save("small.png")
+    assert records("predict", "small.png", "-m", "m")
+
+
+def test_what_is_cropped_away_is_dimmed(records, saved):
+    Image.new("RGB", (300, 100), "white").save("wide.png")
+    maps = records("gradcam", "wide.png", "-m", saved[0] / "resnet", "--top", 3, "--alpha", 0)
+    path = next(record for record in maps if not record["empty"])["outputs"][0]
+    assert pixels(path)[50, [5, 150, 295], 0].tolist() == [89, 255, 89]
+    assert stored(path)["settings"]["fit"] == "config"
+
+
+def test_the_combined_processor_config_wins_and_is_in_the_digest(saved):
+    shutil.copytree(saved[0] / "vit", "m")
+    before = cnnviz.load("m").session.model
+    nested = json.loads(Path("m/preprocessor_config.json").read_text()) | {"image_mean": [0] * 3}
+    Path("m/processor_config.json").write_text(json.dumps({"image_processor": nested}))
+    after = cnnviz.load("m").session.model
+    assert after.digest != before.digest
+    assert after.normalization.mean == (0, 0, 0)
+
+
+def test_timms_labels_may_be_a_dict(saved):
+    shutil.copytree(saved[0] / "resnet", "m")
+    edit("m/config.json", label_names={"2": "wasp", "0": "ant"})
+    assert cnnviz.load("m").labels == ("ant", "class 1", "wasp")
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+def test_pytorch_model_bin_is_read_as_weights_only(cli, records, saved, name):
+    from safetensors.torch import load_file
+
+    shutil.copytree(saved[0] / name, "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(saved[0] / name / "model.safetensors"), "m/pytorch_model.bin")
+    (ours,), (theirs,) = (records("predict", BOTH, "-m", m) for m in ("m", saved[0] / name))
+    assert ours["predictions"] == theirs["predictions"]
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"weight": MakesFolder()}, "m/pytorch_model.bin")
+    assert cli("predict", BOTH, "-m", "m").refused("could run any code")
+    assert not Path("ran").exists()
+
+
+ELSEWHERE = {
+    "processor": (
+        "preprocessor_config.json",
+        {"image_processor_type": "OneFormerImageProcessor", "class_info_file": "a.json"},
+        "OneFormerImageProcessor",
+    ),
+    "backbone": (
+        "config.json",
+        {"model_type": "dpt", "architectures": ["DPTModel"], "backbone": "own/resnet"},
+        "backbone",
+    ),
+    "another type's class": ("config.json", {"architectures": ["DetrModel"]}, "DetrModel"),
+}
+
+
+@pytest.mark.parametrize("trick", ELSEWHERE)
+def test_a_config_cannot_point_at_other_files_or_the_hub(cli, saved, requests, trick):
+    file, changes, cause = ELSEWHERE[trick]
+    edit(shutil.copytree(saved[0] / "vit", Path("m")) / file, **changes)
+    assert cli("predict", BOTH, "-m", "m", "--offline").refused(cause)
+    assert not requests
+
+
+def test_the_caller_s_settings_are_left_alone(requests, own_cache):
+    environment, random = dict(os.environ), torch.get_rng_state()
+    bars = transformers.logging.is_progress_bar_enabled()
+    with torch.inference_mode():
+        assert cnnviz.load("own/vit").gradcam(BOTH).heatmap.shape == (4, 4)
+    assert dict(os.environ) == environment
+    assert not constants.HF_HUB_DISABLE_TELEMETRY
+    assert transformers.logging.is_progress_bar_enabled() == bars
+    assert torch.equal(torch.get_rng_state(), random)
 
 
 def test_a_batch_on_packed_kernels_gives_what_one_picture_does(records, saved):
@@ -131,7 +271,7 @@ DAMAGE = {
         ),
         "git lfs pull",
     ),
-    "pickle": (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickles"),
+    "no weights": (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
     "short config": (lambda f: cut(f / "config.json"), "config.json of m is damaged"),
     "no config": (lambda f: (f / "config.json").unlink(), "has no config.json"),
     "foreign config": (lambda f: (f / "config.json").write_text("{}"), "neither"),

@@ -16,7 +16,7 @@ from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.workflows.session import Session
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("timm")
+timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
 
 CASES = json.loads((DATA / "hub.json").read_text())
@@ -25,9 +25,9 @@ VIT = "google/vit-base-patch16-224"
 probe_for = cache(open_probe)
 
 
-def subject_of(model, image):
+def subject_of(model, image, fit="stretch"):
     probe = probe_for(model)
-    return Subject(probe, Session(probe).read(image).pixels, cam_layers(probe.model, None))
+    return Subject(probe, Session(probe, fit).read(image).pixels, cam_layers(probe.model, None))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda c: f"{c['model']}-{c['image']}-{c['class']}")
@@ -40,28 +40,33 @@ def test_timm_models_match_the_reference_at_their_default_layer(case):
     np.testing.assert_allclose(heatmap.values, case["gradcam"], atol=0.01)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    # cnnviz shows a model all of the picture, where this one's processor would crop it.
-    [("microsoft/resnet-50", {"do_resize": False}), (VIT, {})],
-)
-def test_transformers_models_match_their_library(name, options):
-    subject = subject_of(name, SAMPLES / "chelsea.png")
+@pytest.mark.slow
+def test_a_timm_model_matches_its_own_pipeline():
+    own = timm.create_model(f"hf-hub:{MOBILENET}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(own))
+    subject = subject_of(MOBILENET, SAMPLES / "chelsea.png", None)
+    with torch.no_grad():
+        (logits,) = own(transform(Image.open(SAMPLES / "chelsea.png").convert("RGB"))[None])
+    np.testing.assert_allclose(subject.forward.logits, logits, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", VIT])
+def test_transformers_models_match_their_library(name):
+    subject = subject_of(name, SAMPLES / "chelsea.png", None)
     picture = Image.open(SAMPLES / "chelsea.png").convert("RGB")
-    if options:
-        picture = picture.resize((224, 224), Image.Resampling.BICUBIC)
     folder = subject.probe.model.source.path
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
     own = transformers.AutoModelForImageClassification.from_pretrained(folder)
     with torch.no_grad():
-        (logits,) = own(**processor(picture, return_tensors="pt", **options)).logits
+        (logits,) = own(**processor(picture, return_tensors="pt")).logits
     np.testing.assert_allclose(subject.forward.logits, logits, atol=1e-3)
     labels = subject.probe.model.labels
     assert labels.names[281] == own.config.id2label[281]
     assert labels.resolve("tabby") == labels.resolve("n02123045") == 281
 
 
-@pytest.mark.parametrize("name", [SMALL_VIT, VIT])
+@pytest.mark.parametrize("name", [SMALL_VIT, pytest.param(VIT, marks=pytest.mark.slow)])
 def test_a_vit_finds_the_cat_on_the_left_and_the_coffee_on_the_right(name):
     subject = subject_of(name, SAMPLES / "cat_and_coffee.png")
     for index, half in ((285, slice(7)), (967, slice(7, None))):
@@ -70,6 +75,7 @@ def test_a_vit_finds_the_cat_on_the_left_and_the_coffee_on_the_right(name):
         assert values[:, half].sum() > 0.7 * values.sum()
 
 
+@pytest.mark.slow
 def test_a_hub_model_on_disk_needs_no_network_and_no_tensorflow(monkeypatch):
     probe_for(MOBILENET)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -289,3 +289,55 @@ def test_a_changed_flag_or_stride_is_seen():
     assert lens.predict(PIXELS)[0].probability == pytest.approx(module(BATCH).max().item(), 1e-3)
     module.a[3].stride = (1, 1)
     assert lens.layers["a.3"] == (16, 16, 8)
+
+
+def tiny_timm():
+    module = timm.create_model("test_resnet").eval()
+    module.pretrained_cfg |= {"input_size": (3, 32, 32), "mean": (0,) * 3, "std": (1,) * 3}
+    return module, "fc", {}
+
+
+def tiny_transformers():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 96, "num_hidden_layers": 1, "intermediate_size": 8}
+    config = transformers.ViTConfig(**sizes, image_size=32, id2label={0: "ant", 1: "bee"})
+    module = transformers.ViTForImageClassification(config).eval()
+    return module, "classifier", {"preprocess": "unit"}
+
+
+@pytest.mark.parametrize("build", [tiny_timm, tiny_transformers])
+@pytest.mark.parametrize("units", [1, 5])
+def test_a_replaced_head_beats_the_config(build, units):
+    module, head, options = build()
+    setattr(module, head, nn.Linear(96, units))
+    picture = PIXELS.astype(np.uint8)
+    output = module(torch.tensor(picture / 255).float().permute(2, 0, 1)[None])
+    (logits,) = getattr(output, "logits", output).detach()
+    expected = logits.softmax(0) if units > 1 else torch.cat([-logits, logits]).sigmoid()
+    found = cnnviz.load(module, **options).predict(picture)
+    by_index = sorted(found, key=lambda prediction: prediction.index)
+    np.testing.assert_allclose([p.probability for p in by_index], expected, atol=1e-4)
+    assert by_index[1].label == "class 1"
+    assert any("labels are not used" in notice for notice in found.notices)
+
+
+def test_a_live_timm_model_says_where_its_size_is_from():
+    module, _, _ = tiny_timm()
+    (notice,) = cnnviz.load(module).predict(PIXELS).notices
+    assert "32×32, from the pretrained_cfg" in notice
+    assert not cnnviz.load(module, input_size=48).predict(PIXELS).notices
+
+
+@pytest.mark.parametrize("method", ["gradcam", "guided"])
+def test_a_module_built_in_inference_mode_gives_the_same_map(method):
+    def heatmap(module):
+        lens = cnnviz.load(module, input_size=32, preprocess="unit")
+        return lens.gradcam(PIXELS, 1, method=method).heatmap
+
+    expected = heatmap(convolutional(nn.Softmax(1)))
+    assert expected.any()
+    with torch.inference_mode():
+        torch.manual_seed(0)
+        module = convolutional(nn.Softmax(1))
+        np.testing.assert_allclose(heatmap(module), expected, atol=1e-6)
+    np.testing.assert_allclose(heatmap(module), expected, atol=1e-6)

@@ -13,6 +13,8 @@ from cnnviz_cli.support.choices import Fit, Resampling
 
 @dataclass(frozen=True)
 class Photo:
+    """A picture together with what the model is shown of it."""
+
     picture: Image.Image  # upright RGB, at its own size
     pixels: Floats  # what the model is shown, 0–255
     seen: Placement  # where that lies on the picture; a loader may leave it sideways
@@ -31,6 +33,7 @@ class Photo:
 def fit_photo(
     picture: Image.Image, size: Size, channels: int, fit: Fit, resampling: Resampling
 ) -> Photo:
+    """Stretch, crop or pad a picture to a model's input size and number of channels."""
     width, height = picture.size
     inner = _largest_inside(Size(width, height), size) if fit == "pad" else size
     box = part = Box(0, 0, width, height)
@@ -40,11 +43,15 @@ def fit_photo(
     if fit == "pad":
         padded = Box(-left, -top, size.width - left, size.height - top)
         box = padded.rescaled(inner, Size(width, height))
-    source = picture.convert("L") if channels == 1 and picture.mode == "RGB" else picture
     pixels = np.zeros((size.height, size.width, channels), np.float32)
-    resized = RESIZERS[resampling](source, part, inner)
+    resized = RESIZERS[resampling](with_channels(picture, channels), part, inner)
     pixels[top : top + inner.height, left : left + inner.width] = resized
     return Photo(picture, pixels, Placement.over(box))
+
+
+def with_channels(picture: Image.Image, channels: int) -> Image.Image:
+    """The picture in grey, if the model takes one channel."""
+    return picture.convert("L") if channels == 1 and picture.mode == "RGB" else picture
 
 
 def _middle(bounds: Size, shape: Size, whole_pixels: bool) -> Box:

@@ -26,6 +26,16 @@ def _timm(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) 
     return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, using)))
 
 
+def _torch(picture: Image.Image, part: Box, size: Size, mode: str) -> NDArray[Any]:
+    """As the processors of transformers do it, which rounds a little differently from Pillow."""
+    import torch
+
+    values = torch.tensor(np.atleast_3d(np.asarray(_cropped(picture, part))))
+    batch = values[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(batch, size[::-1], mode=mode, antialias=True)
+    return np.asarray(resized[0].permute(1, 2, 0).numpy())
+
+
 def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
     """As tf.image.resize does it. Pillow's would blur when shrinking, which training never saw."""
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
@@ -70,4 +80,13 @@ RESIZERS: dict[Resampling, Resize] = {
     "opencv": _opencv,
     "nearest": partial(_pillow, using=Image.Resampling.NEAREST),
     "lanczos": partial(_pillow, using=Image.Resampling.LANCZOS),
+    "torch-bilinear": partial(_torch, mode="bilinear"),
+    "torch-bicubic": partial(_torch, mode="bicubic"),
+}
+# By the names that Pillow, timm and torchvision give them.
+PILLOW_FILTERS: dict[str, Resampling] = {
+    "bilinear": "antialiased",
+    "bicubic": "bicubic",
+    "nearest": "nearest",
+    "lanczos": "lanczos",
 }

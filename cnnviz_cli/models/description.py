@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.support.arrays import Floats, Size
@@ -104,6 +105,8 @@ class ModelConfig:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     bgr: bool = False
+    framing: Framing | None = None  # its own resize and crop
+    notices: tuple[str, ...] = ()  # what was assumed in reading the config
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,8 @@ class Description:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             if place := fields.get("placement"):
                 fields = {**fields, "placement": Placement(tuple(place[0]), Box(*place[1]))}
+            if framing := fields.get("framing"):
+                fields = {**fields, "framing": Framing.from_json(framing)}
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
         parts: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """A named model's weights on the Hugging Face hub, and in its cache."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
@@ -9,12 +10,16 @@ from cnnviz_cli.support.digests import file_digest
 HUB_FILE = "model.safetensors"
 
 
-def forbid_telemetry() -> None:
-    """Call before anything that reaches the hub."""
+@contextmanager
+def without_telemetry() -> Iterator[None]:
+    """Turn the hub's telemetry off for whatever may reach the hub, and then put it back."""
     from huggingface_hub import constants
 
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    constants.HF_HUB_DISABLE_TELEMETRY = True  # the variable is read once, on import
+    before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = before
 
 
 def cached_weights(entry: CatalogueEntry) -> Path | None:
@@ -33,9 +38,9 @@ def cached_weights(entry: CatalogueEntry) -> Path | None:
     return None
 
 
+@without_telemetry()
 def download_weights(entry: CatalogueEntry) -> Path:
     """A mirror may serve only `main`, which will do as long as it has the same file."""
-    forbid_telemetry()
     from huggingface_hub import hf_hub_download
 
     pin = entry.pin

@@ -1,18 +1,21 @@
-"""A model as the Hugging Face hub keeps it: a folder with a config and safetensors weights.
+"""A model as the Hugging Face hub keeps it: a folder with configs and weights.
 
-No other file of such a folder is fetched or read, so no pickle is opened and no code is run.
+No other file of such a folder is fetched or read, and no code in it is run.
 """
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.models.hub import HUB_FILE, forbid_telemetry
+from cnnviz_cli.models.hub import HUB_FILE, without_telemetry
 from cnnviz_cli.support.errors import CnnvizError, brief
 
-CONFIG, PROCESSOR, INDEX = "config.json", "preprocessor_config.json", f"{HUB_FILE}.index.json"
+CONFIG = "config.json"
+PROCESSORS = ("processor_config.json", "preprocessor_config.json")  # the first wins
+# A file of weights, or the index of its shards. The first that is there is used.
+WEIGHTS = (HUB_FILE, f"{HUB_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 PREFIX = re.compile(r"hf[-_]hub:|https://huggingface\.co/")
 NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 MODEL_FILE = re.compile(
@@ -54,27 +57,45 @@ def read_config(path: Path, model: str) -> dict[str, Any]:
     return config
 
 
+def processor_config(folder: Path, model: str) -> dict[str, Any] | None:
+    """The settings of the folder's image processor, or None if it has none."""
+    combined, own = (folder / name for name in PROCESSORS)
+    if combined.is_file():
+        nested = read_config(combined, model).get("image_processor")
+        if isinstance(nested, dict):
+            return nested
+    return read_config(own, model) if own.is_file() else None
+
+
 def files_in(folder: Path, model: str) -> list[Path]:
-    """The config first."""
+    """Every file that is read of the folder, starting with its config."""
     return _files(model, lambda name: folder / name if (folder / name).is_file() else None)
 
 
+@without_telemetry()
 def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
     """The model's folder in the hub's cache. The hub is asked only for what is not there."""
-    forbid_telemetry()
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def is_cached(files: Iterable[str]) -> bool:
+        return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
 
     def fetch(file: str) -> Path | None:
         if found := try_to_load_from_cache(name, file):
             return Path(found) if isinstance(found, str) else None  # known not to exist
-        if offline and file == HUB_FILE and try_to_load_from_cache(name, INDEX):
+        # A model that is whole on disk needs no network, even if some files were never asked for.
+        if file in WEIGHTS and is_cached(WEIGHTS):
+            return None
+        if file in PROCESSORS and is_cached(PROCESSORS) and is_cached(WEIGHTS):
+            return None
+        if file == PROCESSORS[0] and offline:
             return None
         if offline:
             raise CnnvizError(
                 f"The {file} of {name} is not on disk, and --offline forbids a download. "
                 "Run once without --offline, or give the model's folder."
             )
-        if file.endswith(".safetensors"):
+        if file.endswith((".safetensors", ".bin")):
             notify(f"Downloading {file} of {name} (once).")
         try:
             return Path(hf_hub_download(name, file))
@@ -114,10 +135,11 @@ def _files(model: str, fetch: Fetch) -> list[Path]:
         return [path, *_weights(model, fetch)]
     if "model_type" not in config:
         raise CnnvizError(f"The {CONFIG} of {model} is neither timm's nor that of transformers.")
-    kind, processor = architecture(config), fetch(PROCESSOR)
-    if kind and "ForImageClassification" not in kind and not (kind.endswith("Model") and processor):
+    kind, processors = architecture(config), list(filter(None, map(fetch, PROCESSORS)))
+    is_backbone = kind and kind.endswith("Model") and processors
+    if kind and "ForImageClassification" not in kind and not is_backbone:
         raise CnnvizError(f"{model} is a {kind}. From the hub, cnnviz takes image classifiers.")
-    return [path, *filter(None, [processor]), *_weights(model, fetch)]
+    return [path, *processors, *_weights(model, fetch)]
 
 
 def architecture(config: dict[str, Any]) -> str | None:
@@ -127,17 +149,15 @@ def architecture(config: dict[str, Any]) -> str | None:
 
 
 def _weights(model: str, fetch: Fetch) -> list[Path]:
-    if whole := fetch(HUB_FILE):
-        return [whole]
-    if not (index := fetch(INDEX)):
-        raise CnnvizError(
-            f"{model} has no {HUB_FILE}. Other weights are pickles, which can run code: "
-            "save the model again as safetensors."
-        )
-    listed = read_config(index, model).get("weight_map")
+    found = next(filter(None, map(fetch, WEIGHTS)), None)
+    if not found:
+        raise CnnvizError(f"{model} has no weights: neither {WEIGHTS[0]} nor {WEIGHTS[2]}.")
+    if found.suffix != ".json":
+        return [found]
+    listed = read_config(found, model).get("weight_map")
     names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
-    if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
-        raise CnnvizError(f"The {INDEX} of {model} does not list safetensors files beside it.")
+    if not names or not all(re.fullmatch(r"[\w.-]+\.(safetensors|bin)", name) for name in names):
+        raise CnnvizError(f"The {found.name} of {model} does not list files of weights beside it.")
     shards = {name: fetch(name) for name in names}
     if missing := [name for name, path in shards.items() if not path]:
         raise CnnvizError(f"{model} lacks {missing[0]}, a part of its weights.")

@@ -7,9 +7,20 @@ Output = Literal["logits", "multilabel-logits", "probabilities", "values"]
 Runtime = Literal["auto", "tensorflow"]
 IntegrateFrom = Literal["blur", "black"]
 Fit = Literal["stretch", "crop", "pad"]
+# Records may also say "config": the resize and crop that the model's own config gives.
+AnyFit = Fit | Literal["config"]
 Product = Literal["overlay", "heatmap", "panel", "npy"]
 Look = Literal["classic", "clear"]
 Scale = Literal["channel", "layer"]
 FilterMethod = Literal["fourier", "pixel"]
 Loader = Literal["keras", "load_img", "opencv", "teachable-machine", "torchvision"]
-Resampling = Literal["bicubic", "bilinear", "antialiased", "nearest", "lanczos", "opencv"]
+Resampling = Literal[
+    "bicubic",
+    "bilinear",
+    "antialiased",
+    "nearest",
+    "lanczos",
+    "opencv",
+    "torch-bilinear",
+    "torch-bicubic",
+]

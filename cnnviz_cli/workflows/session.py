@@ -19,7 +19,7 @@ from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record, new_record, read_record
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support import machine
-from cnnviz_cli.support.choices import Fit, Loader
+from cnnviz_cli.support.choices import AnyFit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.workflows.parallel import Item, Result, give_up_if_stopped, ordered_map
 
@@ -45,7 +45,7 @@ def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found
 @dataclass(frozen=True)
 class Session:
     probe: Probe
-    chosen_fit: Fit | None = None
+    chosen_fit: AnyFit | None = None
     value_range: ValueRange | None = None
     notify: Callable[[str], None] = lambda message: None
     progress: Callable[[str, float], None] = lambda label, share_done: None
@@ -78,8 +78,13 @@ class Session:
         return "teachable-machine" if self.chosen_fit in (None, "crop") else None
 
     @property
-    def fit(self) -> Fit:
-        return self.chosen_fit or ("crop" if self.loader == "teachable-machine" else "stretch")
+    def fit(self) -> AnyFit:
+        """A loader stands for the user's own pipeline, and so sets the model's aside."""
+        if self.chosen_fit:
+            return self.chosen_fit
+        if self.loader:
+            return "crop" if self.loader == "teachable-machine" else "stretch"
+        return "config" if self.model.description.config.framing else "stretch"
 
     def with_choices(self, **choices: Any) -> "Session":
         """The same network, with other fields of `Model`."""
@@ -102,6 +107,13 @@ class Session:
                 f"{model.name} is a Teachable Machine export, so it is shown the middle of each "
                 "picture, as there."
             )
+        notices += model.description.config.notices
+        framing = model.description.config.framing if self.fit == "config" else None
+        if framing and framing.crops(model.description.input_size):
+            self.notify(
+                f"{model.name} is shown the middle of each picture, as its config says. "
+                "--fit stretch shows it the whole."
+            )
         if model.source.is_random:
             notices.append("The weights are random, so the results mean nothing.")
         if self.probe.fast:
@@ -122,12 +134,16 @@ class Session:
 
     def read(self, path: Path) -> Photo:
         size, channels = self.model.description.input_size, self.model.description.channels
-        if self.loader:
+        if self.loader and self.fit != "config":
             return load_photo(path, size, channels, self.fit, self.loader, self.value_range)
         return self.fitted(decode(path, self.value_range))
 
     def fitted(self, picture: Image.Image) -> Photo:
         size, channels = self.model.description.input_size, self.model.description.channels
+        if self.fit == "config":
+            if not (framing := self.model.description.config.framing):
+                raise CnnvizError(f"{self.model.name} has no config that says how to crop.")
+            return framing.apply(picture, size, channels)
         resampling = PIPELINES[self.loader].resampling if self.loader else self.model.resampling
         return fit_photo(picture, size, channels, self.fit, resampling)
 

@@ -38,11 +38,11 @@ class TorchBackend(Backend):
         return self.description.batches
 
     def _describe(self) -> Description:
-        from cnnviz_cli.runtime.torch.configs import read_config
+        from cnnviz_cli.runtime.torch.configs import corrected, read_config
         from cnnviz_cli.runtime.torch.survey import survey
 
-        found: Description = survey(self._network, read_config(self._network.module, self.source))
-        return found
+        config = read_config(self._network.module, self.source)
+        return corrected(survey(self._network, config), config, self.source)
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         from cnnviz_cli.runtime.torch.packing import packed
@@ -67,10 +67,14 @@ class TorchBackend(Backend):
 
     @cached_property
     def _network(self) -> "TorchNetwork":
+        import torch
+
         from cnnviz_cli.runtime.torch.loading import load
         from cnnviz_cli.runtime.torch.network import TorchNetwork
 
-        module = load(self.source)
+        # Layers start random, and the caller's seed must hold. Gradients need ordinary tensors.
+        with torch.random.fork_rng([]), torch.inference_mode(False):
+            module = load(self.source).float().eval().requires_grad_(False)
         hash_file = self._cache.file_digest if self._cache else file_digest
         if self.source.digest(hash_file) != self.digest:  # training may still be writing there
             raise CnnvizError(f"{self.source.name} changed while it was being read. Run again.")

@@ -1,75 +1,153 @@
-"""What a model of timm or transformers says of itself: its size, scaling, labels and head."""
+"""What a model of timm or transformers says of itself: its size, scaling, crop, labels and head."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
+from cnnviz_cli.images.framing import Framing, Rule
+from cnnviz_cli.images.resizing import PILLOW_FILTERS
 from cnnviz_cli.models import hub_folders
-from cnnviz_cli.models.description import ModelConfig
+from cnnviz_cli.models.description import Description, ModelConfig
 from cnnviz_cli.models.heads import HeadKind, kind_of
 from cnnviz_cli.models.labels import imagenet_labels
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.torch import processors
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Resampling
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.text import counted
 
-FILTERS: dict[str, Resampling] = {
-    "bilinear": "antialiased",
-    "nearest": "nearest",
-    "lanczos": "lanczos",
-}
+TIMM_CROP = 0.875  # where a config gives none
 
 
 @dataclass(frozen=True)
 class Config:
+    """What is known of a model before it is run. Any of it may be missing."""
+
     size: Size | None = None
     channels: int | None = None
-    kind: HeadKind | None = None
-    model_config: ModelConfig = ModelConfig(resampling="antialiased")  # noqa: RUF009 - as torchvision resizes
+    classes: int | None = None  # 0 for a backbone
+    problem: str | None = None  # the `problem_type` of transformers
+    features: int | None = None  # how many numbers a backbone puts out
+    # Without a config, pictures are resized as torchvision resizes them.
+    model_config: ModelConfig = field(default_factory=lambda: ModelConfig(resampling="antialiased"))
+
+    @property
+    def kind(self) -> HeadKind | None:
+        """What the model's bare scores are."""
+        if self.classes is None:
+            return None
+        if self.classes == 0:
+            return "features"
+        if self.problem == "regression":
+            return "regression"
+        return kind_of(self.classes, exclusive=self.problem != "multi_label_classification")
 
 
 def read_config(module: Any, source: Source) -> Config:
-    saved = {}
-    if source.path:
-        saved = hub_folders.read_config(source.path / hub_folders.CONFIG, source.name)
+    """The config of a live module, or of one that was loaded from `source`."""
     try:
         if hasattr(module, "pretrained_cfg"):
-            config = _timm(module, saved.get("problem_type"), live=not saved)
+            config = _timm(module, source)
         elif hasattr(module, "config") and hasattr(module, "main_input_name"):
-            config = _transformers(module, source.path)
+            config = _transformers(module, source)
         else:
             config = Config()
+    except CnnvizError:
+        raise
     except Exception as error:  # the libraries raise every kind
         raise CnnvizError(f"Cannot use the config of {source.name}: {brief(error)}.") from error
     return replace(config, size=source.input_size or config.size)
 
 
-def _timm(module: Any, problem: str | None, live: bool) -> Config:
-    config, count = module.pretrained_cfg, module.num_classes
-    channels, height, width = config["input_size"]
-    # A live model keeps the config that it began with, whatever was changed in it.
+def corrected(description: Description, config: Config, source: Source) -> Description:
+    """The description without what the model's output proves wrong in its config.
+
+    Replacing a model's last layer leaves its config as it was, labels and all.
+    """
+    model_config, heads = description.config, description.heads
+    counts = [head.units for head in heads if not head.grid]
+    expected = config.classes or config.features
+    is_stale = bool(expected and counts) and expected not in counts
+    if is_stale:
+        heads = tuple(
+            replace(head, kind=replace(config, classes=head.units).kind or head.kind)
+            if head.final_activation == "bare" and not head.grid
+            else head
+            for head in heads
+        )
+        notice = (
+            f"The config of {source.short_name} is for {counted(expected or 0, 'output')} and the "
+            f"model has {counts[0]}, so its labels are not used. If the numbers are not "
+            "class scores, say what they are with --output."
+        )
+        model_config = replace(
+            model_config, labels=(), framing=None, notices=(*model_config.notices, notice)
+        )
+    if hasattr(source.live, "pretrained_cfg") and not source.input_size:
+        notice = (
+            f"The input size is {config.size}, from the {_size_origin(source.live)} of "
+            f"{source.short_name}. If it was fine-tuned at another, give that with --input-size."
+        )
+        model_config = replace(model_config, notices=(*model_config.notices, notice))
+    return replace(description, heads=heads, config=model_config)
+
+
+def _size_origin(module: Any) -> str:
+    """A live model keeps the config that it began with, even when built for another size."""
     patches = getattr(module, "patch_embed", None)
-    if live and config.get("fixed_input_size") and getattr(patches, "img_size", None):
+    is_fixed = module.pretrained_cfg.get("fixed_input_size") and getattr(patches, "img_size", None)
+    return "patch_embed" if is_fixed else "pretrained_cfg"
+
+
+def _timm(module: Any, source: Source) -> Config:
+    stated, count = module.pretrained_cfg, module.num_classes
+    channels, height, width = stated["input_size"]
+    saved = {}
+    if source.path:
+        saved = hub_folders.read_config(source.path / hub_folders.CONFIG, source.name)
+    elif _size_origin(module) == "patch_embed":
         height, width = module.patch_embed.img_size
+    size = source.input_size or Size(width, height)
     channels = getattr(module, "in_chans", None) or channels
-    mean, std = (tuple(255 * float(x) for x in config[key]) for key in ("mean", "std"))
-    model_config = ModelConfig(resampling=FILTERS.get(config.get("interpolation"), "bicubic"))
+    resampling = PILLOW_FILTERS.get(stated.get("interpolation"), "bicubic")
+    model_config = ModelConfig(resampling=resampling)
+    mean, std = (tuple(255 * float(x) for x in stated[key]) for key in ("mean", "std"))
     if len(mean) in (1, channels) and len(std) == len(mean):
         model_config = replace(model_config, mean=mean, std=std)
-    if not live or count == config.get("num_classes"):
-        model_config = replace(model_config, labels=_timm_labels(config, count))
-    return Config(Size(width, height), channels, _kind(count, problem), model_config)
+    # With other classes or another size, a live model was trained anew, on its owner's own crops.
+    if saved or count == stated.get("num_classes"):
+        model_config = replace(model_config, labels=_timm_labels(stated, count))
+        if saved or size == Size(*stated["input_size"][:0:-1]):
+            framing = _timm_framing(stated, size, channels, resampling)
+            model_config = replace(model_config, framing=framing)
+    features = getattr(module, "head_hidden_size", None) or getattr(module, "num_features", None)
+    return Config(size, channels, count, saved.get("problem_type"), features, model_config)
 
 
-def _timm_labels(config: dict[str, Any], count: int) -> tuple[str, ...]:
+def _timm_framing(
+    stated: dict[str, Any], size: Size, channels: int, resampling: Resampling
+) -> Framing:
+    """As `timm.data.create_transform` frames a picture for evaluation."""
+    share = stated.get("crop_pct") or TIMM_CROP
+    larger = Size(*(math.floor(side / share) for side in size))
+    if stated.get("crop_mode") == "border":
+        fill = tuple(round(255 * value) for value in stated["mean"])[:channels]
+        return Framing("contain", larger, resampling, fill=fill)
+    rule: Rule = "shortest" if larger.width == larger.height else "cover"
+    return Framing("stretch" if stated.get("crop_mode") == "squash" else rule, larger, resampling)
+
+
+def _timm_labels(stated: dict[str, Any], count: int) -> tuple[str, ...]:
     from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
-    if names := config.get("label_names"):
-        described = config.get("label_descriptions") or {}
+    if names := stated.get("label_names"):
+        if isinstance(names, dict):  # by index, which JSON turns into text; some may be left out
+            by_index = {int(index): name for index, name in names.items()}
+            names = [by_index.get(index, f"class {index}") for index in range(count)]
+        described = stated.get("label_descriptions") or {}
         return tuple(str(described.get(name, name)) for name in names)
     if count == 1000:
         return imagenet_labels().names
@@ -79,47 +157,23 @@ def _timm_labels(config: dict[str, Any], count: int) -> tuple[str, ...]:
     return ()
 
 
-def _transformers(module: Any, folder: Path | None) -> Config:
-    saved = module.config
-    count = saved.num_labels if "ForImageClassification" in type(module).__name__ else 0
+def _transformers(module: Any, source: Source) -> Config:
+    from cnnviz_cli.runtime.torch.loading import load_processor
+
+    stated = module.config
+    count = stated.num_labels if "ForImageClassification" in type(module).__name__ else 0
     # Its loss for one unit is the squared error, unless told otherwise.
-    kind = _kind(count, saved.problem_type or ("regression" if count == 1 else None))
-    labels = tuple(str(saved.id2label[index]) for index in range(count))
-    side, size = getattr(saved, "image_size", None), None
-    if side:
+    problem = stated.problem_type or ("regression" if count == 1 else None)
+    channels, size = getattr(stated, "num_channels", 3), None
+    if side := getattr(stated, "image_size", None):
         size = Size(*map(int, np.broadcast_to(side, 2)[::-1]))
-    config = Config(
-        size, getattr(saved, "num_channels", 3), kind, ModelConfig(labels, "antialiased")
-    )
-    has_processor = folder and (folder / hub_folders.PROCESSOR).is_file()
-    return _with_processor(config, folder) if folder and has_processor else config
-
-
-def _with_processor(config: Config, folder: Path) -> Config:
-    """Measured on plain colours: each class of processor has its own defaults and extra steps."""
-    from transformers import AutoImageProcessor
-
-    processor = AutoImageProcessor.from_pretrained(
-        folder, trust_remote_code=False, local_files_only=True
-    )
-    mode = "L" if config.channels == 1 else "RGB"
-    pictures = [Image.new(mode, config.size or (224, 224), c) for c in ("black", "white", "red")]
-    inputs = np.asarray(processor(pictures, return_tensors="pt")["pixel_values"], np.float64)
-    _, channels, height, width = inputs.shape
-    black, white, red = inputs[:, :, height // 2, width // 2]
-    std = 255 / (white - black)
-    bgr = channels == 3 and bool(red[0] == black[0])
-    mean, std = (x[:: -1 if bgr else 1].round(3).tolist() for x in (-black * std, std))
-    model_config = replace(config.model_config, mean=tuple(mean), std=tuple(std), bgr=bgr)
-    with suppress(AttributeError, ValueError):
-        name = Image.Resampling(processor.resample).name.lower()
-        model_config = replace(model_config, resampling=FILTERS.get(name, "bicubic"))
-    return replace(config, size=Size(width, height), model_config=model_config)
-
-
-def _kind(count: int, problem: str | None) -> HeadKind:
-    if not count:
-        return "features"
-    if problem == "regression":
-        return "regression"
-    return kind_of(count, exclusive=problem != "multi_label_classification")
+    model_config = ModelConfig(resampling="antialiased")
+    if source.path and (processor := load_processor(source)):
+        size, model_config = processors.measure(processor, size or Size(224, 224), channels)
+        if source.input_size and (framing := model_config.framing):
+            scaled = np.multiply(framing.size, source.input_size) // size
+            model_config = replace(
+                model_config, framing=replace(framing, size=Size(*scaled.tolist()))
+            )
+    labels = tuple(str(stated.id2label[index]) for index in range(count))
+    return Config(size, channels, count, problem, None, replace(model_config, labels=labels))

@@ -1,5 +1,6 @@
 """A PyTorch module that belongs to the caller, who may go on training it between calls."""
 
+import copy
 import zlib
 from collections.abc import Callable
 from functools import cached_property
@@ -26,7 +27,7 @@ class LiveTorchBackend(TorchBackend):
         self.refresh()
 
     def refresh(self) -> None:
-        module = self._network.module
+        module = getattr(self.source.live, "_orig_mod", self.source.live)  # inside torch.compile
         tensors = [*module.parameters(), *module.buffers()]
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             raise CnnvizError(f"{self.source.name} has no weights yet. Call it once.")
@@ -36,7 +37,10 @@ class LiveTorchBackend(TorchBackend):
         # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
         learnt = bool(self._parts) and digest != self.digest and not self._has_learnt
         settings = list(map(_settings, parts))
-        if learnt or parts != self._parts or settings != self._settings:
+        changed = parts != self._parts or settings != self._settings
+        if self._network.module is module or changed or digest != self.digest:
+            self._network.module = _differentiable(module)
+        if learnt or changed:
             vars(self).pop("description", None)
             vars(self).pop("_calls", None)
             self._programs.clear()
@@ -50,6 +54,20 @@ class LiveTorchBackend(TorchBackend):
     @cached_property
     def _network(self) -> TorchNetwork:
         return TorchNetwork(self.source.live, self.source.name, borrowed=True)
+
+
+def _differentiable(module: torch.nn.Module) -> torch.nn.Module:
+    """The module or, if it was built under `inference_mode`, a copy with ordinary tensors."""
+    held = (
+        value
+        for part in module.modules()
+        for store in (part._parameters, part._buffers, vars(part))
+        for value in store.values()
+    )
+    if not any(isinstance(value, torch.Tensor) and value.is_inference() for value in held):
+        return module
+    with torch.inference_mode(False):
+        return copy.deepcopy(module)
 
 
 def _settings(part: torch.nn.Module) -> dict[str, str]:

@@ -1,87 +1,156 @@
-"""Building a hub folder's network with the library that saved it."""
+"""Building a hub folder's network and processor with the library that saved them.
 
+Both are built from values that cnnviz has read itself. Given the folder, the libraries would follow
+its configs to other files, to the network and to remote code.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
 from cnnviz_cli.models import hub_folders
-from cnnviz_cli.models.hub import forbid_telemetry
+from cnnviz_cli.models.hub import without_telemetry
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.torch.weights import read_weights
 from cnnviz_cli.support.errors import CnnvizError, brief
+
+LARGEST_SIDE = 8192
 
 
 def load(source: Source) -> Any:
+    """The network of a hub folder, with its weights."""
     assert source.path
-    forbid_telemetry()
     config_path, *files = hub_folders.files_in(source.path, source.name)
     config = hub_folders.read_config(config_path, source.name)
-    weights = [file for file in files if file.suffix == ".safetensors"]
-    for file in weights:
-        try:
-            safe_open(file, "pt")
-        except SafetensorError as error:
-            with file.open("rb") as content:
-                if content.read(64).startswith(b"version https://git-lfs"):
-                    raise CnnvizError(
-                        f"{file} is a Git LFS pointer. Run `git lfs pull`."
-                    ) from error
-            raise CnnvizError(
-                f"{file} is truncated or damaged ({brief(error)}). Delete it and fetch it again."
-            ) from error
+    weights: dict[str, Any] = {}
+    for file in files:
+        if file.suffix != ".json":
+            weights |= read_weights(file)
     library = "timm" if hub_folders.is_timm(config) else "transformers"
     try:
-        with torch.random.fork_rng([]):  # layers start random, and a caller's seed must hold
-            module = (
-                _timm(config, weights[0]) if library == "timm" else _transformers(config, weights)
-            )
+        with without_telemetry():
+            if library == "timm":
+                return _timm(config, source.path, weights)
+            return _transformers(config, weights)
     except Exception as error:  # they raise every kind
         cause = brief(ValueError(" ".join(str(error).split())))  # PyTorch's is on a second line
         raise CnnvizError(f"{library} cannot load {source.name}: {cause}.") from error
-    return module.float().eval().requires_grad_(False)
 
 
-def _timm(saved: dict[str, Any], weights: Path) -> Any:
+def load_processor(source: Source) -> Any:
+    """The image processor of a transformers folder, or None if none was saved."""
+    import transformers
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    assert source.path
+    saved = hub_folders.processor_config(source.path, source.name)
+    if saved is None:
+        return None
+    config = hub_folders.read_config(source.path / hub_folders.CONFIG, source.name)
+    usual = {kind: own.get("torchvision") for kind, own in IMAGE_PROCESSOR_MAPPING_NAMES.items()}
+    name = saved.get("image_processor_type") or saved.get("feature_extractor_type")
+    name = str(name or usual.get(config["model_type"]))
+    name = name.replace("FeatureExtractor", "ImageProcessor")
+    name = name.removesuffix("Fast").removesuffix("Pil")
+    # Some processors of other models read files or the network as they start.
+    if not any(_is_self_contained(kind) for kind, own in usual.items() if own == name):
+        raise CnnvizError(
+            f"{source.name} names the processor {name}, which is no image classifier's and may "
+            f"read other files. Remove its {hub_folders.PROCESSORS[-1]}, and give --preprocess."
+        )
+    if max(_sides(saved.get("size")) + _sides(saved.get("crop_size")), default=0) > LARGEST_SIDE:
+        raise ValueError(f"its processor makes pictures of more than {LARGEST_SIDE} pixels a side")
+    return getattr(transformers, name).from_dict(saved)
+
+
+def _sides(size: Any) -> list[float]:
+    """The numbers in a processor's size, which may be a number, a list or a dict."""
+    values = size.values() if isinstance(size, dict) else size if isinstance(size, list) else [size]
+    return [value for value in values if isinstance(value, int | float)]
+
+
+def _image_models() -> set[str]:
+    """The model types that take a picture and nothing else."""
+    from transformers.models.auto import modeling_auto as auto
+
+    classifiers = auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    backbones = {*auto.MODEL_FOR_IMAGE_MAPPING_NAMES, *auto.MODEL_FOR_BACKBONE_MAPPING_NAMES}
+    return {*classifiers, *backbones, "clip_vision_model", "siglip_vision_model"}
+
+
+def _is_self_contained(model_type: str) -> bool:
+    """Whether this is an image model whose config cannot name another model as a part of it."""
+    import transformers
+
+    if model_type not in _image_models() or model_type.startswith("timm_"):
+        return False
+    return (
+        transformers.AutoConfig not in transformers.CONFIG_MAPPING[model_type].sub_configs.values()
+    )
+
+
+def _timm(saved: dict[str, Any], folder: Path, weights: dict[str, Any]) -> Any:
     import timm
 
-    # Left to itself, it would take a pickle from the folder too.
-    only = {"source": None, "file": str(weights), "custom_load": False}
-    module = timm.create_model(f"local-dir:{weights.parent}", True, pretrained_cfg_overlay=only)
+    only = {"source": None, "state_dict": weights, "custom_load": False}
+    module = timm.create_model(f"local-dir:{folder}", True, pretrained_cfg_overlay=only)
     count = saved.get("num_classes", module.pretrained_cfg["num_classes"])
     if module.num_classes != count:  # it has put a random head in the place of the saved one
         raise ValueError(f"its config has both {count} and {module.num_classes} classes")
+    module.pretrained_cfg.pop("state_dict", None)  # or the weights would be in memory twice
     return module
 
 
-def _transformers(saved: dict[str, Any], weights: list[Path]) -> Any:
-    """From values, not from the folder, in which a config can name other files and remote code."""
+def _transformers(saved: dict[str, Any], weights: dict[str, Any]) -> Any:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
-    transformers.logging.disable_progress_bar()
+    model_type = str(saved["model_type"])
     if saved.get("quantization_config"):
         raise ValueError("its weights are quantised")
-    if saved["model_type"] not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"it knows no model type '{saved['model_type']}'")
-    config = transformers.CONFIG_MAPPING[saved["model_type"]].from_dict(saved)
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"it knows no model type '{model_type}'")
+    if not _is_self_contained(model_type):
+        raise ValueError(
+            f"'{model_type}' is not a plain image model, and its config may name a backbone or "
+            "other part to be read from elsewhere"
+        )
     name = hub_folders.architecture(saved)
-    kind = getattr(
-        transformers, name or MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES[config.model_type]
-    )
-    module, found = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict={key: value for file in weights for key, value in load_file(file).items()},
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    kind = getattr(transformers, name or MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES[model_type])
+    config_kind = transformers.CONFIG_MAPPING[model_type]
+    parts = (config_kind, *config_kind.sub_configs.values())
+    if getattr(kind, "config_class", None) not in parts:
+        raise ValueError(f"{kind.__name__} is not a model of the type '{model_type}'")
+    with _without_progress_bars():
+        module, found = kind.from_pretrained(
+            None,
+            config=config_kind.from_dict(saved),
+            state_dict=weights,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
     # It would fill these with random numbers. A backbone's pooler feeds nothing that is shown.
     wrong = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     if lacking := sorted(key for key in wrong if not key.startswith("pooler.")):
         raise ValueError(f"its weights do not fit its config, at {lacking[0]}")
     return module
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers import logging
+
+    def silent(factory: Any, args: Any, kwargs: Any) -> Any:
+        return factory(*args, **kwargs | {"disable": True})
+
+    before = logging.set_tqdm_hook(silent)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)

@@ -1,0 +1,89 @@
+"""Resizing a picture and then keeping its centre, as torchvision, timm and transformers do."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from cnnviz_cli.images.fit import Photo, with_channels
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.images.resizing import RESIZERS
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.choices import Resampling
+from cnnviz_cli.support.errors import ImageError
+
+# How a picture is brought to `Framing.size`:
+#   shortest  its shorter side becomes that long, and the other is rounded down, as in `Resize(256)`
+#   cover     it keeps its proportions, and just covers that size
+#   contain   it keeps its proportions, and just fits inside that size
+#   stretch   it becomes exactly that size
+#   crop      it is not resized, only cropped
+#   keep      it is neither resized nor cropped, so it must have the model's size already
+Rule = Literal["shortest", "cover", "contain", "stretch", "crop", "keep"]
+MOST_RESIZED_PIXELS = 64_000_000
+
+
+@dataclass(frozen=True)
+class Framing:
+    """A resize, followed by a centre crop to the model's input size."""
+
+    rule: Rule
+    size: Size
+    resampling: Resampling
+    rounds_down: bool = False  # an odd margin; transformers does, and torchvision rounds to even
+    fill: tuple[int, ...] = (0,)  # the colour around a picture that is smaller than the input
+
+    @classmethod
+    def of_crop(cls, share: float, size: Size, resampling: Resampling) -> "Framing":
+        """The framing of `--crop`: for 0.875 and 224, `Resize(256)` and then `CenterCrop(224)`."""
+        larger = Size(round(size.width / share), round(size.height / share))
+        return cls("shortest" if size.width == size.height else "cover", larger, resampling)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Framing":
+        tuples: dict[str, Any] = {"size": Size(*data["size"]), "fill": tuple(data["fill"])}
+        return cls(**data | tuples)
+
+    def crops(self, size: Size) -> bool:
+        """Whether a model with this input size may be shown less than the whole picture."""
+        if self.rule in ("stretch", "contain"):
+            return self.size != size
+        return self.rule != "keep"
+
+    def resized(self, picture: Size) -> Size:
+        """The size that a picture has before it is cropped."""
+        if self.rule in ("crop", "keep"):
+            return picture
+        if self.rule == "stretch":
+            return self.size
+        if self.rule == "shortest":
+            return Size(*(int(self.size.width * side / min(picture)) for side in picture))
+        ratios = (picture.width / self.size.width, picture.height / self.size.height)
+        ratio = min(ratios) if self.rule == "cover" else max(ratios)
+        return Size(*(max(1, round(side / ratio)) for side in picture))
+
+    def apply(self, picture: Image.Image, size: Size, channels: int) -> Photo:
+        """Frame a picture for a model whose input has this size and number of channels."""
+        original = Size(*picture.size)
+        resized = self.resized(original)
+        if self.rule == "keep" and original != size:
+            raise ImageError(
+                f"it is {original}, and the model's config says not to resize pictures. Give their "
+                f"size with --input-size, or resize them to {size} with --fit stretch."
+            )
+        if resized != original and resized.width * resized.height > MOST_RESIZED_PIXELS:
+            raise ImageError(f"{original} is too long and thin to crop. Pass --fit stretch.")
+        resize = RESIZERS[self.resampling]
+        values = resize(with_channels(picture, channels), Box.around(original), resized)
+        left = self._margin(resized.width - size.width)
+        top = self._margin(resized.height - size.height)
+        kept = values[max(top, 0) :, max(left, 0) :][: size.height, : size.width]
+        pixels = np.full((size.height, size.width, channels), self.fill, np.float32)
+        pixels[max(-top, 0) :, max(-left, 0) :][: kept.shape[0], : kept.shape[1]] = kept
+        box = Box(left, top, left + size.width, top + size.height)
+        return Photo(picture, pixels, Placement.over(box.rescaled(resized, original)))
+
+    def _margin(self, excess: int) -> int:
+        """Where the crop starts along one axis. It is negative where the picture is padded."""
+        return int(excess / 2) if self.rounds_down or excess < 0 else round(excess / 2)
