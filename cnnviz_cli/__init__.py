@@ -8,30 +8,53 @@ __version__ = "0.3.0"
 __all__ = [
     "Activations",
     "Audit",
+    "Check",
     "CnnvizError",
+    "Figure",
     "Filters",
     "Gradcam",
+    "GradcamMap",
     "ImageError",
     "Lens",
     "NotFiniteError",
     "Prediction",
     "Predictions",
     "Watch",
+    "cache_clear",
+    "cache_list",
+    "list_models",
     "load",
+    "report",
 ]
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens, load
-    from cnnviz_cli.api.results import Activations, Audit, Filters, Gradcam, Predictions
+    from cnnviz_cli.api.results import (
+        Activations,
+        Audit,
+        Check,
+        Figure,
+        Filters,
+        Gradcam,
+        GradcamMap,
+        Predictions,
+    )
+    from cnnviz_cli.api.standalone import cache_clear, cache_list, list_models, report
     from cnnviz_cli.api.watch import Watch
     from cnnviz_cli.engine.predictions import Prediction
     from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
 else:
 
     def __getattr__(name):
-        """Each is imported on first use, the lightest modules first: only Watch needs Keras."""
+        """Each is imported on first use, the lightest modules first."""
         if name in __all__:
-            for module in ("support.errors", "api.results", "api.lens", "api.watch"):
+            for module in (
+                "support.errors",
+                "api.results",
+                "api.lens",
+                "api.standalone",
+                "api.watch",
+            ):
                 if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                     return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

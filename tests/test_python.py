@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from keras import layers
 from PIL import Image
 from support import BOTH, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, pixels, stored, taped_gradcam
 
-import cnnviz_cli as cnnviz
+import cnnviz
 from cnnviz_cli.workflows.audit.store import Store
 from cnnviz_cli.workflows.session import Session
 
@@ -56,7 +57,7 @@ def test_only_notify_is_heard_in_a_new_process(own_cache):
 
 
 def test_importing_is_light():
-    script = "import sys, cnnviz_cli as c; c.CnnvizError; print(*sys.modules)"
+    script = "import sys, cnnviz as c; c.CnnvizError; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "PIL", "keras", "typer"} & set(modules)
     assert all(getattr(cnnviz, name).__name__ == name for name in cnnviz.__all__)
@@ -69,6 +70,10 @@ def test_importing_is_light():
         (
             lambda x: x.gradcam(BOTH, versus=2, style="clear"),
             ["gradcam", BOTH, "--versus", 2, "--style", "clear"],
+        ),
+        (
+            lambda x: x.gradcam(BOTH, top=2, method=["gradcam", "layercam"], save="npy"),
+            ["gradcam", BOTH, "--top=2", "--method=gradcam", "--method=layercam", "--save=npy"],
         ),
         (lambda x: x.activations(BOTH, top=2), ["activations", BOTH, "--top", 2]),
         (
@@ -84,6 +89,8 @@ def test_results_save_the_command_line_s_own_files(lens, records, call, command)
     main = found.save("ours")
     ours, theirs = ({x.name: x.read_bytes() for x in Path(f).iterdir()} for f in ("ours", "theirs"))
     assert ours == theirs
+    if "--save=npy" in command:
+        return
     assert np.array_equal(pixels(found.save("named.png")), found.picture)
     assert stored("named.png")["settings"] == stored(main)["settings"]
     assert found._repr_png_().startswith(b"\x89PNG")
@@ -105,6 +112,83 @@ def test_an_audit_writes_nothing_until_it_saves_the_command_line_s_page(lens, re
     assert found.save("a.html") == found.save("a.html")
     assert "srcdoc" in found._repr_html_()
     assert lens.audit("val", against=lens).record["against"]["broken"] == 0
+
+
+def test_check_figure_and_report_give_the_command_line_s_records(lens, cli, records):
+    copy(HORIZONTAL, "val/horizontal/a.png")
+    copy(HORIZONTAL, "val/vertical/b.png")
+    found = lens.check("val", expect_folders=True)
+    assert (found.passed, bool(found), os.listdir()) == (False, False, ["val"])
+    assert [text.partition(":")[0] for text in found.failures] == ["val/vertical/b.png"]
+    printed = cli("check", "val", "--expect-folders", *MODEL, "--json").records
+    assert lens.check("val", expect_folders=True, out="cnnviz-out").records == printed
+    assert lens.check(HORIZONTAL, expect=0, junit="junit.xml").passed
+    assert 'failures="0"' in Path("junit.xml").read_text()
+
+    figure = lens.figure([BOTH, VERTICAL], target=[0, 1], width="9cm")
+    arguments = [BOTH, VERTICAL, "--class", 0, "--class", 1, "--width", "9cm", *MODEL]
+    (printed,) = records("figure", *arguments, "-o", "theirs.pdf")
+    assert {**figure.record, "outputs": ["theirs.pdf"]} == printed
+    assert figure.save("ours.pdf").read_bytes() == Path("theirs.pdf").read_bytes()
+    assert len(lens.figure([RGB, RGB[::-1]], model=[lens]).record["results"]) == 4
+
+    records("report", "cnnviz-out", "-o", "theirs.html")
+    assert cnnviz.report("cnnviz-out").read_bytes() == Path("theirs.html").read_bytes()
+    assert cnnviz.list_models() == records("models")
+    assert lens.classes("vert") == records("classes", "vert", *MODEL)
+
+
+def test_several_maps_shards_and_skipping(lens):
+    found = lens.gradcam(BOTH, [1, 0])
+    assert [one.prediction.index for one in (found, *found.maps)] == [1, 1, 0]
+    assert [len(one.maps) for one in lens.gradcam([BOTH, RGB], [[0, 1]])] == [2, 2]
+    images = [BOTH, HORIZONTAL, VERTICAL]
+    assert len(lens.gradcam(images, shard=(1, 2), out="out")) == 2
+    (rest,) = lens.gradcam(images, out="out", skip_existing=True)
+    assert (rest.record["image"], len(os.listdir("out"))) == (str(HORIZONTAL), 3)
+
+
+def test_results_can_be_pickled_and_then_saved():
+    copy(BOTH, "val/class 0/a.png")
+    lens = cnnviz.load(small())
+    assert pickle.loads(pickle.dumps(lens.predict(BOTH))) == lens.predict(BOTH)
+    for number, (found, suffix) in enumerate(
+        [
+            (lens.gradcam(BOTH), "png"),
+            (lens.activations(RGB), "png"),
+            (lens.filters(filters=0, steps=2), "png"),
+            (lens.figure(BOTH), "svg"),
+            (lens.audit("val"), "html"),
+        ]
+    ):
+        content = pickle.dumps(found)
+        assert b"keras.src" not in content
+        again, name = pickle.loads(content), f"{number}.{suffix}"
+        assert again.records == found.records
+        assert again.save(f"a/{name}").read_bytes() == found.save(f"b/{name}").read_bytes()
+
+
+def test_watch_serves_a_pytorch_loop_without_tensorflow():
+    pytest.importorskip("torch")
+    script = f"""
+import sys, torch, cnnviz
+from torch import nn
+model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+watch = cnnviz.Watch(
+    [{str(BOTH)!r}, torch.rand(3, 16, 16)], "run", truth=torch.tensor([1, 0]), labels=["a", "b"],
+    input_size=16, preprocess="unit", output="logits",
+)
+for epoch in range(2):
+    nn.init.constant_(model[3].bias, 100 * epoch)
+    watch(model)
+assert "tensorflow" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], check=True)
+    sheet = stored("run/epochs.png")
+    assert sheet["columns"] == ["Epoch 1", "Epoch 2"]
+    assert sheet["rows"] == ["both.png\ntrue: b", "true: a"]
+    first, second = (stored(f"run/epoch-00{n}/01-both.png")["class"]["logit"] for n in (1, 2))
+    assert second - first == pytest.approx(100, abs=1e-3)
 
 
 def test_a_live_pytorch_module():
@@ -196,7 +280,7 @@ def test_an_unclear_range_says_what_to_pass(lens):
         (lambda x: x.predict(np.zeros((32, 32, 2), np.uint8)), "2 channels"),
         (lambda x: x.gradcam(RGB, "vertcal"), r"(?s)Did you mean vertical.*lens\.labels"),
         (lambda x: x.gradcam(RGB, -1), "out of range"),
-        (lambda x: x.gradcam(RGB, [0, 1]), "2 classes for 1 image"),
+        (lambda x: x.gradcam([RGB], [0, 1]), "2 classes for 1 image"),
         (lambda x: x.gradcam(RGB, method="gradcan"), "method="),
         (lambda x: x.gradcam(RGB, layer=-1), "layer takes a name"),
         (lambda x: x.predict((RGB[None], np.arange(1))), "without their labels"),

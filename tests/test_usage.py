@@ -148,7 +148,7 @@ def test_the_terminal_ends_with_the_totals(cli):
         assert text.endswith("1 failed; 1 could not be used.\n")
 
 
-@pytest.mark.parametrize("module", ["typer", "cnnviz_cli.cli.options"])
+@pytest.mark.parametrize("module", ["typer", "cnnviz_cli.cli.command"])
 def test_ctrl_c_while_starting_shows_no_traceback(module):
     script = (
         "import os, runpy, sys\n"

@@ -1,95 +1,246 @@
-"""Each workflow's steps for one image: those that compute run now, and those that write, later."""
+"""The commands that look at a model, each in two forms that share one workflow.
 
-from functools import partial
+`run_NAME` writes the files and yields the records as it goes, for the command line. `NAME` gives a
+result, which computes now and writes when it is saved.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from cnnviz_cli.api import inputs
 from cnnviz_cli.api.inputs import Input
-from cnnviz_cli.api.results import Activations, Filters, Gradcam, Predictions, frozen
-from cnnviz_cli.engine.explain import Heatmap
-from cnnviz_cli.engine.predictions import Prediction
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.options.looking import (
+    ActivationsOptions,
+    FigureOptions,
+    FiltersOptions,
+    GradcamOptions,
+    PredictOptions,
+)
+from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.workflows import activations as viewing
-from cnnviz_cli.workflows import explaining
-from cnnviz_cli.workflows import filters as drawing
-from cnnviz_cli.workflows.gradcam import GradcamWriter
-from cnnviz_cli.workflows.predict import predict_record
-from cnnviz_cli.workflows.session import Session
+from cnnviz_cli.workflows.session import Session, find_inputs
 
+if TYPE_CHECKING:
+    from cnnviz_cli.api.lens import Lens
+    from cnnviz_cli.api.results import Activations, Figure, Filters, Gradcam, Predictions
+    from cnnviz_cli.workflows.activations import View, Viewer
+    from cnnviz_cli.workflows.explaining import Explained, Explainer
+    from cnnviz_cli.workflows.filters import Artist, Sheet
+
+Answer = TypeVar("Answer")
 Written = list[tuple[Path, bytes]]
 
 
-def predict(session: Session, one: Input, top: int) -> Predictions:
-    record = predict_record(session, one.photo, top, session.announce())
-    classes = tuple(Prediction(**fields) for fields in record["predictions"])
-    return Predictions([session.about("predict", one.image, record)], classes)
+def run_predict(lens: "Lens", paths: Sequence[str], options: PredictOptions) -> Iterator[Record]:
+    from cnnviz_cli.workflows.predict import predict
+
+    return predict(lens.session, _share(find_inputs(paths), options.shard), options.top)
 
 
-def gradcam(session: Session, one: Input, request: explaining.Request) -> Gradcam:
-    return explained(session, one, request)[0]
+def run_gradcam(lens: "Lens", paths: Sequence[str], options: GradcamOptions) -> Iterator[Record]:
+    from cnnviz_cli.workflows.gradcam import gradcam
+
+    return gradcam(lens.session, _share(find_inputs(paths), options.shard), options)
 
 
-def explained(session: Session, one: Input, request: explaining.Request) -> tuple[Gradcam, Heatmap]:
-    explainer, photo = explaining.Explainer(session, request), one.photo
-    made = explainer.explain(photo)
-    (((explanation,), (record,)),) = made
-    heatmap = explanation.heatmap
+def run_activations(
+    lens: "Lens", paths: Sequence[str], options: ActivationsOptions
+) -> Iterator[Record]:
+    from cnnviz_cli.workflows.activations import activations
 
-    def files(out: Path, name: str | None) -> Written:
-        writer = GradcamWriter(session, request, one.files, out, name)
-        return writer.outcome(one.origin(out), lambda: (photo, made)).files
+    return activations(lens.session, _share(find_inputs(paths), options.shard), options)
 
-    found = Gradcam(
-        [session.about("gradcam", one.image, record)],
-        [partial(explainer.painter(photo).overlay, heatmap)],
-        files,
-        explanation.prediction,
-        explanation.method,
-        record["layer"],
-        (peak["x"], peak["y"]) if (peak := record["peak"]) else None,
-        frozen(heatmap.values),
-        partial(heatmap.on, photo.size, photo.seen),
+
+def run_filters(lens: "Lens", paths: Sequence[str], options: FiltersOptions) -> Iterator[Record]:
+    from cnnviz_cli.workflows.filters import filters
+
+    return filters(lens.session, options)
+
+
+def run_figure(lens: "Lens", paths: Sequence[str], options: FigureOptions) -> Iterator[Record]:
+    from cnnviz_cli.workflows.figure import figure
+
+    return figure(_sessions(lens, options), find_inputs(paths, but=options.out), options)
+
+
+def predict(session: Session, images: Any, options: PredictOptions) -> Any:
+    from cnnviz_cli.api.results import Predictions
+    from cnnviz_cli.engine.predictions import Prediction
+    from cnnviz_cli.workflows.predict import predict_record
+
+    def work(image: Input, _: Sequence[str]) -> "Predictions":
+        record = predict_record(session, image.photo, options.top, session.announce())
+        classes = tuple(Prediction(**fields) for fields in record["predictions"])
+        return Predictions([session.about("predict", image.image, record)], classes)
+
+    return _each(session, images, work, options.shard)
+
+
+def gradcam(
+    session: Session, images: Any, target: Any, options: GradcamOptions, writes: bool
+) -> Any:
+    from cnnviz_cli.workflows.explaining import Explainer
+    from cnnviz_cli.workflows.gradcam import GradcamWriter
+
+    @cache
+    def explainer(classes: Sequence[str]) -> "Explainer":
+        return Explainer(session, replace(options, target=classes or options.target))
+
+    def work(image: Input, classes: Sequence[str]) -> "Gradcam | None":
+        if options.skip_existing:
+            writer = GradcamWriter(explainer(classes), image.files, options.out)
+            if writer.skipped(image.origin(options.out)):
+                return None
+        result = explained(explainer(classes), image)
+        if writes:
+            result.save(options.out)
+        return result
+
+    return _each(session, images, work, options.shard, options.skip_existing, target)
+
+
+def explained(explainer: "Explainer", image: Input) -> "Gradcam":
+    """All of the maps that the explainer makes of one image."""
+    from cnnviz_cli.api.results import Gradcam, GradcamMap
+
+    made, painter = explainer.explain(image.photo), explainer.painter(image.photo)
+    pairs = [pair for layer in made for pair in zip(*layer, strict=True)]
+    maps = tuple(GradcamMap.of(*pair, painter) for pair in pairs)
+    return Gradcam(
+        **vars(maps[0]),
+        maps=maps,
+        _records=[explainer.session.about("gradcam", image.image, record) for _, record in pairs],
+        _draw=[partial(painter.overlay, explanation.heatmap) for explanation, _ in pairs],
+        _files=partial(_gradcam_files, explainer, image, made),
     )
-    return found, heatmap
 
 
-def activations(session: Session, one: Input, request: viewing.Request) -> Activations:
-    viewer = viewing.Viewer(session, request)
-    view = viewer.view(one.photo, one.image.path.name)
+def activations(session: Session, images: Any, options: ActivationsOptions, writes: bool) -> Any:
+    from cnnviz_cli.api.results import Activations, frozen
+    from cnnviz_cli.workflows.activations import ActivationsWriter, Viewer
 
-    def files(out: Path, name: str | None) -> Written:
-        return (
-            viewing.ActivationsWriter(viewer, one.files, out, name)
-            .outcome(one.origin(out), view)
-            .files
+    viewer = Viewer(session, options)
+
+    def work(image: Input, _: Sequence[str]) -> "Activations | None":
+        if options.skip_existing:
+            writer = ActivationsWriter(viewer, image.files, options.out)
+            if writer.skipped(image.origin(options.out)):
+                return None
+        view = viewer.view(image.photo, image.image.path.name)
+        result = Activations(
+            [session.about("activations", image.image, record) for record in view.records],
+            [page.draw for page in view.pages],
+            partial(_activations_files, viewer, image, view),
+            tuple(layer.name for layer in view.layers),
+            [frozen(layer.maps) for layer in view.layers],
         )
+        if writes:
+            result.save(options.out)
+        return result
 
-    return Activations(
-        [session.about("activations", one.image, record) for record in view.records],
-        [page.draw for page in view.pages],
-        files,
-        tuple(layer.name for layer in view.layers),
-        [frozen(layer.maps) for layer in view.layers],
-    )
+    return _each(session, images, work, options.shard, options.skip_existing)
 
 
-def filters(session: Session, request: drawing.Request) -> Filters:
-    artist = drawing.Artist(session, request)
+def filters(session: Session, options: FiltersOptions, writes: bool) -> "Filters":
+    from cnnviz_cli.api.results import Filters, frozen
+    from cnnviz_cli.workflows.filters import PER_SHEET, Artist
+
+    artist = Artist(session, options)
     for unreadable in artist.search_examples():
         raise ImageError(unreadable["error"])
     patterns = [pattern for batch in artist.ascend() for pattern in batch]
-    starts = range(0, len(patterns), drawing.PER_SHEET)
-    sheets = [artist.sheet(patterns[start : start + drawing.PER_SHEET]) for start in starts]
-
-    def files(out: Path, name: str | None) -> Written:
-        publisher = artist.publisher(out, name)
-        return [artist.file(sheet, publisher) for sheet in sheets]
-
+    starts = range(0, len(patterns), PER_SHEET)
+    sheets = [artist.sheet(patterns[start : start + PER_SHEET]) for start in starts]
     records = list(map(artist.record, sheets))
-    return Filters(
+    result = Filters(
         records,
         [sheet.picture.copy for sheet in sheets],
-        files,
+        partial(_filters_files, artist, sheets),
         records[0]["layer"],
         tuple(pattern.index for pattern in patterns),
         frozen([pattern.picture for pattern in patterns]),
     )
+    if writes:
+        result.save(options.out)
+    return result
+
+
+def figure(lens: "Lens", images: Any, options: FigureOptions) -> "Figure":
+    from cnnviz_cli.api.results import Figure
+    from cnnviz_cli.workflows.figure import draw
+
+    sessions = _sessions(lens, options)
+    gathered, _ = inputs.gather(images, sessions[0])
+    rows = {
+        image if isinstance(image, Found) else Found(inputs.UNNAMED, str(number)): image
+        for number, image in enumerate(gathered)
+    }
+    if not rows:
+        raise ImageError("A figure needs pictures, and the list is empty.")
+    drawing = draw(sessions, list(rows), options, lambda own, key: inputs.photo(rows[key], own))
+    if drawing.failures:
+        raise ImageError(drawing.failures[0]["error"])
+    result = Figure([drawing.record], drawing)
+    if options.out:
+        result.save(options.out)
+    return result
+
+
+def _sessions(lens: "Lens", options: FigureOptions) -> list[Session]:
+    return [lens.session, *(lens.beside(model).session for model in options.model)]
+
+
+def _share(items: list[Answer], shard: tuple[int, int] | None) -> list[Answer]:
+    part, parts = shard or (1, 1)
+    return items[part - 1 :: parts]
+
+
+def _each(
+    session: Session,
+    images: Any,
+    work: Callable[[Input, Sequence[str]], Answer | None],
+    shard: tuple[int, int] | None,
+    may_skip: bool = False,
+    target: Any = None,
+) -> Answer | list[Answer]:
+    """Calls `work` with each image and its classes. It gives None for an image that it skips."""
+    gathered, is_several = inputs.gather(images, session)
+    targets = inputs.classes_of_each(target, len(gathered), is_several)
+    results = []
+    for item, classes in _share(list(zip(gathered, targets, strict=True)), shard):
+        image = inputs.read(item, session)
+        with inputs.blamed(image.image.given):
+            if (result := work(image, classes)) is not None:
+                results.append(result)
+    return results if is_several or shard or may_skip else results[0]
+
+
+# These are functions of the module, not closures, so that a result can be pickled.
+
+
+def _gradcam_files(
+    explainer: "Explainer", image: Input, made: "Explained", out: Path, name: str | None
+) -> Written:
+    from cnnviz_cli.workflows.gradcam import GradcamWriter
+
+    writer = GradcamWriter(explainer, image.files, out, name)
+    return writer.outcome(image.origin(out), image.photo, made).files
+
+
+def _activations_files(
+    viewer: "Viewer", image: Input, view: "View", out: Path, name: str | None
+) -> Written:
+    from cnnviz_cli.workflows.activations import ActivationsWriter
+
+    return ActivationsWriter(viewer, image.files, out, name).outcome(image.origin(out), view).files
+
+
+def _filters_files(
+    artist: "Artist", sheets: Sequence["Sheet"], out: Path, name: str | None
+) -> Written:
+    publisher = artist.publisher(out, name)
+    return [artist.file(sheet, publisher) for sheet in sheets]

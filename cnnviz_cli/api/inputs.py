@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -14,14 +14,14 @@ from PIL import Image
 from cnnviz_cli.images.arrays import from_array, from_pillow
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.options.values import as_list, class_names
 from cnnviz_cli.output.folder import path_id
 from cnnviz_cli.support.digests import digest_of
-from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.text import counted
 from cnnviz_cli.workflows.publisher import Origin
 from cnnviz_cli.workflows.session import Session, find_inputs
 
-File: TypeAlias = str | os.PathLike[str]
-Picture: TypeAlias = File | Image.Image
 UNNAMED = "image"
 
 
@@ -50,7 +50,7 @@ def gather(images: Any, session: Session) -> tuple[list[Found | Image.Image], bo
     if isinstance(images, str | os.PathLike):
         return [*find_inputs([os.fspath(images)])], os.path.isdir(images)
     if isinstance(images, list | tuple | Iterator):
-        return [one for part in images for one in gather(part, session)[0]], True
+        return [image for part in images for image in gather(part, session)[0]], True
     with blamed(UNNAMED):
         if isinstance(images, Image.Image):
             return [from_pillow(images, session.value_range)], False
@@ -65,6 +65,27 @@ def gather(images: Any, session: Session) -> tuple[list[Found | Image.Image], bo
         grey_model = session.model.description.channels == 1
         pictures, is_batch = from_array(values, session.value_range, grey_model)
     return [*pictures], is_batch
+
+
+def classes_of_each(
+    target: Any, count: int, is_several: bool, keyword: str = "target"
+) -> list[tuple[str, ...]]:
+    """The classes to explain in each image. An entry of `target` may itself be a list."""
+    if target is None:
+        return [()] * count
+    if not is_several:
+        return [class_names(target)]
+    entries = [class_names(entry) for entry in as_list(target)]
+    if len(entries) not in (1, count):
+        raise CnnvizError(
+            f"{keyword} has {len(entries)} classes for {counted(count, 'image')}. "
+            "Give one class, or one for each image."
+        )
+    return entries if len(entries) == count else entries * count
+
+
+def photo(image: Found | Image.Image, session: Session) -> Photo:
+    return session.fitted(image) if isinstance(image, Image.Image) else session.read(image.path)
 
 
 def read(image: Found | Image.Image, session: Session) -> Input:

@@ -3,87 +3,269 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar, cast, get_args
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from cnnviz_cli.api import inputs
-from cnnviz_cli.api.inputs import File, Input
-from cnnviz_cli.api.options import (
-    Class,
-    Indices,
-    class_of_each,
-    class_text,
-    class_texts,
-    in_python,
-    indices_text,
-    joined,
-    model_options,
-    name_of,
-    names_of,
-    per_image,
-    require_between,
-)
-from cnnviz_cli.api.results import Activations, Audit, Filters, Gradcam, Predictions
-from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
+from cnnviz_cli.api.calls import in_python, per_image, takes
 from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.options.declaration import Options
+from cnnviz_cli.options.looking import (
+    ActivationsOptions,
+    FigureOptions,
+    FiltersOptions,
+    GradcamOptions,
+    PredictOptions,
+)
+from cnnviz_cli.options.model import ModelOptions
+from cnnviz_cli.options.review import AuditOptions, CheckOptions
+from cnnviz_cli.options.settings import Settings, read_settings
+from cnnviz_cli.output.stored import Record
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.support.choices import FilterMethod, Fit, IntegrateFrom, Look, Scale
-from cnnviz_cli.support.errors import require_choice
+from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.hush import audible, hushed
-from cnnviz_cli.support.parsing import parse_range, parse_region
 from cnnviz_cli.workflows.session import Session
 
-Answer = TypeVar("Answer")
+if TYPE_CHECKING:
+    from cnnviz_cli.api.results import (
+        Activations,
+        Audit,
+        Check,
+        Figure,
+        Filters,
+        Gradcam,
+        Predictions,
+    )
+
+Chosen = TypeVar("Chosen", bound=Options)
+File = str | os.PathLike[str]
+Notify = Callable[[str], None]
+Progress = Callable[[str, float], None]
 LOG = logging.getLogger("cnnviz")
+# By name, so that a command imports only its own workflow.
+RUNS = {
+    PredictOptions: "answers:run_predict",
+    GradcamOptions: "answers:run_gradcam",
+    ActivationsOptions: "answers:run_activations",
+    FiltersOptions: "answers:run_filters",
+    FigureOptions: "answers:run_figure",
+    AuditOptions: "auditing:run_audit",
+    CheckOptions: "auditing:run_check",
+}
+# They are about the command line's files, so a settings file does not impose them on Python.
+NOT_FROM_SETTINGS = ("out", "skip_existing", "shard")
 
 
-@in_python
+@takes(ModelOptions)
 def load(
-    model: Any = "resnet50",
+    model: Any = None,
     *,
-    fit: Fit | None = None,
-    range: tuple[float, float] | str | None = None,
+    config: File | bool | None = None,
     debug: bool = False,
-    notify: Callable[[str], None] = LOG.info,
-    progress: Callable[[str, float], None] = lambda label, share_done: None,
+    notify: Notify = LOG.info,
+    progress: Progress | None = None,
     **options: Any,
 ) -> "Lens":
-    """A Lens on a live model, a model's file or a name.
+    """Opens a model, and gives a Lens on it.
 
-    The keywords are the command line's options, such as labels=["cat", "dog"], preprocess="unit"
-    and input_size=224. `notify` hears what it would say on standard error, and `debug` lets
-    TensorFlow's own log through.
+    Args:
+        model: A live Keras or PyTorch model, a model's file, or a name.
+        config: A settings file. By default it is the one in the current folder; False reads none.
+        debug: Whether TensorFlow's own log is let through.
+        notify: Is called with each sentence that the command line would say on standard error.
+        progress: Is called with a label and the share that is done, from any thread.
+
+    Example:
+        lens = cnnviz.load("model.keras", labels=["cat", "dog"], preprocess="unit")
     """
-    fit = fit and require_choice("fit", fit, get_args(Fit))
-    value_range = None if range is None else ValueRange(*parse_range(joined(range, ",")))
+    named = None if isinstance(config, bool) else config
+    settings = Settings() if config is False else read_settings(named)
+    chosen = _with_settings(ModelOptions, {"model": model, **options}, settings, notify)
     # Whoever has a live model has started its framework already.
-    quiet = not debug and isinstance(model, str | os.PathLike)
-    preparing = hushed if quiet else nullcontext
-    with preparing():
-        probe = open_probe(
-            model, **model_options(options), notify=audible(notify) if quiet else notify
-        )
-    probe.backend.preparing = preparing
-    if isinstance(options.get("labels"), list | tuple):
-        _ = probe.model.labels  # refuses a wrong count now
-    return Lens(Session(probe, fit, value_range, notify, progress))
+    quiet = not debug and isinstance(chosen.model, str)
+    return Lens(chosen, notify, progress, settings, quiet)
 
 
 class Lens:
     """One model, ready for questions. A list, a batch or a folder of images gives a list."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._lock = session, threading.Lock()
+    def __init__(
+        self,
+        options: ModelOptions,
+        notify: Notify = LOG.info,
+        progress: Progress | None = None,
+        settings: Settings | None = None,
+        quiet: bool = False,
+    ) -> None:
+        """Opens the model. Call `load` instead. `quiet` mutes the libraries while they start."""
+        self.options, self._settings, self._quiet = options, settings or Settings(), quiet
+        preparing = hushed if quiet else nullcontext
+        with preparing():
+            probe = open_probe(**vars(options), notify=audible(notify) if quiet else notify)
+        probe.backend.preparing = preparing
+        if isinstance(options.labels, tuple):
+            _ = probe.model.labels  # refuses a wrong count now
+        value_range = ValueRange(*options.range) if options.range else None
+        progress = progress or (lambda label, share_done: None)
+        self._session = Session(probe, options.fit, value_range, notify, progress)
+        self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"Lens({self._session.model.name!r})"
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each class, in the model's order."""
+        return self.session.model.labels.names
+
+    @property
+    def layers(self) -> dict[str, tuple[int, ...]]:
+        """Each layer's shape for one image, channels last."""
+        return {layer.name: layer.shape for layer in self.session.model.description.layers}
+
+    @in_python
+    def classes(self, word: str = "") -> list[Record]:
+        """Lists the classes that have `word` in one of their names, as `cnnviz classes` does."""
+        from cnnviz_cli.workflows.listings import classes
+
+        model = self.session.model
+        return list(classes(model.name, model.labels, word))
+
+    @per_image
+    @takes(PredictOptions)
+    def predict(self, images: Any, top: int | None = None, **options: Any) -> "Predictions":
+        """Names the likeliest classes, best first.
+
+        Args:
+            images: A path, a folder, a PIL image, an array or a tensor, or a list of them.
+        """
+        from cnnviz_cli.api import answers
+
+        chosen = self._chosen(PredictOptions, top=top, **options)
+        return answers.predict(self.session, images, chosen)  # type: ignore[no-any-return]
+
+    @per_image
+    @takes(GradcamOptions)
+    def gradcam(
+        self, images: Any, target: Any = None, *, out: File | None = None, **options: Any
+    ) -> "Gradcam":
+        """Shows where the evidence for a class is.
+
+        Args:
+            images: A path, a folder, a PIL image, an array or a tensor, or a list of them.
+            target: An index, a label or a Prediction. For one image, a list means a map of each.
+                For several images, it means one entry for each image.
+            out: A folder to write the command line's files to at once.
+
+        Example:
+            lens.gradcam("cat.jpg", "tabby", style="clear").save("tabby.png")
+        """
+        from cnnviz_cli.api import answers
+
+        # The settings file's class counts only where none is given.
+        chosen = self._chosen(
+            GradcamOptions, target=None if target is None else (), out=out, **options
+        )
+        return answers.gradcam(self.session, images, target, chosen, out is not None)  # type: ignore[no-any-return]
+
+    @per_image
+    @takes(ActivationsOptions)
+    def activations(
+        self, images: Any, layer: Any = None, *, out: File | None = None, **options: Any
+    ) -> "Activations":
+        """Shows what each layer did with an image.
+
+        Args:
+            images: A path, a folder, a PIL image, an array or a tensor, or a list of them.
+            out: A folder to write the command line's files to at once.
+        """
+        from cnnviz_cli.api import answers
+
+        chosen = self._chosen(ActivationsOptions, layer=layer, out=out, **options)
+        return answers.activations(self.session, images, chosen, out is not None)  # type: ignore[no-any-return]
+
+    @takes(FiltersOptions)
+    def filters(
+        self, layer: Any = None, filters: Any = None, *, out: File | None = None, **options: Any
+    ) -> "Filters":
+        """Draws what each filter of a layer looks for or, with `target`, each class.
+
+        Args:
+            out: A folder to write the command line's files to at once.
+        """
+        from cnnviz_cli.api import answers
+
+        chosen = self._chosen(FiltersOptions, layer=layer, filters=filters, out=out, **options)
+        return answers.filters(self.session, chosen, out is not None)
+
+    @takes(FigureOptions)
+    def figure(self, images: Any, *, out: File | None = None, **options: Any) -> "Figure":
+        """Lays out photos by methods, layers, classes or models, for print.
+
+        Args:
+            images: A row each, in any form that `gradcam` takes.
+            model: Models to show beside this one: lenses, or anything that `load` takes.
+            out: A .pdf, .svg or .png file to write at once.
+
+        Example:
+            lens.figure(["a.jpg", "b.jpg"], method=["gradcam", "layercam"]).save("figure.pdf")
+        """
+        from cnnviz_cli.api import answers
+
+        return answers.figure(self, images, self._chosen(FigureOptions, out=out, **options))
+
+    @takes(AuditOptions)
+    def audit(self, images: Any, *, out: File | None = None, **options: Any) -> "Audit":
+        """Finds what is wrong with the model.
+
+        Args:
+            images: Folders or files.
+            against: Another Lens, or anything that `load` takes.
+            out: A folder to write the page, the record and the scores to at once.
+        """
+        from cnnviz_cli.api import auditing
+
+        chosen = self._chosen(AuditOptions, out=out, **options)
+        return auditing.audit(self, images, chosen, out is not None)
+
+    @takes(CheckOptions)
+    def check(self, images: Any, *, out: File | None = None, **options: Any) -> "Check":
+        """Says whether the model is fit to ship. The answer is the result's `passed`.
+
+        Args:
+            images: Folders or files.
+            out: A folder to draw the failures in.
+
+        Example:
+            assert lens.check("val/", min_accuracy=0.9).passed
+        """
+        from cnnviz_cli.api import auditing
+
+        chosen = self._chosen(CheckOptions, out=out, **options)
+        return auditing.check(self, images, chosen, out is not None)
+
+    # The rest is for the command line and the package itself, and may change.
+
+    def run(self, options: Options, paths: Sequence[str] = ()) -> Iterator[Record]:
+        """Runs the command that these are the options of. It writes and yields as it goes."""
+        records: Iterator[Record] = resolve_name(f"cnnviz_cli.api.{RUNS[type(options)]}")(
+            self, paths, options
+        )
+        return records
+
+    def beside(self, model: Any, **changes: Any) -> "Lens":
+        """Opens another model with this lens's options, but for `changes`. A Lens is kept."""
+        if isinstance(model, Lens):
+            return model
+        options, session = replace(self.options, model=model, **changes), self._session
+        quiet = self._quiet and isinstance(model, str)
+        return Lens(options, session.notify, session.progress, self._settings, quiet)
+
+    @property
     def session(self) -> Session:
-        """The model as it is now, for the workflows. Not part of the stable interface."""
+        """The model as it is now: a live one may have been trained since the last call."""
         with self._lock:
             known, backend = self._session.model, self._session.probe.backend
             backend.refresh()
@@ -93,161 +275,16 @@ class Lens:
                 )
             return self._session
 
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return self.session.model.labels.names
+    def _chosen(self, kind: type[Chosen], **given: Any) -> Chosen:
+        if given.get("skip_existing") and given.get("out") is None:
+            raise CnnvizError("--skip-existing needs --out, the folder to look in.")
+        return _with_settings(kind, given, self._settings, self._session.say_once)
 
-    @property
-    def layers(self) -> dict[str, tuple[int, ...]]:
-        """Each layer's shape for one image, channels last."""
-        return {layer.name: layer.shape for layer in self.session.model.description.layers}
 
-    @per_image
-    def predict(self, images: Any, top: int = 5) -> Predictions:
-        """The likeliest classes, best first."""
-        from cnnviz_cli.api import answers
-
-        require_between(1, 10**6, top=top)
-        return self._each(images, lambda session, one, _: answers.predict(session, one, top))
-
-    @per_image
-    def gradcam(
-        self,
-        images: Any,
-        target: Class | Iterable[Class] | None = None,
-        *,
-        versus: Class | None = None,
-        layer: str | None = None,
-        method: str | None = None,
-        region: Sequence[int] | None = None,
-        score: bool = False,
-        scorecam_channels: int = SCORECAM_CHANNELS,
-        integrate_from: IntegrateFrom = "blur",
-        style: Look = "classic",
-        alpha: float | None = None,
-        colormap: str | None = None,
-        max_size: int = 2048,
-    ) -> Gradcam:
-        """Where the evidence for `target` is, or else for the top class."""
-        from cnnviz_cli.api import answers
-        from cnnviz_cli.output.overlay import Style
-        from cnnviz_cli.workflows.explaining import Request
-
-        require_between(0, 1, alpha=alpha)
-        require_between(1, 10**5, scorecam_channels=scorecam_channels)
-        require_between(16, 16384, max_size=max_size)
-        colormap = colormap and name_of("colormap", colormap)
-        request = Request(
-            layers=names_of("layer", layer),
-            methods=names_of("method", method),
-            score=score,
-            scorecam_channels=scorecam_channels,
-            style=Style.of(require_choice("style", style, get_args(Look)), alpha, colormap),
-            integrate_from=require_choice(
-                "integrate_from", integrate_from, get_args(IntegrateFrom)
-            ),
-            max_size=max_size,
-            region=None if region is None else parse_region(joined(region, ",")),
-            versus=None if versus is None else class_text(versus),
-        )
-        return self._each(
-            images,
-            lambda session, one, to: answers.gradcam(session, one, replace(request, classes=to)),
-            target,
-        )
-
-    @per_image
-    def activations(
-        self,
-        images: Any,
-        layer: str | Iterable[str] | None = None,
-        *,
-        channels: Indices | None = None,
-        top: int | None = None,
-        columns: int = 16,
-        scale: Scale = "channel",
-        colormap: str = "viridis",
-    ) -> Activations:
-        """What each layer did. Without `layer`, an overview and a layer of each stage."""
-        from cnnviz_cli.api import answers
-        from cnnviz_cli.workflows.activations import Request
-
-        require_between(1, 10**5, top=top)
-        require_between(1, 128, columns=columns)
-        scale = require_choice("scale", scale, get_args(Scale))
-        layers, colours = names_of("layer", layer, several=True), name_of("colormap", colormap)
-        request = Request(layers, indices_text(channels), top, columns, scale, colours)
-        return self._each(
-            images, lambda session, one, _: answers.activations(session, one, request)
-        )
-
-    @in_python
-    def filters(
-        self,
-        layer: str | None = None,
-        filters: Indices | None = None,
-        *,
-        target: Class | Iterable[Class] | None = None,
-        method: FilterMethod = "fourier",
-        size: int | None = None,
-        steps: int | None = None,
-        learning_rate: float | None = None,
-        seed: int = 0,
-        examples: File | None = None,
-    ) -> Filters:
-        """What each filter of a layer looks for or, with `target`, each class."""
-        from cnnviz_cli.api import answers
-        from cnnviz_cli.workflows.filters import Request
-
-        require_between(8, 1024, size=size)
-        require_between(1, 10**5, steps=steps)
-        require_between(1e-6, 1000, learning_rate=learning_rate)
-        require_between(0, 2**32 - 1, seed=seed)
-        method = require_choice("method", method, get_args(FilterMethod))
-        name = None if layer is None else name_of("layer", layer)
-        which = name, indices_text(filters), class_texts(target)
-        folder = None if examples is None else Path(examples)
-        request = Request(*which, method, size, steps, learning_rate, seed, folder)
-        return answers.filters(self.session, request)
-
-    @in_python
-    def audit(
-        self,
-        images: File | Iterable[File],
-        *,
-        truth: File | None = None,
-        against: Any = None,
-        mistakes: int = 24,
-        sample: int | None = None,
-    ) -> Audit:
-        """What is wrong with the model, on files in class folders or listed in `truth`.
-
-        `against` is another Lens, or a model to `load`.
-        """
-        from cnnviz_cli.api.auditing import audit
-        from cnnviz_cli.workflows.audit.run import Request
-
-        require_between(0, 10**6, mistakes=mistakes)
-        require_between(16, 10**6, sample=sample)
-        session = self.session
-        if against is not None and not isinstance(against, Lens):
-            reading: dict[str, Any] = {"fit": session.chosen_fit, "range": session.value_range}
-            against = load(against, loader=session.model.chosen_loader, **reading)
-        table = None if truth is None else Path(truth)
-        request = Request(table, against and against.session, mistakes, sample or Request.sample)
-        return audit(session, images, request)
-
-    def _each(
-        self,
-        images: Any,
-        work: Callable[[Session, Input, Sequence[str]], Answer],
-        target: Any = None,
-    ) -> Answer:
-        """`work` gets each image's class, as a list of one or none."""
-        session, found = self.session, []
-        gathered, is_several = inputs.gather(images, session)
-        for image, classes in zip(gathered, class_of_each(target, len(gathered)), strict=True):
-            one = inputs.read(image, session)
-            with inputs.blamed(one.image.given):
-                found.append(work(session, one, classes))
-        return cast(Answer, found) if is_several else found[0]  # `per_image` types both
+def _with_settings(
+    kind: type[Chosen], given: dict[str, Any], settings: Settings, notify: Notify
+) -> Chosen:
+    defaults = settings.defaults(kind, given | dict.fromkeys(NOT_FROM_SETTINGS, True))
+    if defaults:
+        notify(settings.notice(defaults))
+    return kind.of(**given | defaults)

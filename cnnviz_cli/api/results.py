@@ -6,24 +6,31 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from PIL import Image
 
 from cnnviz_cli.engine.predictions import Prediction
 from cnnviz_cli.images.find import EXTENSIONS
+from cnnviz_cli.options.common import DEFAULT_OUT
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Bytes, Floats
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import printable, score_text
 
+if TYPE_CHECKING:
+    from cnnviz_cli.output.explanations import Explanation, Painter
+    from cnnviz_cli.output.records import GradcamRecord
+    from cnnviz_cli.workflows.figure import Drawing
+
 # Given a folder, and a file's name or None for the command line's names.
 Files = Callable[[Path, str | None], Iterable[tuple[Path, bytes]]]
-SHOWN_SIDE = 1600
+SHOWN_SIDE, SHOWN_LINES = 1600, 20
 
 
 def frozen(values: Any) -> Any:
@@ -80,9 +87,9 @@ class Predictions(Result, Sequence[Prediction]):
 
     def _repr_html_(self) -> str:
         rows = "".join(
-            f"<tr><td>{score_text(one.probability, one.logit)}</td><td>{one.index}</td>"
-            f'<td style="text-align: left">{_text(one.label)}</td></tr>'
-            for one in self
+            f"<tr><td>{score_text(said.probability, said.logit)}</td><td>{said.index}</td>"
+            f'<td style="text-align: left">{_text(said.label)}</td></tr>'
+            for said in self
         )
         return self._html(f"<table>{rows}</table>")
 
@@ -101,19 +108,20 @@ class Drawn(Result):
     def pictures(self) -> list[Image.Image]:
         return [draw().copy() for draw in self._draw]
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """To a .png file or, under the command line's names, a folder. Gives the main file."""
+    def save(self, path: str | os.PathLike[str] = DEFAULT_OUT) -> Path:
+        """Writes the pictures, and gives the main one's path.
+
+        Args:
+            path: A .png file, or a folder, in which they get the command line's names.
+        """
         return _save(Path(path), ".png", self._files)
 
     @property
     def _caption(self) -> tuple[str, ...]:
-        return (f"The first of {len(self._draw)} pictures",) * (len(self._draw) > 1)
+        return (f"The first of {len(self._draw)} pictures",) if len(self._draw) > 1 else ()
 
     def _repr_png_(self) -> bytes:
-        picture, buffer = self.picture, io.BytesIO()
-        picture.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
-        picture.save(buffer, "PNG")
-        return buffer.getvalue()
+        return _preview(self.picture)
 
     def _repr_html_(self) -> str:
         source = "data:image/png;base64," + base64.b64encode(self._repr_png_()).decode()
@@ -122,8 +130,8 @@ class Drawn(Result):
 
 
 @dataclass(frozen=True, eq=False)
-class Gradcam(Drawn):
-    """Where the evidence for one class is, in one image."""
+class GradcamMap:
+    """Where the evidence for one class is, by one method at one layer."""
 
     prediction: Prediction  # the class that is explained
     method: str
@@ -131,24 +139,51 @@ class Gradcam(Drawn):
     peak: tuple[int, int] | None  # x and y in the upright original; None for an empty map
     heatmap: Floats = field(repr=False)  # 0–1, at the map's own resolution
     _enlarged: Callable[[], Floats] = field(repr=False)
+    _overlay: Callable[[], Image.Image] = field(repr=False)
+
+    @classmethod
+    def of(
+        cls, explanation: "Explanation", record: "GradcamRecord", painter: "Painter"
+    ) -> "GradcamMap":
+        heatmap, photo, peak = explanation.heatmap, painter.photo, record["peak"]
+        return cls(
+            explanation.prediction,
+            explanation.method,
+            record["layer"],
+            (peak["x"], peak["y"]) if peak else None,
+            frozen(heatmap.values),
+            partial(heatmap.on, photo.size, photo.seen),
+            partial(painter.overlay, heatmap),
+        )
 
     @property
     def overlay(self) -> Image.Image:
-        return self.picture
+        """The map in colour over the photo."""
+        return self._overlay().copy()
 
     @property
     def empty(self) -> bool:
+        """Whether there is no positive evidence."""
         return not self.heatmap.any()
 
     def on_image(self) -> Floats:
         """The heatmap with a value for each pixel of the original, each cell in its true place."""
         return self._enlarged()
 
+
+@dataclass(frozen=True, eq=False)
+class Gradcam(Drawn, GradcamMap):
+    """The maps of one image. There is usually one, and its fields are the result's own."""
+
+    maps: tuple[GradcamMap, ...] = field(repr=False)  # in the order of the records
+
     @property
     def _caption(self) -> tuple[str, ...]:
         said, how = self.prediction, " at ".join(filter(None, [self.method, self.layer]))
-        versus = "".join(f" versus {r['versus']['label']}" for r in self._records if "versus" in r)
-        return (f"{said.label}, {score_text(said.probability, said.logit)}{versus}: {how}",)
+        rival = self._records[0].get("versus")
+        versus = f" versus {rival['label']}" if rival else ""
+        first = f"{said.label}, {score_text(said.probability, said.logit)}{versus}: {how}"
+        return (first, *super()._caption)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,14 +217,81 @@ class Audit(Result):
     html: str = field(repr=False)  # the whole page
     _files: Files = field(repr=False)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """To an .html file or, under the command line's names, a folder. Gives the page."""
+    def save(self, path: str | os.PathLike[str] = DEFAULT_OUT) -> Path:
+        """Writes the page, and gives its path.
+
+        Args:
+            path: An .html file, or a folder, in which the command line's files are written.
+        """
         return _save(Path(path), ".html", self._files)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.
         frame = 'title="Audit" sandbox="allow-scripts" style="width: 100%; height: 720px"'
         return f'<iframe {frame} srcdoc="{escape(self.html)}"></iframe>'
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Result):
+    """Whether a model is fit to ship. There is a record for each picture and each overall check."""
+
+    @property
+    def passed(self) -> bool:
+        """True where the command line would exit with 0."""
+        return all(record["passed"] for record in self._records)
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        """A sentence for each thing that failed, starting with the picture or the check."""
+        return tuple(
+            f"{record.get('image') or record['check']}: {failure}"
+            for record in self._records
+            for failure in record["failures"]
+        )
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(n for record in self._records for n in record["notices"]))
+
+    def __bool__(self) -> bool:
+        return self.passed  # or `assert lens.check(...)` would always hold
+
+    def __repr__(self) -> str:
+        return f"Check(passed={self.passed}, failures={len(self.failures)})"
+
+    def _repr_html_(self) -> str:
+        return self._html("", "Passed." if self.passed else "Failed.", *self.failures[:SHOWN_LINES])
+
+
+@dataclass(frozen=True, eq=False)
+class Figure(Result):
+    """A grid for print, with a row for each photo and a column for each map."""
+
+    _drawing: "Drawing" = field(repr=False)
+
+    @property
+    def picture(self) -> Image.Image:
+        """The figure at its own resolution."""
+        return self._drawing.picture()
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the figure, and gives its path. Only an earlier figure is replaced.
+
+        Args:
+            path: A .pdf, .svg or .png file.
+        """
+        self._drawing.save(Path(path))
+        return Path(path)
+
+    def _repr_png_(self) -> bytes:
+        return _preview(self.picture)
+
+
+def _preview(picture: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
+    picture.save(buffer, "PNG")
+    return buffer.getvalue()
 
 
 def _save(path: Path, suffix: str, files: Files) -> Path:

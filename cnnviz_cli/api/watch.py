@@ -1,52 +1,89 @@
-"""A Keras callback that shows where a model looks as it learns."""
+"""Shows where a model looks as it learns, in Keras's `fit` or in a training loop of your own."""
 
 import os
+import sys
+import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self
 
-import keras
 import numpy as np
-import tensorflow as tf
+from PIL import Image
 
-from cnnviz_cli.api import answers, inputs
-from cnnviz_cli.api.inputs import File, Input
-from cnnviz_cli.api.lens import Lens, load
-from cnnviz_cli.api.options import Class, class_of_each, in_python, names_of
+from cnnviz_cli.api import inputs
+from cnnviz_cli.api.calls import in_python
+from cnnviz_cli.api.inputs import Input
+from cnnviz_cli.api.lens import File, Lens, load
+from cnnviz_cli.options.common import DEFAULT_OUT
+from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.output.figure import INCH, Map, Row, lay_out
 from cnnviz_cli.output.figure_files import require_writable, write_figure
+from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.overlay import Style
-from cnnviz_cli.output.stored import read_record
+from cnnviz_cli.output.stored import png_bytes, read_record
 from cnnviz_cli.support.choices import Look
-from cnnviz_cli.support.errors import CnnvizError, explained, require_choice
+from cnnviz_cli.support.errors import CnnvizError, explained
 from cnnviz_cli.support.text import file_name_part, score_text
-from cnnviz_cli.workflows.explaining import Explainer, Request
+from cnnviz_cli.workflows.explaining import Explainer
 from cnnviz_cli.workflows.figure import MOST_ROWS, PHOTO
+from cnnviz_cli.workflows.gradcam import GradcamWriter
 
 SHEET = "epochs.png"
 MOST_COLUMNS = 12
 COLUMN_WIDTH, DPI, PICTURE_SIDE = 1.2 * INCH, 180, 512
 
 
-class Watch(keras.callbacks.Callback):  # type: ignore[misc]
-    """Explains `images` after each epoch, in `out`, and ends with a sheet of images by epochs.
+@dataclass(frozen=True)
+class _Watched:
+    """One row of the sheet."""
 
-    `target` is a class, or one for each image; else each epoch's top class is explained.
-    `tensorboard` is a folder for its logs, or True for `out`. Other keywords go to `load`.
-    Wrong arguments raise before the first epoch. Once training is under way, a failure only warns.
+    image: Input
+    options: GradcamOptions
+    caption: str
+
+
+class Watch:
+    """Explains some images after each epoch, and draws a sheet of images by epochs.
+
+    With Keras it is a callback. In any other loop, call it with the model after each epoch.
+    Wrong arguments raise at the start. After that, a failure only warns.
+
+    Args:
+        images: Up to 40, in any form that `Lens.gradcam` takes.
+        out: The folder for the pictures.
+        target: A class, or one for each image. By default, each epoch's top class.
+        truth: Each image's true class, which the sheet then shows.
+        layer: As in `Lens.gradcam`, and so are `method` and `style`.
+        tensorboard: A folder for TensorBoard's logs, or True for `out`.
+        options: Go to `load`.
+
+    Example:
+        model.fit(x, y, callbacks=[cnnviz.Watch(x[:4], "runs/1", truth=y[:4])])
     """
+
+    model: Any  # Keras sets it
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # A PyTorch user should not have to wait for TensorFlow.
+        if "keras" in sys.modules or "torch" not in sys.modules:
+            from keras.callbacks import Callback
+
+            if not issubclass(cls, Callback):
+                return object.__new__(type(cls.__name__, (cls, Callback), {}))
+        return object.__new__(cls)
 
     def __init__(
         self,
         images: Any,
-        out: File = "cnnviz-out",
+        out: File = DEFAULT_OUT,
         *,
-        target: Class | Iterable[Class] | None = None,
+        target: Any = None,
+        truth: Any = None,
         layer: str | None = None,
         method: str | None = None,
         style: Look = "clear",
@@ -57,89 +94,147 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
         if tensorboard and not find_spec("tensorboard"):
             raise CnnvizError("TensorBoard is not installed: pip install 'cnnviz[tensorboard]'")
         self._given = list(images) if isinstance(images, Iterator) else images
-        self._out, self._target, self._options = Path(out), target, options
+        self._out, self._target, self._truth, self._loading = Path(out), target, truth, options
         self._logs = out if tensorboard is True else tensorboard
-        self._request = Request(
-            layers=names_of("layer", layer),
-            methods=names_of("method", method),
-            style=Style.of(require_choice("style", style, get_args(Look))),
-            max_size=PICTURE_SIDE,
+        self._options = GradcamOptions.of(
+            layer=layer, method=method, style=style, max_size=PICTURE_SIDE
         )
         self._lens: Lens | None = None
-        self._watched: Any = None
-        self._images: list[tuple[Input, Request]] = []
+        self._opened: Any = None  # the model that the lens is on
+        self._rows: list[_Watched] = []
         self._epochs: dict[int, list[tuple[Map, str]]] = {}
+
+    @in_python
+    def __call__(self, model: Any, epoch: int | None = None) -> None:
+        """Draws this epoch, and the sheet so far.
+
+        Args:
+            model: The model that is being trained.
+            epoch: Its number, counted from 0. By default, the one after the last call's.
+        """
+        if self._opened is not model:
+            require_writable(self._out / SHEET)
+            self._open(model)
+        number = (max(self._epochs, default=0) if epoch is None else epoch) + 1
+        self._begin(model, number)
+        self._draw_epoch(model, number)
+        self._draw_sheet()
 
     @in_python
     def on_train_begin(self, logs: Any = None) -> None:
         require_writable(self._out / SHEET)
         if self.model.built:  # else its first batch will build it
-            self._open()
+            self._open(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self._epochs or self._watched is not self.model:
-            with _only_warning(f"epoch {epoch + 1}"):
-                _set_aside(self._out, epoch + 1)
+        self._begin(self.model, epoch + 1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # A second `fit`, as for fine-tuning, may count from 0 again.
-        epoch = max([epoch, *self._epochs]) if self._watched is self.model else epoch
-        with _only_warning(f"epoch {epoch + 1}"):
-            session, made, pictures = self._open().session, [], {}
-            for number, (one, request) in enumerate(self._images, 1):
-                found, heatmap = answers.explained(session, one, request)
-                name = f"{number:02}-{file_name_part(one.image.path.stem, 64)}"
-                found.save(self._out / f"epoch-{epoch + 1:03}" / f"{name}.png")
-                said = found.prediction
-                caption = f"{said.label}, {score_text(said.probability, said.logit)}"
-                made.append((Map.on(one.photo, heatmap), caption))
-                pictures[name] = found
-            self._epochs[epoch + 1] = made
-            if self._logs:
-                writer = tf.summary.create_file_writer(str(Path(self._logs, "cnnviz")))
-                with writer.as_default(step=epoch):  # as Keras's own callback counts
-                    for name, found in pictures.items():
-                        tf.summary.image(name, np.asarray(found.overlay)[None])
-                writer.close()
+        epoch = max([epoch, *self._epochs]) if self._opened is self.model else epoch
+        self._draw_epoch(self.model, epoch + 1)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if not self._epochs:
+        self._draw_sheet()
+
+    def _begin(self, model: Any, epoch: int) -> None:
+        if not self._epochs or self._opened is not model:
+            with _only_warning(f"epoch {epoch}"):
+                _set_aside(self._out, epoch)
+
+    def _draw_epoch(self, model: Any, epoch: int) -> None:
+        with _only_warning(f"epoch {epoch}"):
+            session, column, overlays = self._open(model).session, [], {}
+            folder = self._out / f"epoch-{epoch:03}"
+            for number, row in enumerate(self._rows, 1):
+                explainer, photo = Explainer(session, row.options), row.image.photo
+                made = explainer.explain(photo)
+                name = f"{number:02}-{file_name_part(row.image.image.path.stem, 64)}"
+                writer = GradcamWriter(explainer, row.image.files, folder, f"{name}.png")
+                for path, content in writer.outcome(row.image.origin(folder), photo, made).files:
+                    write_file(path, content)
+                explanation = made[0][0][0]
+                said = explanation.prediction
+                caption = f"{said.label}, {score_text(said.probability, said.logit)}"
+                column.append((Map.on(photo, explanation.heatmap), caption))
+                if self._logs:
+                    overlays[name] = explainer.painter(photo).overlay(explanation.heatmap)
+            self._epochs[epoch] = column
+            if self._logs:
+                _log(Path(self._logs, "cnnviz"), overlays, epoch - 1)  # as Keras's callback counts
+
+    def _draw_sheet(self) -> None:
+        if not self._epochs or not self._lens:
             return
         with _only_warning(SHEET):
             numbers = sorted(self._epochs)
             spread = np.linspace(0, len(numbers) - 1, min(len(numbers), MOST_COLUMNS))
             shown = [numbers[round(position)] for position in spread]
             rows = []
-            for position, (one, _) in enumerate(self._images):
+            for position, row in enumerate(self._rows):
                 maps, captions = zip(*(self._epochs[n][position] for n in shown), strict=True)
-                name = one.image.path.name if one.path else ""
-                rows.append(Row(one.photo.shrunk(PICTURE_SIDE), maps, [name, *captions]))
+                rows.append(
+                    Row(row.image.photo.shrunk(PICTURE_SIDE), maps, [row.caption, *captions])
+                )
             headings = [PHOTO, *(f"Epoch {number}" for number in shown)]
             width = COLUMN_WIDTH * (len(headings) + 0.5)
-            page = lay_out(rows, headings, self._request.style, width, DPI, "")
-            record = {**self._open().session.new_record("figure"), "columns": headings[1:]}
-            write_figure(self._out / SHEET, page, {**record, "outputs": [SHEET]})
+            page = lay_out(rows, headings, Style.of(self._options.style), width, DPI, "")
+            record = {
+                **self._lens.session.new_record("figure"),
+                "columns": headings[1:],
+                "rows": [row.caption for row in self._rows],
+                "outputs": [SHEET],
+            }
+            write_figure(self._out / SHEET, page, record)
 
-    def _open(self) -> Lens:
-        if self._lens is None or self._watched is not self.model:
-            lens = load(self.model, **self._options)
+    def _open(self, model: Any) -> Lens:
+        if self._lens is None or self._opened is not model:
+            lens = load(model, **self._loading)
             session = lens.session
             gathered, _ = inputs.gather(self._given, session)
             if not 1 <= len(gathered) <= MOST_ROWS:
                 raise CnnvizError(f"Watch takes 1 to {MOST_ROWS} images, not {len(gathered)}.")
-            classes = class_of_each(self._target, len(gathered))
-            self._images = [
-                (inputs.read(image, session), replace(self._request, classes=own))
-                for image, own in zip(gathered, classes, strict=True)
-            ]
-            for _, request in self._images:
-                Explainer(session, request)  # refuses a wrong class, layer, method or scaling
-            self._lens, self._watched, self._epochs = lens, self.model, {}
+            targets = inputs.classes_of_each(self._target, len(gathered), True)
+            truths = inputs.classes_of_each(self._truth, len(gathered), True, "truth")
+            rows = []
+            for item, target, truth in zip(gathered, targets, truths, strict=True):
+                image, options = inputs.read(item, session), replace(self._options, target=target)
+                Explainer(session, options)  # refuses a wrong class, layer, method or scaling
+                lines = [image.image.path.name] if image.path else []
+                if truth:
+                    lines.append(f"true: {_true_names(truth, lens)}")
+                rows.append(_Watched(image, options, "\n".join(lines)))
+            self._lens, self._opened, self._rows, self._epochs = lens, model, rows, {}
         return self._lens
 
 
+def _true_names(truth: tuple[str, ...], lens: Lens) -> str:
+    """Names the classes of one image's truth, which may be a row of zeros and ones."""
+    labels = lens.session.model.labels
+    if len(truth) == len(labels.names) > 1 and set(truth) <= {"index:0", "index:1"}:
+        indices = [index for index, flag in enumerate(truth) if flag == "index:1"]
+    else:
+        indices = list(map(labels.resolve, truth))
+    return ", ".join(labels.names[index] for index in indices) or "none"
+
+
+def _log(folder: Path, overlays: dict[str, Image.Image], step: int) -> None:
+    """Writes TensorBoard's events with its own writer, which needs no framework."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    event = Event(wall_time=time.time(), step=step)
+    for name, overlay in overlays.items():
+        image = event.summary.value.add(tag=name).image
+        image.width, image.height, image.colorspace = *overlay.size, 3
+        image.encoded_image_string = png_bytes(overlay, {})
+    writer = EventFileWriter(str(folder))
+    writer.add_event(event)
+    writer.close()
+
+
 def _set_aside(out: Path, first_epoch: int) -> None:
-    """An earlier training's pictures can't be drawn again, and must not pass for this one's."""
+    """Moves an earlier training's pictures away, so that they are neither lost nor mixed in."""
     pictures = [
         path
         for path in out.glob("epoch-*/*.png")
@@ -153,7 +248,7 @@ def _set_aside(out: Path, first_epoch: int) -> None:
 
 @contextmanager
 def _only_warning(what: str) -> Iterator[None]:
-    """No picture is worth the loss of a training run."""
+    """Turns any error into a warning: no picture is worth the loss of a training run."""
     try:
         yield
     except Exception as error:

@@ -9,17 +9,7 @@ from typing import Annotated
 import typer
 
 from cnnviz_cli import __version__
-from cnnviz_cli.cli import (
-    activations,
-    audit,
-    check,
-    figure,
-    filters,
-    gradcam,
-    listings,
-    predict,
-    report,
-)
+from cnnviz_cli.cli import audit, check, listings, looking
 from cnnviz_cli.cli.command import INTERRUPTED, command
 from cnnviz_cli.cli.usage import StrictCommand
 from cnnviz_cli.support import machine
@@ -34,14 +24,26 @@ app = typer.Typer(
 cache = typer.Typer(no_args_is_help=True, epilog="Example: cnnviz cache list")
 
 for function, panel, example in (
-    (predict.predict, "Look", predict.EXAMPLE),
-    (gradcam.gradcam, "Look", gradcam.EXAMPLE),
-    (activations.activations, "Look", activations.EXAMPLE),
-    (filters.filters, "Look", filters.EXAMPLE),
-    (figure.figure, "Look", figure.EXAMPLE),
+    (looking.predict, "Look", "cnnviz predict photos/ --top 3"),
+    (
+        looking.gradcam,
+        "Look",
+        "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel",
+    ),
+    (looking.activations, "Look", "cnnviz activations img.jpg --layer 'layer1.*.conv2' --top 32"),
+    (
+        looking.filters,
+        "Look",
+        "cnnviz filters --layer layer2.1.conv2 --filters 0-15 --examples photos/",
+    ),
+    (
+        looking.figure,
+        "Look",
+        "cnnviz figure a.jpg b.jpg --method gradcam --method layercam --out fig.pdf",
+    ),
     (audit.audit, "Review", audit.EXAMPLE),
     (check.check, "Review", check.EXAMPLE),
-    (report.report, "Review", report.EXAMPLE),
+    (looking.report, "Review", "cnnviz report cnnviz-out --out review.html"),
     (listings.models, "List", "cnnviz models"),
     (listings.layers, "List", "cnnviz layers -m model.keras"),
     (listings.classes, "List", "cnnviz classes terrier"),
@@ -51,8 +53,12 @@ for function, panel, example in (
 app.add_typer(
     cache, name="cache", help="List or clear the compiled models.", rich_help_panel="List"
 )
-cache.command("list", epilog="Example: cnnviz cache list --json")(command(listings.cache_list))
-cache.command("clear", epilog="Example: cnnviz cache clear")(command(listings.cache_clear))
+cache.command("list", cls=StrictCommand, epilog="Example: cnnviz cache list --json")(
+    command(listings.cache_list)
+)
+cache.command("clear", cls=StrictCommand, epilog="Example: cnnviz cache clear")(
+    command(listings.cache_clear)
+)
 
 
 def _show_version(asked: bool) -> None:

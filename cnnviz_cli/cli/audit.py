@@ -1,76 +1,22 @@
 import shutil
 import textwrap
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from cnnviz_cli.cli.options import (
-    DEFAULT_OUT,
-    Batch,
-    Images,
-    ModelOptions,
-    Out,
-    SkipExisting,
-    number,
-)
+from cnnviz_cli.cli.command import Images, open_lens, paths_of
 from cnnviz_cli.cli.tables import padded, written
 from cnnviz_cli.cli.terminal import Record, Terminal
-from cnnviz_cli.support.choices import Preprocess
-from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.support.parsing import parse_shard
+from cnnviz_cli.options.model import ModelOptions
+from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.support.text import counted
 
 EXAMPLE = "cnnviz audit val/ -m model.keras"
 MOST_CLASSES, WIDEST = 6, 100
 
-TruthFile = Annotated[
-    Path | None,
-    typer.Option("--truth", metavar="FILE", help="A CSV of each image's path and label."),
-]
 
-
-def audit(
-    terminal: Terminal,
-    images: Images,
-    model: ModelOptions,
-    batch: Batch,
-    truth: TruthFile = None,
-    against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Another model to compare with.")
-    ] = None,
-    against_preprocess: Annotated[
-        Preprocess | None, typer.Option(metavar="NAME", help="Its pixel scaling, if that differs.")
-    ] = None,
-    mistakes: Annotated[int, number("How many of the surest mistakes to list.", 0, 10**6)] = 24,
-    sample: Annotated[int, number("Most pictures to search for shortcuts.", 16, 10**6)] = 960,
-    skip_existing: SkipExisting = False,
-    out: Out = DEFAULT_OUT,
-) -> None:
+def audit(terminal: Terminal, images: Images, options: AuditOptions, model: ModelOptions) -> None:
     """Find what is wrong with a model: shortcuts, mistakes, inputs."""
-    from cnnviz_cli.workflows.audit.run import Request, audit
-
-    if against_preprocess and against is None:
-        raise CnnvizError("--against-preprocess needs --against.")
-    shard = None if batch.shard is None else parse_shard(batch.shard)
-    # Every shard sees every folder, so that all name the classes alike.
-    found = replace(batch, shard=None).find(images)
-    session, other = batch.session(model, terminal), None
-    if against is not None:
-        options = replace(
-            model,
-            model=against,
-            weights=None,
-            labels=None,
-            head=None,
-            output=None,
-            preprocess=against_preprocess,
-        )
-        other = batch.session(options, terminal)
-    request = Request(truth, other, mistakes, sample, shard, skip_existing)
-    terminal.show(audit(session, found, request, out), _rows)
+    paths = paths_of(images)
+    terminal.show(open_lens(model, terminal).run(options, paths), _rows)
 
 
 def _rows(record: Record) -> Iterator[str]:

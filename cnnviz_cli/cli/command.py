@@ -1,46 +1,162 @@
-"""Turns a function into a command: shared groups of options in, an exit code out."""
+"""Turns a function into a command: declared options in, an exit code out."""
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 import typer
 
-from cnnviz_cli.cli.options import Reporting
 from cnnviz_cli.cli.terminal import Terminal, open_terminal
-from cnnviz_cli.support.errors import explained
+from cnnviz_cli.options.common import TerminalOptions
+from cnnviz_cli.options.declaration import Field, Options, fields_of
+from cnnviz_cli.options.model import MODEL, ModelOptions
+from cnnviz_cli.options.settings import Settings, read_settings
+from cnnviz_cli.support.errors import CnnvizError, explained
+
+if TYPE_CHECKING:
+    from cnnviz_cli.api.lens import Lens
 
 INTERRUPTED = 130
+METAVARS = {int: "N", float: "X"}
+
+Images = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="IMAGES...", help="Files, folders, or - for a list of paths on standard input."
+    ),
+]
+_Config = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Settings; else cnnviz.toml or pyproject.toml here.",
+        envvar="CNNVIZ_CONFIG",
+        show_envvar=False,
+        rich_help_panel=MODEL,
+    ),
+]
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
-    """The first parameter gets the Terminal. A dataclass stands for its fields' options."""
+    """Gives Typer a function that has a parameter for each declared option.
+
+    The first parameter of `function` gets the Terminal, and each one that is annotated with an
+    `Options` class gets an instance of that. The others are arguments, which Typer fills.
+    """
     _, *parameters = inspect.signature(function).parameters.values()
-    groups: dict[str, Any] = {
-        p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)
-    }
+    groups = {p.name: p.annotation for p in parameters if _declares_options(p.annotation)}
+    arguments = [p for p in parameters if p.name not in groups]
+    # Of two options with one name, the first stands for both.
+    fields: dict[str, tuple[str, Field]] = {}
+    for group, kind in {**groups, "terminal": TerminalOptions}.items():
+        for name, field in fields_of(kind).items():
+            fields.setdefault(name, (group, field))
 
     @functools.wraps(function)
-    def run(**options: Any) -> None:
-        def take(group: Any) -> Any:
-            return group(
-                **{field.name: options.pop(field.name) for field in dataclasses.fields(group)}
-            )
-
-        reporting = take(Reporting)
-        options |= {name: take(group) for name, group in groups.items()}
-        with open_terminal(reporting.json, reporting.quiet, reporting.debug) as terminal:
-            code = _exit_code(lambda: function(terminal, **options), terminal, reporting.debug)
+    def run(context: typer.Context, config: str | None, **values: Any) -> None:
+        given: dict[str, dict[str, Any]] = {group: {} for group in [*groups, "terminal"]}
+        for name, (group, _) in fields.items():
+            value, source = values.pop(name), context.get_parameter_source(name)
+            if source and source.name != "DEFAULT":
+                given[group][name] = value
+        try:
+            settings = read_settings(config)
+            options, used = _chosen({**groups, "terminal": TerminalOptions}, given, settings)
+        except CnnvizError as error:
+            context.command.on_wrong_usage(context, str(error))  # type: ignore[attr-defined]
+            with open_terminal(False, False, False) as terminal:
+                terminal.error(str(error))
+            raise typer.Exit(2) from None
+        shown = options.pop("terminal")
+        with open_terminal(shown.json, shown.quiet, shown.debug) as terminal:
+            if used:
+                terminal.notice(settings.notice(used))
+            body = functools.partial(function, terminal, **values, **options)
+            code = _exit_code(body, terminal, shown.debug)
         raise typer.Exit(code)
 
-    flat = [parameter for parameter in parameters if parameter.name not in groups]
-    for group in [*groups.values(), Reporting]:
-        flat += inspect.signature(group).parameters.values()
-    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    flat = [
+        _parameter("context", typer.Context),
+        *(argument.replace(kind=argument.KEYWORD_ONLY) for argument in arguments),
+        *(_typer_option(field) for _, field in fields.values()),
+        _parameter("config", _Config, None),
+    ]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return run
+
+
+def open_lens(model: ModelOptions, terminal: Terminal) -> "Lens":
+    from cnnviz_cli.api.lens import Lens
+
+    return Lens(model, terminal.notice, terminal.progress)
+
+
+def paths_of(arguments: list[str]) -> list[str]:
+    """The arguments, with `-` replaced by the paths on standard input."""
+    paths = []
+    for argument in arguments:
+        paths += _listed_paths() if argument == "-" else [argument]
+    if not paths:
+        raise CnnvizError("No image was found: standard input listed no path.")
+    return paths
+
+
+def _listed_paths() -> list[str]:
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    if "\0" in text:
+        raise CnnvizError("Standard input is not a UTF-8 list of paths, one a line.")
+    return [line for line in re.split(r"\r\n|\r|\n", text) if line.strip()]
+
+
+def _chosen(
+    groups: Mapping[str, type[Options]], given: Mapping[str, Mapping[str, Any]], settings: Settings
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each group's options, and the values that the settings file gave."""
+    typed = {name: value for values in given.values() for name, value in values.items()}
+    options: dict[str, Any] = {}
+    used: dict[str, Any] = {}
+    for group, kind in groups.items():
+        defaults = settings.defaults(kind, typed)
+        options[group] = kind.of(**defaults, **given[group])
+        used |= defaults
+    return options, used
+
+
+def _declares_options(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Options)
+
+
+def _typer_option(field: Field) -> inspect.Parameter:
+    option = field.option
+    kind: Any = field.kind if field.kind in (bool, int, float, Path) else str
+    if option.convert and kind is not Path:
+        kind = str
+    is_choice = get_origin(field.kind) is Literal
+    info = typer.Option(
+        field.flag,
+        *filter(None, [option.short]),
+        help=f"{option.help} Repeatable." if field.repeatable else option.help,
+        metavar=option.metavar or ("NAME" if is_choice else METAVARS.get(kind)),
+        envvar=f"CNNVIZ_{field.name.upper()}" if option.shared else None,
+        show_envvar=False,
+        rich_help_panel=option.panel,
+    )
+    if field.repeatable:
+        return _parameter(field.name, Annotated[list[kind] | None, info], None)
+    default = inspect.Parameter.empty if option.required else field.default
+    return _parameter(field.name, Annotated[kind | None, info], default)
+
+
+def _parameter(
+    name: str, annotation: Any, default: Any = inspect.Parameter.empty
+) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=default, annotation=annotation)
 
 
 def _exit_code(body: Callable[[], None], terminal: Terminal, debug: bool) -> int:

@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from cnnviz_cli.cli.options import ModelOptions
+from cnnviz_cli.cli.command import open_lens
 from cnnviz_cli.cli.tables import shape_text, show_table
 from cnnviz_cli.cli.terminal import Terminal
+from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 
@@ -16,7 +17,7 @@ def layers(terminal: Terminal, model: ModelOptions) -> None:
 
     show_table(
         terminal,
-        layers(model.open(terminal).model),
+        layers(open_lens(model, terminal).session.model),
         ["layer", "type", "shape", ""],
         lambda r: [
             r["name"],
@@ -62,7 +63,7 @@ def classes(
 
     # A named model's classes are known without its weights.
     is_stock = find_entry(model.model) and not model.labels and model.weights in (None, "random")
-    labels = imagenet_labels() if is_stock else model.open(terminal).model.labels
+    labels = imagenet_labels() if is_stock else open_lens(model, terminal).session.model.labels
     show_table(
         terminal,
         classes(model.model, labels, word),

@@ -16,19 +16,22 @@ EMPTY = "it is empty. Is a shell variable unset?"
 
 class StrictCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        typed = self._typed(args)
+        typed = ctx.meta["typed"] = self._typed(args)
         try:
             rest = super().parse_args(ctx, args)
             for parameter in self.params:
                 if fault := _fault(parameter, typed.get(str(parameter.name), []), ctx):
                     raise typer.BadParameter(fault, ctx, parameter)
         except typer.TyperException as error:
-            self.on_wrong_usage(typed, error.format_message())
+            self.on_wrong_usage(ctx, error.format_message())
             raise
         return rest
 
-    def on_wrong_usage(self, typed: Typed, message: str) -> None:
-        """For a command that has to leave word of it elsewhere than in the terminal."""
+    def on_wrong_usage(self, ctx: Any, message: str) -> None:
+        """For a command that has to leave word of it elsewhere than in the terminal.
+
+        `ctx.meta["typed"]` has what was typed.
+        """
 
     def _typed(self, args: list[str]) -> Typed:
         """Read as far as possible, whatever else is wrong with the line."""

@@ -116,7 +116,10 @@ class Model:
 
     @property
     def has_own_labels(self) -> bool:
-        return bool(self.source.entry or self.description.config.labels)
+        """Whether the classes have names without `--labels`."""
+        count = self.head.class_count
+        is_imagenet = self.source.entry is not None and count == 1000
+        return is_imagenet or len(self.description.config.labels) == count
 
     @cached_property
     def labels(self) -> Labels:

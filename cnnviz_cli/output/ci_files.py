@@ -5,6 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cnnviz_cli.options.model import ModelOptions
+from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.output import ci
 from cnnviz_cli.output.folder import append_text, require_replaceable, write_file
 from cnnviz_cli.output.stored import Record
@@ -20,6 +22,12 @@ class CiFiles:
     model: str
     inputs: Sequence[Path] = ()  # text files that a slip must not append to
     verdicts: list[Record] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, options: CheckOptions, model: ModelOptions) -> "CiFiles":
+        name = Path(model.model).name if isinstance(model.model, str) else "the model"
+        inputs = [path for path in (model.labels, options.truth) if isinstance(path, Path)]
+        return cls(options.junit, options.summary, name, inputs)
 
     @contextmanager
     def telling(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 
 from PIL import Image
 
@@ -33,9 +32,9 @@ class Explanation:
 
 class Painter:
     def __init__(self, photo: Photo, style: Style, max_size: int, random_weights: bool) -> None:
-        self._photo, self._style, self._random_weights = photo, style, random_weights
-        # Only on demand: a panel or an array needs no picture of this size.
-        self._picture = cache(partial(photo.shrunk, max_size))
+        self.photo, self._style, self._random_weights = photo, style, random_weights
+        self._max_size = max_size
+        self._shrunk: Image.Image | None = None
 
     def overlay(self, heatmap: Heatmap) -> Image.Image:
         return self._stamped(self._over(self._picture(), heatmap), heatmap)
@@ -52,7 +51,7 @@ class Painter:
 
         If `comparing`, each method's maps share one scale, which its strongest fills.
         """
-        picture = cell_picture(self._photo.picture)
+        picture = cell_picture(self.photo.picture)
         methods = len({one.method for one in explanations})
         row_per_class = 1 < methods < MOST_COLUMNS
         cells = []
@@ -82,8 +81,14 @@ class Painter:
             )
         return panel(title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style)
 
+    def _picture(self) -> Image.Image:
+        """The photo at an overlay's size. A panel or an array never needs it."""
+        if self._shrunk is None:
+            self._shrunk = self.photo.shrunk(self._max_size)
+        return self._shrunk
+
     def _seen_on(self, picture: Image.Image) -> Placement:
-        return self._photo.seen.rescaled(self._photo.size, Size(*picture.size))
+        return self.photo.seen.rescaled(self.photo.size, Size(*picture.size))
 
     def _over(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
         return overlay(picture, heatmap, self._seen_on(picture), self._style)

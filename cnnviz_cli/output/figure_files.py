@@ -55,10 +55,13 @@ def write_figure(path: Path, page: Page, record: Record) -> None:
         stored = {**record, "id": digest_of(path.name), "product": "figure"}
         chunks, buffer = PngInfo(), io.BytesIO()
         chunks.add_text(KEYWORD, json.dumps(stored, allow_nan=False))
-        picture = Image.frombytes("RGBA", _pixels(page), _drawn(page, "rgba")).convert("RGB")
-        picture.save(buffer, "PNG", pnginfo=chunks, dpi=(page.dpi, page.dpi))
+        picture_of(page).save(buffer, "PNG", pnginfo=chunks, dpi=(page.dpi, page.dpi))
         content = buffer.getvalue()
     write_file(path, content)
+
+
+def picture_of(page: Page) -> Image.Image:
+    return Image.frombytes("RGBA", _pixels(page), _drawn(page, "rgba")).convert("RGB")
 
 
 def _pixels(page: Page) -> tuple[int, int]:

@@ -14,13 +14,13 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import activation_layers
+from cnnviz_cli.options.looking import ActivationsOptions
 from cnnviz_cli.output.activation_sheets import ActivationPainter, LayerMaps
 from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.records import ActivationsRecord
 from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.support import machine
-from cnnviz_cli.support.choices import Scale
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.parallel import ordered_map
 from cnnviz_cli.workflows.publisher import (
@@ -35,16 +35,6 @@ from cnnviz_cli.workflows.session import Outcome, Session
 # A wide layer goes on to further pages: one long strip would be shown too small to read.
 ROWS_PER_PAGE, TILES_PER_PAGE = 16, 256
 OVERVIEW_CHANNELS = 4
-
-
-@dataclass(frozen=True)
-class Request:
-    layers: Sequence[str] = ()
-    channels: str | None = None
-    top: int | None = None
-    columns: int = 16
-    scale: Scale = "channel"
-    colormap: str = "viridis"
 
 
 @dataclass(frozen=True)
@@ -63,48 +53,53 @@ class View:
 
 
 def activations(
-    session: Session,
-    images: Sequence[Found],
-    request: Request,
-    out: Path,
-    skip_existing: bool = False,
+    session: Session, images: Sequence[Found], options: ActivationsOptions
 ) -> Iterator[Record]:
-    writer = ActivationsWriter(Viewer(session, request), images, out)
-    return session.each_image("activations", images, partial(writer.work, skip=skip_existing))
+    """Writes each image's sheets, and yields a record for each layer."""
+    viewer = Viewer(session, options)
+    writer = ActivationsWriter(viewer, images, options.out)
+
+    def work(image: Found) -> Outcome:
+        origin = Origin.of(image, options.out)
+        if options.skip_existing and (skipped := writer.skipped(origin)):
+            return skipped
+        return writer.outcome(origin, viewer.view(session.read(image.path), image.path.name))
+
+    return session.each_image("activations", images, work)
 
 
 class Viewer:
-    def __init__(self, session: Session, request: Request) -> None:
-        self.session, self.request = session, request
-        colormap(request.colormap)
-        layers = activation_layers(session.model, request.layers)
+    def __init__(self, session: Session, options: ActivationsOptions) -> None:
+        self.session, self.options = session, options
+        colormap(options.colormap)
+        layers = activation_layers(session.model, options.layer)
         widest = max(layers, key=lambda layer: layer.channels)
         spans = [range(widest.channels)]
-        if request.channels is not None:
-            spans = parse_indices("--channels", request.channels)
+        if options.channels is not None:
+            spans = parse_indices("--channels", options.channels)
             require_indices("--channels", spans, widest.channels, widest.name)
         self.channels = {x: found for x in layers if (found := indices_below(spans, x.channels))}
         if left_out := [layer.name for layer in layers if layer not in self.channels]:
             session.notify(f"Too few channels for --channels, so not drawn: {', '.join(left_out)}.")
-        self.per_page = request.columns * max(ROWS_PER_PAGE, TILES_PER_PAGE // request.columns)
-        self.has_overview = not request.layers and request.channels is None
+        self.per_page = options.columns * max(ROWS_PER_PAGE, TILES_PER_PAGE // options.columns)
+        self.has_overview = not options.layer and options.channels is None
         self._notices = session.announce(head=False)
 
     def page_count(self, layer: LayerInfo) -> int:
         count = len(self.channels[layer])
-        return math.ceil(min(count, self.request.top or count) / self.per_page)
+        return math.ceil(min(count, self.options.top or count) / self.per_page)
 
     def view(self, photo: Photo, name: str) -> View:
-        request, caption = self.request, model_caption(self.session.model)
-        painter = ActivationPainter(photo.pixels, name, caption, request.scale, request.colormap)
+        options, caption = self.options, model_caption(self.session.model)
+        painter = ActivationPainter(photo.pixels, name, caption, options.scale, options.colormap)
         outputs = self.session.probe.activations(photo.pixels, [*self.channels])
         view = View([], [], [])
         for (info, channels), maps in zip(self.channels.items(), outputs, strict=True):
-            layer, count = LayerMaps(info.name, maps, request.scale), self.page_count(info)
+            layer, count = LayerMaps(info.name, maps, options.scale), self.page_count(info)
             record: ActivationsRecord = {
                 "layer": info.name,
                 "shape": list(info.shape),
-                "channels": strongest(maps, channels, request.top) if request.top else channels,
+                "channels": strongest(maps, channels, options.top) if options.top else channels,
                 "dead_channels": sorted(layer.silent),
                 "notices": self._notices,
             }
@@ -113,7 +108,7 @@ class Viewer:
             for number in range(count):
                 shown = record["channels"][number * self.per_page :][: self.per_page]
                 page = f", page {number + 1} of {count}" * (count > 1)
-                draw = partial(painter.sheet, layer, shown, request.columns, page)
+                draw = partial(painter.sheet, layer, shown, options.columns, page)
                 view.pages.append(ActivationPage({**record, "page_channels": shown}, draw))
         if self.has_overview:
             stages = [(layer, _few(layer)) for layer in view.layers]
@@ -134,21 +129,19 @@ class ActivationsWriter:
     def __init__(
         self, viewer: Viewer, images: Sequence[Found], out: Path, name: str | None = None
     ) -> None:
-        self._viewer, request = viewer, viewer.request
+        self._viewer, options = viewer, viewer.options
         self._painters = max(1, machine.cores() // max(1, len(images)))
-        settings = {key: getattr(request, key) for key in ("columns", "scale", "colormap")}
+        settings = {key: getattr(options, key) for key in ("columns", "scale", "colormap")}
         self._publisher = Publisher(viewer.session, "activations", out, images, settings, name)
 
-    def work(self, image: Found, skip: bool) -> Outcome:
-        origin = self._publisher.origin(image)
-        if skip:
-            overview, plans = self._plan(origin)
-            if stored := self._publisher.already_made(origin, itertools.chain(overview, *plans)):
-                fields = ActivationsRecord.__annotations__
-                records = [skipped_record(stored[plan[0]], fields, plan) for plan in plans]
-                return Outcome(_listed(records, overview, plans))
-        photo = self._viewer.session.read(image.path)
-        return self.outcome(origin, self._viewer.view(photo, image.path.name))
+    def skipped(self, origin: Origin) -> Outcome | None:
+        """The stored records, if the folder already has all of this image's files."""
+        overview, plans = self._plan(origin)
+        if stored := self._publisher.already_made(origin, itertools.chain(overview, *plans)):
+            fields = ActivationsRecord.__annotations__
+            records = [skipped_record(stored[plan[0]], fields, plan) for plan in plans]
+            return Outcome(_listed(records, overview, plans))
+        return None
 
     def outcome(self, origin: Origin, view: View) -> Outcome:
         overview, plans = self._plan(origin)
@@ -164,18 +157,18 @@ class ActivationsWriter:
 
     def _plan(self, origin: Origin) -> tuple[list[Destination], list[list[Destination]]]:
         """The overview, if any, and each layer's pages."""
-        viewer, request = self._viewer, self._viewer.request
+        viewer, options = self._viewer, self._viewer.options
         overview = [
             self._publisher.target(origin, ["0-overview"], None, "overview")  # the 0 sorts it first
             for _ in range(viewer.has_overview)
         ]
-        chosen = [f"channels-{request.channels}"] * bool(request.channels)
-        chosen += [f"top{request.top}"] * bool(request.top)
+        chosen = [f"channels-{options.channels}"] * bool(options.channels)
+        chosen += [f"top{options.top}"] * bool(options.top)
 
         def target(layer: LayerInfo, page: int) -> Destination:
             words = [layer.name, "-".join(["activations", *chosen])]
             words += [f"page{page}"] * (viewer.page_count(layer) > 1)
-            identity = [layer.name, viewer.channels[layer], request.top, viewer.per_page, page]
+            identity = [layer.name, viewer.channels[layer], options.top, viewer.per_page, page]
             return self._publisher.target(origin, words, identity, "grid")
 
         return overview, [

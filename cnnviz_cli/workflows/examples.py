@@ -22,6 +22,8 @@ from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.workflows.session import Outcome, Session
 
+_keeping = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Example:
@@ -44,7 +46,6 @@ class ExampleSearch:
         """Without a layer, `indices` are classes."""
         self._session, self._layer, self._indices, self._size = session, layer, indices, size
         self._kept: dict[int, list[Example]] = {index: [] for index in indices}
-        self._lock = threading.Lock()
 
     def best(self, index: int) -> list[Example]:
         return self._kept[index]
@@ -76,7 +77,7 @@ class ExampleSearch:
         ) -> tuple[float, str]:  # the name settles ties, not the threads' timing
             return -one.response.activation, one.image.given
 
-        with self._lock:
+        with _keeping:
             kept = self._kept[index]
             if len(kept) < EXAMPLES or (-response.activation, image.given) < rank(kept[-1]):
                 crop = ImageOps.fit(picture.crop(response.box), tile_size(self._size))

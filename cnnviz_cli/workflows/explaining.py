@@ -1,11 +1,10 @@
-"""From a request and a photo to its maps and their records."""
+"""From the options and a photo to its maps and their records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from cnnviz_cli.engine import faithfulness
 from cnnviz_cli.engine.explain import check_method, default_method, explain
-from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
+from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.engine.regions import on_input
@@ -13,11 +12,12 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, joined_name
 from cnnviz_cli.models.targets import Target
+from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
-from cnnviz_cli.support.choices import IntegrateFrom, Product
+from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.workflows.predict import further_predictions, predictions_record
 from cnnviz_cli.workflows.session import Session
@@ -27,22 +27,6 @@ MOST_PANEL_CELLS = 100
 
 # For each layer, the map and the record of each class and method.
 Explained = list[tuple[list[Explanation], list[GradcamRecord]]]
-
-
-@dataclass(frozen=True)
-class Request:
-    classes: Sequence[str] = ()
-    top: int | None = None
-    layers: Sequence[str] = ()
-    methods: Sequence[str] = ()
-    score: bool = False
-    scorecam_channels: int = SCORECAM_CHANNELS
-    style: Style = Style()  # noqa: RUF009 - frozen
-    max_size: int = 2048
-    save: Sequence[Product] = ()
-    region: Sequence[int] | None = None
-    versus: str | None = None
-    integrate_from: IntegrateFrom = "blur"
 
 
 def choose_layers(session: Session, typed: str | None) -> tuple[LayerInfo, ...]:
@@ -57,63 +41,64 @@ def choose_layers(session: Session, typed: str | None) -> tuple[LayerInfo, ...]:
 
 
 class Explainer:
-    def __init__(self, session: Session, request: Request) -> None:
-        self.session, self._request = session, request
+    def __init__(self, session: Session, options: GradcamOptions) -> None:
+        self.session, self.options = session, options
+        self.style = Style.of(options.style, options.alpha, options.colormap)
         model = self._model = session.model
-        self._classes = list(dict.fromkeys(map(model.labels.resolve, request.classes)))
-        self._versus = None if request.versus is None else model.labels.resolve(request.versus)
+        self._classes = list(dict.fromkeys(map(model.labels.resolve, options.target)))
+        self.versus = None if options.versus is None else model.labels.resolve(options.versus)
         # A rank, not the class that holds it, names the file: a rerun then replaces its own result.
         ranks = range(
-            1, min(request.top or 1, model.head.class_count - (self._versus is not None)) + 1
+            1, min(options.top or 1, model.head.class_count - (self.versus is not None)) + 1
         )
-        self._choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
+        self.choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
             f"top{n}" for n in ranks
         ]
-        typed: Sequence[str | None] = request.layers or [None]
-        self._layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
-        default = default_method(model, self._layers[0], bool(request.layers), fall_back=False)
-        named = [require_choice("--method", name, METHODS) for name in request.methods]
-        self._methods = list(dict.fromkeys(named)) or [default]
-        wanted = {*(request.save or ["overlay"]), *["panel"] * (len(self._methods) > 1)}
-        self._products = [product for product in PRODUCTS if product in wanted]
+        typed: Sequence[str | None] = options.layer or [None]
+        self.layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
+        default = default_method(model, self.layers[0], bool(options.layer), fall_back=False)
+        named = [require_choice("--method", name, METHODS) for name in options.method]
+        self.methods = list(dict.fromkeys(named)) or [default]
+        wanted = {*(options.save or ["overlay"]), *["panel"] * (len(self.methods) > 1)}
+        self.products = [product for product in PRODUCTS if product in wanted]
         self._refuse_the_impossible()
         self._notices = session.announce()
 
     @property
     def passes(self) -> int:
-        scored = len(self._methods) * len(self._choices) + 1 if self._request.score else 0
-        each = 1 + sum(METHODS[m].passes for m in self._methods) + scored * faithfulness.PASSES
-        return each * len(self._layers)
+        scored = len(self.methods) * len(self.choices) + 1 if self.options.score else 0
+        each = 1 + sum(METHODS[m].passes for m in self.methods) + scored * faithfulness.PASSES
+        return each * len(self.layers)
 
     @property
     def count(self) -> int:
-        return len(self._layers) * len(self._choices) * len(self._methods)
+        return len(self.layers) * len(self.choices) * len(self.methods)
 
     def explain(self, photo: Photo) -> Explained:
-        return [self._explain(photo, layers) for layers in self._layers]
+        return [self._explain(photo, layers) for layers in self.layers]
 
     def painter(self, photo: Photo) -> Painter:
-        request = self._request
-        return Painter(photo, request.style, request.max_size, self._model.source.is_random)
+        options = self.options
+        return Painter(photo, self.style, options.max_size, self._model.source.is_random)
 
     def _refuse_the_impossible(self) -> None:
-        request = self._request
-        for method in self._methods:
-            check_method(self._model, self._layers[0], method)
-        colormap(request.style.colormap)
-        if request.classes and request.top:
+        options = self.options
+        for method in self.methods:
+            check_method(self._model, self.layers[0], method)
+        colormap(self.style.colormap)
+        if options.target and options.top:
             raise CnnvizError("--class and --top both choose the classes. Give one of them.")
-        if request.region and not self._model.head.grid:
+        if options.region and not self._model.head.grid:
             raise CnnvizError(
                 f"--region is for segmenters, and {self._model.name} scores the picture as a whole."
             )
-        if self._versus is not None and (self._versus in self._classes or not self._choices):
+        if self.versus is not None and (self.versus in self._classes or not self.choices):
             raise CnnvizError(
-                f"--versus {request.versus} would set a class against itself. Name another."
+                f"--versus {options.versus} would set a class against itself. Name another."
             )
-        if request.score:
+        if options.score:
             self._model.require_probabilities("--score")
-        if "panel" in self._products and len(self._choices) * len(self._methods) > MOST_PANEL_CELLS:
+        if "panel" in self.products and len(self.choices) * len(self.methods) > MOST_PANEL_CELLS:
             raise CnnvizError(
                 f"A panel holds at most {MOST_PANEL_CELLS} maps. Ask for fewer classes."
             )
@@ -124,20 +109,20 @@ class Explainer:
         subject = Subject(self.session.probe, photo.pixels, layers)
         logits = subject.forward.logits
         classes = [prediction(self._model, logits, index) for index in self._classes]
-        versus = None if self._versus is None else prediction(self._model, logits, self._versus)
+        versus = None if self.versus is None else prediction(self._model, logits, self.versus)
         explanations, records = [], []
-        region = on_input(self._request.region, photo)
+        region = on_input(self.options.region, photo)
         if not classes:  # those that lead, in the region if there is one
             there = subject.over(Target(0, region=region)).forward.logits if region else logits
-            leading = [one.index for one in best(self._model, there, len(self._choices) + 1)]
-            classes = [prediction(self._model, logits, i) for i in leading if i != self._versus]
-        for one in classes[: len(self._choices)]:
-            target = Target(one.index, self._versus, region=region)
+            leading = [one.index for one in best(self._model, there, len(self.choices) + 1)]
+            classes = [prediction(self._model, logits, i) for i in leading if i != self.versus]
+        for one in classes[: len(self.choices)]:
+            target = Target(one.index, self.versus, region=region)
             question = Question(
-                subject, target, self._request.scorecam_channels, self._request.integrate_from
+                subject, target, self.options.scorecam_channels, self.options.integrate_from
             )
-            centre = faithfulness.centre_curves(question) if self._request.score else None
-            for method in self._methods:
+            centre = faithfulness.centre_curves(question) if self.options.score else None
+            for method in self.methods:
                 heatmap = explain(question, method)
                 curves = (
                     faithfulness.map_curves(question, heatmap)
@@ -167,8 +152,8 @@ class Explainer:
         }
         if further := further_predictions(self._model, subject.forward.logits):
             record["further_predictions"] = further
-        if self._request.region:
-            record["region"] = list(self._request.region)
+        if self.options.region:
+            record["region"] = list(self.options.region)
         if explanation.versus:
             record["versus"] = explanation.versus.record
         if centre := explanation.centre_curves:

@@ -2,23 +2,29 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
+from PIL import Image
+
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.options.looking import FigureOptions, GradcamOptions
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS, font_for
 from cnnviz_cli.output.explanations import Explanation
-from cnnviz_cli.output.figure import INCH, TALLEST, Map, Row, cell_width, lay_out
-from cnnviz_cli.output.figure_files import require_writable, write_figure
+from cnnviz_cli.output.figure import INCH, TALLEST, Map, Page, Row, cell_width, lay_out
+from cnnviz_cli.output.figure_files import picture_of, require_writable, write_figure
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.parsing import parse_width
 from cnnviz_cli.support.text import counted, score_text
-from cnnviz_cli.workflows import explaining
+from cnnviz_cli.workflows.explaining import Explainer
 from cnnviz_cli.workflows.session import Outcome, Session
 
 MOST_ROWS = 40
+MAP_OPTIONS = ("target", "layer", "method", "style", "alpha", "colormap")
 MODEL_SUFFIX = re.compile(r"\.(keras|h5|hdf5|onnx|tflite)$")
 PHOTO = "Image"
 TITLES = {
@@ -36,63 +42,88 @@ TITLES = {
 
 
 @dataclass(frozen=True)
-class Request:
-    maps: explaining.Request
-    width: float  # in points
-    dpi: int = 300
-    row_labels: Sequence[str] = ()
-    column_labels: Sequence[str] = ()
-    captions: bool = True
-
-
-@dataclass(frozen=True)
 class FigureCell:
     model: Model
     explanation: Explanation
     record: GradcamRecord
 
 
+@dataclass(frozen=True)
+class Drawing:
+    """A figure that is laid out, or the records of the pictures that kept it from being."""
+
+    failures: list[Record]
+    page: Page | None = None
+    record: Record = field(default_factory=dict)
+    stored: Record = field(default_factory=dict)  # the record without this machine's paths
+    inputs: Sequence[Path] = ()
+
+    def picture(self) -> Image.Image:
+        assert self.page
+        return picture_of(self.page)
+
+    def save(self, out: Path) -> None:
+        assert self.page
+        require_writable(out, self.inputs)
+        write_figure(out, self.page, {**self.stored, "outputs": [out.name]})
+
+
 def figure(
-    sessions: Sequence[Session], images: Sequence[Found], request: Request, out: Path
+    sessions: Sequence[Session], images: Sequence[Found], options: FigureOptions
 ) -> Iterator[Record]:
-    """A record for each picture that cannot be used, or else one for the figure."""
-    require_writable(out, (image.path for image in images))
+    """Writes the figure and yields its record, or yields one for each unusable picture."""
+    assert options.out
+    require_writable(options.out, (image.path for image in images))
+    drawing = draw(sessions, images, options, lambda session, image: session.read(image.path))
+    yield from drawing.failures
+    if drawing.failures:  # a row would be missing, and a good figure might be replaced
+        raise CnnvizError(f"{options.out} was not written. Mend or leave out the images above.")
+    drawing.save(options.out)
+    yield {**drawing.record, "outputs": [str(options.out)]}
+
+
+def draw(
+    sessions: Sequence[Session],
+    images: Sequence[Found],
+    options: FigureOptions,
+    read: Callable[[Session, Found], Photo],
+) -> Drawing:
+    """Makes each session's maps of each image, and lays them out."""
+    width = parse_width(options.width)
     sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
-    sessions = _only_where_lacking(sessions, "chosen_labels", _has_labels)
-    explainers = [explaining.Explainer(session, request.maps) for session in sessions]
+    sessions = _only_where_lacking(sessions, "chosen_labels", lambda model: model.has_own_labels)
+    shared = {name: getattr(options, name) for name in MAP_OPTIONS}
+    explainers = [Explainer(session, GradcamOptions(**shared)) for session in sessions]
     columns = sum(explainer.count for explainer in explainers)
-    _refuse_the_impossible(request, len(images), columns)
-    longest = round(TALLEST * cell_width(request.width, columns + 1) * request.dpi / INCH)
+    _refuse_the_impossible(options, len(images), columns)
+    longest = round(TALLEST * cell_width(width, columns + 1) * options.dpi / INCH)
     made: dict[Found, tuple[Row, list[FigureCell]]] = {}
 
     def work(image: Found) -> Outcome:
         cells, maps = [], []
         for explainer in explainers:
-            photo = explainer.session.read(image.path)
+            photo, model = read(explainer.session, image), explainer.session.model
             for explanations, records in explainer.explain(photo):
-                model = explainer.session.model
-                cells += [
-                    FigureCell(model, *pair) for pair in zip(explanations, records, strict=True)
-                ]
-                maps += [Map.on(photo, one.heatmap) for one in explanations]
-        made[image] = Row(photo.shrunk(longest), maps, _captions(cells, request)), cells
+                pairs = zip(explanations, records, strict=True)
+                cells += [FigureCell(model, *pair) for pair in pairs]
+                maps += [Map.on(photo, explanation.heatmap) for explanation in explanations]
+        made[image] = Row(photo.shrunk(longest), maps, _captions(cells, options)), cells
         return Outcome([])
 
     passes = sum(explainer.passes for explainer in explainers)
     # The same bytes each time need the same runtime, so compiling does not wait for a second run.
     for session in sessions:
         session.probe.backend.compiles_at_once = True
-    failures = list(sessions[0].each_image("figure", images, work, passes))
-    yield from failures
-    if failures:  # a row would be missing, and a good figure might be replaced
-        raise CnnvizError(f"{out} was not written. Mend or leave out the images above.")
+    if failures := list(sessions[0].each_image("figure", images, work, passes)):
+        return Drawing(failures)
     rows, grid = zip(*(made[image] for image in images), strict=True)
-    notices = list(dict.fromkeys(n for row in grid for one in row for n in one.record["notices"]))
-    labels = request.row_labels or [""] * len(rows)
+    notices = list(dict.fromkeys(n for row in grid for cell in row for n in cell.record["notices"]))
+    labels = options.row_label or [""] * len(rows)
     labelled = [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
-    headings = [PHOTO, *(request.column_labels or _headings(grid[0], request))][-columns - 1 :]
-    random = RANDOM_WEIGHTS * any(session.model.source.is_random for session in sessions)
-    page = lay_out(labelled, headings, request.maps.style, request.width, request.dpi, random)
+    headings = [PHOTO, *(options.column_label or _headings(grid[0], options))][-columns - 1 :]
+    is_random = any(session.model.source.is_random for session in sessions)
+    note = RANDOM_WEIGHTS if is_random else ""
+    page = lay_out(labelled, headings, explainers[0].style, width, options.dpi, note)
     if any(font_for(line.text)[1].count("\\u") > line.text.count("\\u") for line in page.texts):
         notices.append(
             "No installed font has all of the labels' characters, so some stand as code points. "
@@ -117,11 +148,10 @@ def figure(
             "columns": headings[1:],
             "results": results,
             "notices": notices,
-            "outputs": [out.name if public else str(out)],
         }
 
-    write_figure(out, page, record(public=True))
-    yield record(public=False)
+    inputs = [image.path.absolute() for image in images]
+    return Drawing([], page, record(public=False), record(public=True), inputs)
 
 
 def _only_where_lacking(
@@ -144,49 +174,46 @@ def _has_scaling(model: Model) -> bool:
         return False
 
 
-def _has_labels(model: Model) -> bool:
-    return model.source.stock or bool(model.description.config.labels)
-
-
-def _refuse_the_impossible(request: Request, rows: int, columns: int) -> None:
+def _refuse_the_impossible(options: FigureOptions, rows: int, columns: int) -> None:
     if rows > MOST_ROWS:
         raise CnnvizError(
             f"A figure holds at most {MOST_ROWS} images, not {rows}. `gradcam` takes any number."
         )
-    if len(request.row_labels) not in (0, rows):
+    if len(options.row_label) not in (0, rows):
         raise CnnvizError(
-            f"{counted(len(request.row_labels), '--row-label')} for {counted(rows, 'image')}. "
+            f"{counted(len(options.row_label), '--row-label')} for {counted(rows, 'image')}. "
             "Give one for each."
         )
-    if len(request.column_labels) not in (0, columns, columns + 1):
+    if len(options.column_label) not in (0, columns, columns + 1):
         raise CnnvizError(
-            f"{counted(len(request.column_labels), '--column-label')} for "
+            f"{counted(len(options.column_label), '--column-label')} for "
             f"{counted(columns, 'column')} of maps. Give one for each, or one more for the photo's."
         )
 
 
-def _headings(cells: Sequence[FigureCell], request: Request) -> list[str]:
+def _headings(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
     """A line for each thing that tells the columns apart."""
     names = [MODEL_SUFFIX.sub("", cell.model.source.short_name) for cell in cells]
     if len(set(names)) < len({cell.model.name for cell in cells}):
         names = ["/".join(PurePath(cell.model.name).parts[-2:]) for cell in cells]
     methods = [TITLES.get(m := cell.explanation.method, m.capitalize()) for cell in cells]
-    layers = [cell.record["layer"] or "" for cell in cells] * (len(request.maps.layers) > 1)
-    classes = [cell.explanation.prediction.label for cell in cells] * bool(request.maps.classes)
+    layers = [cell.record["layer"] or "" for cell in cells] if len(options.layer) > 1 else []
+    classes = [cell.explanation.prediction.label for cell in cells] if options.target else []
     varying = [words for words in (names, layers, classes, methods) if len(set(words)) > 1]
     return list(map("\n".join, zip(*(varying or [methods]), strict=True)))
 
 
-def _captions(cells: Sequence[FigureCell], request: Request) -> list[str]:
-    """What each map explains, said once under the photo where it is the same for all."""
-    said = [cell.explanation.prediction for cell in cells]
-    is_in_heading = len(request.maps.classes) > 1 and not request.column_labels
-    texts = [
-        f"{one.label}, " * (not is_in_heading)
-        + score_text(one.probability, one.logit)
-        + " of pixels" * bool(cell.model.head.grid and one.probability is not None)
-        for one, cell in zip(said, cells, strict=True)
-    ]
-    if not request.captions:
+def _captions(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
+    """What each map explains. Where that is the same for all, it stands once under the photo."""
+    if options.no_captions:
         return [""] * (len(cells) + 1)
-    return [texts[0], *[""] * len(cells)] if len(set(said)) == 1 else ["", *texts]
+    is_in_heading = len(options.target) > 1 and not options.column_label
+    texts = []
+    for cell in cells:
+        said = cell.explanation.prediction
+        text = score_text(said.probability, said.logit)
+        if cell.model.head.grid and said.probability is not None:
+            text += " of pixels"
+        texts.append(text if is_in_heading else f"{said.label}, {text}")
+    is_same = len({cell.explanation.prediction for cell in cells}) == 1
+    return [texts[0], *[""] * len(cells)] if is_same else ["", *texts]

@@ -15,6 +15,7 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import filter_layer
 from cnnviz_cli.models.targets import Target
+from cnnviz_cli.options.looking import FiltersOptions
 from cnnviz_cli.output.filter_sheet import filter_sheet
 from cnnviz_cli.output.folder import Destination, path_id, write_file
 from cnnviz_cli.output.records import FiltersRecord, TileRecord
@@ -22,7 +23,6 @@ from cnnviz_cli.output.stored import Record, png_bytes
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import FilterMethod
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.examples import ExampleSearch
@@ -46,29 +46,16 @@ FOURIER_CLASS = Tuning(144, 256, 0.12)
 
 
 @dataclass(frozen=True)
-class Request:
-    layer: str | None = None
-    filters: str | None = None
-    classes: Sequence[str] = ()
-    method: FilterMethod = "fourier"
-    size: int | None = None
-    steps: int | None = None
-    learning_rate: float | None = None
-    seed: int = 0
-    examples: Path | None = None
-
-
-@dataclass(frozen=True)
 class Sheet:
     patterns: Sequence[Pattern]
     picture: Image.Image
     boxes: Sequence[Sequence[int]]
 
 
-def filters(session: Session, request: Request, out: Path) -> Iterator[Record]:
+def filters(session: Session, options: FiltersOptions) -> Iterator[Record]:
     """A record per sheet. On Ctrl-C the finished pictures get a sheet before the run ends."""
-    run = Artist(session, request)
-    publisher = run.publisher(out)
+    run = Artist(session, options)
+    publisher = run.publisher(options.out)
 
     def write(patterns: Sequence[Pattern]) -> Record:
         sheet = run.sheet(patterns)
@@ -93,8 +80,8 @@ def filters(session: Session, request: Request, out: Path) -> Iterator[Record]:
 
 
 class Artist:
-    def __init__(self, session: Session, request: Request) -> None:
-        self._session, self._request = session, request
+    def __init__(self, session: Session, options: FiltersOptions) -> None:
+        self._session, self._options = session, options
         if "pixel gradient" not in session.model.description.calls:
             raise CnnvizError(
                 f"{session.model.name} has no gradients at the pixels, which `filters` needs. "
@@ -103,11 +90,11 @@ class Artist:
         layer, self._indices = self._choose()
         self._layer = layer.name if layer else None
         self._notices = session.announce(head=layer is None)
-        self._photos = _example_photos(request.examples)
+        self._photos = _example_photos(options.examples)
         session.announce_passed_over(self._photos)
-        tuning = PIXEL if request.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
-        self._steps = request.steps or tuning.steps
-        self._rate = request.learning_rate or tuning.learning_rate
+        tuning = PIXEL if options.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
+        self._steps = options.steps or tuning.steps
+        self._rate = options.learning_rate or tuning.learning_rate
         self._passes = len(self._indices) * (self._steps + 1)
         session.plan(len(self._indices), self._passes)
         self._size = self._choose_size(tuning)
@@ -118,21 +105,21 @@ class Artist:
         return self._search.scan(self._photos) if self._photos else iter(())
 
     def ascend(self) -> Iterator[list[Pattern]]:
-        indices, request, probe = self._indices, self._request, self._session.probe
+        indices, options, probe = self._indices, self._options, self._session.probe
         # Several rounds on each core, so that Ctrl-C finds something finished.
         size = min(probe.batch_size(self._size), math.ceil(len(indices) / (4 * machine.cores())))
         batches = [indices[start : start + size] for start in range(0, len(indices), size)]
 
         def work(batch: list[int]) -> list[Pattern]:
             targets = [Target(index, layer=self._layer) for index in batch]
-            return ASCENTS[request.method](
-                probe, targets, self._size, self._steps, self._rate, request.seed
+            return ASCENTS[options.method](
+                probe, targets, self._size, self._steps, self._rate, options.seed
             )
 
         return self._session.map("filters", work, batches, self._passes)
 
     def publisher(self, out: Path, name: str | None = None) -> Publisher:
-        settings = {"steps": self._steps, "learning_rate": self._rate, "seed": self._request.seed}
+        settings = {"steps": self._steps, "learning_rate": self._rate, "seed": self._options.seed}
         return Publisher(self._session, "filters", out, self._photos, settings, name)
 
     def file(self, sheet: Sheet, publisher: Publisher) -> tuple[Path, bytes]:
@@ -144,13 +131,13 @@ class Artist:
         return {**self._session.new_record("filters"), **self._record(sheet, public=False)}
 
     def sheet(self, patterns: Sequence[Pattern]) -> Sheet:
-        request, model = self._request, self._session.model
+        options, model = self._options, self._session.model
         indices = [pattern.index for pattern in patterns]
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
         crops = [[example.crop for example in self._search.best(index)] for index in indices]
         picture, boxes = filter_sheet(
             f"{subject} in {model_caption(model)}",
-            f"{request.method}, {self._size} pixels, {self._steps} steps, seed {request.seed}",
+            f"{options.method}, {self._size} pixels, {self._steps} steps, seed {options.seed}",
             patterns,
             [str(i) if self._layer else f"{model.labels.names[i]} ({i})" for i in indices],
             crops if self._photos else None,
@@ -173,39 +160,39 @@ class Artist:
             tiles.append(tile)
         return {
             "layer": self._layer or model.head.name,
-            "method": self._request.method,
+            "method": self._options.method,
             "size": list(self._size),
             "filters": tiles,
             "notices": self._notices,
         }
 
     def _target(self, indices: list[int], publisher: Publisher) -> Destination:
-        request = self._request
+        options = self._options
         stem = f"filters_for_layer_{self._layer}" if self._layer else "classes"
         run = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
         which = f"{indices[0]}-{indices[-1]}" if run else "_".join(map(str, indices))
-        folder = request.examples and path_id(request.examples, publisher.folder.root)
+        folder = options.examples and path_id(options.examples, publisher.folder.root)
         subject = self._layer or [self._session.model.head_id]
-        identity = [subject, request.method, indices, request.seed, folder]
-        words = [request.method, which, *["examples"] * bool(folder)]
+        identity = [subject, options.method, indices, options.seed, folder]
+        words = [options.method, which, *["examples"] * bool(folder)]
         return publisher.target(stem, words, identity, "sheet")
 
     def _choose(self) -> tuple[LayerInfo | None, list[int]]:
-        request, session = self._request, self._session
-        if request.classes:
-            if request.layer is not None or request.filters is not None:
+        options, session = self._options, self._session
+        if options.target:
+            if options.layer is not None or options.filters is not None:
                 raise CnnvizError(
                     "--class draws classes, not filters. Leave out --layer and --filters."
                 )
-            return None, list(dict.fromkeys(map(session.model.labels.resolve, request.classes)))
-        layer = filter_layer(session.model, request.layer)
+            return None, list(dict.fromkeys(map(session.model.labels.resolve, options.target)))
+        layer = filter_layer(session.model, options.layer)
         spans = (
             [range(PER_SHEET)]
-            if request.filters is None
-            else parse_indices("--filters", request.filters)
+            if options.filters is None
+            else parse_indices("--filters", options.filters)
         )
         require_indices("--filters", spans, layer.channels, layer.name)
-        if request.layer is None:
+        if options.layer is None:
             session.notify(
                 f"Drawing layer {layer.name} ({layer.channels} filters); "
                 "choose another with --layer."
@@ -213,17 +200,17 @@ class Artist:
         return layer, indices_below(spans, layer.channels)
 
     def _choose_size(self, tuning: Tuning) -> Size:
-        request, probe = self._request, self._session.probe
-        own, soft = probe.model.description.input_size, request.method == "fourier"
+        options, probe = self._options, self._session.probe
+        own, soft = probe.model.description.input_size, options.method == "fourier"
         # Past its own size a small model only repeats itself; the recipe wants its 200 regardless.
-        if not request.size and tuning.size >= max(own) and (soft or not self._layer):
+        if not options.size and tuning.size >= max(own) and (soft or not self._layer):
             return own
-        side = request.size or tuning.size
+        side = options.size or tuning.size
         grey = np.full((side, side, probe.model.description.channels), 128.0)
         try:
             probe.pixel_gradient([grey], [Target(0, layer=self._layer)], "soft" if soft else "true")
         except UnsupportedSizeError:
-            if request.size:
+            if options.size:
                 raise
             self._session.notify(f"The model works only at its own size, {own}.")
             return own

@@ -32,6 +32,10 @@ class Outcome:
     files: list[tuple[Path, bytes]] = field(default_factory=list)
 
 
+def _ignore(*arguments: object) -> None:
+    pass
+
+
 def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found]:
     """Folders are searched for pictures that cnnviz did not draw itself, and not in `but`."""
     skipped = but and but.resolve()
@@ -65,6 +69,15 @@ class Session:
         if pictures:
             backend = self.probe.backend.with_pictures(pictures)
             object.__setattr__(self, "probe", Probe(self.model, backend, self.probe.fast))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled result keeps what it needs to be saved, and none of the network."""
+        probe, source = copy(self.probe), self.model.source
+        probe.model = replace(
+            self.model, source=replace(source, live=None if source.live is None else source.name)
+        )
+        del probe.backend, probe.on_passes
+        return {**vars(self), "probe": probe, "notify": _ignore, "progress": _ignore}
 
     @property
     def model(self) -> Model:

@@ -1,0 +1,117 @@
+"""The commands predict, gradcam, activations, filters, figure and report, and their rows."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cnnviz_cli.cli.command import Images, open_lens, paths_of
+from cnnviz_cli.cli.tables import class_cells, shape_text, written
+from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.options.looking import (
+    ActivationsOptions,
+    FigureOptions,
+    FiltersOptions,
+    GradcamOptions,
+    PredictOptions,
+    ReportOptions,
+)
+from cnnviz_cli.options.model import ModelOptions
+from cnnviz_cli.support.text import counted
+
+
+def predict(
+    terminal: Terminal, images: Images, options: PredictOptions, model: ModelOptions
+) -> None:
+    """Name the likeliest classes of each image."""
+    paths = paths_of(images)
+    terminal.show(open_lens(model, terminal).run(options, paths), _prediction_rows)
+
+
+def gradcam(
+    terminal: Terminal, images: Images, options: GradcamOptions, model: ModelOptions
+) -> None:
+    """Show where in each image the evidence for a class is."""
+    paths = paths_of(images)
+    terminal.show(open_lens(model, terminal).run(options, paths), _map_rows)
+
+
+def activations(
+    terminal: Terminal, images: Images, options: ActivationsOptions, model: ModelOptions
+) -> None:
+    """Show what each layer did with an image."""
+    paths = paths_of(images)
+    terminal.show(open_lens(model, terminal).run(options, paths), _activation_rows)
+
+
+def filters(terminal: Terminal, options: FiltersOptions, model: ModelOptions) -> None:
+    """Draw what each filter, or a class, looks for."""
+    terminal.show(open_lens(model, terminal).run(options), _filter_rows)
+
+
+def figure(terminal: Terminal, images: Images, options: FigureOptions, model: ModelOptions) -> None:
+    """Lay out photos by methods, layers, classes or models, for print."""
+    # The parser would split a repeatable option's variable at its spaces, so it is read here.
+    first, *others = dict.fromkeys(options.model or [os.environ.get("CNNVIZ_MODEL", model.model)])
+    paths, lens = paths_of(images), open_lens(replace(model, model=first), terminal)
+    terminal.show(lens.run(replace(options, model=others), paths), _figure_rows)
+
+
+def report(
+    terminal: Terminal,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="An output folder of cnnviz.")],
+    options: ReportOptions,
+) -> None:
+    """Gather a folder of results into one HTML file."""
+    from cnnviz_cli.workflows.report import report
+
+    records = report(folder, options.out, terminal.progress)
+    terminal.show(records, lambda record: [counted(record["results"], "picture"), *written(record)])
+
+
+def _prediction_rows(record: Record) -> Iterator[str]:
+    yield record["image"]
+    yield from map(class_cells, record["predictions"])
+
+
+def _map_rows(record: Record) -> Iterator[str]:
+    from cnnviz_cli.output.verdict import verdict
+
+    peak = record["peak"]
+    where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"
+    yield record["image"]
+    how = " at ".join(filter(None, [record["method"], record["layer"]]))
+    if "versus" in record:
+        how = f"versus {record['versus']['label']}, {how}"
+    yield f"{class_cells(record['class'])}  {how}, {where}"
+    if "faithfulness" in record:
+        yield f"    {verdict(record['faithfulness'])}"
+    yield from written(record)
+
+
+def _activation_rows(record: Record) -> Iterator[str]:
+    overview = record.get("overview")
+    if overview:
+        yield f"{record['image']}  overview"
+        yield from written({**record, "outputs": [overview]})
+    counts = f"{len(record['channels'])} drawn, {len(record['dead_channels'])} silent"
+    yield f"{record['image']}  {record['layer']}  {shape_text(record['shape'])}  {counts}"
+    sheets = [path for path in record["outputs"] if path != overview]
+    yield from written({**record, "outputs": sheets})
+
+
+def _filter_rows(record: Record) -> Iterator[str]:
+    dead = [str(tile["index"]) for tile in record["filters"] if tile["dead"]]
+    which = f" ({', '.join(dead)})" if dead else ""
+    counts = f"{len(record['filters'])} drawn, {len(dead)} dead{which}"
+    yield f"{record['layer']}  {record['method']}  {counts}"
+    yield from written(record)
+
+
+def _figure_rows(record: Record) -> Iterator[str]:
+    columns = len(record["columns"])
+    yield f"{counted(len(record['results']) // columns, 'image')} by {counted(columns, 'map')}"
+    yield from written(record)

@@ -1,0 +1,146 @@
+"""The options of predict, gradcam, activations, filters, figure and report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
+from cnnviz_cli.options import values
+from cnnviz_cli.options.common import DEFAULT_OUT, Out, Shard, SkipExisting
+from cnnviz_cli.options.declaration import Option, Options
+from cnnviz_cli.options.model import MODEL
+from cnnviz_cli.support.choices import FilterMethod, IntegrateFrom, Look, Product, Scale
+
+PICTURE = "Picture"
+_classes = partial(Option, metavar="C", flag="class", convert=values.class_names)
+_file = partial(Option, metavar="FILE", short="-o", writes=True, own_meaning=True)
+
+Methods = Annotated[Sequence[str], Option(f"{', '.join(METHODS)}. Else the model's best.", "M")]
+StyleName = Annotated[
+    Look,
+    Option("classic tints the whole photo; clear leaves its cold parts untouched.", panel=PICTURE),
+]
+Alpha = Annotated[
+    float | None,
+    Option("Strength of the colours: 0.4, or 0.7 if clear.", panel=PICTURE, between=(0, 1)),
+]
+Colormap = Annotated[
+    str | None, Option("Any of matplotlib's: jet, or plasma if clear.", "NAME", PICTURE)
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(Options):
+    top: Annotated[int, Option("How many classes.", between=(1, 10**6))] = 5
+    shard: Shard = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradcamOptions(Options):
+    target: Annotated[
+        Sequence[str], _classes("Index, label or WordNet id; else the top class.")
+    ] = ()
+    top: Annotated[int | None, Option("Explain the N likeliest classes.", between=(1, 1000))] = None
+    versus: Annotated[
+        str | None,
+        Option("Show why that class rather than this one.", "C", convert=values.class_name),
+    ] = None
+    layer: Annotated[Sequence[str], Option("Else a late feature map of each branch.", "L")] = ()
+    method: Methods = ()
+    score: Annotated[bool, Option("Measure how faithful each map is.")] = False
+    region: Annotated[
+        tuple[int, ...] | None,
+        Option("For a segmenter: explain this box of pixels.", "L,T,R,B", convert=values.region),
+    ] = None
+    scorecam_channels: Annotated[
+        int, Option("How many of the strongest channels scorecam tries.", between=(1, 10**5))
+    ] = SCORECAM_CHANNELS
+    integrate_from: Annotated[
+        IntegrateFrom, Option("Where integrated-gradients start: blur or black.")
+    ] = "blur"
+    save: Annotated[
+        Sequence[Product], Option("overlay (the default), heatmap, panel or npy.", "WHAT", PICTURE)
+    ] = ()
+    style: StyleName = "classic"
+    alpha: Alpha = None
+    colormap: Colormap = None
+    max_size: Annotated[
+        int, Option("Longest side of the overlay.", panel=PICTURE, between=(16, 16384))
+    ] = 2048
+    shard: Shard = None
+    skip_existing: SkipExisting = False
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationsOptions(Options):
+    layer: Annotated[Sequence[str], Option("Else an overview, and each stage.", "L|GLOB|all")] = ()
+    channels: Annotated[
+        str | None,
+        Option("Such as 0-15,40. One alone is drawn large.", "LIST", convert=values.indices),
+    ] = None
+    top: Annotated[int | None, Option("Only the N strongest channels.", between=(1, 10**5))] = None
+    columns: Annotated[int, Option("Tiles in a row.", between=(1, 128))] = 16
+    scale: Annotated[Scale, Option("Standardise each channel, or the whole layer.")] = "channel"
+    colormap: Annotated[str, Option("Any of matplotlib's.", "NAME")] = "viridis"
+    shard: Shard = None
+    skip_existing: SkipExisting = False
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class FiltersOptions(Options):
+    layer: Annotated[str | None, Option("Else one in the middle.", "L")] = None
+    filters: Annotated[
+        str | None, Option("Such as 0-15,40; else the first 64.", "LIST", convert=values.indices)
+    ] = None
+    target: Annotated[Sequence[str], _classes("Draw a class instead.", own_meaning=True)] = ()
+    method: Annotated[
+        FilterMethod, Option("fourier, or pixel for the classic recipe.", own_meaning=True)
+    ] = "fourier"
+    size: Annotated[int | None, Option("Side of each picture.", between=(8, 1024))] = None
+    steps: Annotated[int | None, Option("Steps of ascent.", between=(1, 10**5))] = None
+    learning_rate: Annotated[float | None, Option("Size of a step.", between=(1e-6, 1000))] = None
+    seed: Annotated[
+        int, Option("For the starting noise and the jitter.", between=(0, 2**32 - 1))
+    ] = 0
+    examples: Annotated[
+        Path | None, Option("Add the crops of these photos that excite each most.", "DIR")
+    ] = None
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class FigureOptions(Options):
+    out: Annotated[Path | None, _file("Ends in .pdf, .svg or .png.", required=True)] = None
+    # The models after the first, which is the lens's own.
+    model: Annotated[
+        Sequence[Any],
+        Option(
+            "A column each.",
+            "NAME|PATH",
+            MODEL,
+            short="-m",
+            convert=values.models,
+            may_be_path=True,
+            own_meaning=True,
+        ),
+    ] = ()
+    method: Methods = ()
+    layer: Annotated[Sequence[str], Option("A column each.", "L")] = ()
+    target: Annotated[Sequence[str], _classes("A column each; else the top class.")] = ()
+    row_label: Annotated[Sequence[str], Option("One for each image.", "TEXT")] = ()
+    column_label: Annotated[Sequence[str], Option("One for each column of maps.", "TEXT")] = ()
+    no_captions: Annotated[bool, Option("Leave out each class and its probability.")] = False
+    width: Annotated[str, Option("In cm, mm, in or pt.", "LENGTH", PICTURE)] = "17cm"
+    dpi: Annotated[int, Option("Pixels an inch.", panel=PICTURE, between=(36, 2400))] = 300
+    style: StyleName = "clear"
+    alpha: Alpha = None
+    colormap: Colormap = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Options):
+    out: Annotated[Path | None, _file("Else DIR/report.html.")] = None

@@ -1,0 +1,149 @@
+"""The settings file: `cnnviz.toml`, or `[tool.cnnviz]` in `pyproject.toml`."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cnnviz_cli.options import looking, review
+from cnnviz_cli.options.common import TerminalOptions
+from cnnviz_cli.options.declaration import Field, Options, fields_of
+from cnnviz_cli.options.model import ModelOptions
+from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
+
+OWN_FILE, PROJECT_FILE = Path("cnnviz.toml"), Path("pyproject.toml")
+COMMANDS: dict[str, type[Options]] = {
+    "predict": looking.PredictOptions,
+    "gradcam": looking.GradcamOptions,
+    "activations": looking.ActivationsOptions,
+    "filters": looking.FiltersOptions,
+    "figure": looking.FigureOptions,
+    "audit": review.AuditOptions,
+    "check": review.CheckOptions,
+    "report": looking.ReportOptions,
+}
+# A path may stand between a name and a function, as in `facts=a.npy` and `layers.py:build`.
+PATH_INSIDE = re.compile(r"(\w+=)?(.+?)(:\w+)?")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The contents of a settings file. Without a file there are none."""
+
+    path: Path = OWN_FILE
+    table: Mapping[str, Any] = field(default_factory=dict)
+    is_trusted: bool = False  # the user named the file
+
+    def defaults(self, options: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The file's values for those of the options that are not in `given`."""
+        command = next((name for name, kind in COMMANDS.items() if kind is options), "")
+        own_table = self.table[command] if self._is_table(command) else {}
+        found = {}
+        for name, declared in fields_of(options).items():
+            is_general = not declared.option.own_meaning and not self._is_table(declared.key)
+            value = own_table.get(
+                declared.key, self.table.get(declared.key) if is_general else None
+            )
+            if value is not None and given.get(name) is None:
+                found[name] = self._value(declared, value)
+        return found
+
+    def notice(self, used: Mapping[str, Any]) -> str:
+        keys = ", ".join(name.replace("target", "class").replace("_", "-") for name in used)
+        return f"Using {keys} from {self.path}."
+
+    def _is_table(self, key: str) -> bool:
+        """`filters` is both a command and an option."""
+        return key in COMMANDS and isinstance(self.table.get(key), dict)
+
+    def _value(self, declared: Field, given: Any) -> Any:
+        option, folder = declared.option, self.path.parent
+        try:
+            value = declared.value_of(given)
+        except CnnvizError as error:
+            raise CnnvizError(f"{self.path}: {error}") from error
+        if isinstance(value, Path):
+            value = folder / value.expanduser()
+        elif option.may_be_path:
+            several = [
+                self._relocated(text) for text in (value if declared.repeatable else [value])
+            ]
+            value = tuple(several) if declared.repeatable else several[0]
+        if self.is_trusted:
+            return value
+        runs_code = option.runs_code(value) if callable(option.runs_code) else option.runs_code
+        if runs_code and value:
+            raise self._not_allowed(f"sets {declared.key}, which runs code")
+        if option.writes and not _real(value).is_relative_to(_real(folder)):
+            raise self._not_allowed(f"sets {declared.key} to a place outside its own folder")
+        return value
+
+    def _relocated(self, text: Any) -> Any:
+        """Makes a path relative to the file. A name, such as a hub model's, stays as it is."""
+        if not isinstance(text, str) or not (parts := PATH_INSIDE.fullmatch(text)):
+            return text
+        prefix, inner, suffix = parts.groups("")
+        for before, path, after in (("", text, ""), (prefix, inner, suffix)):
+            beside = self.path.parent / os.path.expanduser(path)
+            if os.path.exists(beside) or os.path.exists(path):
+                return f"{before}{beside}{after}" if self.path.parent != Path() else text
+        return text
+
+    def _not_allowed(self, what: str) -> CnnvizError:
+        return CnnvizError(
+            f"{self.path} {what}, and a file that was only found may not do that. "
+            f"If you trust it, pass --config {self.path}."
+        )
+
+
+def read_settings(named: str | os.PathLike[str] | None) -> Settings:
+    """Reads the file that was named, or else the one in the current folder, if there is one."""
+    candidates = [OWN_FILE, PROJECT_FILE]
+    path = Path(named).expanduser() if named else next(filter(Path.is_file, candidates), None)
+    if path is None:
+        return Settings()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if not named and path == PROJECT_FILE and "cnnviz" not in text:
+            return Settings()
+        import tomllib
+
+        table = tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        raise CnnvizError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise CnnvizError(f"Cannot read the settings in {path}: {brief(error)}.") from error
+    if path.name == PROJECT_FILE.name or isinstance(table.get("tool"), dict):
+        table = table.get("tool", {}).get("cnnviz", None if named else {})
+    if not isinstance(table, dict):
+        raise CnnvizError(f"{path} has no [tool.cnnviz] table.")
+    _require_known_keys(path, table)
+    return Settings(path, table, bool(named))
+
+
+def _require_known_keys(path: Path, table: Mapping[str, Any]) -> None:
+    everywhere = _keys(ModelOptions) | _keys(TerminalOptions)
+    general = everywhere.union(*map(_keys, COMMANDS.values()))
+    for key, value in table.items():
+        if key in COMMANDS and isinstance(value, dict):
+            own = _keys(COMMANDS[key])
+            for inner in value.keys() - own:
+                hint = " Put it above the first table." if inner in everywhere else ""
+                raise CnnvizError(
+                    f"{path}: [{key}] has no setting '{inner}'.{hint or did_you_mean(inner, own)}"
+                )
+        elif key not in general:
+            near = did_you_mean(key, [*sorted(general), *COMMANDS])
+            raise CnnvizError(f"{path}: there is no setting '{key}'.{near}")
+
+
+def _keys(options: type[Options]) -> set[str]:
+    return {
+        declared.key for declared in fields_of(options).values() if not declared.option.required
+    }
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
