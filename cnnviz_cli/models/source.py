@@ -34,6 +34,10 @@ class Source:
     from_hub: bool = False  # the name is the hub's, and the path is in its cache
     live: Any = None  # a model in the caller's process, which has no file
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled result leaves a live model behind, and keeps only its name."""
+        return {**vars(self), "live": None if self.live is None else self.name}
+
     @property
     def is_random(self) -> bool:
         return self.path is None and self.live is None

@@ -72,10 +72,7 @@ class Session:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled result keeps what it needs to be saved, and none of the network."""
-        probe, source = copy(self.probe), self.model.source
-        probe.model = replace(
-            self.model, source=replace(source, live=None if source.live is None else source.name)
-        )
+        probe = copy(self.probe)
         del probe.backend, probe.on_passes
         return {**vars(self), "probe": probe, "notify": _ignore, "progress": _ignore}
 
