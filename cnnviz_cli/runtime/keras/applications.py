@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.source import weights_on_disk
+from cnnviz_cli.runtime.keras.startup import import_keras
 from cnnviz_cli.support.arrays import Size
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -25,7 +25,11 @@ def build_application(entry: CatalogueEntry, size: Size, weights: Path | None) -
 
 def download_weights(entry: CatalogueEntry) -> Path:
     """Keras knows the address and the checksum, and fetches the file only while building."""
-    _builder(entry)(weights="imagenet", input_shape=(entry.side, entry.side, 3))
+    import_keras()
+    from cnnviz_cli.runtime.keras.borrowing import fresh_keras
+
+    with fresh_keras():
+        _builder(entry)(weights="imagenet", input_shape=(entry.side, entry.side, 3))
     path = weights_on_disk(entry)
     if path is None:
         raise FileNotFoundError(
@@ -35,13 +39,14 @@ def download_weights(entry: CatalogueEntry) -> Path:
 
 
 def _builder(entry: CatalogueEntry) -> Any:
+    keras = import_keras()
     keras.config.set_image_data_format("channels_last")
     return getattr(keras.applications, str(entry.application))
 
 
 def _restore_efficientnet_scaling(model: Any) -> None:
     """ImageNet weights need a division that Keras adds only when it downloads them itself."""
-    layer = next(x for x in model.layers if isinstance(x, keras.layers.Normalization))
+    layer = next(x for x in model.layers if isinstance(x, import_keras().layers.Normalization))
     mean, variance, count = layer.get_weights()
     if np.allclose(mean, IMAGENET_MEAN, atol=1e-3):
         layer.set_weights([mean, variance * IMAGENET_DEVIATION, count])

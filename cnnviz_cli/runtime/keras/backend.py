@@ -20,7 +20,6 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.imports import hidden
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.keras.network import KerasNetwork
@@ -30,9 +29,6 @@ if TYPE_CHECKING:
 LONG_JOB_PASSES = 1000
 # Compiling takes about as long as this many passes save, or next to nothing for a small model.
 PASSES_THAT_PAY, SMALL_MODEL_BYTES = 100, 2 << 20
-
-# Keras imports these for its plots, wrappers and data sets, which can take a third of its start.
-UNUSED = ("matplotlib.pyplot", "scipy", "sklearn", "pandas", "cv2", "IPython", "jax")
 
 
 class KerasBackend(Backend):
@@ -58,11 +54,18 @@ class KerasBackend(Backend):
         super().plan(workers, passes)
         self.compiles_at_once |= passes >= PASSES_THAT_PAY
         if self._compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
+            self._import_keras()
             from cnnviz_cli.runtime.keras.network import has_gpu
 
             if has_gpu():
                 self._notify("Running this long job on the GPU.")
                 self._compiles = False
+
+    def _import_keras(self) -> None:
+        from cnnviz_cli.runtime.keras.startup import import_keras
+
+        runs_others_code = not machine.is_own_process or self.source.code or self.source.trusted
+        import_keras(lean=not runs_others_code)
 
     def _describe(self) -> Description:
         network = self._network
@@ -122,9 +125,8 @@ class KerasBackend(Backend):
 
     @cached_property
     def _network(self) -> "KerasNetwork":
-        is_shared = not machine.is_own_process or self.source.code or self.source.trusted
-        with hidden(*() if is_shared else UNUSED):  # others' code may need all of Keras
-            from cnnviz_cli.runtime.keras.loading import load
+        self._import_keras()
+        from cnnviz_cli.runtime.keras.loading import load
 
         network = load(self.source)
         # Training may still be writing checkpoints over this path.

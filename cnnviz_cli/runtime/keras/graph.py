@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.runtime.keras.network import KerasNetwork, flattened
+from cnnviz_cli.runtime.keras.network import KerasNetwork, full_precision
 from cnnviz_cli.support.arrays import Floats
 
 COPIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape", "Cast")
@@ -55,9 +55,8 @@ class Trace:
             self.input = images
             self.run = network(images, lambda name, output: _with_shape(output, shapes[name]))
 
-        with flattened():
-            signature = [tf.TensorSpec(network.input.shape(1))]
-            self._graph = tf.compat.v1.wrap_function(call, signature).graph
+        signature = [tf.TensorSpec(network.input.shape(1))]
+        self._graph = tf.compat.v1.wrap_function(call, signature).graph
         self._captures = {inner.name: outer for outer, inner in self._graph.captures}
         # By name and in order, all that depends on the image's values.
         self.dependent = {self.input.name: self.input}
@@ -90,7 +89,8 @@ class Trace:
         def run(*values: Floats) -> list[Floats]:
             fed = [tf.constant(value, tf.float32) for value in values]
             # A plain call would count as retracing, which TensorFlow warns a notebook about.
-            return [output.numpy() for output in part.get_concrete_function(*fed)(*fed)]
+            with full_precision:
+                return [output.numpy() for output in part.get_concrete_function(*fed)(*fed)]
 
         return run
 

@@ -20,6 +20,7 @@ from cnnviz_cli.runtime.keras.borrowing import borrowed, layers_of, state_kept
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, parts_of
 from cnnviz_cli.runtime.keras.reference import KerasProgram
+from cnnviz_cli.runtime.keras.startup import import_keras
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of
@@ -34,11 +35,8 @@ def live_source(model: Any, weights: str | None, input_size: Size | None) -> Sou
         raise CnnvizError(
             f"A {type(model).__name__} is no model. Give a Keras model, a path or a name."
         )
-    if isinstance(model, keras.Model) and keras.backend.backend() != "tensorflow":
-        raise CnnvizError(
-            f"Keras runs on {keras.backend.backend()} here, and cnnviz needs TensorFlow. Set "
-            "KERAS_BACKEND=tensorflow, or save the model and use the command line."
-        )
+    if isinstance(model, keras.Model):
+        import_keras()  # refuses another backend
     if not model.built:
         raise CnnvizError(
             f"{model.name} has no weights yet. Start it with keras.Input, or call it once."

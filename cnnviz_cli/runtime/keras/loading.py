@@ -7,14 +7,12 @@ import re
 import shutil
 import tempfile
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import h5py
 import keras
-import tensorflow as tf
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
@@ -40,11 +38,6 @@ UNKNOWN_OBJECT = re.compile(
 
 
 def load(source: Source) -> KerasNetwork:
-    # Recent GPUs otherwise round float32 products to ten bits.
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    for gpu in tf.config.list_physical_devices("GPU"):
-        with suppress(RuntimeError):  # too late if the caller has used the GPU already
-            tf.config.experimental.set_memory_growth(gpu, True)
     # Layers without a name are numbered, and must come out the same in every process.
     with fresh_keras():
         model, loss = (_build(source.entry, source), None) if source.entry else _open(source)

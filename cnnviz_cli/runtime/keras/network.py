@@ -9,14 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import tensorflow as tf
 
 from cnnviz_cli.models.inspection import KERAS_MODULE
+from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
 from cnnviz_cli.runtime.keras.inputs import ImageInput
 from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.overrides import SharedOverride
 
 # Given a layer's name and output, gives what the rest of the model gets instead.
 Hook = Callable[[str, Any], Any]
@@ -27,23 +28,29 @@ def has_gpu() -> bool:
 
 
 @contextmanager
-def flattened(on: bool = True) -> Iterator[None]:
-    """Nested tf.functions run as plain Python, which leaves one flat graph."""
+def _functions_run_eagerly() -> Iterator[None]:
     was = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(on)
+    tf.config.run_functions_eagerly(True)
     try:
         yield
     finally:
         tf.config.run_functions_eagerly(was)
 
 
-@cache
-def _needs_xla() -> bool:
-    """Without oneDNN or a GPU, some convolutions run only in Keras's own XLA wrapper."""
-    with tf.init_scope(), suppress(tf.errors.OpError):
-        tf.nn.conv2d(tf.ones([1] * 4), tf.ones([1] * 4), 1, "VALID", "NCHW")
-        return False
-    return True
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    was = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was)
+
+
+# Nested tf.functions run as plain Python, which leaves one flat graph.
+flattened = SharedOverride(_functions_run_eagerly)
+# Recent GPUs otherwise round float32 products to ten bits.
+full_precision = SharedOverride(_without_tf32)
 
 
 @dataclass
@@ -81,7 +88,6 @@ class KerasNetwork:
         run = Run()
         path: list[str] = []
         calls: Counter[str] = Counter()
-        must_be_flat = tf.config.functions_run_eagerly()
 
         def tapped(layer: Any, original: Any) -> Any:
             has_training = "training" in inspect.signature(original).parameters
@@ -91,10 +97,7 @@ class KerasNetwork:
                 if has_training and (len(args) == 1 or "training" in kwargs):
                     kwargs["training"] = False
                 path.append(layer.name)
-                with flattened(
-                    must_be_flat or not (hasattr(layer, "kernel_size") and _needs_xla())
-                ):
-                    output, name = original(*args, **kwargs), "/".join(path)
+                output, name = original(*args, **kwargs), "/".join(path)
                 path.pop()
                 flat = tf.nest.flatten(output)
                 if len(flat) != 1 or not tf.is_tensor(flat[0]) or not flat[0].dtype.is_floating:
@@ -111,7 +114,13 @@ class KerasNetwork:
             return tf.autograph.experimental.do_not_convert(call)
 
         # A tf.function in the user's code would hide its layers in a graph of its own.
-        with flattened(), ExitStack() as undo, suppress(_Reached):
+        with (
+            flattened,
+            portable_convolutions,
+            full_precision,
+            ExitStack() as undo,
+            suppress(_Reached),
+        ):
             parts = {id(part): part for part in parts_of(self.model)}.values()
             for part in parts:
                 method = "quantized_call" if getattr(part, "quantization_mode", None) else "call"

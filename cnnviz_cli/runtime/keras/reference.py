@@ -17,9 +17,10 @@ from cnnviz_cli.runtime.jobs import (
     PixelGradient,
     UnsupportedSizeError,
 )
+from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
 from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
 from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.network import KerasNetwork, flattened
+from cnnviz_cli.runtime.keras.network import KerasNetwork, full_precision
 from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
@@ -40,7 +41,8 @@ class KerasProgram:
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         try:
-            return [output.numpy() for output in self.function(*map(tf.constant, inputs))]
+            with full_precision:
+                return [output.numpy() for output in self.function(*map(tf.constant, inputs))]
         except tf.errors.ResourceExhaustedError as error:
             raise MemoryError from error
         except tf.errors.OpError as error:
@@ -84,6 +86,7 @@ class Reference:
             if isinstance(job, Forward):
                 return self._forward(job, *inputs)
             with (
+                portable_convolutions,
                 tf.compat.v1.get_default_graph().gradient_override_map(dict(rules)),
                 tf.GradientTape(watch_accessed_variables=False) as tape,
             ):
@@ -146,8 +149,7 @@ class Reference:
         return differentiate(logits_of(job.head, self.network(images, hold)), [*maps], weights)
 
     def _attention_gradient(self, job: AttentionGradient, images: Any, weights: Any) -> list[Any]:
-        with flattened():
-            logits = logits_of(job.head, self.network(images))
+        logits = logits_of(job.head, self.network(images))
         feeding = upstream([logits])
         made = [op.outputs[0] for op in images.graph.get_operations() if op.type == "Softmax"]
         blocks = [one for one in made if one.name in feeding and is_attention(one.shape)]

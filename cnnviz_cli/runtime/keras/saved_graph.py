@@ -16,6 +16,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
+from cnnviz_cli.runtime.keras.convolutions import PORTABLE_OPERATIONS
+
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 CHOICES = ("If", "StatelessIf")
 PASSED_ON = ("Identity", "IdentityN", "ReadVariableOp", "PlaceholderWithDefault", "CheckNumerics")
@@ -198,7 +200,7 @@ def _apply(node: Any, inputs: list[Any]) -> list[Any]:
 @cache
 def _raw_operation(kind: str) -> tuple[Any, list[str]]:
     function = getattr(tf.raw_ops, kind)
-    return function, list(inspect.signature(function).parameters)
+    return PORTABLE_OPERATIONS.get(kind, function), list(inspect.signature(function).parameters)
 
 
 def _setting(attribute: Any) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 from tensorflow.lite.python.convert import convert_graphdef
 
 from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing
-from cnnviz_cli.runtime.keras.network import flattened
 from cnnviz_cli.runtime.keras.reference import Reference
 from cnnviz_cli.runtime.litert.freezing import frozen
 from cnnviz_cli.runtime.litert.gradients import PORTABLE
@@ -37,8 +36,7 @@ def convert(reference: Reference, job: Job, preprocess: Preprocessing) -> bytes:
     live = reference.program(job)
     trials = [(inputs, live.run(inputs)) for inputs in _samples(reference, job, preprocess)]
     try:
-        with flattened():
-            function = reference.trace(job, 1, PORTABLE)
+        function = reference.trace(job, 1, PORTABLE)
         del live
         machine.release_memory()
         flatbuffer = bytes(convert_graphdef(*frozen(function, not isinstance(job, Forward))))

@@ -1,0 +1,48 @@
+"""Changing a process-wide setting only for as long as cnnviz needs it."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+
+class SharedOverride:
+    """A context manager that threads may enter at once, and may nest.
+
+    The first to enter applies the change and the last to leave undoes it. With a plain context
+    manager, one thread would undo it under another, or restore the changed value for good.
+
+    Args:
+        change: Returns a context manager that applies the change and undoes it.
+    """
+
+    def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
+        self._change = change
+        self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *_exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+@contextmanager
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set these environment variables inside the block, and put them back afterwards."""
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
