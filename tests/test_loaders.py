@@ -18,7 +18,7 @@ from support import BOTH, MODELS, PATCHES, SAMPLES, STRIPES, imported_by, inside
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.fit import fit_photo
 from cnnviz_cli.images.geometry import peak
-from cnnviz_cli.images.loaders import load_photo
+from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.workflows.session import Session
@@ -26,6 +26,13 @@ from cnnviz_cli.workflows.session import Session
 PHOTO = Image.open(SAMPLES / "coffee.png").convert("RGB").resize((151, 98))
 SIZE = Size(48, 40)
 sizes = st.builds(Size, st.integers(1, 70), st.integers(1, 70))
+
+
+def loaded(path, size, channels, fit, loader, value_range):
+    def fitted(picture):
+        return fit_photo(picture, size, channels, fit, PIPELINES[loader].resampling)
+
+    return load_photo(path, channels, loader, value_range, fitted)
 
 
 def exif(orientation):
@@ -119,7 +126,7 @@ REAL = {
 def test_a_loader_gives_the_pixels_of_its_pipeline(loader, name, grey):
     PICTURES[name](name)
     fit = "crop" if loader == "teachable-machine" else "stretch"
-    photo = load_photo(Path(name), SIZE, 1 if grey else 3, fit, loader, None)
+    photo = loaded(Path(name), SIZE, 1 if grey else 3, fit, loader, None)
     np.testing.assert_allclose(photo.pixels, np.atleast_3d(REAL[loader](name, grey)), atol=0.01)
     assert photo.size == ImageOps.exif_transpose(Image.open(name)).size
 
@@ -134,7 +141,7 @@ def test_a_loader_gives_the_pixels_of_its_pipeline(loader, name, grey):
 )
 def test_fit_is_the_pipeline_s_own_option(loader, fit, option):
     PICTURES["sideways.jpg"]("a.jpg")
-    photo = load_photo(Path("a.jpg"), SIZE, 3, fit, loader, None)
+    photo = loaded(Path("a.jpg"), SIZE, 3, fit, loader, None)
     np.testing.assert_allclose(
         photo.pixels, REAL[loader]("a.jpg", False, **{option: True}), atol=0.01
     )
@@ -154,7 +161,7 @@ def test_resizing_matches_at_any_size(source, target):
 @pytest.mark.parametrize("loader", REAL)
 def test_a_range_is_obeyed_by_any_loader(loader):
     deep(16).save("a.png")
-    photo = load_photo(Path("a.png"), Size(*PHOTO.size), 1, "stretch", loader, ValueRange(0, 4080))
+    photo = loaded(Path("a.png"), Size(*PHOTO.size), 1, "stretch", loader, ValueRange(0, 4080))
     np.testing.assert_array_equal(photo.pixels[..., 0], PHOTO.convert("L"))
 
 
@@ -168,7 +175,7 @@ def test_a_spot_maps_back_to_the_upright_picture(orientation, fit, loader):
         picture.save(name, exif=exif(orientation))
         upright = np.asarray(ImageOps.exif_transpose(Image.open(name)))
         y, x, _ = np.argwhere(upright)[0]
-        photo = load_photo(Path(name), Size(200, 190), 3, fit, loader, None)
+        photo = loaded(Path(name), Size(200, 190), 3, fit, loader, None)
         np.testing.assert_array_equal(photo.picture, upright)
         assert peak(photo.pixels[..., 0], photo.seen, photo.size) == (x, y)
 

@@ -10,10 +10,10 @@ from PIL import Image
 from cnnviz_cli.images.decode import decode, open_picture
 from cnnviz_cli.images.deep import is_deep
 from cnnviz_cli.images.depth import UnclearRangeError, ValueRange
-from cnnviz_cli.images.fit import Photo, fit_photo
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.orientation import UPRIGHT, Turn
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import Fit, Loader, Resampling
+from cnnviz_cli.support.choices import Loader, Resampling
 from cnnviz_cli.support.errors import ImageError
 
 JPEG = ("JPEG", "MPO")
@@ -73,6 +73,8 @@ def _as_pillow(image: Image.Image, path: Path, mode: str) -> Image.Image:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """How one library decodes, resizes and turns a picture."""
+
     decode: Callable[[Image.Image, Path, str], Image.Image]
     resampling: Resampling
     turns_upright: bool = False
@@ -88,9 +90,16 @@ PIPELINES: dict[Loader, Pipeline] = {
 
 
 def load_photo(
-    path: Path, size: Size, channels: int, fit: Fit, loader: Loader, value_range: ValueRange | None
+    path: Path,
+    channels: int,
+    loader: Loader,
+    value_range: ValueRange | None,
+    fit: Callable[[Image.Image], Photo],
 ) -> Photo:
-    """The model is shown what the pipeline would give it; people see the picture upright."""
+    """Read a file as the loader does, and bring it to the model's size with `fit`.
+
+    The model is shown what the pipeline would give it, and people see the picture upright.
+    """
     pipeline = PIPELINES[loader]
     with open_picture(path, value_range) as image:
         # Teachable Machine trains in a browser, which scales 16 bits; its script would clip them.
@@ -107,6 +116,8 @@ def load_photo(
         seen = picture
     elif pipeline.turns_upright:
         seen, turn = Image.fromarray(turn.apply(np.asarray(seen))), UPRIGHT
-    fitted = fit_photo(seen, size, channels, fit, pipeline.resampling)
+    fitted = fit(seen)
+    if fitted.picture is not seen:  # a transform has made a new picture
+        return fitted
     on_stored = fitted.seen.rescaled(fitted.size, Size(1, 1))
     return Photo(picture, fitted.pixels, on_stored.inside(turn.placement(Size(*picture.size))))

@@ -9,8 +9,9 @@ from typing import Literal
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head, only_classifier
 from cnnviz_cli.models.labels import Labels, config_labels, imagenet_labels
-from cnnviz_cli.models.normalization import NORMALIZATIONS, Normalization, name_of
+from cnnviz_cli.models.normalization import NORMALIZATIONS, MeanStd, Normalization, name_of
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.models.transform import Transform
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Output, Preprocess, Resampling
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
@@ -29,6 +30,9 @@ class Model:
     chosen_labels: Labels | None = None
     chosen_output: Output | None = None
     chosen_loader: Loader | None = None
+    chosen_mean_std: MeanStd | None = None  # `chosen_preprocess` wins over it
+    chosen_crop: float | None = None
+    transform: Transform | None = None
 
     @property
     def name(self) -> str:
@@ -63,10 +67,11 @@ class Model:
                 "do, boxes, which cnnviz does not explain. `activations` and `filters` work."
             )
         if head.kind == "features":
+            where = ", for each pixel" if head.grid else ""
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, not scores. "
                 "`activations` and `filters` work without one. If they are scores after all"
-                f"{', for each pixel' * bool(head.grid)}, say which with --output, such as logits."
+                f"{where}, say which with --output, such as logits."
             )
         labels = self.chosen_labels
         if head.kind == "values" and head.units == 1 and labels and len(labels.names) == 2:
@@ -100,6 +105,26 @@ class Model:
             )
         return notices
 
+    @property
+    def config_notices(self) -> list[str]:
+        """What was assumed of how the model was trained."""
+        config, assumed = self.description.config, {}
+        if self.source.arch and not self.source.input_size:
+            assumed[f"size ({self.description.input_size})"] = "--input-size"
+        if (
+            self.source.arch
+            and config.mean
+            and not (self.chosen_preprocess or self.chosen_mean_std)
+        ):
+            assumed["scaling"] = "--mean and --std"
+        if not assumed:
+            return list(config.notices)
+        return [
+            *config.notices,
+            f"{self.source.short_name} is taken to have the usual {' and '.join(assumed)} of "
+            f"{self.source.arch}. If it was trained otherwise, give {', '.join(assumed.values())}.",
+        ]
+
     def require_probabilities(self, option: str) -> None:
         if not self.head.has_probabilities:
             what = "is a regression" if self.head.kind == "regression" else "gives bare values"
@@ -128,7 +153,7 @@ class Model:
             if len(self.chosen_labels.names) != count:
                 raise CnnvizError(
                     f"--labels has {counted(len(self.chosen_labels.names), 'label')}, "
-                    f"but {self.name} has {count} class{'es' * (count != 1)}. "
+                    f"but {self.name} has {count} {'class' if count == 1 else 'classes'}. "
                     "Give one for each, such as one a line."
                 )
             return self.chosen_labels
@@ -140,17 +165,22 @@ class Model:
         return Labels(tuple(f"{word} {index}" for index in range(count)))
 
     @cached_property
-    def preprocess(self) -> Preprocess | Literal["config"]:
-        if self.chosen_preprocess:
-            if (
-                NORMALIZATIONS[self.chosen_preprocess].needs_colour
-                and self.description.channels == 1
-            ):
+    def preprocess(self) -> Preprocess | Literal["config", "custom"]:
+        """The scaling's name: "config" is the model's own, and "custom" that of `--mean`."""
+        is_grey = self.description.channels == 1
+        if self.chosen_preprocess in NORMALIZATIONS:
+            if is_grey and NORMALIZATIONS[self.chosen_preprocess].needs_colour:
                 raise CnnvizError(
                     f"--preprocess {self.chosen_preprocess} is for colour, and {self.name} takes "
                     "one channel. Choose raw, unit or signed."
                 )
             return self.chosen_preprocess
+        if self.chosen_mean_std:
+            if is_grey and self.chosen_mean_std.normalization.needs_colour:
+                raise CnnvizError(
+                    f"{self.name} takes one channel, so give one number each to --mean and --std."
+                )
+            return "custom"
         if self.source.entry:
             return self.source.entry.preprocess
         if self.description.config.mean:
@@ -164,7 +194,8 @@ class Model:
         )
         raise CnnvizError(
             f"{self.name} does not scale 0-255 pixels itself, and a guess would give plausible "
-            f"but wrong results. Say how they were scaled in training with --preprocess:{choices}"
+            f"but wrong results. Say how they were scaled in training, with --mean and --std "
+            f"or with --preprocess:{choices}"
         )
 
     @cached_property
@@ -175,16 +206,18 @@ class Model:
 
     @property
     def normalization(self) -> Normalization:
-        normalization = (
-            self._configured_normalization
-            if self.preprocess == "config"
-            else NORMALIZATIONS[self.preprocess]
-        )
+        if self.preprocess == "config":
+            normalization = self._configured_normalization
+        elif self.preprocess == "custom":
+            assert self.chosen_mean_std
+            normalization = self.chosen_mean_std.normalization
+        else:
+            normalization = NORMALIZATIONS[self.preprocess]
         return normalization.after_swapping() if self.chosen_loader == "opencv" else normalization
 
     @property
     def resampling(self) -> Resampling:
-        """Whichever the weights were trained with."""
+        """The resizing filter that the weights were trained with, as far as is known."""
         return "bicubic" if self.source.entry else self.description.config.resampling
 
     def working_bytes(self, size: Size) -> int:

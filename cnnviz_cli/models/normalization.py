@@ -1,6 +1,7 @@
 """How 0–255 RGB pixels become a network's input."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from cnnviz_cli.support.choices import Preprocess
 
 @dataclass(frozen=True)
 class Normalization:
-    """(pixel − centre) / spread, with one value for all channels or one each in RGB order."""
+    """(pixel − mean) / std, with one value for all channels or one each in RGB order."""
 
     meaning: str
     mean: tuple[float, ...] = (0,)
@@ -19,7 +20,7 @@ class Normalization:
 
     @property
     def needs_colour(self) -> bool:
-        return len(self.mean) == 3
+        return 3 in (len(self.mean), len(self.std))
 
     def after_swapping(self) -> "Normalization":
         """As applied to pixels that were read in BGR order, as OpenCV reads them."""
@@ -37,6 +38,18 @@ class Normalization:
 
     def _in_order(self, pixels: Floats) -> Floats:
         return pixels[..., ::-1] if self.bgr else pixels
+
+
+class MeanStd(NamedTuple):
+    """The user's own scaling of pixels from 0 to 1, as torchvision's `Normalize` takes it."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @property
+    def normalization(self) -> Normalization:
+        mean, std = (tuple(255 * value for value in values) for values in self)
+        return Normalization("as --mean and --std say", mean, std)
 
 
 def _rows(pixels: Floats) -> Floats:
@@ -66,11 +79,9 @@ NORMALIZATIONS: dict[Preprocess, Normalization] = {
 
 
 def name_of(normalization: Normalization) -> Preprocess | None:
-    """The one of --preprocess that does the same."""
+    """The value of `--preprocess` that scales pixels in the same way, if there is one."""
     pixels = np.array([[[0, 100, 255], [255, 50, 0]]], np.float32)
-    same = (
-        n
-        for n, r in NORMALIZATIONS.items()
-        if np.allclose(r.apply(pixels), normalization.apply(pixels))
-    )
-    return next(same, None)
+    for name, known in NORMALIZATIONS.items():
+        if np.allclose(known.apply(pixels), normalization.apply(pixels)):
+            return name
+    return None

@@ -33,6 +33,8 @@ class Source:
     inputs: tuple[FixedInput, ...] = ()
     from_hub: bool = False  # the name is the hub's, and the path is in its cache
     live: Any = None  # a model in the caller's process, which has no file
+    arch: str | None = None  # the network of a PyTorch checkpoint
+    weight_set: str | None = None  # which of the checkpoint's sets of weights
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled result leaves a live model behind, and keeps only its name."""
@@ -51,10 +53,10 @@ class Source:
 
     @property
     def stored_inputs(self) -> dict[str, list[float] | str]:
-        return {one.name: one.stored for one in self.inputs}
+        return {fixed.name: fixed.stored for fixed in self.inputs}
 
     def digest(self, hash_file: Callable[[Path], str]) -> str:
-        """Of the content alone, so it survives a move or a touch."""
+        """A digest of the model's content, which moving or touching its files does not change."""
         if self.path is None:
             return digest_of(self.name, "random")
         files = [self.path]
@@ -67,8 +69,9 @@ class Source:
         elif self.path.suffix == ".index":
             files += sorted(self.path.parent.glob(f"{glob.escape(self.path.stem)}.data-*"))
         try:
-            code = [one.digest for one in self.code]
-            return digest_of(self.entry and self.entry.name, list(map(hash_file, files)), *code)
+            more = [code.digest for code in self.code]
+            more += filter(None, [self.arch, self.weight_set])
+            return digest_of(self.entry and self.entry.name, list(map(hash_file, files)), *more)
         except OSError as error:
             raise CnnvizError(f"Cannot read {self.path}: {brief(error)}.") from error
 
@@ -78,7 +81,7 @@ def is_saved_model(path: Path) -> bool:
 
 
 def weights_on_disk(entry: CatalogueEntry) -> Path | None:
-    """None too for a download that was cut short."""
+    """The file of a named model's weights, or None if it is missing or was cut short."""
     if not entry.application:
         return cached_weights(entry)
     path = keras_weights_path(entry)

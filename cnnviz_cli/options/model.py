@@ -1,6 +1,9 @@
 """The options for opening a model and for reading its pictures."""
 
+import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,10 +13,49 @@ from cnnviz_cli.options import values
 from cnnviz_cli.options.common import IMAGES
 from cnnviz_cli.options.declaration import Option, Options
 from cnnviz_cli.support.choices import Fit, Loader, Output, Preprocess, Runtime
+from cnnviz_cli.support.errors import CnnvizError
 
+LARGEST_STD = 8  # any more is surely of 0-255 pixels
 MODEL = "Model"
 _model = partial(Option, panel=MODEL, shared=True)
 _images = partial(Option, panel=IMAGES, shared=True)
+
+
+def is_library_arch(arch: object) -> bool:
+    """Whether `--arch` names a network of torchvision or timm, which runs no user's code."""
+    return re.fullmatch(r"(torchvision|timm)/[\w.-]+(?<!\.py)", str(arch)) is not None
+
+
+def _mean(value: Any) -> tuple[float, ...]:
+    numbers = _per_channel("--mean", value)
+    if max(map(abs, numbers)) > 1:
+        raise CnnvizError("--mean and --std are of pixels from 0 to 1. Divide yours by 255.")
+    return numbers
+
+
+def _std(value: Any) -> tuple[float, ...]:
+    numbers = _per_channel("--std", value)
+    if not 1e-6 <= min(numbers) <= max(numbers) <= LARGEST_STD:
+        raise CnnvizError(
+            "--std is of pixels from 0 to 1, and above 0. If yours is of 0-255, divide it by 255."
+        )
+    return numbers
+
+
+def _per_channel(flag: str, value: Any) -> tuple[float, ...]:
+    """One number or three. They may be pasted from Python, brackets and all."""
+    text = values.joined(value)
+    with suppress(ValueError):
+        numbers = tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
+        if len(numbers) in (1, 3) and all(map(math.isfinite, numbers)):
+            return numbers
+    raise CnnvizError(f"{flag} takes one number or three, such as 0.485,0.456,0.406; not '{text}'.")
+
+
+def _transform(value: Any) -> Any:
+    if not (callable(value) or isinstance(value, str)):
+        raise CnnvizError(f"--transform takes FILE.py:NAME or a function, not {value!r}.")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +72,22 @@ class ModelOptions(Options):
             may_be_path=True,
         ),
     ] = "resnet50"
+    arch: Annotated[
+        str | None,
+        _model(
+            "A checkpoint's network, such as torchvision/resnet18. Your own file is run.",
+            "NAME|FILE.py:NAME",
+            may_be_path=True,
+            runs_code=lambda arch: not is_library_arch(arch),
+        ),
+    ] = None
     weights: Annotated[
-        str | None, _model("Other weights for a named model.", "FILE|random", may_be_path=True)
+        str | None,
+        _model(
+            "Other weights for a named model, or which set in a checkpoint.",
+            "FILE|random",
+            may_be_path=True,
+        ),
     ] = None
     labels: Annotated[
         Path | tuple[str, ...] | None,
@@ -52,6 +108,13 @@ class ModelOptions(Options):
     ] = None
     preprocess: Annotated[
         Preprocess | None, _model("Pixel scaling: raw, unit, signed, imagenet or caffe.")
+    ] = None
+    mean: Annotated[
+        tuple[float, ...] | None,
+        _model("Your own scaling: subtracted from 0-1 pixels.", "A[,B,C]", convert=_mean),
+    ] = None
+    std: Annotated[
+        tuple[float, ...] | None, _model("What they are then divided by.", "A[,B,C]", convert=_std)
     ] = None
     loader: Annotated[
         Loader | None, _model(f"Read pictures as in training: {', '.join(get_args(Loader))}.")
@@ -82,9 +145,23 @@ class ModelOptions(Options):
     )
     fast: Annotated[bool, _model("Reduced precision, where the CPU has bfloat16.")] = False
     offline: Annotated[bool, _model("Never download weights.")] = False
-    fit: Annotated[Fit | None, _images("stretch (default), crop or pad to the model's shape.")] = (
-        None
-    )
+    fit: Annotated[
+        Fit | None, _images("stretch, crop or pad. Default: as its config says, else stretch.")
+    ] = None
+    crop: Annotated[
+        float | None,
+        _images("Resize, and keep this share of the centre.", "FRACTION", between=(0.05, 1)),
+    ] = None
+    transform: Annotated[
+        Any,
+        _images(
+            "Your function from a PIL image to another; it is run first.",
+            "FILE.py:NAME",
+            convert=_transform,
+            may_be_path=True,
+            runs_code=True,
+        ),
+    ] = None
     range: Annotated[
         tuple[float, float] | None,
         _images(

@@ -8,8 +8,10 @@ from typing import Any
 from cnnviz_cli.models.fixed_inputs import read_inputs
 from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.normalization import MeanStd
 from cnnviz_cli.models.own_code import find_code
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.models.transform import Transform
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.exported.formats import exported_backend
@@ -26,35 +28,63 @@ def open_probe(
 ) -> Probe:
     """Opens a model. The other keywords are the fields of `ModelOptions`."""
     options = ModelOptions.of(model=model, **given)
-    model, weights, offline = options.model, options.weights, options.offline
-    input_size = Size(*options.input_size) if options.input_size else None
-    labels = options.labels
-    names = None
-    if labels is not None:
-        names = read_labels(labels) if isinstance(labels, Path) else Labels(labels)
+    labels = None
+    if isinstance(options.labels, Path):
+        labels = read_labels(options.labels)
+    elif options.labels is not None:
+        labels = Labels(options.labels)
+    if options.crop and options.fit not in (None, "crop"):
+        raise CnnvizError(f"--crop and --fit {options.fit} disagree. Give one of them.")
+    transform = None if options.transform is None else Transform(options.transform)
+    mean_std = _mean_std(options, transform)
+    source, kind = torch_model(options, notify) or _other_model(options, notify)
+    backend = kind(source, options.runtime, notify)
+    chosen = Model(
+        source,
+        backend.digest,
+        backend.description,
+        chosen_head=options.head,
+        chosen_preprocess=options.preprocess,
+        chosen_labels=labels,
+        chosen_output=options.output,
+        chosen_loader=options.loader,
+        chosen_mean_std=mean_std,
+        chosen_crop=options.crop,
+        transform=transform,
+    )
+    return Probe(chosen, backend, options.fast)
+
+
+def _other_model(
+    options: ModelOptions, notify: Callable[[str], None]
+) -> tuple[Source, type[Backend]]:
+    """A Keras, ONNX or .tflite model, and the backend that runs it."""
+    model, weights = options.model, options.weights
+    size = Size(*options.input_size) if options.input_size else None
     kind: type[Backend]
-    if found := torch_model(model, weights, input_size, offline, notify):
-        source, kind = found
-    elif not isinstance(model, str | Path):
+    if isinstance(model, str):
+        entry, path = locate(model, weights, options.offline, notify)
+        name, stock = entry.name if entry else model, bool(entry and not weights)
+        source = Source(name, entry, path, size, options.trust_model, stock=stock)
+        kind = exported_backend(source) or KerasBackend
+    else:
         from cnnviz_cli.runtime.keras.live import LiveBackend, live_source
 
-        source, kind = live_source(model, weights, input_size), LiveBackend
-    else:
-        entry, path = locate(str(model), weights, offline, notify)
-        name = entry.name if entry else str(model)
-        source = Source(
-            name, entry, path, input_size, options.trust_model, stock=bool(entry and not weights)
-        )
-        kind = exported_backend(source) or KerasBackend
-    if (source.entry or found) and (options.code or options.input):
+        source, kind = live_source(model, weights, size), LiveBackend
+    if source.entry and (options.code or options.input):
         raise CnnvizError(
             f"--code and --input are for your own model; {source.name} needs neither."
         )
-    source = replace(
-        source, code=tuple(map(find_code, options.code)), inputs=read_inputs(options.input)
-    )
-    backend = kind(source, options.runtime, notify)
-    choices = (options.head, options.preprocess, names, options.output, options.loader)
-    return Probe(
-        Model(source, backend.digest, backend.description, *choices), backend, options.fast
-    )
+    code, inputs = tuple(map(find_code, options.code)), read_inputs(options.input)
+    return replace(source, code=code, inputs=inputs), kind
+
+
+def _mean_std(options: ModelOptions, transform: Transform | None) -> MeanStd | None:
+    """The scaling of `--mean` and `--std`, or else the one that the transform ends with."""
+    if options.mean is None and options.std is None:
+        return transform.scaling if transform and not options.preprocess else None
+    if options.mean is None or options.std is None:
+        raise CnnvizError("--mean and --std go together. --mean 0 or --std 1 changes nothing.")
+    if options.preprocess:
+        raise CnnvizError("--preprocess and --mean both say how pixels are scaled. Give one.")
+    return MeanStd(options.mean, options.std)

@@ -12,7 +12,7 @@ from cnnviz_cli.output.captions import RANDOM_WEIGHTS
 from cnnviz_cli.output.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.output.stored import Record, is_whole, read_record
 from cnnviz_cli.support.digests import file_digest
-from cnnviz_cli.support.errors import ImageError, brief
+from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
 from cnnviz_cli.workflows.session import Session
 
 
@@ -38,22 +38,24 @@ class Origin:
 
 
 def model_caption(model: Model) -> str:
-    return model.source.short_name + f" ({RANDOM_WEIGHTS})" * model.source.is_random
+    name = model.source.short_name
+    return f"{name} ({RANDOM_WEIGHTS})" if model.source.is_random else name
 
 
 def model_id(model: Model, folder: Path) -> str:
-    """By place, not content: a model retrained over its own file replaces its own results."""
+    """Names the model by where it is, so that one retrained over its file replaces its results."""
     source = model.source
     if source.from_hub:
         return f"hub:{source.name}"
     if source.live is not None:  # it has no place, and each training of it is another model
         return f"live:{model.digest}"
     weights = "stock" if source.stock else path_id(source.path, folder) if source.path else "random"
-    return f"{source.entry.name if source.entry else 'file'}:{weights}"
+    kind = source.entry.name if source.entry else "file"
+    return ":".join(filter(None, [kind, weights, source.arch, source.weight_set]))
 
 
 def input_settings(session: Session) -> Record:
-    """All but the model and the picture that shapes a score."""
+    """Everything that shapes a score, except the model and the picture."""
     return {
         "version": __version__,
         "input_size": list(session.model.description.input_size),
@@ -63,7 +65,33 @@ def input_settings(session: Session) -> Record:
         "range": session.value_range and list(session.value_range),
         **({"fast": True} if session.probe.fast else {}),
         **({"inputs": session.model.source.stored_inputs} if session.model.source.inputs else {}),
+        **_own_pipeline(session),
     }
+
+
+def _own_pipeline(session: Session) -> Record:
+    """`--mean`, `--std`, `--crop` and `--transform`, as far as they are in force."""
+    model, settings = session.model, Record()
+    if model.preprocess == "custom" and model.chosen_mean_std:
+        settings |= {key: list(values) for key, values in model.chosen_mean_std._asdict().items()}
+    if session.fit == "crop" and model.chosen_crop:
+        settings["crop"] = model.chosen_crop
+    if model.transform:
+        settings["transform"] = model.transform.stored
+    return settings
+
+
+def require_same_pipeline(stored: Record, session: Session) -> None:
+    """Refuse to repeat a stored result if the model would be shown another part of the picture.
+
+    Another scaling, or an edited transform, is allowed: its effect is what a baseline tests.
+    """
+    if (crop := stored.get("crop")) != session.model.chosen_crop:
+        made = f"with --crop {crop}" if crop else "without --crop"
+        raise CnnvizError(f"it was made {made}, so check it that way too.")
+    if bool(transform := stored.get("transform")) != bool(session.model.transform):
+        made = f"with --transform {transform['name']}" if transform else "without --transform"
+        raise CnnvizError(f"it was made {made}, so check it that way too.")
 
 
 class Publisher:
@@ -97,9 +125,9 @@ class Publisher:
     ) -> Destination:
         """For an image, mirroring its folders; or for no image, under the stem given."""
         place = PurePath(about.image.relative) if isinstance(about, Origin) else None
-        model = (
-            PurePath(self._model.source.short_name).stem + "-random" * self._model.source.is_random
-        )
+        model = PurePath(self._model.source.short_name).stem
+        if self._model.source.is_random:
+            model += "-random"
         which = about.path_id if isinstance(about, Origin) else None
         if self._model.source.inputs:
             identity = [identity, self._model.source.stored_inputs]

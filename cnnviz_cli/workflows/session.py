@@ -13,6 +13,7 @@ from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.images.fit import Photo, fit_photo
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import write_file
@@ -58,14 +59,13 @@ class Session:
     def __post_init__(self) -> None:
         """A picture from `--input` is read and scaled as the others are."""
         pictures = {}
-        for one in self.model.source.inputs:
-            if one.picture:
+        for fixed in self.model.source.inputs:
+            if fixed.picture:
                 try:
-                    pictures[one.name] = self.model.normalization.apply(
-                        self.read(one.picture).pixels[None]
-                    )
+                    pixels = self.read(fixed.picture).pixels
                 except ImageError as error:
-                    raise CnnvizError(f"--input {one.name}: {one.picture}: {error}") from error
+                    raise CnnvizError(f"--input {fixed.name}: {fixed.picture}: {error}") from error
+                pictures[fixed.name] = self.model.normalization.apply(pixels[None])
         if pictures:
             backend = self.probe.backend.with_pictures(pictures)
             object.__setattr__(self, "probe", Probe(self.model, backend, self.probe.fast))
@@ -92,6 +92,8 @@ class Session:
         """A loader stands for the user's own pipeline, and so sets the model's aside."""
         if self.chosen_fit:
             return self.chosen_fit
+        if self.model.chosen_crop:
+            return "crop"
         if self.loader:
             return "crop" if self.loader == "teachable-machine" else "stretch"
         return "config" if self.model.description.config.framing else "stretch"
@@ -117,9 +119,9 @@ class Session:
                 f"{model.name} is a Teachable Machine export, so it is shown the middle of each "
                 "picture, as there."
             )
-        notices += model.description.config.notices
+        notices += model.config_notices
         framing = model.description.config.framing if self.fit == "config" else None
-        if framing and framing.crops(model.description.input_size):
+        if framing and framing.crops(model.description.input_size) and not model.transform:
             self.notify(
                 f"{model.name} is shown the middle of each picture, as its config says. "
                 "--fit stretch shows it the whole."
@@ -143,18 +145,30 @@ class Session:
                 self.notify(image.search.notice)
 
     def read(self, path: Path) -> Photo:
-        size, channels = self.model.description.input_size, self.model.description.channels
-        if self.loader and self.fit != "config":
-            return load_photo(path, size, channels, self.fit, self.loader, self.value_range)
+        """Decode a file, and make the model's input of it."""
+        if self.loader:
+            channels = self.model.description.channels
+            return load_photo(path, channels, self.loader, self.value_range, self.fitted)
         return self.fitted(decode(path, self.value_range))
 
     def fitted(self, picture: Image.Image) -> Photo:
-        size, channels = self.model.description.input_size, self.model.description.channels
+        """Make the model's input of a picture: the user's transform, and then the fit."""
+        model = self.model
+        size, channels = model.description.input_size, model.description.channels
+        resampling = PIPELINES[self.loader].resampling if self.loader else model.resampling
+        if model.transform:
+            picture = model.transform(picture)
         if self.fit == "config":
-            if not (framing := self.model.description.config.framing):
-                raise CnnvizError(f"{self.model.name} has no config that says how to crop.")
+            if not (framing := model.description.config.framing):
+                raise CnnvizError(f"{model.name} has no config that says how to crop.")
+            if model.transform and picture.size == size:  # it has done the cropping itself
+                return fit_photo(picture, size, channels, "stretch", resampling)
             return framing.apply(picture, size, channels)
-        resampling = PIPELINES[self.loader].resampling if self.loader else self.model.resampling
+        if self.fit == "crop" and model.chosen_crop:
+            if resampling == "bilinear" and not self.loader:
+                resampling = "antialiased"  # as torchvision's Resize
+            framing = Framing.of_crop(model.chosen_crop, size, resampling)
+            return framing.apply(picture, size, channels)
         return fit_photo(picture, size, channels, self.fit, resampling)
 
     def each_image(

@@ -33,6 +33,7 @@ class Config:
     features: int | None = None  # how many numbers a backbone puts out
     # Without a config, pictures are resized as torchvision resizes them.
     model_config: ModelConfig = field(default_factory=lambda: ModelConfig(resampling="antialiased"))
+    size_origin: str | None = None  # the attribute of a timm model, where that may be out of date
 
     @property
     def kind(self) -> HeadKind | None:
@@ -86,13 +87,17 @@ def corrected(description: Description, config: Config, source: Source) -> Descr
         model_config = replace(
             model_config, labels=(), framing=None, notices=(*model_config.notices, notice)
         )
-    if hasattr(source.live, "pretrained_cfg") and not source.input_size:
+    if config.size_origin and not (source.input_size or source.arch):
         notice = (
-            f"The input size is {config.size}, from the {_size_origin(source.live)} of "
+            f"The input size is {config.size}, from the {config.size_origin} of "
             f"{source.short_name}. If it was fine-tuned at another, give that with --input-size."
         )
         model_config = replace(model_config, notices=(*model_config.notices, notice))
     return replace(description, heads=heads, config=model_config)
+
+
+def _has_folder(source: Source) -> bool:
+    return source.path is not None and source.path.is_dir()
 
 
 def _size_origin(module: Any) -> str:
@@ -106,7 +111,8 @@ def _timm(module: Any, source: Source) -> Config:
     stated, count = module.pretrained_cfg, module.num_classes
     channels, height, width = stated["input_size"]
     saved = {}
-    if source.path:
+    if _has_folder(source):
+        assert source.path
         saved = hub_folders.read_config(source.path / hub_folders.CONFIG, source.name)
     elif _size_origin(module) == "patch_embed":
         height, width = module.patch_embed.img_size
@@ -117,14 +123,17 @@ def _timm(module: Any, source: Source) -> Config:
     mean, std = (tuple(255 * float(x) for x in stated[key]) for key in ("mean", "std"))
     if len(mean) in (1, channels) and len(std) == len(mean):
         model_config = replace(model_config, mean=mean, std=std)
-    # With other classes or another size, a live model was trained anew, on its owner's own crops.
+    # A checkpoint, or a live model with other classes or another size, was trained anew, and on
+    # crops that are not known.
     if saved or count == stated.get("num_classes"):
         model_config = replace(model_config, labels=_timm_labels(stated, count))
-        if saved or size == Size(*stated["input_size"][:0:-1]):
+        is_as_published = source.live is not None and size == Size(*stated["input_size"][:0:-1])
+        if saved or is_as_published:
             framing = _timm_framing(stated, size, channels, resampling)
             model_config = replace(model_config, framing=framing)
     features = getattr(module, "head_hidden_size", None) or getattr(module, "num_features", None)
-    return Config(size, channels, count, saved.get("problem_type"), features, model_config)
+    origin = None if saved else _size_origin(module)
+    return Config(size, channels, count, saved.get("problem_type"), features, model_config, origin)
 
 
 def _timm_framing(
@@ -168,7 +177,7 @@ def _transformers(module: Any, source: Source) -> Config:
     if side := getattr(stated, "image_size", None):
         size = Size(*map(int, np.broadcast_to(side, 2)[::-1]))
     model_config = ModelConfig(resampling="antialiased")
-    if source.path and (processor := load_processor(source)):
+    if _has_folder(source) and (processor := load_processor(source)):
         size, model_config = processors.measure(processor, size or Size(224, 224), channels)
         if source.input_size and (framing := model_config.framing):
             scaled = np.multiply(framing.size, source.input_size) // size

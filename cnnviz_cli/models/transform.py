@@ -1,0 +1,116 @@
+"""The user's own first step for every picture: `--transform`."""
+
+from collections.abc import Callable
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cnnviz_cli.images.arrays import from_array, from_pillow
+from cnnviz_cli.models.normalization import MeanStd
+from cnnviz_cli.models.user_code import find_named, named_in, running
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
+
+OPTION = "--transform"
+TO_UNIT_RANGE = ("ToTensor", "MaybeToTensor")  # torchvision's and timm's
+
+
+class Transform:
+    """A function from a PIL image to a picture.
+
+    A torchvision pipeline may go on to make a tensor and to normalise it. That is undone to get the
+    picture, and `scaling` holds it, so that the model is fed what the pipeline gave.
+    """
+
+    def __init__(self, given: str | Callable[[Image.Image], Any]) -> None:
+        """`given` is `FILE.py:NAME`, which is run, or the function itself."""
+        self._code_digest = None
+        if isinstance(given, str):
+            code = find_named(OPTION, given)
+            with running(OPTION, code) as names:
+                self._function = named_in(names, OPTION, code)
+            self.name, self._code_digest = f"{Path(code.target).name}:{code.builder}", code.digest
+        else:
+            self._function = given
+            self.name = str(getattr(given, "__name__", type(given).__name__))
+        self.scaling = _final_scaling(self._function)
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        """The function's result as 8-bit RGB."""
+        try:
+            result = self._function(picture)
+        except Exception as error:  # the user's code raises every kind
+            raise ImageError(
+                f"{OPTION} {self.name} failed with {type(error).__name__}: {brief(error)}."
+            ) from error
+        if isinstance(result, Image.Image):
+            return from_pillow(result, None)
+        if not hasattr(result, "__array__"):
+            raise CnnvizError(
+                f"{OPTION} {self.name} returned {type(result).__name__}. "
+                "It must return a PIL image."
+            )
+        values = np.asarray(result)
+        if self.scaling and values.ndim == 3:
+            mean, std = (np.reshape(numbers, (-1, 1, 1)) for numbers in self.scaling)
+            values = (values * std + mean).clip(0, 1)
+        if values.dtype.kind == "f" and values.size and values.min() < -0.01:
+            raise CnnvizError(
+                f"{OPTION} {self.name} returned normalised numbers, not a picture. "
+                "Leave that step out, and give it with --mean and --std."
+            )
+        pictures, _ = from_array(values, None)
+        if len(pictures) > 1:
+            raise CnnvizError(f"{OPTION} {self.name} returned several pictures. Return one.")
+        return pictures[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled result needs the record only, and a lambda could not be pickled."""
+        return {"name": self.name, "scaling": self.scaling, "stored": self.stored}
+
+    @cached_property
+    def stored(self) -> dict[str, str]:
+        """What records hold of it.
+
+        A function can depend on anything, so the digest covers its results on two test pictures.
+        """
+        code = getattr(self._function, "__code__", None)
+        results = [self._result_on(shape) for shape in ((301, 403), (523, 257))]
+        source = self._code_digest or (code and code.co_code.hex())
+        return {"name": self.name, "digest": digest_of(source, results)}
+
+    def _result_on(self, shape: tuple[int, int]) -> str:
+        """A digest of the result on a bright, noisy patch in a dark frame."""
+        values = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+        framed = np.pad(values, ((20, 40), (50, 10), (0, 0)))
+        try:
+            result = self(Image.fromarray(framed))
+        except ImageError as error:  # it may need the user's own kind of picture
+            return str(error)
+        return digest_of(result.size, sha256(result.tobytes()).hexdigest())
+
+
+def _final_scaling(function: Any) -> MeanStd | None:
+    """The mean and deviation that a torchvision pipeline ends with, if it makes a tensor."""
+    steps = _steps(function)
+    last = steps[-1] if steps else None
+    is_torchvision = type(last).__module__.startswith("torchvision.")
+    if is_torchvision and hasattr(last, "mean") and hasattr(last, "std"):
+        mean, std = (np.ravel(np.asarray(getattr(last, key), float)) for key in ("mean", "std"))
+        return MeanStd(tuple(mean.round(7).tolist()), tuple(std.round(7).tolist()))
+    for step in steps:
+        name = type(step).__name__
+        if name in TO_UNIT_RANGE or (name == "ToDtype" and step.scale):
+            return MeanStd((0,), (1,))
+    return None
+
+
+def _steps(function: Any) -> list[Any]:
+    """The steps of a `Compose`, nested ones included, or else the function alone."""
+    if type(function).__name__ != "Compose":
+        return [function]
+    return [inner for step in function.transforms for inner in _steps(step)]
