@@ -8,11 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from pydicom import Dataset, uid
+from pydicom.encaps import encapsulate
 from pydicom.pixels import apply_windowing
 from support import BOTH, FORMS, pixels
 
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.images.find import find_images
+from cnnviz_cli.images.masks import Masks
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import ImageError
 
 MODEL = ["-m", FORMS / "stripes.onnx", "--preprocess", "unit"]
 PATIENT = {"PatientName": "Zzyzx^Qq", "PatientID": "ZZYZX-77", "InstitutionName": "Zzyzx Clinic"}
@@ -136,3 +141,65 @@ def test_volumes_video_and_other_objects_are_refused_by_name(cli):
     }
     for name, cause in causes.items():
         assert cli("predict", name, *MODEL).refused(name, cause)
+
+
+@pytest.mark.parametrize(
+    ("depth", "kind", "factor"),
+    [(8, "u1", 1), (8, "<u2", 1), (16, "<u2", 1), (8, "<u2", 257), (16, "<u2", 257)],
+)
+def test_a_palette_s_levels_may_lie_in_bytes_or_words(depth, kind, factor):
+    ramp, fields = np.arange(512) // 2, {}
+    for colour, table in {"Red": ramp, "Green": 255 - ramp, "Blue": ramp // 8}.items():
+        fields[f"{colour}PaletteColorLookupTableDescriptor"] = [512, 10, depth]
+        fields[f"{colour}PaletteColorLookupTableData"] = (table * factor).astype(kind).tobytes()
+    saved(np.uint16([[0, 30, 410, 999]]), kind="PALETTE COLOR", **fields)
+    expected = [[0, 255, 0], [10, 245, 1], [200, 55, 25], [255, 0, 31]]
+    assert np.asarray(decode(Path("scan.dcm")))[0].tolist() == expected
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+def test_a_table_may_start_below_zero_for_unsigned_pixels(syntax):
+    table = item(LUTData=(257 * np.arange(256)).astype("<u2").tobytes())
+    table.add_new("LUTDescriptor", "SS", [256, -100, 16])
+    dataset = saved(STORED, **CT, VOILUTSequence=[table])
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.save_as("scan.dcm", enforce_file_format=True)
+    assert levels() == [0, 76, 100, 140, 255, 255]  # HU + 100
+
+
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [
+        ({"PixelAspectRatio": [2, 1]}, (30, 40)),
+        ({"PixelAspectRatio": [2, 3]}, (45, 20)),
+        ({"PixelSpacing": [0.5, 0.25]}, (30, 40)),
+        ({"PixelSpacing": [0.5, 0.501]}, (30, 20)),
+        ({"PixelAspectRatio": [0, 0]}, (30, 20)),
+        ({"PixelAspectRatio": None}, (30, 20)),
+    ],
+)
+def test_oblong_pixels_are_made_square_and_a_mask_may_have_either_shape(fields, size):
+    saved(np.zeros((20, 30), np.uint16), **fields)
+    assert decode(Path("scan.dcm")).size == size
+    Path("masks").mkdir()
+    for width, height in (size, (30, 20)):
+        Image.fromarray(np.eye(height, width, dtype=bool)).save("masks/scan.png")
+        (scan,) = find_images(["scan.dcm"])
+        assert Masks(Path("masks")).of(scan, Size(*size)).shape == (height, width)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "advice"),
+    [
+        (uid.JPEGExtended12Bit, "install pylibjpeg pylibjpeg-libjpeg`"),
+        (uid.HTJ2KLossless, "install pylibjpeg pylibjpeg-openjpeg`"),
+        (uid.JPEGLosslessSV1, "install python-gdcm`"),
+        (uid.JPEG2000, "decoder. Save it uncompressed"),
+    ],
+)
+def test_the_decoder_named_is_one_that_reads_the_file(syntax, advice):
+    dataset = saved(STORED)
+    dataset.file_meta.TransferSyntaxUID, dataset.PixelData = syntax, encapsulate([b"junk"])
+    dataset.save_as("scan.dcm", enforce_file_format=True)
+    with pytest.raises(ImageError, match=advice):
+        decode(Path("scan.dcm"))

@@ -91,7 +91,7 @@ AWKWARD = {
     "opaque.png": lambda p: CLEAN.convert("RGBA").save(p),
     "palette.png": lambda p: CLEAN.quantize().save(p),
     "frames.gif": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.rotate(90)]),
-    "pages.tiff": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.rotate(90)]),
+    "pyramid.tiff": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.reduce(2)]),
     "plain.bmp": CLEAN.save,
     "phone.HEIC": lambda p: Path(p).write_bytes((DATA / "photo.heic").read_bytes()),
     "deep.png": lambda p: write_png16(p, RGB.astype(int) * 257),
@@ -351,3 +351,13 @@ def test_a_spot_maps_back_to_where_it_was(source, target, fit, data):
     else:
         assert fit == "crop"
         assert not photo.pixels.any()
+
+
+@pytest.mark.parametrize("big", [False, True])
+def test_a_tiff_of_several_pages_is_refused(big):
+    CLEAN.save("stack.tif", save_all=True, append_images=[CLEAN.reduce(4), CLEAN], big_tiff=big)
+    CLEAN.reduce(4).save("preview.tif", save_all=True, append_images=[CLEAN], big_tiff=big)
+    CLEAN.save("imagej.tif", description="ImageJ=1.54\nimages=30\nslices=30", big_tiff=big)
+    for name in ("stack.tif", "preview.tif", "imagej.tif"):
+        with pytest.raises(ImageError, match="several pages"):
+            decode(Path(name))

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cnnviz_cli.images.deep import admit_packed_tiffs, is_deep, to_8_bits
+from cnnviz_cli.images.deep import is_deep, to_8_bits
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.dicom import is_dicom, open_dicom
 from cnnviz_cli.images.heic import is_heic, open_heic
+from cnnviz_cli.images.tiff import packed_tiffs, require_one_page
 from cnnviz_cli.support.errors import ImageError, brief
+from cnnviz_cli.support.overrides import SharedOverride
 
 MAX_PIXELS = 256_000_000
 # Pillow knows more, some by running other programs.
@@ -24,7 +26,18 @@ VOLUMES_AND_VIDEO = re.compile(
 HUGE_PIXELS = 50_000_000
 _one_huge_picture_at_a_time = threading.Lock()
 
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow warns from here, and refuses at twice this
+
+@contextmanager
+def _our_pixel_limit() -> Iterator[None]:
+    """Pillow warns from its limit, and refuses at twice that."""
+    theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = theirs
+
+
+large_pictures = SharedOverride(_our_pixel_limit)  # needed to open or to crop one
 
 
 def require_file(path: Path) -> None:
@@ -41,10 +54,12 @@ def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[
     too_large = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first."
     require_file(path)
     try:
-        with _identify(path, value_range) as image:
+        with large_pictures, _identify(path, value_range) as image:
             pixels = image.width * image.height
             if pixels > MAX_PIXELS:
                 raise ImageError(f"{image.width}×{image.height} is {too_large}")
+            if image.format == "TIFF":
+                require_one_page(image, path)
             with _one_huge_picture_at_a_time if pixels > HUGE_PIXELS else nullcontext():
                 yield image
     except ImageError:
@@ -82,8 +97,10 @@ def _identify(path: Path, value_range: ValueRange | None) -> Image.Image:
     except UnidentifiedImageError:
         if is_dicom(path):
             return open_dicom(path, value_range)
-        admit_packed_tiffs()
-        return open_heic(path) if is_heic(path) else Image.open(path, formats=FORMATS)
+        if is_heic(path):
+            return open_heic(path)
+        with packed_tiffs:
+            return Image.open(path, formats=FORMATS)
 
 
 def _widen_transparent_grey(image: Image.Image) -> None:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from cnnviz_cli.images.depth import ValueRange, declared_depth, natural_range
+from cnnviz_cli.images.tiff import PACKED
 from cnnviz_cli.support.errors import ImageError
 
 WHITE_IS_ZERO = 0
-PACKED = "packed;"
-
-
-def admit_packed_tiffs() -> None:
-    """Pillow opens grey of 9 to 15 bits only in one form. Its bit decoder can read the others."""
-    from PIL.TiffImagePlugin import II, MM, OPEN_INFO
-
-    for order, bits in product((II, MM), range(9, 16)):
-        OPEN_INFO.setdefault((order, 1, (1,), 1, (bits,), ()), ("F", f"{PACKED}{bits}"))
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -1,6 +1,5 @@
 """One DICOM picture as a viewer shows it. Nothing but its pixels leaves this file."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,24 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cnnviz_cli.images.depth import ValueRange
-from cnnviz_cli.support.arrays import Floats, Mask
+from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.overrides import SharedOverride, warnings_ignored
 
 SUFFIXES = (".dcm", ".dicom")
 PREAMBLE = 128
+SQUARE_ENOUGH = 0.01  # pixels whose sides differ by less than this share are left as they are
+# What to install for each compression that Pillow does not decode, by its transfer syntax.
+DECODERS = {
+    "1.2.840.10008.1.2.4.51": "pylibjpeg pylibjpeg-libjpeg",  # 12-bit JPEG
+    **{f"1.2.840.10008.1.2.4.{n}": "python-gdcm" for n in (57, 70, 80, 81)},  # lossless, JPEG-LS
+    **{
+        f"1.2.840.10008.1.2.4.{n}": "pylibjpeg pylibjpeg-openjpeg" for n in (201, 202, 203)
+    },  # HTJ2K
+}
+
+# pydicom's warnings and errors may quote any field, so none is passed on.
+_quiet = SharedOverride(lambda: warnings_ignored("pydicom"))
 
 
 def is_dicom(path: Path) -> bool:
@@ -22,21 +34,57 @@ def is_dicom(path: Path) -> bool:
 
 
 def open_dicom(path: Path, value_range: ValueRange | None) -> Image.Image:
+    """Return the picture at 8 bits, with square pixels. `value_range` replaces its window."""
     import pydicom
 
-    # pydicom's warnings and errors may quote any field, so none is passed on.
-    warnings.filterwarnings("ignore", module="pydicom")
     try:
-        dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)  # old files have no preamble
-        shares = _shown(dataset, _samples(dataset), value_range)
-        return Image.fromarray(np.rint(255 * shares.clip(0, 1)).astype(np.uint8))
+        with _quiet:
+            dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)  # may lack a preamble
+            shares = _brightness(dataset, _samples(dataset), value_range)
+            size = _displayed_size(dataset)
+        picture = Image.fromarray(np.rint(255 * shares.clip(0, 1)).astype(np.uint8))
+        return picture if size == picture.size else picture.resize(size, Image.Resampling.BILINEAR)
     except (ImageError, Image.DecompressionBombError, MemoryError):
         raise
     except Exception:
         raise ImageError("this DICOM file is truncated or damaged. Copy it again.") from None
 
 
+def stored_size(path: Path) -> Size | None:
+    """The columns and rows of a DICOM picture that has been read before, or None for any other."""
+    if not is_dicom(path):
+        return None
+    import pydicom
+
+    with _quiet:
+        dataset = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        return Size(dataset.get("Columns", 0), dataset.get("Rows", 0))
+
+
+def _displayed_size(dataset: Any) -> tuple[int, int]:
+    """The width and height after stretching the coarser axis until the pixels are square."""
+    measures = _group(dataset, "PixelMeasuresSequence")
+    stated = [dataset.get("PixelAspectRatio"), measures.get("PixelSpacing")]
+    for sides in map(np.ravel, [*stated, dataset.get("ImagerPixelSpacing")]):
+        if len(sides) == 2 and all(side and 0 < float(side) < np.inf for side in sides):
+            tallness = float(sides[0]) / float(sides[1])  # the vertical size comes first
+            break
+    else:
+        tallness = 1
+    if abs(tallness - 1) < SQUARE_ENOUGH:
+        tallness = 1
+    size = round(dataset.Columns / min(tallness, 1)), round(dataset.Rows * max(tallness, 1))
+    _require_within_limit(*size)
+    return size
+
+
+def _require_within_limit(width: int, height: int) -> None:
+    if width * height > (Image.MAX_IMAGE_PIXELS or np.inf):
+        raise Image.DecompressionBombError
+
+
 def _samples(dataset: Any) -> NDArray[Any]:
+    """The stored values of the file's only frame."""
     from pydicom import pixels, uid
 
     if "Rows" not in dataset and "SOPClassUID" in dataset:
@@ -46,28 +94,28 @@ def _samples(dataset: Any) -> NDArray[Any]:
             f"it is a DICOM volume or video of {frames} frames, and cnnviz explains single "
             "pictures. Save the frames that you want as files of their own."
         )
-    if dataset.Rows * dataset.Columns > (Image.MAX_IMAGE_PIXELS or np.inf):
-        raise Image.DecompressionBombError
+    _require_within_limit(dataset.Columns, dataset.Rows)
     syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
     try:
         return np.asarray(pixels.pixel_array(dataset, index=0))
     except Exception:
         if not syntax.is_compressed:
             raise
+        packages = DECODERS.get(syntax)
+        remedy = f"Run `pip install {packages}`, or save" if packages else "Save"
         raise ImageError(
             f"it is DICOM compressed as {syntax.name}, and is damaged or needs another decoder. "
-            "Run `pip install python-gdcm`, or save it uncompressed."
+            f"{remedy} it uncompressed."
         ) from None
 
 
-def _shown(dataset: Any, samples: NDArray[Any], value_range: ValueRange | None) -> Floats:
-    """From 0 for black to 1 for white."""
+def _brightness(dataset: Any, samples: NDArray[Any], value_range: ValueRange | None) -> Floats:
+    """Each pixel as a viewer shows it, from 0 for black to 1 for white."""
     from pydicom import pixels
 
     kind, bits = dataset.PhotometricInterpretation, dataset.get("BitsStored", 32)
     if kind == "PALETTE COLOR":
-        colours = pixels.apply_color_lut(samples, dataset)[..., :3]
-        return np.asarray(colours / np.iinfo(colours.dtype).max)
+        return _through_palette(samples, dataset)
     if samples.ndim == 3:
         return np.asarray(samples / (2**bits - 1))
     rescale = _group(dataset, "PixelValueTransformationSequence")
@@ -78,7 +126,7 @@ def _shown(dataset: Any, samples: NDArray[Any], value_range: ValueRange | None) 
     if value_range and not is_bytes:
         shares = _between(values, *value_range)
     elif window.get("VOILUTSequence"):
-        shares = _looked_up(values, window.VOILUTSequence[0], dataset.original_encoding[1])
+        shares = _through_table(values, window.VOILUTSequence[0], dataset, rescale)
     elif window.get("WindowCenter") is not None and window.get("WindowWidth"):
         shares = _windowed(values, window)
     elif is_bytes:
@@ -98,15 +146,44 @@ def _group(dataset: Any, name: str) -> Any:
     return dataset
 
 
-def _looked_up(values: NDArray[Any], table: Any, is_little_endian: bool | None) -> Floats:
-    """By PS3.3 C.11.2.1.1. pydicom's index wraps at 256 in a table of 8-bit levels."""
+def _through_palette(samples: NDArray[Any], dataset: Any) -> Floats:
+    """Colours by PS3.3 C.7.6.3.1.5. pydicom's index wraps at 256 in a table of 8-bit levels."""
+    from pydicom import pixels
+
+    count, first, _ = dataset.RedPaletteColorLookupTableDescriptor
+    count = count % (1 << 16) or 1 << 16
+    if "RedPaletteColorLookupTableData" in dataset:
+        tables = [
+            dataset[f"{c}PaletteColorLookupTableData"].value for c in ("Red", "Green", "Blue")
+        ]
+        palette = np.stack([_levels(table, count, dataset) for table in tables], 1)
+    else:  # it is stored in segments
+        palette = pixels.apply_color_lut(first + np.arange(count), dataset)[:, :3]
+    # Writers put 8-bit levels into either byte of 16-bit words, whatever depth they declare.
+    white = 255 if palette.max() <= 255 else 65535
+    return np.asarray(palette[(samples.astype(int) - first).clip(0, count - 1)] / white)
+
+
+def _through_table(values: NDArray[Any], table: Any, dataset: Any, rescale: Any) -> Floats:
+    """Grey levels from a VOI lookup table, by PS3.3 C.11.2.1.1."""
     count, first, depth = table.LUTDescriptor
-    count, levels = count or 1 << 16, table.LUTData
-    if isinstance(levels, bytes):
-        order = ">" if is_little_endian is False else "<"
-        levels = np.frombuffer(levels, f"{order}u{min(len(levels) // count, 2)}")
+    count = count % (1 << 16) or 1 << 16
+    # Its first value is signed if rescaled values can be, which implicit VR leaves unsaid.
+    slope, intercept = (
+        float(rescale.get(key) or 0) for key in ("RescaleSlope", "RescaleIntercept")
+    )
+    if first >= 1 << 15 and min(intercept, intercept + slope * (2**dataset.BitsStored - 1)) < 0:
+        first -= 1 << 16
     index = (np.rint(values).astype(int) - first).clip(0, count - 1)
-    return np.asarray(np.atleast_1d(levels)[index] / (2**depth - 1))
+    return np.asarray(_levels(table.LUTData, count, dataset)[index] / (2**depth - 1))
+
+
+def _levels(table: Any, count: int, dataset: Any) -> NDArray[Any]:
+    """A lookup table's entries, which come as numbers, bytes or 16-bit words."""
+    if not isinstance(table, bytes):
+        return np.atleast_1d(table)
+    order = ">" if dataset.original_encoding[1] is False else "<"
+    return np.frombuffer(table, f"{order}u{min(len(table) // count, 2)}")
 
 
 def _is_padding(dataset: Any, samples: NDArray[Any]) -> Mask:
@@ -121,7 +198,7 @@ def _is_padding(dataset: Any, samples: NDArray[Any]) -> Mask:
 
 def _windowed(values: NDArray[Any], window: Any) -> Floats:
     """The first window, by PS3.3 C.11.2.1 of the standard."""
-    centre, width = (float(np.ravel(one)[0]) for one in (window.WindowCenter, window.WindowWidth))
+    centre, width = (float(np.ravel(x)[0]) for x in (window.WindowCenter, window.WindowWidth))
     function = window.get("VOILUTFunction")
     if function == "SIGMOID":
         return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.deep import is_deep, read_samples
+from cnnviz_cli.images.dicom import stored_size
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
@@ -39,7 +40,10 @@ class Masks:
             return None
         if path.samefile(image.path):
             raise ImageError("it is its own mask. Keep the masks apart from the images.")
-        return read_mask(path, size) if self._shared is None else self._shared
+        if self._shared is not None:
+            return self._shared
+        # A scan with oblong pixels is shown stretched, but its mask may be on the stored grid.
+        return read_mask(path, size, stored_size(image.path))
 
     def _find(self, image: Found) -> Path | None:
         """The mask with the image's relative name. A lone file may match more of its path."""
@@ -53,8 +57,14 @@ class Masks:
         return paths[0] if paths else None
 
 
-def read_mask(path: Path, image_size: Size | None = None) -> Floats:
-    """1 on the object and 0 elsewhere, at the mask's own size."""
+def read_mask(path: Path, image_size: Size | None = None, other_size: Size | None = None) -> Floats:
+    """Return 1 on the object and 0 elsewhere, at the mask's own size.
+
+    Args:
+        path: The mask's file.
+        image_size: If given, a mask of another shape is refused.
+        other_size: A size that is accepted whatever its shape.
+    """
     try:
         with open_picture(path) as mask:
             marked = _marked(mask, path)
@@ -62,7 +72,7 @@ def read_mask(path: Path, image_size: Size | None = None) -> Floats:
         raise ImageError(f"the mask {path}: {error}") from error
     height, width = marked.shape
     stretch = width * image_size.height / (height * image_size.width) if image_size else 1
-    if abs(stretch - 1) > ASPECT_TOLERANCE:
+    if abs(stretch - 1) > ASPECT_TOLERANCE and (width, height) != other_size:
         raise ImageError(
             f"it is {image_size} but its mask {path} is {width}×{height}, another shape."
         )

@@ -2,8 +2,9 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 
 class SharedOverride:
@@ -46,3 +47,17 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def warnings_ignored(module: str) -> Iterator[None]:
+    """Ignore one library's warnings. Unlike `catch_warnings`, it keeps other threads' filters."""
+    before = list(warnings.filters)
+    warnings.filterwarnings("ignore", module=module)
+    added = warnings.filters[0]
+    try:
+        yield
+    finally:
+        if added not in before:
+            with suppress(ValueError):
+                warnings.filters.remove(added)  # type: ignore[attr-defined]
