@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from PIL import Image
-from support import BOTH, FORMS, by_index, copy, imported_by
+from support import BOTH, FORMS, by_index, copy, run_process
 
 from cnnviz_cli.models.own_code import find_code
 
@@ -140,9 +140,40 @@ def test_a_change_to_imported_code_renews_the_cache(records):
     for gain, expected in ((2, 0.9982), (1, 0.95929)):
         Path("src/gain.py").write_text(f"GAIN = {gain}")
         assert by_index(*records(*options))[0] == pytest.approx(expected, abs=1e-4)
-    modules, code = imported_by(*options)
-    assert (code, modules & {"tensorflow", "keras"}) == (0, set())
     assert not Path("src/__pycache__").exists()
+
+
+READERS = {
+    "a number": "float(Path('gain.txt').read_text())",
+    "a tensor": "GAIN",
+    "a branch": "tf.cond(tf.reduce_max(x) > -1, lambda: GAIN + 0, lambda: 0.0)",
+    "at every pass": "tf.strings.to_number(tf.io.read_file('gain.txt'))",
+}
+
+
+def write_reader(name):
+    start = "from pathlib import Path\nimport tensorflow as tf\n"
+    start += "GAIN = tf.constant(float(Path('gain.txt').read_text()))\n"
+    Path("own.py").write_text(start + CODE.read_text().replace("2 * x", f"{READERS[name]} * x"))
+    picture = FORMS.parent / "user-models/horizontal.png"
+    return ["predict", picture, "--code", "own.py", "-m", FORMS / "custom_layer.keras"]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_change_to_a_file_that_the_code_reads_is_seen(records, name):
+    options = write_reader(name)
+    for gain, expected in ((2, 0.9982), (1, 0.95929)):
+        Path("gain.txt").write_text(str(gain))
+        assert by_index(*records(*options))[0] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_an_unchanged_model_keeps_its_cache_in_another_process(records):
+    options = write_reader("a branch")
+    Path("gain.txt").write_text("2")
+    records(*options)
+    again = run_process(*options)
+    assert (again.code, "once" in again.err) == (0, False)
 
 
 def test_a_class_need_not_be_registered_as_it_was(records):

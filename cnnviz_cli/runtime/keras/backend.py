@@ -18,7 +18,7 @@ from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 if TYPE_CHECKING:
@@ -37,6 +37,13 @@ class KerasBackend(Backend):
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, runtime, notify)
         self._compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
+        self._files_digest = self.digest
+        if source.code and source.live is None:
+            # The code may read any file or library, so only the loaded model says what it is.
+            network = self._network
+            from cnnviz_cli.runtime.keras.fingerprint import fingerprint
+
+            self.digest = digest_of(self.digest, fingerprint(network))
 
     @property
     def batches(self) -> bool:
@@ -130,6 +137,6 @@ class KerasBackend(Backend):
 
         network = load(self.source)
         # Training may still be writing checkpoints over this path.
-        if self.source.digest(file_digest) != self.digest:
+        if self.source.digest(file_digest) != self._files_digest:
             raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
         return network
