@@ -51,13 +51,15 @@ def test_a_lambda_runs_only_when_trusted(cli, library, path):
     )
 
 
-def test_keras2_bare_operations_are_only_arithmetic(cli):
+@pytest.mark.parametrize(
+    "function", ["io.write_file", "nn.fixed_unigram_candidate_sampler", "image.decode_png"]
+)
+def test_keras2_bare_operations_are_only_arithmetic(cli, function):
     Path("m.h5").write_bytes((MODELS / "keras2_transfer.h5").read_bytes())
     with h5py.File("m.h5", "r+") as file:
-        file.attrs["model_config"] = file.attrs["model_config"].replace(
-            '"math.truediv"', '"io.write_file"'
-        )
-    assert cli("predict", BOTH, "-m", "m.h5").refused("tf.io.write_file", "--trust-model")
+        config = file.attrs["model_config"]
+        file.attrs["model_config"] = config.replace('"math.truediv"', f'"{function}"')
+    assert cli("predict", BOTH, "-m", "m.h5").refused(f"tf.{function}", "--trust-model")
 
 
 @FORMS
@@ -70,9 +72,9 @@ def test_a_custom_layer_is_named(cli, library, path):
     assert cli("predict", BOTH, "-m", path).refused("custom", "Sharpen")
 
 
-def keras2_file(path, layer=None, spoil_weights=None):
-    """A small Keras 2 model, with its first layer's entry or its weights file changed."""
-    small(tf_keras, tf_keras.layers.Activation("relu")).save(path)
+def altered_file(path, layer=None, spoil_weights=None, library=tf_keras):
+    """A small model, with its first layer's entry or its weights file changed."""
+    small(library, library.layers.Activation("relu")).save(path)
     if path.endswith(".keras"):
         with zipfile.ZipFile(path) as archive:
             archive.extractall("m")
@@ -120,16 +122,63 @@ UNKNOWN = {
 @pytest.mark.parametrize("path", ["m.h5", "m.keras"])
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_keras2_may_name_only_what_is_known(cli, path, name):
-    keras2_file(path, UNKNOWN[name])
+    altered_file(path, UNKNOWN[name])
     assert cli("layers", "-m", path).refused(name, "--trust-model")
     assert inspect_model(Path(path), trusted=True).is_keras2
 
 
+def lambda_of(function):
+    return {"class_name": "Lambda", "config": {"name": "a", "function": function}}
+
+
+UNKNOWN_TO_KERAS3 = {
+    "floatx": activation("keras.config", "floatx"),
+    "MobileNet": activation("keras.applications", "MobileNet"),
+    "decode_predictions": activation("keras.applications.vgg16", "decode_predictions"),
+    "load_data": activation("keras.datasets.mnist", "load_data"),
+    "deserialize": activation("builtins", "deserialize"),
+    "keras.utils.normalize": activation("keras.utils", "normalize"),
+    "StringLookup": UNKNOWN["StringLookup"],
+    "__typespec__": {"class_name": "__typespec__", "spec_name": "Dense", "config": []},
+    "lambda": lambda_of(["", None, None]),
+}
+
+
+@pytest.mark.parametrize("path", ["m.h5", "m.keras"])
+@pytest.mark.parametrize("name", UNKNOWN_TO_KERAS3)
+def test_keras3_may_name_only_what_is_known(path, name):
+    altered_file(path, UNKNOWN_TO_KERAS3[name], library=keras)
+    with pytest.raises(CnnvizError, match=f"{name}.*--trust-model"):
+        inspect_model(Path(path), trusted=False)
+    assert not inspect_model(Path(path), trusted=True).is_keras2
+
+
+def test_an_ordinary_keras3_model_needs_no_trust(records):
+    kinds = keras.layers
+    head = keras.Sequential(
+        [
+            kinds.Dense(4, keras.ops.relu6, kernel_regularizer="l2", kernel_constraint="max_norm"),
+            kinds.Dense(4, kinds.LeakyReLU(), kernel_initializer="he_normal"),
+            kinds.Dense(2, "softmax", dtype="mixed_float16"),
+        ]
+    )
+    rate = keras.optimizers.schedules.CosineDecay(0.1, 9)
+    head.compile(keras.optimizers.AdamW(rate), keras.losses.huber, metrics=[keras.metrics.AUC()])
+    image = keras.Input((8, 8, 3))
+    x = kinds.Lambda(keras.applications.xception.preprocess_input)(kinds.RandAugment()(image))
+    x = kinds.Conv2D(2, 3, activation="swish")(keras.applications.vgg16.preprocess_input(x))
+    keras.Model(image, head(keras.ops.mean(x[:, ::-1], (1, 2)))).save("m.keras")
+    assert records("layers", "-m", "m.keras", "--runtime", "tensorflow")
+
+
 def test_the_user_s_own_code_vouches_for_its_own_names_only():
-    keras2_file("m.h5", {"class_name": "Sharpen"})
+    altered_file("m.h5", {"class_name": "Sharpen"})
     assert inspect_model(Path("m.h5"), trusted=False, own={"Sharpen"}).is_keras2
     with pytest.raises(CnnvizError, match="Sharpen"):
         inspect_model(Path("m.h5"), trusted=False, own={"Blur"})
+    altered_file("m.h5", {"class_name": "StringLookup", "registered_name": "Sharpen"})
+    with pytest.raises(CnnvizError, match="StringLookup"):
+        inspect_model(Path("m.h5"), trusted=False, own={"Sharpen"})
 
 
 def stored_outside(file, name):
@@ -156,7 +205,7 @@ def virtual(file, name):
 @pytest.mark.parametrize(("path", "given"), [("m.h5",) * 2, ("m.keras",) * 2, ("m.keras", "m")])
 @pytest.mark.parametrize("spoil", [stored_outside, linked, virtual])
 def test_weights_never_come_from_another_file(cli, path, given, spoil):
-    keras2_file(path, spoil_weights=spoil)
+    altered_file(path, spoil_weights=spoil)
     assert cli("layers", "-m", given).refused("could read any file", "--trust-model")
 
 

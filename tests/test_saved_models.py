@@ -21,6 +21,7 @@ from support import (
     pixels,
     taped_gradcam,
 )
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 SAVED = FORMS / "saved_model"
 
@@ -117,6 +118,33 @@ def test_printing_to_a_file_is_left_out(records):
     options[1] = "flat.png"
     assert by_index(*records(*options, "--output", "values"), "logit") == [1, 2, 3]
     assert not Path("written").exists()
+
+
+def test_a_print_that_poses_as_data_is_refused(cli):
+    def function(images):
+        tf.print("seen", output_stream=f"file://{Path('written').absolute()}")
+        return tf.reduce_mean(images, (1, 2))
+
+    options = exported(function)
+    file = Path("saved/saved_model.pb")
+    model = SavedModel.FromString(file.read_bytes())
+    for body in model.meta_graphs[0].graph_def.library.function:
+        for node in body.node_def:
+            if node.op == "Mean":
+                node.input[1] = "PrintV2"
+    file.write_bytes(model.SerializeToString())
+    assert cli(*options).refused("only to compute", "--trust-model")
+    assert not Path("written").exists()
+
+
+def test_weights_never_come_from_another_folder(cli):
+    folder = shutil.copytree(SAVED, Path("saved"), copy_function=shutil.copyfile)
+    elsewhere = shutil.copytree(SAVED / "variables", Path("private").absolute())
+    (folder / "variables").chmod(0o755)
+    (folder / "variables/variables").mkdir()
+    pointer = f'model_checkpoint_path: "{(elsewhere / "variables").as_posix()}"'
+    (folder / "variables/variables/checkpoint").write_text(pointer)
+    assert cli("predict", BOTH, "-m", "saved").refused("variables folder")
 
 
 @pytest.mark.parametrize("keep", [0, 0.5, None])

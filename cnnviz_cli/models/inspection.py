@@ -147,15 +147,16 @@ def _from_hdf5(path: Path) -> ModelFile | str:
 
 
 def _danger(path: Path, model: ModelFile, own: Collection[str]) -> str | None:
-    """Keras 3's safe mode guards the rest of its own format. Nothing guards the older ones."""
+    """Say why the file is not safe to open, or return None."""
     is_legacy = model.is_keras2 or model.format == "h5"
-    if code := next(stored_code(model.config, lambdas_are_code=is_legacy), None):
+    if code := next(stored_code(model.config, is_legacy), None):
         return f"holds {code}, and opening it could run any code"
-    if model.is_keras2 and (name := next(unknown_objects(model.config, own), None)):
+    if name := next(unknown_objects(model.config, own, model.is_keras2), None):
         return (
-            f"uses the custom or unknown layer or function '{name}'. Keras 2 would run whatever "
+            f"uses the custom or unknown layer or function '{name}'. Keras would run whatever "
             "has that name, so give the file that defines it with --code FILE.py"
         )
+    # In its own format, Keras 3 refuses such weights itself.
     if (is_legacy or not model.config) and model.format != "checkpoint":
         with weights_in(path, model) as weights, h5py.File(weights, "r") as file:
             if data := outside_data(file):

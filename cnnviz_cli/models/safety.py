@@ -1,4 +1,8 @@
-"""What a model file holds that could run code or read other files when Keras opens it."""
+"""Finding what in a Keras file could run code or read other files when the file is opened.
+
+Keras calls whatever a file names, and its safe mode only lists some things that are forbidden. So a
+file may name only what is on the lists in `allowed/`.
+"""
 
 import re
 from collections.abc import Collection, Iterator
@@ -11,28 +15,22 @@ import h5py
 from cnnviz_cli.models.keras_objects import APPLICATION_LAYERS
 
 TF_INITIALIZERS = r"tensorflow\.python\.ops\.init_ops_v2"  # Keras 2's EfficientNetV2 uses one
-# Keras 2 imports whichever module a file names.
+# Keras imports whichever module a file names, and an allowed name may mean more in another.
 MODELLING_MODULE = re.compile(
-    r"(tf_)?keras((\.src)?\.(activations|applications|backend|constraints|engine|initializers|layers"
-    r"|losses|metrics|mixed_precision|models|optimizers|regularizers)(\.[a-z]\w*)*)?"
+    r"(tf_)?keras((\.src)?\.(activations|applications|backend|constraints|dtype_policies|engine"
+    r"|initializers|layers|_?legacy\.layers|losses|metrics|mixed_precision|models|ops|optimizers"
+    r"|quantizers|random|regularizers)(\.[a-z]\w*)*)?"
     rf"|{TF_INITIALIZERS}"
 )
-# Keras 2 stores a bare operation as the name of any TensorFlow function, file writers included.
-PURE_FUNCTION = re.compile(
-    r"(compat\.v1\.)?((math|nn|linalg|image|__operators__)\.\w+|broadcast_to|cast|clip_by_value"
-    r"|concat|convert_to_tensor|einsum|expand_dims|gather|identity|norm|ones_like|pad|repeat"
-    r"|reshape|reverse|roll|shape|slice|split|squeeze|stack|stop_gradient|strided_slice|tile"
-    r"|transpose|unstack|where|zeros_like)"
-)
-# Up to TensorFlow 2.3 it stored any node of a graph instead.
-PURE_OPERATION = re.compile(
-    r"Abs|Add|AddN|AddV2|AvgPool|BatchMatMulV2|BiasAdd|Cast|ConcatV2|Erf|Exp|ExpandDims|GatherV2"
-    r"|Identity|LeakyRelu|Log|LogSoftmax|MatMul|Max|MaxPool|Maximum|Mean|Min|Minimum|MirrorPad|Mul"
-    r"|Neg|Pack|Pad|PadV2|Pow|RealDiv|Relu|Relu6|Reshape|Resize(Bicubic|Bilinear|NearestNeighbor)"
-    r"|ReverseV2|Rsqrt|Shape|Sigmoid|Slice|Softmax|Softplus|Split|SplitV|Sqrt|Square|Squeeze"
-    r"|StopGradient|StridedSlice|Sub|Sum|Tanh|Tile|Transpose|Unpack"
-)
-OPERATION_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
+FUNCTION_LAYERS = ("TFOpLambda", "SlicingOpLambda")  # Keras 2's bare operations
+NODE_LAYER = "TensorFlowOpLayer"  # the same, up to TensorFlow 2.3
+
+
+@cache
+def allowed(name: str) -> frozenset[str]:
+    """The names in the list `allowed/NAME.txt`."""
+    text = (Path(__file__).parent / "allowed" / f"{name}.txt").read_text(encoding="utf-8")
+    return frozenset(re.sub("#.*", "", text).split())
 
 
 def config_nodes(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -46,54 +44,75 @@ def config_nodes(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
             pending += value
 
 
-def stored_code(config: dict[str, Any], lambdas_are_code: bool) -> Iterator[str]:
-    """Known ways to carry code, in the files of any Keras."""
+def stored_code(config: dict[str, Any], is_legacy: bool) -> Iterator[str]:
+    """Describe each thing in a model's config that carries code or calls an unlisted operation.
+
+    Args:
+        config: The model's config.
+        is_legacy: Whether the file is a Keras 2 file or an .h5, in which any Lambda may hold code.
+    """
     for node in config_nodes(config):
         kind, settings = node.get("class_name"), node.get("config")
         settings = settings if isinstance(settings, dict) else {}
+        function = settings.get("function")
         if kind == "__lambda__":
             yield "a serialised Python lambda"
-        elif kind == "Lambda" and lambdas_are_code:
+        elif kind == "Lambda" and (is_legacy or isinstance(function, list)):
             yield f"a serialised Python lambda or function (layer {settings.get('name')})"
-        elif kind in ("TFOpLambda", "SlicingOpLambda"):
-            if not PURE_FUNCTION.fullmatch(str(settings.get("function"))):
-                yield f"a call to tf.{settings.get('function')}"
-        elif kind == "TensorFlowOpLayer":
+        elif kind in FUNCTION_LAYERS:
+            if str(function).removeprefix("compat.v1.") not in allowed("tensorflow_functions"):
+                yield f"a call to tf.{function}"
+        elif kind == NODE_LAYER:
             definition = settings.get("node_def")
             operation = definition.get("op") if isinstance(definition, dict) else "of unknown kind"
-            if not PURE_OPERATION.fullmatch(str(operation)):
+            if str(operation) not in allowed("tensorflow_operations") | {"Identity"}:
                 yield f"the TensorFlow operation {operation}"
         elif kind in ("TFSMLayer", "TorchModuleWrapper"):
             yield f"a {kind} layer"
 
 
-def unknown_objects(config: dict[str, Any], own: Collection[str]) -> Iterator[str]:
-    """Keras 2 calls whatever a file names, so only what is known to be harmless may pass."""
+def unknown_objects(config: dict[str, Any], own: Collection[str], is_keras2: bool) -> Iterator[str]:
+    """Name each class and function in a model's config that is not known only to compute.
+
+    Args:
+        config: The model's config.
+        own: The names that the user's `--code` defines, which are allowed too.
+        is_keras2: Whether Keras 2 will read the config, and not Keras 3.
+    """
+    known = allowed("keras2") | {*FUNCTION_LAYERS, NODE_LAYER, *APPLICATION_LAYERS}
+    known |= {f"Custom>{name}" for name in APPLICATION_LAYERS}
+    if not is_keras2:
+        known |= allowed("keras3")
     for node in config_nodes(config):
+        # Keras 2 looks an activation up in a whole module, and Keras 3 in a list of its own.
         for key, value in node.items():
-            is_activation = key.endswith("activation") and isinstance(value, str)
-            if is_activation and not (_is_known(value) or value in own):
+            is_activation = is_keras2 and key.endswith("activation") and isinstance(value, str)
+            if is_activation and value not in known and value not in own:
                 yield value
-        if "class_name" not in node:
-            continue
-        is_function = node["class_name"] == "function"
-        name = str(node.get("config") if is_function else node["class_name"])
-        # Keras tries the user's own objects, and then both of these names in the module.
-        alias, module = str(node.get("registered_name") or name), node.get("module")
-        if (name if is_function else alias) in own:
-            continue
-        if not _is_known(name):
+        if "class_name" in node and (name := _unknown_name(node, known, own)):
             yield name
-        elif alias not in (name, f"Custom>{name}", node["class_name"]):
-            yield alias
-        elif module not in (None, "builtins" if is_function else None) and not (
-            MODELLING_MODULE.fullmatch(str(module))
-        ):
-            yield f"{module}.{name}"
+
+
+def _unknown_name(node: dict[str, Any], known: Collection[str], own: Collection[str]) -> str | None:
+    """Keras may go by a node's name or by its registered name, so both have to be allowed."""
+    is_function = node["class_name"] == "function"
+    name = str(node.get("config") if is_function else node["class_name"])
+    alias, module = str(node.get("registered_name") or name), node.get("module")
+    if is_function and name in own:
+        return None
+    if not is_function and alias in own:
+        is_same = name in own or name in known or name == alias.rpartition(">")[2]
+        return None if is_same else name
+    if name not in known:
+        return name
+    if alias not in (name, f"Custom>{name}", node["class_name"]):
+        return alias
+    is_builtin = module is None or (is_function and module == "builtins")
+    return None if is_builtin or MODELLING_MODULE.fullmatch(str(module)) else f"{module}.{name}"
 
 
 def outside_data(file: h5py.File) -> str | None:
-    """HDF5 can fill a weight from any other file on this machine. Keras never asks it to."""
+    """Describe the first weight that HDF5 would fill from another file. Keras never saves one."""
 
     def check(name: str, link: object) -> str | None:
         if not isinstance(link, h5py.HardLink):
@@ -105,13 +124,3 @@ def outside_data(file: h5py.File) -> str | None:
 
     found: str | None = file.visititems_links(check)
     return found
-
-
-def _is_known(name: str) -> bool:
-    return name.removeprefix("Custom>") in APPLICATION_LAYERS or name in _known_names()
-
-
-@cache
-def _known_names() -> frozenset[str]:
-    text = Path(__file__).with_name("keras2_names.txt").read_text(encoding="utf-8")
-    return frozenset([*re.sub("#.*", "", text).split(), *OPERATION_LAYERS])

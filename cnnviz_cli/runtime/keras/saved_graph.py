@@ -8,7 +8,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
+from cnnviz_cli.models.safety import allowed
 from cnnviz_cli.runtime.keras.convolutions import PORTABLE_OPERATIONS
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -24,7 +25,7 @@ PASSED_ON = ("Identity", "IdentityN", "ReadVariableOp", "PlaceholderWithDefault"
 VARIABLES = ("VarHandleOp", "VariableV2")
 WRITE = "AssignVariableOp"
 RANDOM = re.compile("Random|Rng|TruncatedNormal|Multinomial")
-# They give nothing that the outputs need, and are never run.
+# Allowed only as side effects, which are never run.
 SKIPPED = ("NoOp", "Assert", "PrintV2", "StringFormat", "DisableCopyOnRead")
 
 
@@ -48,7 +49,7 @@ class SavedGraph:
         graph = meta_graph.graph_def
         self._nodes, self._trusted = graph.node, trusted
         self._functions = {one.signature.name: one for one in graph.library.function}
-        self._checkpoint, self._writes = str(checkpoint), False
+        self._checkpoint, self._writes = checkpoint, False
         # By a variable's node. The part of the graph that restores them is read, not run.
         self._keys: dict[str, str] = {}
         if restore := meta_graph.saver_def.restore_op_name:
@@ -61,7 +62,13 @@ class SavedGraph:
         values = [*fed.values(), *self._inline(self._nodes, fed, wanted, "", self._admit)]
         if self._writes and not self._trusted:
             raise UnlistedOperationError(WRITE)
+        if not self._trusted:
+            _refuse_skipped(values, set())
         return values
+
+    @cached_property
+    def _weights(self) -> Any:
+        return read_checkpoint(self._checkpoint)
 
     def _note_key(self, step: Step) -> None:
         if step.node.op in (WRITE, "Assign"):
@@ -74,13 +81,13 @@ class SavedGraph:
         kind = step.node.op
         if kind in VARIABLES:
             if step.name in self._keys and step.name not in self.variables:
-                value = tf.train.load_variable(self._checkpoint, self._keys[step.name])
+                value = self._weights.get_tensor(self._keys[step.name])
                 self.variables[step.name] = tf.Variable(value, trainable=False)
         elif RANDOM.search(kind):
             raise UnlistedOperationError(kind)
         elif kind == WRITE:  # most likely of a seed, so what draws from it is the better cause
             self._writes = True
-        elif kind not in (*SKIPPED, *CHOICES, *_listed()) and (
+        elif kind not in (*SKIPPED, *CHOICES, *allowed("tensorflow_operations")) and (
             not self._trusted or any(one.HasField("func") for one in step.node.attr.values())
         ):
             raise UnlistedOperationError(kind)
@@ -138,6 +145,26 @@ class SavedGraph:
                     ]
                 visit(step)
         return [value(one) for one in wanted if not one.startswith("^")]
+
+
+def read_checkpoint(prefix: Path) -> Any:
+    """Open the checkpoint PREFIX.index, and no other.
+
+    Given a folder, TensorFlow's usual readers open whatever its `checkpoint` file points to.
+    """
+    if prefix.is_dir() or not Path(f"{prefix}.index").is_file():
+        raise tf.errors.NotFoundError(None, None, f"{prefix.name} is a folder, or has no index")
+    return tf.compat.v1.train.NewCheckpointReader(str(prefix))
+
+
+def _refuse_skipped(wanted: Sequence[Value], seen: set[Step]) -> None:
+    """Raise if these values are computed from a skipped operation, which would then be run."""
+    for step in list(in_order(wanted, seen)):
+        seen.add(step)
+        if step.node and step.node.op in SKIPPED:
+            raise UnlistedOperationError(step.node.op)
+        for branch in step.branches:
+            _refuse_skipped(branch, seen)
 
 
 def in_order(wanted: Sequence[Value], done: Any = ()) -> Iterator[Step]:
@@ -219,9 +246,3 @@ def _length(argument: Any, node: Any) -> int | None:
 
 def _node_name(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
-
-
-@cache
-def _listed() -> frozenset[str]:
-    text = Path(__file__).with_name("pure_operations.txt").read_text(encoding="utf-8")
-    return frozenset(re.sub("#.*", "", text).split())

@@ -15,6 +15,7 @@ from cnnviz_cli.models.inspection import ModelFile, weights_in
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import parts_of
+from cnnviz_cli.runtime.keras.saved_graph import read_checkpoint
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 TRAINING_STATE = re.compile("optimizer|metric")
@@ -45,10 +46,10 @@ def built_with_weights(builder: Callable[[], Any], source: Source, file: ModelFi
 
 def _fill(model: Any, path: Path, file: ModelFile) -> None:
     if file.format == "checkpoint":
-        status = model.load_weights(str(path.absolute().with_suffix("")))
-        status.expect_partial().assert_existing_objects_matched()
-        saved = tf.train.list_variables(str(path.absolute().with_suffix("")))
-        shapes = {name: shape for name, shape in saved if "OPTIMIZER" not in name}
+        prefix = path.absolute().with_suffix("")
+        saved = read_checkpoint(prefix).get_variable_to_shape_map()
+        model.load_weights(str(prefix)).expect_partial().assert_existing_objects_matched()
+        shapes = {name: shape for name, shape in saved.items() if "OPTIMIZER" not in name}
     else:
         with weights_in(path, file) as weights, tempfile.TemporaryDirectory() as scratch:
             with h5py.File(weights, "r") as stored:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.imports import hidden
 
 # Importing OpenVINO imports its converter, which reports that to its makers. Running needs neither.
-REPORTERS = ("openvino.tools.ovc", "openvino_telemetry")
+CONVERTER = "openvino.tools.ovc"
+REPORTERS = (CONVERTER, "openvino_telemetry")
 # Relative to the whole tensor. Rounding opens and shuts ReLUs, which moves a deep gradient
 # about half as much as shifting the picture by one pixel does.
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 0.25, 0.9
@@ -26,7 +28,16 @@ VALUE_TOLERANCE, GRADIENT_TOLERANCE = 0.25, 0.9
 def _core() -> Any:
     with hidden(*REPORTERS):
         import openvino
+    if "convert_model" not in vars(openvino):
+        vars(openvino).setdefault("__getattr__", _converter_on_demand)
     return openvino.Core()
+
+
+def _converter_on_demand(name: str) -> Any:
+    """Keep `openvino.convert_model` working for the rest of the caller's program."""
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute '{name}'")
+    return import_module(CONVERTER).convert_model
 
 
 def is_available() -> bool:
