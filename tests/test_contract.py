@@ -64,7 +64,13 @@ def hub_folder():
         timm.models.register_model(stripes)
     saved = onnx.load(FORMS / "stripes.onnx").graph.initializer
     w = {one.name: torch.tensor(onnx.numpy_helper.to_array(one)) for one in saved}
-    config = {"input_size": (3, 96, 96), "mean": (0, 0, 0), "std": (1, 1, 1), "num_classes": 2}
+    config = {
+        "input_size": (3, 96, 96),
+        "crop_pct": 1.0,
+        "mean": (0, 0, 0),
+        "std": (1, 1, 1),
+        "num_classes": 2,
+    }
     model = timm.create_model("stripes", pretrained_cfg=config)
     for weight, value in zip(
         model.parameters(), (w["w1"], w["b1"], w["w2"], w["w3"].T), strict=True

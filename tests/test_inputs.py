@@ -27,7 +27,7 @@ def test_facts_shape_the_answer_and_the_stored_result(cli, records, runtime):
     np.save("facts.npy", [[0, 2]])
     assert by_index(*records("predict", *options, "facts=facts.npy"))[0] < 0.5
     assert cli("check", *options, "facts=2,0", "--baseline", "cnnviz-out").code == 0
-    assert "--input" in cli("check", *options, "facts=0,2", "--baseline", "cnnviz-out").out
+    assert cli("check", *options, "facts=0,2", "--baseline", "cnnviz-out").refused("--input")
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,7 @@ def test_a_baseline_needs_its_own_loader(cli, records):
     records("gradcam", BOTH, "-m", STRIPES, "--loader", "load_img", "-o", "baseline")
     arguments = ["check", BOTH, "-m", STRIPES, "--baseline", "baseline"]
     assert cli(*arguments, "--loader", "load_img").code == 0
-    assert "made with --loader load_img" in cli(*arguments).out
+    assert cli(*arguments).refused("made with --loader load_img")
 
 
 def test_the_loader_is_a_stored_setting(records):

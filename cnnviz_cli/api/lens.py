@@ -24,6 +24,7 @@ from cnnviz_cli.options.review import AuditOptions, CheckOptions
 from cnnviz_cli.options.settings import Settings, read_settings
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.hush import audible, hushed
 from cnnviz_cli.workflows.session import Session
@@ -259,6 +260,8 @@ class Lens:
         """Opens another model with this lens's options, but for `changes`. A Lens is kept."""
         if isinstance(model, Lens):
             return model
+        if not is_checkpoint(model, self.options.arch):
+            changes.setdefault("arch", None)
         options, session = replace(self.options, model=model, **changes), self._session
         quiet = self._quiet and isinstance(model, str)
         return Lens(options, session.notify, session.progress, self._settings, quiet)

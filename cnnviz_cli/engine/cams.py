@@ -48,7 +48,7 @@ def gradcam_plus_plus(question: Question) -> Floats:
 
 def hirescam(question: Question) -> Floats:
     """Draelos and Carin, 2020, "Use HiResCAM instead of Grad-CAM": w = G, cell by cell."""
-    return weighted_sum(question.activation, question.gradient)
+    return weighted_sum(question.activation, question.cell_gradient)
 
 
 def layercam(question: Question) -> Floats:

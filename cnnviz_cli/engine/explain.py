@@ -26,6 +26,7 @@ LACKS: dict[Need, str] = {
     "map": "feature map with a place on the picture",
     "relu": "ReLU",
     "channel gradient": "gradients",
+    "cell gradient": "gradients",
     "layer gradient": "gradient for each cell of this layer",
     "pixel gradient": "gradients at the pixels",
     "attention": "attention among all of a picture's tokens",
@@ -80,6 +81,8 @@ def default_method(
     usable = usable_methods(model, layers)
     if "rollout" in usable and not layer_chosen:
         return "rollout"
+    if "hirescam" in usable and model.head.keeps_places:
+        return "hirescam"
     return usable[0] if fall_back else "gradcam"
 
 
@@ -95,7 +98,7 @@ def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
     has = {*model.description.calls, *["map"] * bool(layers), *["relu"] * model.head.has_relu}
     has |= {"attention"} if model.head.attending else set()
     if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in layers)):
-        has |= {"channel gradient", "layer gradient"}
+        has |= {"channel gradient", "cell gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 

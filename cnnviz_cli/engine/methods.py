@@ -6,7 +6,15 @@ Functions are given by name so that `--help` can list them without importing Num
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["map", "relu", "attention", "channel gradient", "layer gradient", "pixel gradient"]
+Need = Literal[
+    "map",
+    "relu",
+    "attention",
+    "channel gradient",
+    "cell gradient",
+    "layer gradient",
+    "pixel gradient",
+]
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ SCORECAM_CHANNELS = 64
 METHODS = {
     "gradcam": Method("cams:gradcam", needs=("map", "channel gradient")),
     "gradcam++": Method("cams:gradcam_plus_plus"),
-    "hirescam": Method("cams:hirescam"),
+    "hirescam": Method("cams:hirescam", needs=("map", "cell gradient")),
     "layercam": Method("cams:layercam"),
     "xgradcam": Method("cams:xgradcam"),
     "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS, needs=("map",)),

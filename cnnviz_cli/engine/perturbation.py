@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from cnnviz_cli.engine.activations import strongest
 from cnnviz_cli.engine.cams import weighted_sum
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 
 GRID_CELLS = 12
@@ -73,7 +72,7 @@ def _seen(subject: Subject, xs: NDArray[np.int_], ys: NDArray[np.int_]) -> Mask:
     """The cells that outlast a crop inside the model. Windows that straddle it blame the rest."""
     model = subject.probe.model
     seen = np.full((len(ys) - 1, len(xs) - 1), model.head.bypassed)
-    for layer in cam_layers(model, None):
+    for layer in map(model.description.layer, model.head.last_layers):
         assert layer.placement
         box = layer.placement.view.rescaled(Size(1, 1), subject.size)
         left, top, right, bottom = box.pixels_within(subject.size)

@@ -84,3 +84,10 @@ class Question:
     @property
     def gradient(self) -> Floats:
         return self.subject.gradients(self.target)[self.branch].astype(np.float64)
+
+    @property
+    def cell_gradient(self) -> Floats:
+        """The gradient, or at least its part along each cell's own values."""
+        if "cell gradient" not in self.subject.probe.model.description.calls:
+            return self.gradient
+        return self.subject.gradients(self.target, True)[self.branch].astype(np.float64)

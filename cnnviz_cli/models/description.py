@@ -17,8 +17,9 @@ from cnnviz_cli.support.choices import Resampling
 Role = Literal["convolution", "pooling", "block", "group", "other"]
 
 # What a runtime may be able to do besides a forward pass.
-# A channel gradient is the mean of the layer gradient over the cells.
-Call = Literal["channel gradient", "layer gradient", "pixel gradient"]
+# A channel gradient is the mean of the layer gradient over the cells. A cell gradient is the part
+# of it along each cell's own values, which is all that HiResCAM needs.
+Call = Literal["channel gradient", "cell gradient", "layer gradient", "pixel gradient"]
 
 
 @dataclass(frozen=True)

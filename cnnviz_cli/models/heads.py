@@ -28,7 +28,9 @@ class Head:
     units: int
     final_activation: FinalActivation = "bare"
     trained_as_classifier: bool = False
-    default_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
+    last_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
+    keeps_places: bool = False  # it weighs each cell differently, as Flatten and Dense do
+    default_layers: tuple[str, ...] = ()  # the last ones or, if it keeps places, finer ones
     bypassed: bool = False  # the image also gets here through no map at all
     attends_later: bool = False  # blocks of attention come after those layers
     has_relu: bool = False

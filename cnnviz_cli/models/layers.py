@@ -37,10 +37,14 @@ def find_map(model: Model, typed: str) -> LayerInfo:
     return layer
 
 
-def cam_layers(model: Model, typed: str | None) -> tuple[LayerInfo, ...]:
-    """The layers whose maps are summed: `a+b` as typed, else the last of each branch, if any."""
+def cam_layers(model: Model, typed: str | None, last: bool = False) -> tuple[LayerInfo, ...]:
+    """The layers whose maps are summed: `a+b` as typed, or else one of each branch, if any.
+
+    `last` asks for each branch's last map, even where the default is a finer one.
+    """
     if typed is None:
-        return tuple(map(model.description.layer, model.head.default_layers))
+        chosen = model.head.last_layers if last else model.head.default_layers
+        return tuple(map(model.description.layer, chosen))
     names = [typed] if _named(model.description.layers, typed) else typed.split("+")
     layers = tuple(dict.fromkeys(find_map(model, name) for name in names))
     default = "+".join(model.head.default_layers)
@@ -71,13 +75,14 @@ def stops_short(model: Model, layers: Sequence[LayerInfo]) -> bool:
         x.role == "convolution" and x.is_spatial and not x.placement and head.name in x.cuts
         for x in model.description.layers
     )
-    is_default = tuple(layer.name for layer in layers) == head.default_layers
+    is_default = tuple(layer.name for layer in layers) in (head.default_layers, head.last_layers)
     return is_default and (convolves_later or head.attends_later)
 
 
 def is_bypassed(model: Model, layers: Sequence[LayerInfo]) -> bool:
     """Whether the image also reaches the head around these layers, as far as is known."""
-    if {layer.name for layer in layers} >= set(model.head.default_layers):
+    names = {layer.name for layer in layers}
+    if names.issuperset(model.head.default_layers) or names.issuperset(model.head.last_layers):
         return model.head.bypassed
     return not any(model.head.name in layer.cuts for layer in layers)
 

@@ -213,6 +213,8 @@ class Model:
             normalization = self.chosen_mean_std.normalization
         else:
             normalization = NORMALIZATIONS[self.preprocess]
+        if self.description.config.bgr:  # whatever the scaling and the loader are
+            return replace(normalization, bgr=True)
         return normalization.after_swapping() if self.chosen_loader == "opencv" else normalization
 
     @property

@@ -33,6 +33,7 @@ class LayerGradient:
 
     head: Head
     layers: tuple[str, ...]
+    per_cell: bool = False  # for a runtime with only a "cell gradient": give that
 
     def __str__(self) -> str:
         return f"the gradient at {' and '.join(self.layers)}"

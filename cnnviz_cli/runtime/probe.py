@@ -72,9 +72,11 @@ class Probe:
         """Needs no head."""
         return [maps[0] for maps in self._run(Forward(None, _names(layers)), [[pixels]])]
 
-    def layer_gradients(self, forward: Pass, target: Target) -> list[Floats]:
+    def layer_gradients(
+        self, forward: Pass, target: Target, per_cell: bool = False
+    ) -> list[Floats]:
         """At each layer of the pass, for the cost of the layers after it."""
-        job = LayerGradient(self.model.head, _names(forward.layers))
+        job = LayerGradient(self.model.head, _names(forward.layers), per_cell)
         row = [forward.pixels, target.weights(len(forward.logits)), *forward.maps]
         return [gradient[0] for gradient in self._run(job, [row])]
 

@@ -1,6 +1,6 @@
 """Computes a baseline's results again, and says what has changed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.workflows.baseline_index import BaselineIndex
+from cnnviz_cli.workflows.baseline_settings import REMEDY, other_scaling, require_comparable
+from cnnviz_cli.workflows.publisher import input_settings
 from cnnviz_cli.workflows.relabelling import Relabelling
 from cnnviz_cli.workflows.score_changes import score_changes
 from cnnviz_cli.workflows.session import Session
@@ -31,12 +33,13 @@ from cnnviz_cli.workflows.session import Session
 REVISED = ("gradcam++", "scorecam", "guided")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
     obstacles: list[str]  # why results could not be compared; these may name a path
     changes: list[str]
     pairs: list[tuple[Explanation, Explanation]]  # before and after, of those that failed
     notices: list[str]
+    photo: Photo | None = None  # as the model was shown it for those pairs
 
 
 class Baseline:
@@ -50,47 +53,63 @@ class Baseline:
         return self._index.gone_from(folder)
 
     def compare(self, image: Found, photo: Photo, subject: Subject) -> Comparison:
+        """Repeats each of the image's stored results, with its own method, layer and fit."""
         results, found = self._index.results_for(image), Comparison([], [], [], [])
         if not results:
             where = f"Write one with `cnnviz gradcam … -o {self._folder}`."
             found.obstacles.append(f"The baseline has no result for this image. {where}")
-        subjects = {subject.forward.layers: subject}
+        photos = {self._session.fit: photo}
+        subjects = {(self._session.fit, subject.forward.layers): subject}
         for result in results:
+            session = self._session_for(result["settings"])
+            if session.fit not in photos:
+                photos[session.fit] = session.read(image.path)
             try:
-                layers = self._layers_of(result)
+                key = session.fit, self._layers_of(result)
                 if "transform" not in result and result["method"] in REVISED:
                     found.notices.append(self._pass_over(result, image))
                     result = {**result, "heatmap": None}
-                if layers not in subjects:
-                    subjects[layers] = Subject(self._session.probe, subject.pixels, layers)
-                before, after = self._then_and_now(result, photo, subjects[layers])
+                if key not in subjects:
+                    subjects[key] = Subject(session.probe, photos[session.fit].pixels, key[1])
+                before, after = self._then_and_now(result, photos[session.fit], subjects[key])
             except CnnvizError as error:
                 found.obstacles.append(f"The baseline's result cannot be repeated: {error}")
                 continue
-            if changes := self._changes(result, before, after, subject):
+            changes = self._changes(result, before, after, subjects[key])
+            if scaling := other_scaling(result["settings"], input_settings(session)):
+                if changes and result["model_digest"] == session.model.digest:
+                    raise CnnvizError(f"{scaling} The model itself is the same. {REMEDY}")
+                found.notices.append(scaling)
+            if changes:
                 found.changes.extend(changes)
                 found.pairs.append((before, after))
+                found.photo = photos[session.fit]
         return found
 
+    def _session_for(self, settings: Record) -> Session:
+        """This run's session, with the baseline's fit unless the user chose one."""
+        session = self._session
+        if settings["fit"] != session.fit and not (session.chosen_fit or session.model.chosen_crop):
+            has_framing = session.model.description.config.framing is not None
+            if settings["fit"] != "config" or has_framing:
+                session = replace(session, chosen_fit=settings["fit"])
+        require_comparable(settings, input_settings(session))
+        return session
+
     def _layers_of(self, result: Record) -> tuple[LayerInfo, ...]:
-        model, settings = self._session.model, result["settings"]
-        if settings["fit"] != self._session.fit:
-            raise CnnvizError(f"it was made with --fit {settings['fit']}, so give that here too.")
-        if (loader := settings.get("loader")) != self._session.loader and "loader" in settings:
-            made = f"with --loader {loader}" if loader else "without --loader"
-            raise CnnvizError(f"it was made {made}, so check it that way too.")
-        if settings.get("inputs", {}) != model.source.stored_inputs:
-            raise CnnvizError("it was made with other --input values, so give those here too.")
+        model = self._session.model
         method = METHODS[require_choice("method", result["method"], METHODS)]
-        # Keras numbers unnamed layers afresh in each training run.
-        renumbered = settings["automatic_layer"] and result["model_digest"] != model.digest
-        if "map" in method.needs and not renumbered:
+        if "map" not in method.needs:
+            return cam_layers(model, None)
+        # Keras numbers unnamed layers afresh in each training run, so the default is found again.
+        if not result["settings"]["automatic_layer"] or result["model_digest"] == model.digest:
             return cam_layers(model, result["layer"])
-        layers = cam_layers(model, None)
-        if "map" in method.needs and "transform" not in result:  # 0.1 took only the last branch
-            same = [layer for layer in layers if layer.name == result["layer"]]
-            return tuple(same or sorted(layers, key=model.description.layers.index)[-1:])
-        return layers
+        last = cam_layers(model, None, last=True)
+        if "transform" not in result:  # 0.1 took only the last branch
+            same = [layer for layer in last if layer.name == result["layer"]]
+            return tuple(same or sorted(last, key=model.description.layers.index)[-1:])
+        has_last_shape = any(layer.shape[:2] == np.shape(result["heatmap"]) for layer in last)
+        return last if has_last_shape or method.cells != "layer" else cam_layers(model, None)
 
     def _pass_over(self, result: Record, image: Found) -> str:
         """A map that no longer compares is still known to hold, if nothing at all has changed."""

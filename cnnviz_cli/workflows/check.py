@@ -180,7 +180,14 @@ class _Run:
             if comparison.pairs:
                 pairs = [one for pair in comparison.pairs for one in pair]
                 title = "changed since the baseline"
-                self.pictures.panel(image, photo, "before-after", title, pairs, comparison.changes)
+                self.pictures.panel(
+                    image,
+                    comparison.photo or photo,
+                    "before-after",
+                    title,
+                    pairs,
+                    comparison.changes,
+                )
         if self._request.on_whole_set:
             self._logits[image] = logits
         verdict = CheckRecord(

@@ -24,19 +24,25 @@ from cnnviz_cli.workflows.session import Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
 MOST_PANEL_CELLS = 100
+CELL_METHODS = frozenset({"hirescam", "layercam"})
 
 # For each layer, the map and the record of each class and method.
 Explained = list[tuple[list[Explanation], list[GradcamRecord]]]
 
 
-def choose_layers(session: Session, typed: str | None) -> tuple[LayerInfo, ...]:
-    layers = cam_layers(session.model, typed)
-    if typed is None and layers and not session.model.head.attending:  # rollout reads no layer
-        listed = " and ".join(
-            f"{layer.name} ({'×'.join(map(str, layer.shape))})" for layer in layers
-        )
+def choose_layers(
+    session: Session, typed: str | None, methods: Sequence[str] = ()
+) -> tuple[LayerInfo, ...]:
+    """The layers to explain. Where the user named none, a notice says which they are."""
+    # Only methods that weigh each cell by itself gain from a finer layer than the last.
+    head, last = session.model.head, bool(methods) and CELL_METHODS.isdisjoint(methods)
+    layers = cam_layers(session.model, typed, last)
+    if typed is None and layers and not head.attending:  # rollout reads no layer
+        listed = " and ".join(f"{x.name} ({'×'.join(map(str, x.shape))})" for x in layers)
         what = f"layer {listed}" if len(layers) == 1 else f"the sum of layers {listed}"
         session.notify(f"Explaining {what}; choose another with --layer.")
+    if head.keeps_places and not methods:
+        session.say_once("The head weighs each place differently, so the method is hirescam.")
     return layers
 
 
@@ -54,10 +60,10 @@ class Explainer:
         self.choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
             f"top{n}" for n in ranks
         ]
-        typed: Sequence[str | None] = options.layer or [None]
-        self.layers = list(dict.fromkeys(choose_layers(session, name) for name in typed))
-        default = default_method(model, self.layers[0], bool(options.layer), fall_back=False)
         named = [require_choice("--method", name, METHODS) for name in options.method]
+        typed: Sequence[str | None] = options.layer or [None]
+        self.layers = list(dict.fromkeys(choose_layers(session, name, named) for name in typed))
+        default = default_method(model, self.layers[0], bool(options.layer), fall_back=False)
         self.methods = list(dict.fromkeys(named)) or [default]
         wanted = {*(options.save or ["overlay"]), *["panel"] * (len(self.methods) > 1)}
         self.products = [product for product in PRODUCTS if product in wanted]

@@ -12,7 +12,7 @@ from cnnviz_cli.output.captions import RANDOM_WEIGHTS
 from cnnviz_cli.output.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.output.stored import Record, is_whole, read_record
 from cnnviz_cli.support.digests import file_digest
-from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
+from cnnviz_cli.support.errors import ImageError, brief
 from cnnviz_cli.workflows.session import Session
 
 
@@ -79,19 +79,6 @@ def _own_pipeline(session: Session) -> Record:
     if model.transform:
         settings["transform"] = model.transform.stored
     return settings
-
-
-def require_same_pipeline(stored: Record, session: Session) -> None:
-    """Refuse to repeat a stored result if the model would be shown another part of the picture.
-
-    Another scaling, or an edited transform, is allowed: its effect is what a baseline tests.
-    """
-    if (crop := stored.get("crop")) != session.model.chosen_crop:
-        made = f"with --crop {crop}" if crop else "without --crop"
-        raise CnnvizError(f"it was made {made}, so check it that way too.")
-    if bool(transform := stored.get("transform")) != bool(session.model.transform):
-        made = f"with --transform {transform['name']}" if transform else "without --transform"
-        raise CnnvizError(f"it was made {made}, so check it that way too.")
 
 
 class Publisher:

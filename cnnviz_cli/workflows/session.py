@@ -112,7 +112,8 @@ class Session:
         """Settles the head, labels and scaling before any work, and gives the run's notices."""
         model = self.model
         notices = [*model.head_notices] if head and model.labels else []
-        if model.preprocess == "raw" and not model.source.entry and not model.chosen_preprocess:
+        is_told = model.source.entry or model.chosen_preprocess or model.description.config.mean
+        if model.preprocess == "raw" and not is_told:
             self.notify(f"{model.name} scales its own input, so it is fed 0-255.")
         if self.loader and not model.chosen_loader:
             self.notify(

@@ -2,22 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cnnviz_cli.models.description import Call, Description, LayerInfo
+from cnnviz_cli.models.description import Description, LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
-from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after
+from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after, logits_of
 from cnnviz_cli.runtime.exported.inputs import Feed
 from cnnviz_cli.runtime.exported.network import ExportedNetwork, blamed
-from cnnviz_cli.runtime.exported.scores import logits_of, scores_at
 from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, Program
+from cnnviz_cli.runtime.survey.heads import scores_node
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError
@@ -44,8 +44,6 @@ class ForwardProgram:
 
 
 class ExportedBackend(Backend):
-    calls: tuple[Call, ...] = ()
-
     @abstractmethod
     def _read(self) -> ExportedNetwork: ...
 
@@ -59,7 +57,7 @@ class ExportedBackend(Backend):
         from cnnviz_cli.runtime.exported.survey import survey
 
         with blamed(f"{self.source.name} does not run"):
-            return survey(self._graph, self.source, self.calls)
+            return survey(self._graph, self.source.name)
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         assert isinstance(job, Forward | LayerGradient), "the description offers no other call"
@@ -67,7 +65,7 @@ class ExportedBackend(Backend):
         if isinstance(job, Forward):
 
             def wanted() -> list[str]:
-                scores = [scores_at(self._graph, head)] if head else []
+                scores = [scores_node(self._graph, head)] if head else []
                 return [*(self._graph.layers[name] for name in job.layers), *scores]
 
             return ForwardProgram(self._fetch(job, wanted, preprocess), head, layers)
@@ -77,7 +75,7 @@ class ExportedBackend(Backend):
                 cut, file = cut_after(self._graph, job.head, layers)
             return CacheEntry(cut._asdict(), file)
 
-        entry, program = self._built(job, build)
+        entry, program = self._built(replace(job, per_cell=False), build)
         cut = Cut(**entry.data)
         around: Fetch = (
             self._fetch(
@@ -88,7 +86,7 @@ class ExportedBackend(Backend):
             if cut.around
             else lambda image: []
         )
-        return Differences(job.head, layers, cut, program, around)
+        return Differences(job, layers, cut, program, around)
 
     def _fetch(
         self, subject: Job | str, wanted: Callable[[], list[str]], preprocess: Preprocessing

@@ -1,18 +1,24 @@
-"""Grad-CAM's weights without gradients: how a logit changes when a whole channel is nudged."""
+"""Gradients from a network that only runs forwards, by central differences.
+
+Grad-CAM needs the change in a logit when a whole channel is raised a little. HiResCAM needs the
+change when one cell is scaled a little.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.runtime.exported.scores import logits_of, scores_at
-from cnnviz_cli.runtime.jobs import Program
+from cnnviz_cli.runtime.jobs import LayerGradient, Program
+from cnnviz_cli.runtime.scores import class_scores
 from cnnviz_cli.runtime.survey.graph import RESHAPES
+from cnnviz_cli.runtime.survey.heads import scores_node
 from cnnviz_cli.support.arrays import Floats
 
 if TYPE_CHECKING:
@@ -20,6 +26,8 @@ if TYPE_CHECKING:
 
 # As shares of the layer's typical value. The larger is for where the smaller is lost in rounding.
 STEPS = (0.01, 0.1)
+# As shares of a cell. A small one seldom changes which cell wins a later max pooling.
+CELL_STEPS = (0.002, 0.05)
 ROUNDING = 64 * np.finfo(np.float32).eps
 MOST_ROWS, MOST_VALUES = 512, 1 << 24  # in one batch through the head
 
@@ -31,6 +39,14 @@ class Cut(NamedTuple):
     around: list[str]  # its other inputs, which no nudge changes
     rows: int  # how many nudges it takes at once
     affine: bool
+
+
+def logits_of(head: Head, values: Floats) -> Floats:
+    """From the values of the head's `scores_node`: one for each class, or each cell and class."""
+    if head.has_probabilities and not head.has_logits:
+        with np.errstate(invalid="ignore"):  # the Probe says what NaN means
+            return np.asarray(class_scores(head, values.astype(np.float64), True))
+    return np.asarray(class_scores(head, values, False))
 
 
 def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
@@ -62,7 +78,7 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
         (layer.averaged and averaged_at(graph, layer)) or graph.layers[layer.name]
         for layer in layers
     ]
-    end, moved = scores_at(graph, head), set(starts)
+    end, moved = scores_node(graph, head), set(starts)
     for name, node in graph.nodes.items():
         if moved.intersection(node.sources):
             moved.add(name)
@@ -92,39 +108,63 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
 
 
 class Differences:
-    """Runs a LayerGradient by central differences. Each cell gets its channel's mean gradient."""
+    """Runs a LayerGradient by central differences.
+
+    Each cell gets its channel's mean gradient or, `per_cell`, the gradient along its own values.
+    """
 
     batches = False
 
     def __init__(
         self,
-        head: Head,
+        job: LayerGradient,
         layers: Sequence[LayerInfo],
         cut: Cut,
         program: Program,
         around: Callable[[Floats], list[Floats]],
     ) -> None:
-        self._head, self._layers, self._cut = head, layers, cut
+        self._head, self._per_cell, self._layers, self._cut = job.head, job.per_cell, layers, cut
         self._program, self._around = program, around
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         image, weights, *maps = inputs
         given = [
-            one.mean((1, 2)).reshape(shape)
+            values.mean((1, 2)).reshape(shape)
             if layer.averaged
-            else np.moveaxis(one, 3, layer.channel_axis)
-            for layer, one, shape in zip(self._layers, maps, self._cut.shapes, strict=True)
+            else np.moveaxis(values, 3, layer.channel_axis)
+            for layer, values, shape in zip(self._layers, maps, self._cut.shapes, strict=True)
         ]
         given += self._around(image)
         gradients = []
-        for which, one in enumerate(maps):
+        for which, (layer, values) in enumerate(zip(self._layers, maps, strict=True)):
+            if self._per_cell and not layer.averaged:
+                gradients.append(self._cell_gradient(given, which, values, weights[0]))
+                continue
             if self._cut.affine:
                 slopes = self._fixed_slopes[which] @ weights[0]
             else:
-                slopes = self._slopes(given, which, weights[0])
-            each = slopes / math.prod(one.shape[1:3])
-            gradients.append(np.broadcast_to(each, one.shape))
+                typical = float(np.sqrt(np.mean(np.square(given[which])))) or 1
+                steps = [share * typical for share in STEPS]
+                slopes = self._slopes(partial(self._nudged, given, which), steps, weights[0])
+            gradients.append(np.broadcast_to(slopes / math.prod(layer.shape[:2]), values.shape))
         return gradients
+
+    def _cell_gradient(
+        self, given: list[Floats], which: int, maps: Floats, weights: Floats
+    ) -> Floats:
+        """The gradient G along each cell's values A. Scaling A changes the score by A · G."""
+        squares, layer = np.square(maps[0], dtype=float).sum(axis=2), self._layers[which]
+        rows, columns = np.nonzero(squares)  # a silent cell holds no evidence
+
+        def scaled(step: float) -> Iterator[Floats]:
+            for batch, chosen in self._batches(given, len(rows)):
+                view = np.moveaxis(batch[which], layer.channel_axis, 3)
+                view[np.arange(len(chosen)), rows[chosen], columns[chosen]] *= 1 + step
+                yield self._program.run(batch)[0].reshape(len(chosen), -1)
+
+        shares = np.zeros(squares.shape)
+        shares[rows, columns] = self._slopes(scaled, CELL_STEPS, weights) / squares[rows, columns]
+        return np.asarray(maps * shares[..., None])
 
     @cached_property
     def _fixed_slopes(self) -> list[Floats]:
@@ -134,33 +174,39 @@ class Differences:
         raised = (np.concatenate([*self._nudged(zeros, n, 1)]) for n in range(len(zeros)))
         return [logits_of(self._head, scores) - base for scores in raised]
 
-    def _slopes(self, given: list[Floats], which: int, weights: Floats) -> Floats:
-        """Of the weighted logits, for each channel."""
-        head, typical = self._head, float(np.sqrt(np.mean(np.square(given[which])))) or 1
-        for step in (share * typical for share in STEPS):
+    def _slopes(
+        self, nudged: Callable[[float], Iterator[Floats]], steps: Sequence[float], weights: Floats
+    ) -> Floats:
+        """Of the weighted logits, for each nudge, by the first step that rounding does not hide."""
+        head = self._head
+        for step in steps:
             rises, resolved = [], False
-            for up, down in zip(
-                *(self._nudged(given, which, s) for s in (step, -step)), strict=True
-            ):
+            for up, down in zip(nudged(step), nudged(-step), strict=True):
                 scale = np.abs(up) if head.final_activation == "probabilities" else np.abs(up).max()
                 resolved |= not (np.abs(up - down) <= ROUNDING * scale).all()
                 rise = logits_of(head, up) - logits_of(head, down)
                 rises.append(np.tensordot(rise, weights, weights.ndim))
             if resolved:
                 return np.concatenate(rises) / (2 * step)
-        return np.zeros(self._layers[which].channels)
+        return np.zeros(1)
 
     def _nudged(self, given: list[Floats], which: int, step: float) -> Iterator[Floats]:
         """In batches, the scores with each channel in turn raised by `step`."""
         layer = self._layers[which]
-        for first in range(0, layer.channels, self._cut.rows):
-            channels = np.arange(first, min(first + self._cut.rows, layer.channels))
-            batch = [np.concatenate([one] * len(channels), dtype=np.float32) for one in given]
+        for batch, channels in self._batches(given, layer.channels):
             own = batch[which]
             view = (
                 own.reshape(-1, layer.channels)
                 if layer.averaged
                 else own.swapaxes(1, layer.channel_axis)
             )
-            view[channels - first, channels] += step
+            view[np.arange(len(channels)), channels] += step
             yield self._program.run(batch)[0].reshape(len(channels), -1)
+
+    def _batches(
+        self, given: list[Floats], count: int
+    ) -> Iterator[tuple[list[Floats], NDArray[np.intp]]]:
+        """Batches of copies of the inputs, `count` in all, each with its copies' numbers."""
+        for first in range(0, count, self._cut.rows):
+            chosen = np.arange(first, min(first + self._cut.rows, count))
+            yield [np.concatenate([x] * len(chosen), dtype=np.float32) for x in given], chosen

@@ -13,6 +13,7 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.inputs import image_input
 from cnnviz_cli.runtime.exported.network import ExportedNetwork
 from cnnviz_cli.runtime.jobs import Program
+from cnnviz_cli.runtime.survey.driver import noise_image
 from cnnviz_cli.runtime.survey.graph import Graph, Node
 from cnnviz_cli.runtime.survey.layers import TracedLayer
 from cnnviz_cli.runtime.survey.places import JOINS, MOVES
@@ -22,6 +23,8 @@ from cnnviz_cli.support.errors import CnnvizError
 
 ROLES: dict[str, Role] = {"convolution": "convolution", "pooling": "pooling"}
 TOKENS_RANK = 3  # a row of tokens is no layer here: its faithful maps need gradients
+RANKINGS = ("ArgMax", "TopK", "ZipMap", "ARG_MAX", "TOPK_V2")
+COMPUTING = ("convolution", "product", "pooling", "reduce")
 SUPPRESSIONS = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_PostProcess")
 
 
@@ -40,13 +43,13 @@ class ExportedGraph(Graph):
             network.inputs, network.channel_axis, source
         )
         self.fed = network.inputs[0].name
-        self.noise = np.random.default_rng(0).random(
-            (1, *self.size[::-1], self.channels), np.float32
-        )
+        self.noise = noise_image(self.size, self.channels)
         if (batch := network.inputs[0].shape[0] or 1) > 1:
             self._unbatch(batch, source.name)
-        self._ops = network.needed([self.fed], network.outputs.values())
         self._trace()
+        if (outputs := self._before_ranking()) != network.outputs:
+            network.outputs = outputs
+            self._trace()
         self._name_layers()
         self.outputs = {
             name: tensor
@@ -74,12 +77,17 @@ class ExportedGraph(Graph):
     def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
         names = [self.fed if name == self.input else name for name in given]
         computed = [name for name in wanted if name not in names]
+        # What the given nodes leave open comes from a black image.
+        ops = self.network.needed([*names, *self._measured], computed)
+        is_open = self.fed not in names and any(self.fed in op.inputs for op in ops)
+        black = [np.zeros(self.shape(self.fed))] if is_open else []
+        names += [self.fed] if is_open else []
         program = self.load(self.build(names, computed)) if computed else None
 
         def run(*values: Floats) -> list[Floats]:
             if given == [self.input]:
                 values = (self.feed.arranged(values[0]),)
-            found = dict(zip(names, values, strict=True))
+            found = dict(zip(names, [*values, *black], strict=True))
             if program:
                 cast = [np.ascontiguousarray(found[n], self._like[n].dtype) for n in names]
                 found |= zip(computed, program.run(cast), strict=True)
@@ -107,8 +115,36 @@ class ExportedGraph(Graph):
                 "Export it with a batch of 1, or a free one."
             )
 
+    def _before_ranking(self) -> dict[str, str]:
+        """The outputs, with the scores in place of any ArgMax, TopK or ZipMap of them."""
+        outputs = self.network.outputs
+        ranked = {name: self._ranked(tensor) for name, tensor in outputs.items()}
+        others = [outputs[name] for name in outputs if not ranked[name]]
+        scores = set(filter(None, ranked.values()))
+        if any(t in self.nodes and t not in scores and len(self.shape(t)) > 2 for t in others):
+            return outputs  # a detector ranks its boxes
+        found = {name: outputs[name] for name in outputs if not ranked[name]}
+        for name, tensor in ranked.items():
+            if tensor and tensor not in found.values():
+                found[name] = tensor
+        return found
+
+    def _ranked(self, output: str) -> str | None:
+        """The scores, if the output only ranks them and picks, reshapes or names the result."""
+
+        def ranks(node: Node) -> bool:
+            return node.name in self._makers and self._makers[node.name].type in RANKINGS
+
+        rankings = [node for node in self.upstream([output], ranks).values() if ranks(node)]
+        if len(scores := {node.sources[0] for node in rankings}) != 1:
+            return None
+        tail = self.upstream([output], lambda node: node.name in scores)
+        computes = any(node.kind in COMPUTING for name, node in tail.items() if name not in scores)
+        return None if computes or self.input in tail else scores.pop()
+
     def _trace(self) -> None:
         """Runs it once, for each tensor's shape and type."""
+        self._ops = self.network.needed([self.fed], self.network.outputs.values())
         sources: dict[str, tuple[str, ...]] = {self.fed: (self.input,)}
         used = {*self.network.outputs.values(), *(name for op in self._ops for name in op.inputs)}
         self._makers = {name: op for op in self._ops for name in op.outputs if name in used}

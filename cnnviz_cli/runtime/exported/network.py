@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.survey.graph import Kind
 from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -66,6 +67,9 @@ class ExportedNetwork(ABC):
     @abstractmethod
     def unbatch(self, batch: int) -> None:
         """Rewrites the shapes that seem to have this fixed batch in them, for one image."""
+
+    @abstractmethod
+    def metadata(self) -> Metadata: ...
 
     def needed(self, given: Collection[str], wanted: Collection[str]) -> list[Op]:
         found, missing = [], set(wanted).difference(given)

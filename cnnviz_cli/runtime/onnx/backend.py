@@ -40,7 +40,6 @@ class OnnxProgram:
 
 class OnnxBackend(ExportedBackend):
     libraries = ("onnx", "onnxruntime")
-    calls = ("channel gradient",)
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         require_extra("onnx", *self.libraries)

@@ -7,7 +7,9 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.exported.network import Arrays, ExportedNetwork, Op, Port
+from cnnviz_cli.runtime.onnx.metadata import read_metadata
 from cnnviz_cli.runtime.onnx.quantised import ROUND, ROUND_DYNAMIC, on_floats, rounding
 from cnnviz_cli.runtime.onnx.reading import damage, read_model
 from cnnviz_cli.runtime.survey.graph import by_operation
@@ -98,6 +100,9 @@ class OnnxNetwork(ExportedNetwork):
         if said.get("auto_pad") == b"SAME_LOWER":
             window.before = [cells - cells // 2 for cells in window.padding]
         return window
+
+    def metadata(self) -> Metadata:
+        return read_metadata(self._model)
 
     def unbatch(self, batch: int) -> None:
         shapes = {op.inputs[1] for op in self.ops if op.type in ("Reshape", "Expand")}

@@ -1,10 +1,13 @@
 """An ONNX file as one message with all its weights, so that ONNX Runtime opens nothing."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.network import LARGEST_FILE, blamed, content_of, too_large
@@ -42,7 +45,23 @@ def read_model(source: Source) -> Any:
             )
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
+    sparse = model.graph.sparse_initializer
+    if 8 * sum(math.prod(tensor.dims) for tensor in sparse) > LARGEST_FILE:
+        raise too_large(source)
+    model.graph.initializer.extend(map(_dense, sparse))
+    model.graph.ClearField("sparse_initializer")
     return model
+
+
+def _dense(sparse: Any) -> Any:
+    """A pruned model's weights, with their zeros written out."""
+    values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    # Each index is either a row of coordinates, or a position in the flattened tensor.
+    dense.flat[np.ravel_multi_index(indices.T, dense.shape) if indices.ndim == 2 else indices] = (
+        values
+    )
+    return numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _parsed(source: Source) -> Any:

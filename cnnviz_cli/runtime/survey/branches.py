@@ -32,6 +32,7 @@ def with_branches(head: Head, graph: Graph, infos: Sequence[LayerInfo]) -> Head:
     later = [name for name in attentions(graph, graph.outputs[head.name]) if name not in before]
     return replace(
         head,
+        last_layers=layers,
         default_layers=layers,
         bypassed=bypassed,
         attends_later=len(later) > 1,  # one only pools the map

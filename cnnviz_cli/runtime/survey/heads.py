@@ -66,8 +66,15 @@ def read_scores(graph: Graph, name: str, samples: Floats, loss: str, axis: int) 
     return Head(name, kind, units, final_activation, bool(is_classifier))
 
 
+def scores_node(graph: Graph, head: Head) -> str:
+    """The node that holds the head's logits, if the model computes them, or else its output."""
+    output = graph.outputs[head.name]
+    has_activation = head.has_logits and head.final_activation != "bare"
+    return logits_node(graph, output) if has_activation else output
+
+
 def logits_node(graph: Graph, output: str) -> str:
-    """The logits of an output that ends in a squashing."""
+    """The node that goes into an output's final activation."""
     return graph.before(output, RESHAPES).sources[0]
 
 

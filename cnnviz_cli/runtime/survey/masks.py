@@ -53,7 +53,12 @@ def read_mask(
     )
     if (layer := _bottleneck(graph, layers, output)) is None:
         return head
-    return replace(head, default_layers=(layer.name,), bypassed=name not in layer.cuts)
+    return replace(
+        head,
+        last_layers=(layer.name,),
+        default_layers=(layer.name,),
+        bypassed=name not in layer.cuts,
+    )
 
 
 def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> LayerInfo | None:

@@ -6,6 +6,7 @@ only moves values is run on the coordinates themselves. Any other leaves them wh
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -66,13 +67,40 @@ def follow(graph: Graph) -> dict[str, Place]:
             place = _windowed(window, placed[0]) if (window := graph.window(name)) else None
         elif kind in MOVES and (alone or kind in JOINS):
             place = _moved(graph, node, places)
-        elif kind in (*WINDOWS, *MOVES, "product") and not alone:
-            continue  # the picture itself decides what goes where, as in attention
+        elif kind == "product" and not alone:
+            place = _attended(graph, node, places)
+        elif kind in (*WINDOWS, *MOVES) and not alone:
+            continue  # the picture itself decides what goes where
+        elif kind == "reduce" and len(graph.shape(name)) < placed[0].points.ndim - 1:
+            place = _reduced(graph.shape(node.sources[0]), graph.shape(name), placed[0])
         else:
             place = _combined(list(_kept(graph.shape(name), placed)))
         if place and place.points.size > 2 and np.isfinite(place.points).any():
             places[name] = place
     return places
+
+
+def _attended(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
+    """In a product of two matrices, as in attention, each result lies where its query does."""
+    shape = graph.shape(node.name)
+    for source, kept, summed in zip(node.sources, (-2, -1), (-1, -2), strict=False):
+        own = graph.shape(source)
+        is_matrix = len(own) == len(shape) > 2 and own[:-2] == shape[:-2]
+        if source in places and is_matrix and own[kept] == shape[kept]:
+            place = places[source].merged((len(own) + summed,))
+            if not place.mixed and place.points.shape[kept] > 1:
+                return place
+    return None
+
+
+def _reduced(before: tuple[int, ...], after: tuple[int, ...], place: Place) -> Place | None:
+    """After a mean or a maximum that drops its axes, as when neighbouring tokens are pooled."""
+    found = []
+    for axes in combinations(range(1, len(before)), len(before) - len(after)):
+        if tuple(side for axis, side in enumerate(before) if axis not in axes) == after:
+            merged = place.merged(axes)
+            found.append(replace(merged, points=merged.points.squeeze(tuple(np.add(axes, 1)))))
+    return found[0] if len(found) == 1 and not found[0].mixed else None
 
 
 def _spans(place: Place, shape: tuple[int, ...]) -> bool:

@@ -15,7 +15,7 @@ LARGEST_SCALED_VALUE = 240
 
 
 def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
-    firsts = _first_inputs(graph, "convolution") or _first_inputs(graph, "product")
+    firsts = first_inputs(graph, "convolution") or first_inputs(graph, "product")
     if not firsts:
         return Stem(scales_pixels=takes_bytes)
     respond, shape = graph.part([graph.input], firsts), graph.shape(graph.input)
@@ -28,7 +28,7 @@ def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
     return Stem(takes_bytes or bool(largest < LARGEST_SCALED_VALUE), (white - black) / 255, black)
 
 
-def _first_inputs(graph: Graph, kind: Kind) -> list[str]:
+def first_inputs(graph: Graph, kind: Kind) -> list[str]:
     """What is fed to the nodes of this kind that have none of them upstream."""
     used, behind, found = graph.upstream(graph.outputs.values()), set(), []
     for name, node in graph.nodes.items():

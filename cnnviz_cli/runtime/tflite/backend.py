@@ -1,4 +1,4 @@
-"""Runs a .tflite file, which has no gradients."""
+"""Runs a .tflite file."""
 
 from importlib.util import find_spec
 from pathlib import Path

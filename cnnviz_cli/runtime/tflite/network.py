@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.exported.network import (
     Arrays,
     ExportedNetwork,
@@ -20,6 +21,7 @@ from cnnviz_cli.runtime.exported.network import (
 )
 from cnnviz_cli.runtime.survey.graph import by_operation
 from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.runtime.tflite.metadata import read_metadata
 from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, indices, is_quantised, values_of
 from cnnviz_cli.support.errors import CnnvizError
 
@@ -56,7 +58,8 @@ class TfliteNetwork(ExportedNetwork):
     channel_axis = 3
 
     def __init__(self, source: Source) -> None:
-        content = content_of(source)
+        self._content, self._model_name = content_of(source), source.name
+        content = self._content
         with blamed(
             f"{source.name} is truncated or damaged, or is no .tflite model. Export it again"
         ):
@@ -104,6 +107,15 @@ class TfliteNetwork(ExportedNetwork):
             [getattr(said, f"dilation{side}Factor", 1) for side in "HW"],
             transposed=op.type == "TRANSPOSE_CONV",
         )
+
+    def metadata(self) -> Metadata:
+        entries = self._model.metadata or ()
+        buffers = [
+            self._model.buffers[x.buffer].data for x in entries if x.name == b"TFLITE_METADATA"
+        ]
+        flatbuffer = bytes(buffers[0]) if buffers and buffers[0] is not None else None
+        with blamed(f"The metadata in {self._model_name} is damaged. Export it again"):
+            return read_metadata(self._content, flatbuffer, self.inputs[0].dtype == "uint8")
 
     def unbatch(self, batch: int) -> None:
         reshapes = [op for op in self.ops if op.type == "RESHAPE" and len(op.inputs) > 1]

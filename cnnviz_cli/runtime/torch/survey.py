@@ -1,21 +1,15 @@
-"""Describing a PyTorch model: a trace of it proposes, and running it decides."""
+"""Describes a PyTorch model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from cnnviz_cli.models.description import Description, LayerInfo, Role
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.runtime.survey.branches import with_branches
-from cnnviz_cli.runtime.survey.heads import read_head
-from cnnviz_cli.runtime.survey.layers import TracedLayer, propose_layers
-from cnnviz_cli.runtime.survey.layouts import confirmed
-from cnnviz_cli.runtime.survey.masks import read_mask
-from cnnviz_cli.runtime.survey.stem import measure_stem
+from cnnviz_cli.runtime.survey import driver
+from cnnviz_cli.runtime.survey.layers import TracedLayer
 from cnnviz_cli.runtime.torch.activations import function_in
 from cnnviz_cli.runtime.torch.configs import Config
 from cnnviz_cli.runtime.torch.network import TorchNetwork, as_array
@@ -31,46 +25,24 @@ POOLINGS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def survey(network: TorchNetwork, config: Config) -> Description:
-    graph, noise = _traced(network, config)
-    stem, layers = measure_stem(graph, False), propose_layers(graph, _layers(graph, network))
-    placed = {layer.name for layer in layers if layer.placement}
-    samples: list[dict[str, Floats]] = []
+    def run(images: Floats, layers: Collection[str]) -> driver.Sample:
+        maps: dict[str, Floats] = {}
+        outputs = network(torch.tensor(images), lambda n, x: maps.update({n: as_array(x)}), layers)
+        return driver.Sample(maps, {name: as_array(output) for name, output in outputs.items()})
 
-    def run(images: Floats) -> dict[str, Floats]:
-        tensors: dict[str, Floats] = {}
-        outputs = network(
-            torch.tensor(images), lambda n, x: tensors.update({n: as_array(x)}), placed
-        )
-        samples.append({name: as_array(output) for name, output in outputs.items()})
-        return tensors
-
-    image = noise * (255 if stem.scales_pixels else 1)
-    plain = run(image)
-    layers = confirmed(layers, image, plain, run)
-    run(1000 * (noise - 0.5))  # far out of range, where only a true probability stays within 0–1
-    heads = []
-    for name in graph.outputs:
-        values = np.array([np.atleast_1d(sample[name]) for sample in samples], np.float64)
-        if head := read_head(graph, name, values):
-            heads.append(
-                _named_by_stage(with_branches(_told(head, config), graph, layers), graph, layers)
-            )
-        elif head := read_mask(graph, layers, name, values):
-            heads.append(head)
-    assert config.size
-    return Description(
-        config.size,
-        noise.shape[3],
-        sum(4 * weight.numel() for weight in network.module.parameters()),
-        _batches(network, image, samples[0]),
-        stem,
-        tuple(layers),
-        tuple(heads),
-        config=config.model_config,
+    graph = _traced(network, config)
+    weight_bytes = sum(4 * weight.numel() for weight in network.module.parameters())
+    found = driver.survey(
+        driver.Specimen(network.name, graph, _layers(graph, network), run, weight_bytes)
     )
+    heads = (
+        head if head.grid else _named_by_stage(_told(head, config), graph, found.layers)
+        for head in found.heads
+    )
+    return replace(found, heads=tuple(heads), config=config.model_config)
 
 
-def _traced(network: TorchNetwork, config: Config) -> tuple[TorchGraph, Floats]:
+def _traced(network: TorchNetwork, config: Config) -> TorchGraph:
     if not config.size:
         raise CnnvizError(
             f"{network.name} does not say what size of picture it takes. "
@@ -82,9 +54,8 @@ def _traced(network: TorchNetwork, config: Config) -> tuple[TorchGraph, Floats]:
         )
     errors = []
     for channels in [config.channels] if config.channels else [3, 1]:
-        noise = np.random.default_rng(0).random((1, *config.size[::-1], channels), np.float32)
         try:
-            graph = TorchGraph(network, noise)
+            graph = TorchGraph(network, driver.noise_image(config.size, channels))
         except Exception as error:  # a module raises every kind
             errors.append(error)
             continue
@@ -93,7 +64,7 @@ def _traced(network: TorchNetwork, config: Config) -> tuple[TorchGraph, Floats]:
                 f"{network.name} is not a pure function of the picture: it draws random numbers "
                 "even in evaluation mode. Pass training=self.training to its dropout."
             )
-        return graph, noise
+        return graph
     raise CnnvizError(
         f"{network.name} does not run on a {config.size} picture: {brief(errors[0])}."
     ) from errors[0]
@@ -143,15 +114,5 @@ def _named_by_stage(head: Head, graph: TorchGraph, layers: Sequence[LayerInfo]) 
         )
         return [layer, *(info.name for info in same if layer.startswith(f"{info.name}."))][-1]
 
-    return replace(head, default_layers=tuple(map(outermost, head.default_layers)))
-
-
-def _batches(network: TorchNetwork, image: Floats, alone: Mapping[str, Floats]) -> bool:
-    def agrees(pair: Tensor, own: Floats) -> bool:
-        first = as_array(pair[:-1])
-        return first.shape == own.shape and np.allclose(first, own, 0, 1e-3 * np.abs(own).max())
-
-    with suppress(Exception):  # whatever it is, one image at a time works
-        outputs = network(torch.tensor(np.concatenate([image, image[:, ::-1] / 2])))
-        return all(agrees(outputs[name], own) for name, own in alone.items())
-    return False
+    last, default = (tuple(map(outermost, x)) for x in (head.last_layers, head.default_layers))
+    return replace(head, last_layers=last, default_layers=default)

@@ -1,0 +1,28 @@
+"""What an exported file says of its own classes and pixels."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cnnviz_cli.models.label_formats import parse_labels
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """As the file has it. The survey keeps only what fits the network."""
+
+    label_lists: tuple[Names, ...] = ()  # the likeliest first
+    # The input is (pixel − mean) / std, with one value or one for each of red, green and blue.
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    bgr: bool = False
+
+
+def label_lists(text: str) -> Iterator[Names]:
+    """The names in a list or a mapping, or in one line with commas between them."""
+    with suppress(ValueError):
+        yield parse_labels(text)
+    if "\n" not in text.strip() and not text.lstrip().startswith(("[", "{")):
+        yield tuple(name.strip() for name in text.split(","))

@@ -1,0 +1,121 @@
+"""Describes a network of any framework: its graph proposes, and running it decides."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.heads import DETECTION, Head
+from cnnviz_cli.runtime.survey.branches import with_branches
+from cnnviz_cli.runtime.survey.flatten import with_places
+from cnnviz_cli.runtime.survey.graph import Graph
+from cnnviz_cli.runtime.survey.heads import read_head
+from cnnviz_cli.runtime.survey.inputs import refuse_signals
+from cnnviz_cli.runtime.survey.layers import TracedLayer, propose_layers
+from cnnviz_cli.runtime.survey.layouts import confirmed
+from cnnviz_cli.runtime.survey.masks import read_mask
+from cnnviz_cli.runtime.survey.stem import measure_stem
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.errors import CnnvizError
+
+# As shares of an output's largest value.
+BATCH_TOLERANCE, REPEAT_TOLERANCE = 1e-3, 1e-5
+
+
+class Sample(NamedTuple):
+    """What one call of the network gave, in its own layout."""
+
+    layers: Mapping[str, Any]
+    outputs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """What the survey needs from a runtime."""
+
+    name: str
+    graph: Graph
+    layers: Iterable[TracedLayer]
+    # Runs the real network on a batch, and keeps at least the layers that are named.
+    run: Callable[[Floats, Collection[str]], Sample]
+    weight_bytes: int
+    takes_bytes: bool = False  # its input is integers from 0 to 255
+    may_batch: bool = True
+    losses: Mapping[str, str] = field(default_factory=dict)  # by output, as lower-case text
+
+
+def noise_image(size: Size, channels: int) -> Floats:
+    """The batch of one seeded image, from 0 to 1, that every survey starts from."""
+    return np.random.default_rng(0).random((1, *size[::-1], channels), np.float32)
+
+
+def survey(specimen: Specimen) -> Description:
+    """Finds the network's pixel scaling, layers and heads, and tries each on the network."""
+    graph = specimen.graph
+    _, height, width, channels = graph.shape(graph.input)
+    refuse_signals(graph, specimen.name)
+    noise = noise_image(Size(width, height), channels)
+    stem = measure_stem(graph, specimen.takes_bytes)
+    layers = propose_layers(graph, specimen.layers)
+    placed = [layer.name for layer in layers if layer.placement]
+    samples: list[dict[str, Floats]] = []
+
+    def run(images: Floats, kept: Collection[str] = placed) -> Mapping[str, Any]:
+        sample = specimen.run(images, kept)
+        samples.append(outputs := {name: np.asarray(x) for name, x in sample.outputs.items()})
+        if any(output.shape != samples[0][name].shape for name, output in outputs.items()):
+            raise CnnvizError(f"{specimen.name} {DETECTION}")  # as many rows as it finds things
+        return sample.layers
+
+    image = 255 * noise if stem.scales_pixels else noise
+    plain = run(image)
+    batches = specimen.may_batch and _batches(specimen, image, samples[0])
+    if not batches and not _same(specimen.run(image, ()).outputs, samples[0], REPEAT_TOLERANCE):
+        raise CnnvizError(
+            f"{specimen.name} is not a pure function of the picture: it gives other numbers each "
+            "time. Save it in evaluation mode, or without its random layer."
+        )
+    layers = confirmed(layers, image, plain, run)
+    # Far out of range, where only a true probability stays within 0–1.
+    if not stem.scales_pixels:
+        run(255 * noise, ())
+    run(1000 * (noise - 0.5), ())
+    heads: list[Head] = []
+    for name in graph.outputs:
+        values = _finite([np.atleast_1d(sample[name]) for sample in samples])
+        loss = specimen.losses.get(name, "")
+        if head := read_head(graph, name, values, loss):
+            heads.append(with_places(with_branches(head, graph, layers), graph, layers))
+        elif head := read_mask(graph, layers, name, values, loss):
+            heads.append(head)
+    size = Size(width, height)
+    return Description(
+        size, channels, specimen.weight_bytes, batches, stem, tuple(layers), tuple(heads)
+    )
+
+
+def _finite(samples: list[Floats]) -> Floats:
+    """Drops the samples that overflowed, as a softmax written by hand does, unless all did."""
+    return np.array([x for x in samples if np.isfinite(x).all()] or samples, np.float64)
+
+
+def _batches(specimen: Specimen, image: Floats, alone: Mapping[str, Floats]) -> bool:
+    """Whether an image gives the same outputs in a batch as alone."""
+    with suppress(Exception):  # whatever goes wrong, one image at a time works
+        outputs = specimen.run(np.concatenate([image, image[:, ::-1] / 2]), ()).outputs
+        first = {name: np.asarray(output)[:-1] for name, output in outputs.items()}
+        return _same(first, alone, BATCH_TOLERANCE)
+    return False
+
+
+def _same(found: Mapping[str, Any], expected: Mapping[str, Floats], share: float) -> bool:
+    return all(
+        np.shape(found[name]) == output.shape
+        and np.allclose(
+            found[name], output, 0, share * np.abs(np.nan_to_num(output)).max(initial=0), True
+        )
+        for name, output in expected.items()
+    )
