@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     )
     from cnnviz_cli.api.standalone import cache_clear, cache_list, list_models, report
     from cnnviz_cli.api.watch import Watch
-    from cnnviz_cli.engine.predictions import Prediction
+    from cnnviz_cli.models.predictions import Prediction
     from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
 else:
 

@@ -91,7 +91,9 @@ RUNTIMES = {
     "saved model": Runtime(FORMS / "saved_model", CONVOLUTIONAL, LIVE),
     "torch": Runtime(hub_folder, CONVOLUTIONAL),
     "onnx": Runtime(FORMS / "stripes.onnx", CAMS | FORWARD_ONLY, ("--preprocess", "unit"), False),
-    "tflite": Runtime(FORMS / "quantised.tflite", FORWARD_ONLY, ("--preprocess", "raw"), False),
+    "tflite": Runtime(
+        FORMS / "quantised.tflite", CAMS | FORWARD_ONLY, ("--preprocess", "raw"), False
+    ),
 }
 
 
@@ -231,8 +233,7 @@ def test_each_form_gives_its_own_numbers_and_its_patches(records, name, runner):
             assert by_index(record)[-len(own) :] == pytest.approx(own, abs=1e-4)
     if name == "bare_box.keras":  # its units are coordinates, with no patch of their own
         return
-    method = ["--method", "scorecam"] if name.endswith(".tflite") else []
-    for index, record in enumerate(records("gradcam", BOTH, *options, *method, *CLASSES)):
+    for index, record in enumerate(records("gradcam", BOTH, *options, *CLASSES)):
         assert name in (*BARE, "segmenter.keras") or record["notices"] == []
         if (name, index) == ("crop_inside.keras", 0):
             assert record["empty"], "that patch is cropped away"

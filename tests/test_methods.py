@@ -37,8 +37,9 @@ def question(
         "layer", "Conv2D", activation.shape, "convolution", 3, Placement(), cuts=("head",)
     )
     probe = SimpleNamespace(
-        forward=lambda pixels, layers: Pass(pixels, layers, [activation], np.zeros(1)),
-        cells=None,
+        forward=lambda pixels, layers: Pass(pixels, layers, [activation], np.zeros(1), np.zeros(1)),
+        focus=None,
+        task=SimpleNamespace(focus=lambda raw, target: None),
         layer_gradients=lambda *_: [gradient],
         logits=lambda batch, layers: np.array([[logit(one)] for one in batch]),
         model=SimpleNamespace(

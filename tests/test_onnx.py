@@ -180,13 +180,15 @@ def test_differences_match_a_tape_through_a_head_that_is_not_linear(cli, records
     batch = fed(BOTH).transpose(0, 2, 3, 1)
     halves = {"early": (early, lambda m: head(late(m))), "late": (lambda b: late(early(b)), head)}
     for layer, (before, after) in halves.items():
-        found = records("gradcam", BOTH, *UNIT, "--layer", layer, *CLASSES, "--class", 2)
+        found = records(
+            "gradcam", BOTH, *UNIT, "--method=gradcam", "--layer", layer, *CLASSES, "--class", 2
+        )
         assert not all(record["empty"] for record in found)
         for index, record in enumerate(found):
             expected = taped_gradcam(before, after, batch, index)
             np.testing.assert_allclose(record["heatmap"], expected, atol=0.01)
-    result = cli("gradcam", BOTH, *UNIT, "--method", "hirescam")
-    assert result.code == 0 if pooled else result.refused("gradcam, scorecam, occlusion")
+    result = cli("gradcam", BOTH, *UNIT, "--method", "layercam")
+    assert result.code == 0 if pooled else result.refused("gradcam, hirescam, scorecam, occlusion")
 
 
 @given(

@@ -19,9 +19,9 @@ from support import (
     taped_gradcam,
 )
 
-from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.fit import fit_photo
 from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.tasks.regions import on_input
 
 SEGMENTER = FORMS / "segmenter.keras"
 BATCH = np.float32(pixels(BOTH))[None]

@@ -230,11 +230,21 @@ def test_pytorch_s_own_encoder_gets_rollout_in_either_order_of_axes():
     np.testing.assert_allclose(*maps, atol=1e-4)
 
 
-def test_a_map_from_before_later_attention_says_so():
-    probe = open_probe(timm.create_model("levit_128s", num_classes=3))
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "side"), [("levit_128s", 4), ("hiera_tiny_224", 7)])
+def test_tokens_that_are_pooled_or_reordered_give_a_late_map(name, side):
+    module = timm.create_model(name, num_classes=3).eval()
+    probe = open_probe(module)
+    (layer,) = cam_layers(probe.model, None)
     pixels = PIXELS.repeat(7, 0).repeat(7, 1)
-    found = explain(Question(Subject(probe, pixels, cam_layers(probe.model, None)), Target(0)))
-    assert "the map is from before them" in " ".join(found.notices)
+    (maps,) = probe.activations(pixels, [layer])
+    batch = torch.tensor(probe.model.normalization.apply(pixels[None])).permute(0, 3, 1, 2)
+    own = module.forward_features(batch).detach().reshape(side, side, -1)
+    np.testing.assert_allclose(maps, own, atol=1e-3 * own.abs().max())
+    xs, ys = layer.placement.points(layer.shape)
+    assert np.allclose(xs, ys.T)
+    assert 0 < xs[0, 0] < 1 / side
+    assert 1 - 1 / side < xs[0, -1] + 0.01 < 1
 
 
 def test_activations_follow_a_swin_past_its_one_convolution():

@@ -69,7 +69,7 @@ def run_figure(lens: "Lens", paths: Sequence[str], options: FigureOptions) -> It
 
 def predict(session: Session, images: Any, options: PredictOptions) -> Any:
     from cnnviz_cli.api.results import Predictions
-    from cnnviz_cli.engine.predictions import Prediction
+    from cnnviz_cli.models.predictions import Prediction
     from cnnviz_cli.workflows.predict import predict_record
 
     def work(image: Input, _: Sequence[str]) -> "Predictions":

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.engine.predictions import Prediction
 from cnnviz_cli.images.find import EXTENSIONS
+from cnnviz_cli.models.predictions import Prediction
 from cnnviz_cli.options.common import DEFAULT_OUT
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record

@@ -32,7 +32,7 @@ def _log_odds(question: Question) -> Floats:
     """The weights on the logits that give the gradient of the target's log-odds."""
     logits, target = question.subject.forward.logits, question.target
     weights = target.weights(len(logits))
-    if question.subject.probe.model.head.kind != "softmax" or target.versus is not None:
+    if not question.subject.probe.task.has_rivals or target.versus is not None:
         return weights
     others = np.where(weights, -np.inf, logits)
     log_odds: Floats = weights - np.exp(others - np.logaddexp.reduce(others))

@@ -117,11 +117,8 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     strength = float(evidence.max()) if values.any() else 0
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
         values, strength = np.minimum(values / ceiling, 1), strength * float(ceiling)
-    if (over := question.subject.probe.cells) is not None and not over.any():
-        question.notices.append(
-            f"No pixel is predicted as {model.labels.names[question.target.index]}, so there is "
-            "nothing to explain. --region shows what speaks for it in a part of the picture."
-        )
+    if (focus := question.subject.probe.focus) and focus.notice:
+        question.notices.append(focus.notice)
     if "map" in METHODS[method].needs:
         question.notices.extend(_layer_notices(model, layers))
     return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)

@@ -1,18 +1,15 @@
 """What a method is given: one image in one network, and the target to explain."""
 
 from collections.abc import Iterable, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 import numpy as np
 
 from cnnviz_cli.engine.methods import SCORECAM_CHANNELS
-from cnnviz_cli.engine.regions import cells_in
 from cnnviz_cli.images.geometry import Box, Placement, enlarge
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.targets import Target
-from cnnviz_cli.runtime.pooling import mean_over
 from cnnviz_cli.runtime.probe import Pass, Probe
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import IntegrateFrom
@@ -39,20 +36,13 @@ class Subject:
         return self._shared_logits[shared_as]
 
     def over(self, target: Target) -> "Subject":
-        """A segmenter as a classifier, whose logits are its means over the target's cells."""
-        probe, head, cell_logits = self.probe, self.probe.model.head, self.forward.cell_logits
-        if cell_logits is None or probe.cells is not None:
+        """The same image, with logits for the part of the output that the target is about."""
+        raw = self.forward.raw
+        focus = None if self.probe.focus else self.probe.task.focus(raw, target)
+        if focus is None:
             return self
-        if target.region:
-            cells = cells_in(target.region, head)
-        elif head.has_probabilities:
-            cells = head.predicted(cell_logits)[..., target.index]
-        else:
-            cells = np.ones(head.grid, bool)
-        over_cells = copy(probe)
-        over_cells.cells = cells.astype(np.float32)
-        forward = replace(self.forward, logits=mean_over(over_cells.cells, cell_logits))
-        return Subject(over_cells, self.pixels, forward.layers, forward)
+        forward = replace(self.forward, logits=focus.scores(raw[None])[0])
+        return Subject(self.probe.focused(focus), self.pixels, forward.layers, forward)
 
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
         return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)

@@ -87,11 +87,6 @@ class Model:
         notices = []
         if self.head_id and not self.chosen_head:
             notices.append(f"Using the output '{self.head.name}'; choose another with --head.")
-        if self.head.grid and self.head.has_probabilities:
-            notices.append(
-                "This is a segmenter, so a class's probability is its share of the pixels that "
-                "the model is shown."
-            )
         was_regression = self.description.heads[0].kind == "regression" and not self.head_id
         if self.head.kind == "binary" and was_regression and not self.chosen_output:
             notices.append(

@@ -7,9 +7,9 @@ from PIL import Image
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.faithfulness import Curves
-from cnnviz_cli.engine.predictions import Prediction
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.models.predictions import Prediction
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS, stamped
 from cnnviz_cli.output.overlay import Style, bare, overlay
 from cnnviz_cli.output.panel import Cell, cell_picture, panel

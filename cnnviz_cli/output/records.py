@@ -2,12 +2,7 @@
 
 from typing import NotRequired, TypedDict
 
-
-class ClassRecord(TypedDict):
-    index: int
-    label: str
-    probability: float | None
-    logit: float
+from cnnviz_cli.models.predictions import ClassRecord as ClassRecord
 
 
 class Point(TypedDict):

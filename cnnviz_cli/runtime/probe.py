@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
 
 from cnnviz_cli.models.description import LayerInfo
+from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.backend import Backend
@@ -18,10 +20,11 @@ from cnnviz_cli.runtime.jobs import (
     LayerGradient,
     PixelGradient,
 )
-from cnnviz_cli.runtime.pooling import pooled
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import NotFiniteError
+from cnnviz_cli.tasks.table import task_of
+from cnnviz_cli.tasks.task import Focus, Task
 
 LARGEST_BATCH = 32
 
@@ -33,8 +36,8 @@ class Pass:
     pixels: Floats
     layers: tuple[LayerInfo, ...]
     maps: list[Floats]  # for each layer
-    logits: Floats
-    cell_logits: Floats | None = None  # a segmenter's, as rows × columns × classes
+    logits: Floats  # one for each class
+    raw: Floats  # the head's whole output, which the task decodes
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,23 @@ class Probe:
         self.model = model
         self.backend = backend
         self.fast = fast and backend.has_bfloat16  # forward passes are in reduced precision
-        self.cells: Floats | None = None  # of a segmenter's grid; its logits are averaged there
+        self.focus: Focus | None = None  # the part of the output that its logits are about
         self.on_passes: Callable[[int], None] = lambda count: None
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.model)
+
+    def focused(self, focus: Focus) -> "Probe":
+        """The same network as a classifier of one part of its output, such as a region or a box."""
+        probe = copy(self)
+        probe.focus = focus
+        return probe
 
     def forward(self, pixels: Floats, layers: Sequence[LayerInfo]) -> Pass:
         outputs = self._run(Forward(self.model.head, _names(layers)), [[pixels]])
-        *maps, logits = (batch[0] for batch in outputs)
-        return Pass(pixels, tuple(layers), maps[: len(layers)], logits, *maps[len(layers) :])
+        *maps, raw, logits = (batch[0] for batch in outputs)
+        return Pass(pixels, tuple(layers), maps, logits, raw)
 
     def logits(self, images: Iterable[Floats], layers: Sequence[LayerInfo] | None = None) -> Floats:
         """Images × classes. It shares the program of `forward` at these layers, or the default."""
@@ -134,7 +147,7 @@ class Probe:
         waiting, parts = iter(rows), []
         while batch := list(itertools.islice(waiting, step)):
             pixels, *others = (np.array(column, np.float32) for column in zip(*batch, strict=True))
-            parts.append(pooled(run, job, self.cells, [preprocess(pixels), *others])[wanted])
+            parts.append(self._by_class(run, job, [preprocess(pixels), *others])[wanted])
             self.on_passes(0 if isinstance(job, LayerGradient) else len(batch))
         outputs = (
             parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
@@ -146,6 +159,26 @@ class Probe:
                 "the model gives NaN or infinite values. Check its weights and --preprocess."
             )
         return outputs
+
+    def _by_class(
+        self, run: Callable[[Sequence[Floats]], list[Floats]], job: Job, inputs: Sequence[Floats]
+    ) -> list[Floats]:
+        """Runs a job whose weights and scores are by class, whatever shape the raw output has.
+
+        A forward pass gives the raw output too, just before the classes' logits.
+        """
+        if not isinstance(job.of if isinstance(job, PixelGradient) else job.head, Head):
+            return run(inputs)
+        if isinstance(job, Forward):
+            *maps, raw = run(inputs)
+            logits = (self.focus or self.task).logits(raw)
+            return [*maps, raw, logits if np.isfinite(raw).all() else logits * np.nan]
+        if (focus := self.focus or self.task.focus(None, None)) is None:
+            return run(inputs)
+        images, weights, *held = inputs
+        outputs = run([images, focus.weights(weights), *held])
+        is_scored = isinstance(job, PixelGradient)
+        return [outputs[0], *map(focus.scores, outputs[1:])] if is_scored else outputs
 
 
 def _names(layers: Sequence[LayerInfo]) -> tuple[str, ...]:

@@ -8,20 +8,20 @@ import numpy as np
 from cnnviz_cli.engine.comparison import shift
 from cnnviz_cli.engine.explain import Heatmap, explain
 from cnnviz_cli.engine.methods import METHODS
-from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.predictions import Prediction, best, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.tasks.regions import on_input
 from cnnviz_cli.workflows.baseline_index import BaselineIndex
 from cnnviz_cli.workflows.baseline_settings import REMEDY, other_scaling, require_comparable
 from cnnviz_cli.workflows.publisher import input_settings

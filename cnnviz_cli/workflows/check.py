@@ -8,12 +8,12 @@ import numpy as np
 
 from cnnviz_cli.engine.comparison import focus
 from cnnviz_cli.engine.explain import Heatmap, default_method, explain
-from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import Masks
 from cnnviz_cli.models.layers import joined_name
+from cnnviz_cli.models.predictions import Prediction, best, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.records import CheckRecord
 from cnnviz_cli.output.stored import Record

@@ -5,11 +5,11 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from cnnviz_cli.engine.explain import default_method, explain
-from cnnviz_cli.engine.predictions import prediction
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import LayerInfo
+from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.folder import write_file

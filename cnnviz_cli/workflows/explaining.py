@@ -1,17 +1,17 @@
 """From the options and a photo to its maps and their records."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cnnviz_cli.engine import faithfulness
 from cnnviz_cli.engine.explain import check_method, default_method, explain
 from cnnviz_cli.engine.methods import METHODS
-from cnnviz_cli.engine.predictions import best, prediction
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.engine.regions import on_input
 from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, joined_name
-from cnnviz_cli.models.targets import Target
+from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.explanations import Explanation, Painter
@@ -19,7 +19,9 @@ from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
-from cnnviz_cli.workflows.predict import further_predictions, predictions_record
+from cnnviz_cli.tasks.regions import on_input
+from cnnviz_cli.tasks.task import TOP, Selection
+from cnnviz_cli.workflows.predict import predictions_record
 from cnnviz_cli.workflows.session import Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
@@ -51,21 +53,21 @@ class Explainer:
         self.session, self.options = session, options
         self.style = Style.of(options.style, options.alpha, options.colormap)
         model = self._model = session.model
-        self._classes = list(dict.fromkeys(map(model.labels.resolve, options.target)))
+        classes = list(dict.fromkeys(map(model.labels.resolve, options.target)))
         self.versus = None if options.versus is None else model.labels.resolve(options.versus)
-        # A rank, not the class that holds it, names the file: a rerun then replaces its own result.
-        ranks = range(
-            1, min(options.top or 1, model.head.class_count - (self.versus is not None)) + 1
-        )
-        self.choices = [f"{i}-{model.labels.names[i]}" for i in self._classes] or [
-            f"top{n}" for n in ranks
-        ]
+        region = (
+            Box(*options.region) if options.region else None
+        )  # in pixels, until there is a photo
+        self._selection = Selection(classes, options.top, self.versus, region)
+        self.choices = session.probe.task.choices(self._selection)
         named = [require_choice("--method", name, METHODS) for name in options.method]
         typed: Sequence[str | None] = options.layer or [None]
         self.layers = list(dict.fromkeys(choose_layers(session, name, named) for name in typed))
         default = default_method(model, self.layers[0], bool(options.layer), fall_back=False)
         self.methods = list(dict.fromkeys(named)) or [default]
-        wanted = {*(options.save or ["overlay"]), *["panel"] * (len(self.methods) > 1)}
+        wanted = set(options.save or ["overlay"])
+        if len(self.methods) > 1:
+            wanted.add("panel")
         self.products = [product for product in PRODUCTS if product in wanted]
         self._refuse_the_impossible()
         self._notices = session.announce()
@@ -94,11 +96,8 @@ class Explainer:
         colormap(self.style.colormap)
         if options.target and options.top:
             raise CnnvizError("--class and --top both choose the classes. Give one of them.")
-        if options.region and not self._model.head.grid:
-            raise CnnvizError(
-                f"--region is for segmenters, and {self._model.name} scores the picture as a whole."
-            )
-        if self.versus is not None and (self.versus in self._classes or not self.choices):
+        self.session.probe.task.require(self._selection)
+        if self.versus is not None and (self.versus in self._selection.classes or not self.choices):
             raise CnnvizError(
                 f"--versus {options.versus} would set a class against itself. Name another."
             )
@@ -113,17 +112,14 @@ class Explainer:
         self, photo: Photo, layers: Sequence[LayerInfo]
     ) -> tuple[list[Explanation], list[GradcamRecord]]:
         subject = Subject(self.session.probe, photo.pixels, layers)
-        logits = subject.forward.logits
-        classes = [prediction(self._model, logits, index) for index in self._classes]
-        versus = None if self.versus is None else prediction(self._model, logits, self.versus)
+        task, forward = self.session.probe.task, subject.forward
+        versus = (
+            None if self.versus is None else prediction(self._model, forward.logits, self.versus)
+        )
+        selection = replace(self._selection, region=on_input(self.options.region, photo))
         explanations, records = [], []
-        region = on_input(self.options.region, photo)
-        if not classes:  # those that lead, in the region if there is one
-            there = subject.over(Target(0, region=region)).forward.logits if region else logits
-            leading = [one.index for one in best(self._model, there, len(self.choices) + 1)]
-            classes = [prediction(self._model, logits, i) for i in leading if i != self.versus]
-        for one in classes[: len(self.choices)]:
-            target = Target(one.index, self.versus, region=region)
+        for target in task.targets(forward.raw, selection):
+            said = task.prediction(forward.raw, target)
             question = Question(
                 subject, target, self.options.scorecam_channels, self.options.integrate_from
             )
@@ -135,7 +131,7 @@ class Explainer:
                     if centre and not heatmap.empty
                     else None
                 )
-                explanation = Explanation(one, method, heatmap, curves, centre, versus)
+                explanation = Explanation(said, method, heatmap, curves, centre, versus)
                 explanations.append(explanation)
                 records.append(self._record(explanation, photo, subject))
         return explanations, records
@@ -156,8 +152,9 @@ class Explainer:
             "strength": float(f"{heatmap.strength:.4g}"),
             "notices": [*self._notices, *heatmap.notices],
         }
-        if further := further_predictions(self._model, subject.forward.logits):
-            record["further_predictions"] = further
+        logits = subject.forward.logits
+        if (count := self.session.probe.task.stored_count(logits)) > TOP:
+            record["further_predictions"] = predictions_record(self._model, logits, count)[TOP:]
         if self.options.region:
             record["region"] = list(self.options.region)
         if explanation.versus:

@@ -20,6 +20,7 @@ from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_width
 from cnnviz_cli.support.text import counted, score_text
+from cnnviz_cli.tasks.table import task_of
 from cnnviz_cli.workflows.explaining import Explainer
 from cnnviz_cli.workflows.session import Outcome, Session
 
@@ -211,9 +212,7 @@ def _captions(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
     texts = []
     for cell in cells:
         said = cell.explanation.prediction
-        text = score_text(said.probability, said.logit)
-        if cell.model.head.grid and said.probability is not None:
-            text += " of pixels"
+        text = score_text(said.probability, said.logit) + task_of(cell.model).score_suffix
         texts.append(text if is_in_heading else f"{said.label}, {text}")
     is_same = len({cell.explanation.prediction for cell in cells}) == 1
     return [texts[0], *[""] * len(cells)] if is_same else ["", *texts]

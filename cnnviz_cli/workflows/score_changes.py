@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cnnviz_cli.engine.predictions import Prediction, best, prediction
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.predictions import Prediction, best, prediction
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.arrays import Floats
 

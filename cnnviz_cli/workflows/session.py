@@ -111,7 +111,7 @@ class Session:
     def announce(self, head: bool = True) -> list[str]:
         """Settles the head, labels and scaling before any work, and gives the run's notices."""
         model = self.model
-        notices = [*model.head_notices] if head and model.labels else []
+        notices = [*model.head_notices, *self.probe.task.notices] if head and model.labels else []
         is_told = model.source.entry or model.chosen_preprocess or model.description.config.mean
         if model.preprocess == "raw" and not is_told:
             self.notify(f"{model.name} scales its own input, so it is fed 0-255.")

@@ -7,8 +7,8 @@ import numpy as np
 
 from cnnviz_cli.engine.audit.statistics import mcnemar
 from cnnviz_cli.engine.comparison import shift
-from cnnviz_cli.engine.predictions import best
 from cnnviz_cli.images.geometry import within
+from cnnviz_cli.models.predictions import best
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.pictures import Figure, Strip

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cnnviz_cli.engine.audit.measures import Mistake
-from cnnviz_cli.engine.predictions import best, prediction
+from cnnviz_cli.models.predictions import best, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.pictures import Figure, Group, Strip

@@ -18,8 +18,8 @@ from cnnviz_cli.engine.audit.shortcuts import (
     find_shortcuts,
     pasted,
 )
-from cnnviz_cli.engine.predictions import prediction
 from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.pictures import ClassView, Figure, Strip
 from cnnviz_cli.output.stored import Record

@@ -6,7 +6,7 @@ import numpy as np
 
 from cnnviz_cli.engine.audit import measures
 from cnnviz_cli.engine.audit.measures import Mistake
-from cnnviz_cli.engine.predictions import prediction
+from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.output.records import ClassRecord
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.workflows.audit.scoring import Scored

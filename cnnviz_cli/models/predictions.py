@@ -1,16 +1,25 @@
 """From logits to named classes."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.output.records import ClassRecord
 from cnnviz_cli.support.arrays import Floats
+
+
+class ClassRecord(TypedDict):
+    index: int
+    label: str
+    probability: float | None
+    logit: float
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A class, with the model's score for it."""
+
     index: int
     label: str
     probability: float | None  # None for a head of values
@@ -25,7 +34,7 @@ class Prediction:
 
 def prediction(model: Model, logits: Floats, index: int) -> Prediction:
     probabilities = model.head.probabilities(logits)
-    if probabilities is not None and model.head.grid:
+    if probabilities is not None and len(model.head.grid) == 2:
         probabilities = probabilities.round(9)  # a share of the pixels may be exactly 0
     probability = None if probabilities is None else float(f"{probabilities[index]:.6g}")
     return Prediction(index, model.labels.names[index], probability, float(f"{logits[index]:.7g}"))

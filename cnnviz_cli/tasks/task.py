@@ -1,0 +1,126 @@
+"""The base of every task. By itself it reads an output that has one score for each class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.predictions import Prediction, best, prediction
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.errors import CnnvizError
+
+TOP = 5
+FAINT, MOST_STORED = 0.01, 256  # a baseline keeps the classes above this probability
+
+
+class Focus(Protocol):
+    """The part of the raw output that a target is about, such as some pixels or one box."""
+
+    @property
+    def notice(self) -> str | None:
+        """What the user should know about it."""
+
+    def weights(self, class_weights: Floats) -> Floats:
+        """Spreads a batch of weights on the classes over the raw output."""
+
+    def scores(self, raw: Floats) -> Floats:
+        """Each class's score there, for a batch. It is the sum that `weights` differentiates."""
+
+    def logits(self, raw: Floats) -> Floats:
+        """Each class's logit there, for a batch of altered copies of the picture."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user asked to have explained."""
+
+    classes: Sequence[int] = ()
+    top: int | None = None
+    versus: int | None = None
+    region: Box | None = None  # in fractions of the model's input
+
+
+class Task:
+    """Decodes one kind of raw output, which has the shape `head.shape` for each picture."""
+
+    has_rivals = False  # its classes exclude one another
+    score_suffix = ""  # follows a class's probability in a caption
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.head = model, model.head
+
+    @staticmethod
+    def fits(head: Head) -> bool:
+        """Whether this is the task for the head."""
+        return True
+
+    @property
+    def notices(self) -> list[str]:
+        """What every result depends on."""
+        return []
+
+    def logits(self, raw: Floats) -> Floats:
+        """One logit for each class and picture, from a batch of raw outputs."""
+        return raw
+
+    def focus(self, raw: Floats | None, target: Target | None) -> Focus | None:
+        """The part of one picture's raw output that the target is about, or None for all of it.
+
+        Without a picture and a target, it is the part that stands for a class in general.
+        """
+        return None
+
+    def fields(self, raw: Floats, photo: Photo, top: int = TOP) -> dict[str, Any]:
+        """The answer for one picture, as fields of a record."""
+        predictions = best(self.model, self.logits(raw[None])[0], top)
+        return {"predictions": [said.record for said in predictions]}
+
+    def stored_count(self, logits: Floats) -> int:
+        """How many of the best classes a baseline needs, in order to notice any change."""
+        probabilities = self.head.probabilities(logits)
+        if probabilities is None:
+            return 0
+        return min(int((probabilities > FAINT).sum()) + 1, MOST_STORED)  # the last bounds the rest
+
+    def gives(self, logits: Floats, index: int) -> bool:
+        """Whether the class is the model's answer for a picture, or one of its answers."""
+        return bool(self.head.predicted(logits)[index])
+
+    def choices(self, selection: Selection) -> list[str]:
+        """A word for each target that a picture can have, for the names of its files.
+
+        A rank names the file, and not the class that holds it, so that a rerun replaces its result.
+        """
+        if selection.classes:
+            return [f"{index}-{self.model.labels.names[index]}" for index in selection.classes]
+        others = self.head.class_count - (selection.versus is not None)
+        return [f"top{rank}" for rank in range(1, min(selection.top or 1, others) + 1)]
+
+    def require(self, selection: Selection) -> None:
+        """Refuses what cannot be explained for this kind of output."""
+        if selection.region:
+            raise CnnvizError(
+                f"--region is for segmenters, and {self.model.name} scores the picture as a whole."
+            )
+
+    def targets(self, raw: Floats, selection: Selection) -> list[Target]:
+        """What to explain in one picture, in the order of `choices`."""
+        classes = selection.classes
+        if not classes:  # those that lead, in the region if there is one
+            there = (
+                self.focus(raw, Target(0, region=selection.region)) if selection.region else None
+            )
+            logits = (there or self).logits(raw[None])[0]
+            ranked = np.argsort(-logits, kind="stable").tolist()
+            classes = [index for index in ranked if index != selection.versus][: selection.top or 1]
+        return [Target(index, selection.versus, region=selection.region) for index in classes]
+
+    def prediction(self, raw: Floats, target: Target) -> Prediction:
+        """The target's class, with the model's score for it."""
+        return prediction(self.model, self.logits(raw[None])[0], target.index)
