@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
 
+from cnnviz_cli.images.decode import large_pictures
 from cnnviz_cli.options.declaration import Options, fields_of
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.workflows.parallel import workers_joined
@@ -64,7 +65,7 @@ def in_python(function: Callable[Arguments, Returned]) -> Callable[Arguments, Re
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         try:
-            with workers_joined():
+            with workers_joined(), large_pictures:
                 return function(*args, **kwargs)
         except CnnvizError as error:
             flags = re.findall(r"(?<!\S)--(?!debug)([a-z][a-z-]+)", str(error))

@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cnnviz_cli.api.calls import in_python, per_image, takes
+from cnnviz_cli.images.decode import large_pictures
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.options.declaration import Options
 from cnnviz_cli.options.looking import (
@@ -251,10 +252,9 @@ class Lens:
 
     def run(self, options: Options, paths: Sequence[str] = ()) -> Iterator[Record]:
         """Runs the command that these are the options of. It writes and yields as it goes."""
-        records: Iterator[Record] = resolve_name(f"cnnviz_cli.api.{RUNS[type(options)]}")(
-            self, paths, options
-        )
-        return records
+        run = resolve_name(f"cnnviz_cli.api.{RUNS[type(options)]}")
+        with large_pictures:
+            yield from run(self, paths, options)
 
     def beside(self, model: Any, **changes: Any) -> "Lens":
         """Opens another model with this lens's options, but for `changes`. A Lens is kept."""

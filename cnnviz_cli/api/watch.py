@@ -71,6 +71,9 @@ class Watch:
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         # A PyTorch user should not have to wait for TensorFlow.
         if "keras" in sys.modules or "torch" not in sys.modules:
+            from cnnviz_cli.runtime.keras.startup import import_keras
+
+            import_keras()
             from keras.callbacks import Callback
 
             if not issubclass(cls, Callback):

@@ -8,8 +8,7 @@ import tensorflow as tf
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.jobs import PixelGradient
 from cnnviz_cli.runtime.keras.gates import is_positive
-from cnnviz_cli.runtime.keras.graph import COPIES, before, sources, upstream
-from cnnviz_cli.runtime.keras.heads import logits_tensor
+from cnnviz_cli.runtime.keras.graph import COPIES, RESHAPES, before, sources, upstream
 from cnnviz_cli.runtime.keras.network import Run
 from cnnviz_cli.runtime.scores import LEAK, MARGIN, cell_shares, class_scores
 
@@ -23,7 +22,7 @@ def logits_of(head: Head, run: Run) -> Any:
     """
     output = run.outputs[head.name]
     if head.has_logits and head.final_activation != "bare":
-        output = logits_tensor(output)
+        output = sources(before(output, RESHAPES))[0]  # what goes into that activation
     is_probability = head.has_probabilities and not head.has_logits
     return class_scores(head, tf.cast(output, tf.float32), is_probability, tf.experimental.numpy)
 

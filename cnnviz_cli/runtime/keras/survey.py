@@ -1,5 +1,6 @@
 """Describes a Keras model."""
 
+import json
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -10,7 +11,6 @@ import tensorflow as tf
 
 from cnnviz_cli.models.description import Description, Role
 from cnnviz_cli.runtime.keras.graph import Trace
-from cnnviz_cli.runtime.keras.heads import loss_of
 from cnnviz_cli.runtime.keras.network import KerasNetwork, is_group
 from cnnviz_cli.runtime.keras.nodes import KerasGraph
 from cnnviz_cli.runtime.survey import driver
@@ -53,10 +53,21 @@ def survey(network: KerasNetwork) -> Description:
             sum(4 * math.prod(weight.shape) for weight in network.model.weights),
             takes_bytes=network.input.dtype.is_integer,
             losses={
-                name: loss_of(network.loss, name, n) for n, name in enumerate(trace.run.outputs)
+                name: _loss_of(network.loss, name, n) for n, name in enumerate(trace.run.outputs)
             },
         )
     )
+
+
+def _loss_of(loss: Any, name: str, position: int) -> str:
+    """One output's share of what `compile` was given, as lower-case text."""
+    if isinstance(loss, dict) and loss.get("class_name") == "__tuple__":
+        loss = loss["config"]["value"]
+    if isinstance(loss, dict) and "class_name" not in loss:
+        loss = loss.get(name)
+    elif isinstance(loss, list):
+        loss = loss[position] if position < len(loss) else None
+    return json.dumps(loss).lower()
 
 
 def _layers(trace: Trace, network: KerasNetwork) -> Iterator[TracedLayer]:
