@@ -1,4 +1,4 @@
-"""A layer's output as pictures of its channels."""
+"""Turns a layer's output into pictures of its channels."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from cnnviz_cli.support.choices import Scale
 
 
 def standardised(values: Floats, axes: tuple[int, ...] | None = None) -> Bytes:
-    """Mean 128 and deviation 64, clipped to a byte. A constant comes out as 128."""
+    """Scales values to mean 128 and deviation 64, clipped to a byte. A constant becomes 128."""
     exact = values.astype(np.float64)
     varies = np.ptp(exact, axis=axes, keepdims=True) > 0
     centred = (exact - exact.mean(axis=axes, keepdims=True)) * varies
@@ -19,24 +19,29 @@ def standardised(values: Floats, axes: tuple[int, ...] | None = None) -> Bytes:
 
 
 def span(values: Floats) -> tuple[float, float]:
-    """The values that `standardised` takes to 0 and to the top of a byte."""
+    """Returns the values that `standardised` maps to 0 and to 255: the mean ± 2 deviations."""
     mean, deviation = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))
     return mean - 2 * deviation, mean + 2 * deviation
 
 
 def tiles(activation: Floats, scale: Scale = "channel") -> Bytes:
-    """Height × width × channels of colour-map levels. A silent channel stays at 0."""
+    """Returns colour-map levels, height × width × channels. A silent channel stays at 0.
+
+    Args:
+        activation: A layer's output for one image.
+        scale: Whether each channel is standardised alone, or the whole layer together.
+    """
     levels = standardised(activation, (0, 1) if scale == "channel" else None)
     levels[..., dead_channels(activation)] = 0
     return levels
 
 
 def dead_channels(activation: Floats) -> list[int]:
-    """Those that are silent for this one image."""
+    """Lists the channels that are zero everywhere for this one image."""
     return [int(channel) for channel in np.flatnonzero(~activation.any(axis=(0, 1)))]
 
 
 def strongest(activation: Floats, among: Sequence[int], count: int) -> list[int]:
-    """The channels with the highest mean, best first."""
+    """Returns the `count` channels of `among` with the highest mean, best first."""
     means = activation.mean(axis=(0, 1))
     return sorted(among, key=lambda channel: -means[channel])[:count]

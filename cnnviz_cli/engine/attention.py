@@ -1,4 +1,4 @@
-"""A transformer's map, from its attention."""
+"""Attention rollout, the default map of a vision transformer."""
 
 import numpy as np
 
@@ -11,11 +11,15 @@ AGAINST = 0.25
 
 
 def rollout(question: Question) -> Floats:
-    """After Chefer et al., 2021, "Generic Attention-model Explainability", equations 5 and 6.
+    """Computes gradient-weighted attention rollout.
 
-    From R = I, each block adds ĀR, where Ā is the mean over its heads of attention × its gradient.
-    The map is the rows of R − I of the tokens that the classifier reads. The paper drops each
-    head's negative values and differentiates the logit, which tells classes apart less well.
+    After Chefer et al., 2021, "Generic Attention-model Explainability", equations 5 and 6:
+
+        R = I, and then for each block R = R + ĀR, with Ā = mean over heads of (A × ∂y/∂A)
+
+    A is the block's attention. The map is the rows of R − I for the tokens that the classifier
+    reads. The paper drops each head's negative values and takes the logit as y. Here a quarter of
+    Ā's negative values is kept and y is the log-odds, which tells classes apart better.
     """
     subject = question.subject
     model = subject.probe.model
@@ -29,7 +33,7 @@ def rollout(question: Question) -> Floats:
 
 
 def _log_odds(question: Question) -> Floats:
-    """The weights on the logits that give the gradient of the target's log-odds."""
+    """Returns the weights on the logits that give the gradient of the target's log-odds."""
     logits, target = question.subject.forward.logits, question.target
     weights = target.weights(len(logits))
     if not question.subject.probe.task.has_rivals or target.versus is not None:

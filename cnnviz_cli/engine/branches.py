@@ -1,4 +1,4 @@
-"""One map from the layers of several branches."""
+"""Sums the maps of a network's parallel branches into one."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,10 @@ from cnnviz_cli.support.arrays import Floats, Size
 
 
 def summed(method: Callable[[Question], Floats], question: Question) -> tuple[Floats, Placement]:
-    """A layer method's evidence in every branch. Unlike grids go onto one as fine as the finest."""
+    """Runs a method at each branch's layer, and returns the sum with its placement.
+
+    Maps on different grids are first enlarged to one grid, as fine as the finest of them.
+    """
     branches = [replace(question, branch=n) for n in range(len(question.subject.forward.layers))]
     maps, placements = list(map(method, branches)), [branch.placement for branch in branches]
     if len({(cells.shape, place) for cells, place in zip(maps, placements, strict=True)}) == 1:
@@ -26,6 +29,6 @@ def summed(method: Callable[[Question], Floats], question: Question) -> tuple[Fl
     total = np.zeros(grid[::-1])
     for cells, placement, size in zip(maps, placements, sizes, strict=True):
         # A coarse cell's evidence is spread over all that it covers.
-        largest = np.abs(cells).max() or 1  # enlarging is in singles
+        largest = np.abs(cells).max() or 1  # keeps float32 in range while enlarging
         total += enlarge(cells / largest, placement.inside(on_grid), grid) * (largest / size.prod())
     return total, Placement.over(view)

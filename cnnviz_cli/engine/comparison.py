@@ -1,4 +1,4 @@
-"""Heatmaps measured against a mask, or against each other."""
+"""Compares a heatmap with a mask, or with another heatmap."""
 
 import numpy as np
 
@@ -10,14 +10,21 @@ MEASURING_SIDE = 512
 
 
 def focus(heatmap: Heatmap, mask: Floats, size: Size, seen: Placement) -> float:
-    """The share of the heat on the picture that falls on the mask."""
+    """Returns the share of a map's heat that falls on a mask.
+
+    Args:
+        heatmap: The map.
+        mask: Values from 0 to 1 that cover the whole picture.
+        size: The picture's size.
+        seen: Where the model's input lies on the picture.
+    """
     small = within(size, MEASURING_SIDE)
     heat = heatmap.on(small, seen.rescaled(size, small))
     return float((heat * averaged(mask, small)).sum() / (heat.sum() or 1))
 
 
 def shift(before: Floats, after: Floats) -> float:
-    """The share of the heat that has to move to turn one map into the other: 0 to 1."""
+    """Returns the share of the heat, from 0 to 1, that must move to turn one map into the other."""
     if not before.any() or not after.any():
         return float(before.any() != after.any())
     return float(np.abs(before / before.sum() - after / after.sum()).sum() / 2)

@@ -1,4 +1,4 @@
-"""From a method's raw evidence to a heatmap."""
+"""Chooses and runs an explanation method, and turns its raw evidence into a heatmap."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +35,10 @@ LACKS: dict[Need, str] = {
 
 @dataclass(frozen=True)
 class Heatmap:
-    """In its methods, `seen` is where the model's input lies on a picture of `size`."""
+    """A map from 0 to 1, and where it lies on the model's input.
+
+    In its methods, `size` is a picture's size and `seen` is where the input lies on that picture.
+    """
 
     values: Floats  # 0–1
     placement: Placement = Placement()  # noqa: RUF009 - in fractions of the model's input
@@ -49,34 +52,40 @@ class Heatmap:
 
     @cached_property
     def summary(self) -> Floats:
-        """At most 32 cells a side, with the same placement."""
+        """The map as records store it: averaged down to at most 32 cells a side."""
         size = within(Size(*self.values.shape[::-1]), LARGEST_SUMMARY)
         return normalised(averaged(self.values, size))
 
     def on(self, size: Size, seen: Placement) -> Floats:
+        """Enlarges the map to a value for each pixel of the picture."""
         return enlarge(self.values, self.placement.inside(seen), size)
 
     def peak(self, size: Size, seen: Placement) -> tuple[int, int] | None:
+        """Returns the x and y of the hottest point on the picture, or None for an empty map."""
         cells = self.summary if self.is_fine else self.values
         return None if self.empty else peak(cells, self.placement.inside(seen), size)
 
     def transform(self, seen: Placement) -> Floats:
-        """From the summary's (column, row, 1) to the picture, whose first pixel is at (0, 0)."""
+        """Returns the 2×3 matrix from the summary's (column, row, 1) to the picture's pixels."""
         centres: Floats = self.placement.inside(seen).centres(self.summary.shape) - [0, 0, 0.5]
         return centres
 
 
 def usable_methods(model: Model, layers: Sequence[LayerInfo]) -> list[str]:
-    """In the table's order."""
+    """Lists the methods that can run on this model at these layers, in the table's order."""
     return [name for name in METHODS if not _lack(model, layers, name)]
 
 
 def default_method(
     model: Model, layers: Sequence[LayerInfo], layer_chosen: bool = False, fall_back: bool = True
 ) -> str:
-    """The most faithful of the quick methods; see docs/methods.md.
+    """Returns the most faithful of the quick methods. docs/methods.md has the measurements.
 
-    Where Grad-CAM cannot run, a command with no --method falls back on the first that can.
+    Args:
+        model: The model to explain.
+        layers: The layers to explain it at.
+        layer_chosen: Whether the user named them, which rules out rollout.
+        fall_back: Whether to take the first method that can run, where Grad-CAM cannot.
     """
     usable = usable_methods(model, layers)
     if "rollout" in usable and not layer_chosen:
@@ -87,6 +96,7 @@ def default_method(
 
 
 def check_method(model: Model, layers: Sequence[LayerInfo], name: str) -> None:
+    """Raises an error that lists the usable methods, if this one is unknown or cannot run."""
     if lack := _lack(model, layers, require_choice("--method", name, METHODS)):
         raise CnnvizError(
             f"{model.name} has no {lack}, which --method {name} needs. "
@@ -95,14 +105,16 @@ def check_method(model: Model, layers: Sequence[LayerInfo], name: str) -> None:
 
 
 def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
-    has = {*model.description.calls, *["map"] * bool(layers), *["relu"] * model.head.has_relu}
-    has |= {"attention"} if model.head.attending else set()
+    """Names the first thing that the method needs and the model lacks, or returns None."""
+    features = {"map": layers, "relu": model.head.has_relu, "attention": model.head.attending}
+    has = {*model.description.calls, *(need for need, present in features.items() if present)}
     if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in layers)):
         has |= {"channel gradient", "cell gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 
 def explain(question: Question, method: str | None = None) -> Heatmap:
+    """Computes the heatmap that answers a question, with the default method if none is given."""
     model, layers = question.subject.probe.model, question.subject.forward.layers
     method = method or default_method(model, layers)
     check_method(model, layers, method)
@@ -125,6 +137,7 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
 
 
 def _layer_notices(model: Model, layers: Sequence[LayerInfo]) -> Iterator[str]:
+    """Yields a warning for each way in which a map at these layers may miss evidence."""
     if is_bypassed(model, layers):
         yield (
             f"The picture also reaches the head around {joined_name(layers)}, and the map leaves "
@@ -138,7 +151,7 @@ def _layer_notices(model: Model, layers: Sequence[LayerInfo]) -> Iterator[str]:
 
 
 def normalised(evidence: Floats) -> Floats:
-    """Clipped at zero and divided by its maximum; all zero where nothing is positive."""
+    """Clips a map at zero and divides it by its maximum. With nothing positive it is all zero."""
     highest = evidence.max()
     if highest <= ROUNDING * np.abs(evidence).max():
         return np.zeros(evidence.shape, np.float32)

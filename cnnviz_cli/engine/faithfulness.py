@@ -1,7 +1,8 @@
-"""Whether the pixels that a map ranks first are the ones that move the class's probability.
+"""Scores a map by whether the pixels that it ranks first move the class's probability.
 
-Petsiuk et al., 2018, "RISE": the area under the probability as pixels are deleted or inserted, best
-first. Here a blurred copy is the blank for both.
+These are the insertion and deletion scores of Petsiuk et al., 2018, "RISE". Pixels are inserted or
+deleted in the map's order, and each score is the area under the probability's curve. A good map has
+high insertion and low deletion. Here a missing pixel comes from a blurred copy, for both.
 """
 
 import math
@@ -29,6 +30,7 @@ class Curves:
 
     @property
     def areas(self) -> tuple[float, float]:
+        """The insertion score and the deletion score."""
         insertion, deletion = (
             np.trapezoid(curve, dx=1 / STEPS) for curve in (self.insertion, self.deletion)
         )
@@ -36,16 +38,18 @@ class Curves:
 
 
 def map_curves(question: Question, heatmap: Heatmap) -> Curves:
+    """Measures the insertion and deletion curves of a heatmap."""
     return _curves(question, question.subject.on_input(heatmap.values, heatmap.placement))
 
 
 def centre_curves(question: Question) -> Curves:
-    """For a map that knows only that objects tend to be in the middle."""
+    """Measures the curves of a baseline map, which ranks pixels by nearness to the centre."""
     xs, ys = ((np.arange(side) + 0.5) / side - 0.5 for side in question.subject.size)
     return _curves(question, -np.add.outer(ys**2, xs**2), shared_as="centre")
 
 
 def _curves(question: Question, priority: Floats, shared_as: str | None = None) -> Curves:
+    """Measures both curves for an order of pixels. `shared_as` lets classes share the passes."""
     subject = question.subject
     sharp = subject.pixels
     blank = blurred(sharp, BLUR_SHARE * math.sqrt(priority.size))
@@ -68,7 +72,7 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
 
 
 def _changed_shares(priority: Floats) -> Iterator[Floats]:
-    """At each step, how far each pixel has changed. Those that tie all change by the same part."""
+    """Yields how far each pixel has changed at each step. Tied pixels all change equally."""
     levels = np.round(priority * (TIE_LEVELS / np.abs(priority).max()))
     ahead, tied = tied_ranks(-levels)
     for step in range(1, STEPS):

@@ -19,6 +19,8 @@ Need = Literal[
 
 @dataclass(frozen=True)
 class Method:
+    """How to run one explanation method, and what it needs from the model."""
+
     function: str  # in cnnviz_cli.engine; takes a Question and gives a 2-D map of evidence
     # The map's cells: the layer's, the tokens, a coarse grid over the input, or its pixels.
     cells: Literal["layer", "tokens", "grid", "pixels"] = "layer"

@@ -1,4 +1,4 @@
-"""How a picture as stored lies against the same picture upright."""
+"""EXIF orientation: how a picture's stored pixels are turned to make it upright."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from cnnviz_cli.support.arrays import Size
 
 
 class Turn(NamedTuple):
-    """What makes stored pixels upright: first the transposition, then the flips."""
+    """The steps that make stored pixels upright: first the transposition, then the flips."""
 
     transposed: bool = False
     flipped_x: bool = False
@@ -19,15 +19,16 @@ class Turn(NamedTuple):
 
     @classmethod
     def of(cls, image: Image.Image) -> "Turn":
+        """Reads the turn from a picture's EXIF data."""
         return BY_EXIF.get(image.getexif().get(ExifTags.Base.Orientation, 1), UPRIGHT)
 
     def apply(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """Pixels turned upright."""
+        """Turns an array of stored pixels upright."""
         rows = rows.swapaxes(0, 1) if self.transposed else rows
         return rows[:: -1 if self.flipped_y else 1, :: -1 if self.flipped_x else 1]
 
     def placement(self, upright: Size) -> Placement:
-        """Where the stored picture lies on the upright one."""
+        """Returns the affine map from the stored picture to the upright one."""
         x, y = np.eye(2, 3)[:: -1 if self.transposed else 1]
         x = upright.width * ([0, 0, 1] - x if self.flipped_x else x)
         y = upright.height * ([0, 0, 1] - y if self.flipped_y else y)

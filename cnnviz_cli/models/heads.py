@@ -1,4 +1,4 @@
-"""A network's outputs: what their numbers mean, and which one to explain."""
+"""A network's outputs, called heads: what their numbers mean, and which one to explain."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +11,10 @@ from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.choices import Output
 from cnnviz_cli.support.errors import CnnvizError
 
-# What the scores mean. The last three have no probabilities: a regression says so in its saved
-# loss, features end in a backbone's pooling, and of values nothing is known.
+# What the scores mean. The last three have no probabilities: a regression is known by its saved
+# loss, features come from a backbone's pooling, and "values" means that nothing is known.
 HeadKind = Literal["softmax", "binary", "multilabel", "regression", "features", "values"]
-# How the model's own output is made. "probabilities" come from no single squashing, as in a mean.
+# The model's last operation. "probabilities" have no single activation, as in a mean of sigmoids.
 FinalActivation = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
 # They keep the logarithm finite at a probability of 0, and at one that has rounded to 1.
 TINY, ROUNDING = 1e-30, 3e-7
@@ -23,6 +23,8 @@ DETECTION = "is a detection model. cnnviz explains classifiers and segmenters, n
 
 @dataclass(frozen=True)
 class Head:
+    """One output of a network, with what the survey measured about it."""
+
     name: str
     kind: HeadKind
     units: int
@@ -31,18 +33,18 @@ class Head:
     last_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
     keeps_places: bool = False  # it weighs each cell differently, as Flatten and Dense do
     default_layers: tuple[str, ...] = ()  # the last ones or, if it keeps places, finer ones
-    bypassed: bool = False  # the image also gets here through no map at all
+    bypassed: bool = False  # some path from the image gets here without passing those layers
     attends_later: bool = False  # blocks of attention come after those layers
     has_relu: bool = False
-    attending: str | None = None  # a layer with the tokens that all attention on the way is among
-    # A segmenter scores every cell of a grid. The rest is as for a LayerInfo.
+    attending: str | None = None  # a layer that holds the tokens which all attention works on
+    # A segmenter scores every cell of a grid. These three describe it, as in a LayerInfo.
     grid: tuple[int, ...] = ()
     channel_axis: int = 3
     placement: Placement | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image's logits."""
+        """The shape of one image's logits."""
         return (*self.grid, self.class_count)
 
     @property
@@ -55,10 +57,11 @@ class Head:
 
     @property
     def has_logits(self) -> bool:
-        """Whether the model itself computes them, as its output or just before."""
+        """Whether the model itself computes logits, as its output or just before it."""
         return self.has_probabilities and self.final_activation != "probabilities"
 
     def probabilities(self, logits: Floats) -> Floats | None:
+        """Applies the softmax or the sigmoid to logits. Returns None for a head of values."""
         if not self.has_probabilities:
             return None
         exact = logits.astype(np.float64)
@@ -71,46 +74,45 @@ class Head:
         return probabilities
 
     def predicted(self, logits: Floats) -> Mask:
-        """Whether each class is the answer, or one of them."""
+        """Marks the predicted classes: the top one, or for multi-label heads all above 50%."""
         if self.kind == "multilabel":
             return logits > 0
         chosen: Mask = logits.argmax(axis=-1)[..., None] == np.arange(self.class_count)
         return chosen
 
     def read_as(self, output: Output) -> "Head":
-        """With the meaning that the user gave its numbers."""
+        """Returns a copy that is read as `--output` says, unless the model contradicts that."""
         if output == "values":
             return replace(self, kind="regression")
+        activation = self.final_activation
         if output == "probabilities":
-            if self.final_activation == "log-softmax":
+            if activation == "log-softmax":
                 raise CnnvizError(f"'{self.name}' gives logarithms. Leave out --output {output}.")
-            if self.final_activation != "bare" and self.has_probabilities:
+            if activation != "bare" and self.has_probabilities:
                 return self
-            final_activation = (
-                "probabilities" if self.final_activation == "bare" else self.final_activation
-            )
             return replace(
                 self,
-                kind=kind_of(self.units, self.final_activation == "softmax"),
-                final_activation=final_activation,
+                kind=kind_of(self.units, activation == "softmax"),
+                final_activation="probabilities" if activation == "bare" else activation,
             )
-        if self.final_activation != "bare" and (self.final_activation, output) != (
-            "log-softmax",
-            "logits",
-        ):
+        if activation != "bare" and (activation, output) != ("log-softmax", "logits"):
             raise CnnvizError(
-                f"'{self.name}' ends in {self.final_activation}, so --output {output} would "
+                f"'{self.name}' ends in {activation}, so --output {output} would "
                 "apply that twice. Leave that out."
             )
         return replace(self, kind=kind_of(self.units, output == "logits"))
 
 
 def kind_of(units: int, exclusive: bool) -> HeadKind:
+    """Returns the kind of a classifier. `exclusive` means that only one class can be right."""
     return "binary" if units == 1 else "softmax" if exclusive else "multilabel"
 
 
 def only_classifier(heads: Sequence[Head]) -> Head | None:
-    """None where another output is as likely to be the one: sigmoids may as well be a box."""
+    """Picks the classifier among a model's heads, or returns None if that is ambiguous.
+
+    Sigmoids beside another output are ambiguous, since they may be a box's coordinates.
+    """
     answers = [head for head in heads if head.kind != "features"] or list(heads)
     answers = [head for head in answers if not head.grid] or answers
     possible = [head for head in answers if head.kind != "regression"] or answers

@@ -1,4 +1,4 @@
-"""Finding the layers that someone typed, and choosing layers when they typed none."""
+"""Finds the layers that a user names, and chooses each command's default layers."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ LAYOUT = re.compile("ZeroPadding2D|Cropping2D|Reshape|Permute|Transpose|ExpandDi
 
 
 def find_map(model: Model, typed: str) -> LayerInfo:
-    """A feature map by its full path, or by the end of it where that is unique."""
+    """Finds a feature map by its full path, or by the end of its path where that is unique."""
     layers = model.description.layers
     matches = _named(layers, typed)
     if len(matches) > 1:
@@ -38,9 +38,12 @@ def find_map(model: Model, typed: str) -> LayerInfo:
 
 
 def cam_layers(model: Model, typed: str | None, last: bool = False) -> tuple[LayerInfo, ...]:
-    """The layers whose maps are summed: `a+b` as typed, or else one of each branch, if any.
+    """Returns the layers whose class activation maps are summed.
 
-    `last` asks for each branch's last map, even where the default is a finer one.
+    Args:
+        model: The model to explain.
+        typed: A layer's name, or several joined by `+`. None takes the default of each branch.
+        last: With no name, take each branch's last map even where the default is a finer one.
     """
     if typed is None:
         chosen = model.head.last_layers if last else model.head.default_layers
@@ -65,11 +68,12 @@ def cam_layers(model: Model, typed: str | None, last: bool = False) -> tuple[Lay
 
 
 def joined_name(layers: Sequence[LayerInfo]) -> str | None:
+    """Returns the layers' names as `--layer` takes them, such as `left+right`."""
     return "+".join(layer.name for layer in layers) or None
 
 
 def stops_short(model: Model, layers: Sequence[LayerInfo]) -> bool:
-    """Whether these are the default only because the layers after them have no place."""
+    """Whether these layers are the default only because later ones mix or shuffle places."""
     head = model.head
     convolves_later = any(
         x.role == "convolution" and x.is_spatial and not x.placement and head.name in x.cuts
@@ -80,7 +84,7 @@ def stops_short(model: Model, layers: Sequence[LayerInfo]) -> bool:
 
 
 def is_bypassed(model: Model, layers: Sequence[LayerInfo]) -> bool:
-    """Whether the image also reaches the head around these layers, as far as is known."""
+    """Whether some path from the image is known to reach the head without passing these layers."""
     names = {layer.name for layer in layers}
     if names.issuperset(model.head.default_layers) or names.issuperset(model.head.last_layers):
         return model.head.bypassed
@@ -88,7 +92,13 @@ def is_bypassed(model: Model, layers: Sequence[LayerInfo]) -> bool:
 
 
 def activation_layers(model: Model, patterns: Sequence[str]) -> list[LayerInfo]:
-    """In the network's order. Each pattern is a name, a glob or `all`."""
+    """Returns the layers for `activations`, in the network's order.
+
+    Args:
+        model: The model to draw.
+        patterns: Names, globs or `all`. With none, a large network gives the last map of each
+            resolution, and a small one gives every convolution and pooling.
+    """
     maps = [layer for layer in model.description.layers if layer.is_map]
     working = [layer for layer in maps if layer.role in ("convolution", "pooling", "block")]
     if not working and (not patterns or "all" in patterns):
@@ -126,7 +136,10 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[LayerInfo]:
 
 
 def filter_layer(model: Model, typed: str | None) -> LayerInfo:
-    """By default the middle convolution or block, past edges and short of whole objects."""
+    """Returns the layer for `filters`.
+
+    The default is the middle convolution or block, which shows textures and parts of objects.
+    """
     entry = model.source.entry
     name = entry.filter_layer if entry and typed is None else typed
     if name is not None:
@@ -139,9 +152,11 @@ def filter_layer(model: Model, typed: str | None) -> LayerInfo:
 
 
 def _only_moves(layer: LayerInfo) -> bool:
+    """Whether the layer only pads, crops, reshapes or passes on another layer's map."""
     return layer.role == "group" or bool(LAYOUT.fullmatch(layer.type))
 
 
 def _named(layers: Sequence[LayerInfo], typed: str) -> list[LayerInfo]:
+    """Returns the layers with exactly this path, or else those whose path ends in it."""
     exact = [layer for layer in layers if layer.name == typed]
     return exact or [layer for layer in layers if layer.name.endswith(f"/{typed}")]

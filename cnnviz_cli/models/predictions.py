@@ -1,4 +1,4 @@
-"""From logits to named classes."""
+"""Turns logits into named classes with probabilities."""
 
 from dataclasses import dataclass
 from typing import TypedDict
@@ -10,6 +10,8 @@ from cnnviz_cli.support.arrays import Floats
 
 
 class ClassRecord(TypedDict):
+    """A class as it appears in a record."""
+
     index: int
     label: str
     probability: float | None
@@ -33,6 +35,7 @@ class Prediction:
 
 
 def prediction(model: Model, logits: Floats, index: int) -> Prediction:
+    """Returns one class's label and scores, rounded as records store them."""
     probabilities = model.head.probabilities(logits)
     if probabilities is not None and len(model.head.grid) == 2:
         probabilities = probabilities.round(9)  # a share of the pixels may be exactly 0
@@ -41,4 +44,5 @@ def prediction(model: Model, logits: Floats, index: int) -> Prediction:
 
 
 def best(model: Model, logits: Floats, count: int) -> list[Prediction]:
+    """Returns the `count` classes with the highest logits, best first."""
     return [prediction(model, logits, int(i)) for i in np.argsort(-logits, kind="stable")[:count]]

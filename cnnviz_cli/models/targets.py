@@ -1,4 +1,4 @@
-"""What is explained or drawn: one number, made of the network's outputs."""
+"""The target: the one number, made from a network's outputs, that is explained or drawn."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from cnnviz_cli.support.arrays import Floats
 
 @dataclass(frozen=True)
 class Target:
-    """A class's logit or, with a layer, a channel's mean; perhaps less another's."""
+    """A class's logit, or the mean of a layer's channel. `versus` subtracts another's."""
 
     index: int
     versus: int | None = None
@@ -19,7 +19,7 @@ class Target:
     region: Box | None = None  # of a segmenter's input, in fractions; else the class's own pixels
 
     def weights(self, count: int) -> Floats:
-        """On the `count` classes or channels."""
+        """Returns `count` weights: 1 for this class or channel, −1 for `versus`, else 0."""
         weights = np.zeros(count, np.float32)
         weights[self.index] = 1
         if self.versus is not None:
@@ -27,12 +27,12 @@ class Target:
         return weights
 
     def score(self, scores: Floats) -> Floats:
-        """For each row of logits or channel means."""
+        """Returns the target's value for each row of logits or channel means."""
         score: Floats = scores @ self.weights(scores.shape[-1])
         return score
 
     def probability(self, head: Head, logits: Floats) -> Floats | None:
-        """The class's or, against another, its share of the two."""
+        """Returns the class's probability or, with `versus`, its share of the two classes'."""
         probabilities = head.probabilities(logits)
         if probabilities is None:
             return None

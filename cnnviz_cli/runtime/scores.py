@@ -1,4 +1,4 @@
-"""The numbers that are differentiated, for a `library` with NumPy's names for its own tensors."""
+"""Computes the class scores and channel means that are differentiated, in any framework."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,17 @@ SOFTNESS = 0.5  # the width of a soft gate, in mean deviations of its channel
 
 
 def class_scores(head: Head, values: Any, are_probabilities: bool, library: Any = np) -> Any:
-    """One for each class, or each cell and class, as `Head.probabilities` takes them."""
+    """Turns a head's raw values into logits, as `Head.probabilities` takes them.
+
+    Args:
+        head: The head that the values come from.
+        values: A batch of its logits or, if it computes none, of its outputs.
+        are_probabilities: Whether to take their logarithm or log-odds.
+        library: A module with NumPy's function names for this type of tensor.
+
+    Returns:
+        Batch × classes, or for a segmenter batch × rows × columns × classes.
+    """
     shape, axis = [-1, *head.grid], head.channel_axis if head.grid else 1
     scores = library.reshape(values, (*shape[:axis], head.units, *shape[axis:]))
     if axis < len(shape):
@@ -34,7 +44,7 @@ def class_scores(head: Head, values: Any, are_probabilities: bool, library: Any 
 
 
 def cell_shares(job: PixelGradient, shape: Sequence[int]) -> Floats:
-    """Each cell's weight in a channel's mean, for a batch of maps of this shape."""
+    """Returns each cell's weight in a channel's mean, for a batch of maps of this shape."""
     # Padding disturbs the border, which is left out as far as the map can spare it.
     rows, columns = (
         np.arange(side) == side // 2

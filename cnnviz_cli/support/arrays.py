@@ -1,4 +1,4 @@
-"""The array and size types that every package passes around, resampling and ranking."""
+"""Array and size types that every package uses, and three small array operations."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ Mask = NDArray[np.bool_]
 
 
 class Size(NamedTuple):
-    """Width first, as Pillow has it; arrays are height first."""
+    """A size in pixels, with the width first as in Pillow. Arrays have the height first."""
 
     width: int
     height: int
@@ -21,7 +21,7 @@ class Size(NamedTuple):
 
 
 def interpolated(values: NDArray[Any], positions: Floats, axis: int) -> Floats:
-    """Linearly, at fractional indices along an axis. Past either end the line goes on."""
+    """Interpolates linearly at fractional indices along an axis, and extrapolates past its ends."""
     last = values.shape[axis] - 1
     before = np.clip(np.floor(positions), 0, max(last - 1, 0)).astype(int)
     share = (positions - before).astype(np.float32).reshape(-1, *[1] * (values.ndim - axis - 1))
@@ -33,13 +33,13 @@ def interpolated(values: NDArray[Any], positions: Floats, axis: int) -> Floats:
 
 
 def tied_ranks(values: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """For each value, how many are lower, and how many equal it."""
+    """Returns, for each value, how many values are lower and how many are equal to it."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts)[which], counts[which]
 
 
 def blurred(values: Floats, sigma: float) -> Floats:
-    """A Gaussian over the first two axes, with the outermost values repeated past the edges."""
+    """Applies a Gaussian blur to the first two axes, repeating the edge values outwards."""
     offsets = np.arange(-int(3 * sigma), int(3 * sigma) + 1)
     kernel = np.exp(-((offsets / sigma) ** 2) / 2)
     for axis in (0, 1):

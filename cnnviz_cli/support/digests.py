@@ -1,4 +1,4 @@
-"""SHA-256 of files and of plain data."""
+"""SHA-256 digests of files and of plain data."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def digest_of(*values: object) -> str:
+    """Returns the hex digest of the values as JSON. The order of a dict's keys does not matter."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 

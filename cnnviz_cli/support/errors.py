@@ -1,4 +1,4 @@
-"""The failures that users are meant to read."""
+"""The errors that users see, and helpers that word them."""
 
 import difflib
 import re
@@ -21,7 +21,7 @@ class NotFiniteError(ImageError):
 
 
 def did_you_mean(typed: str, choices: Iterable[str]) -> str:
-    """A sentence of near matches with a leading space, or nothing."""
+    """Returns " Did you mean a, b?" with up to three near matches, or "" if there are none."""
     by_folded = {choice.casefold(): choice for choice in choices}
     wanted = typed.casefold()
     near = difflib.get_close_matches(wanted, by_folded, n=3, cutoff=0.7)
@@ -30,6 +30,7 @@ def did_you_mean(typed: str, choices: Iterable[str]) -> str:
 
 
 def require_choice(option: str, typed: str, choices: Iterable[Choice]) -> Choice:
+    """Returns the choice that was typed, in any case, or raises an error that lists them all."""
     by_name = {str(choice): choice for choice in choices}
     if typed.lower() not in by_name:
         raise CnnvizError(
@@ -40,13 +41,14 @@ def require_choice(option: str, typed: str, choices: Iterable[Choice]) -> Choice
 
 
 def explained(error: Exception) -> str:
+    """Returns the message to show for any error, expected or not."""
     if isinstance(error, CnnvizError):
         return str(error)
     return f"Unexpected {type(error).__name__}: {brief(error)}. --debug shows where."
 
 
 def brief(error: BaseException) -> str:
-    """A library's error as one short line."""
+    """Shortens a library's error to one line that gives the cause."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     # Keras puts each layer's config and a heading before the cause, in bold, and TensorFlow a

@@ -1,11 +1,14 @@
-"""Writing a file so that no reader ever sees part of it."""
+"""Writing files atomically, and the errors that all readers of files share."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from cnnviz_cli.support.errors import CnnvizError
+
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """Writes to a temporary file and renames it, so that no reader sees a partial file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".cnnviz-{os.urandom(8).hex()}.tmp")
     try:
@@ -17,3 +20,14 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    """Raises an error if a file's first bytes are a Git LFS pointer in place of its content."""
+    if start.startswith(b"version https://git-lfs"):
+        raise CnnvizError(f"{name} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+
+
+def changed_while_read(name: object) -> CnnvizError:
+    """Returns the error for a file that was replaced between two reads of it."""
+    return CnnvizError(f"{name} changed while it was being read. Run the command again.")

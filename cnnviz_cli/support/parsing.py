@@ -1,4 +1,4 @@
-"""The small notations that options are written in."""
+"""Parsers for option values such as sizes, ranges, regions and lists of indices."""
 
 import math
 import re
@@ -13,6 +13,7 @@ _NUMBER = r"\s*([0-9]{1,9})\s*"
 
 
 def parse_size(text: str) -> tuple[int, int]:
+    """Parses `224` or `320x240` as a width and a height."""
     match = re.fullmatch(rf"{_NUMBER}(?:[xX×]{_NUMBER})?", text)
     if not match or not all(1 <= int(side) <= LARGEST_SIDE for side in match.groups(match[1])):
         raise CnnvizError(
@@ -23,6 +24,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 
 def parse_range(text: str) -> tuple[float, float]:
+    """Parses `0,4095` as the lowest and highest pixel value."""
     try:
         low, high = map(float, text.split(","))
     except ValueError:
@@ -33,6 +35,7 @@ def parse_range(text: str) -> tuple[float, float]:
 
 
 def parse_region(text: str) -> tuple[int, ...]:
+    """Parses `10,20,90,80` as left, top, right and bottom."""
     match = re.fullmatch(",".join([_NUMBER] * 4), text.strip().strip("[]()"))
     edges = tuple(map(int, match.groups())) if match else (0, 0, 0, 0)
     if edges[0] >= edges[2] or edges[1] >= edges[3]:
@@ -43,7 +46,7 @@ def parse_region(text: str) -> tuple[int, ...]:
 
 
 def parse_width(text: str) -> float:
-    """In points."""
+    """Parses a length such as `17cm`, and returns it in points."""
     match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*(cm|mm|in|pt)\s*", text.lower())
     points = float(match[1]) * POINTS[match[2]] if match else 0
     if not 0 < points <= WIDEST_CM * POINTS["cm"]:
@@ -55,6 +58,7 @@ def parse_width(text: str) -> float:
 
 
 def parse_shard(text: str) -> tuple[int, int]:
+    """Parses `1/4` as a shard's number and the number of shards."""
     match = re.fullmatch(f"{_NUMBER}/{_NUMBER}", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise CnnvizError(f"--shard '{text}' is not K/N with K from 1 to N, such as 1/4.")
@@ -62,7 +66,7 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def parse_indices(option: str, text: str) -> list[range]:
-    """`0-15,40`, kept as ranges so that a huge one costs nothing."""
+    """Parses a list such as `0-15,40`. It returns ranges, so a huge one takes no memory."""
     spans = []
     for part in text.strip().removesuffix(",").split(","):
         match = re.fullmatch(f"{_NUMBER}(?:[-–]{_NUMBER})?", part)
@@ -75,14 +79,14 @@ def parse_indices(option: str, text: str) -> list[range]:
 
 
 def indices_below(spans: Sequence[range], count: int) -> list[int]:
-    """In the order typed, each once."""
+    """Lists the indices that are below `count`, in the order typed and without repeats."""
     return list(
         dict.fromkeys(i for span in spans for i in range(span.start, min(span.stop, count)))
     )
 
 
 def require_indices(option: str, spans: Sequence[range], count: int, layer: str) -> None:
-    """A range may run past the end, as 0-63 does on a small layer, but not start there."""
+    """Raises an error if a range starts past a layer's last channel. It may end past it."""
     for span in spans:
         if span.start >= count:
             raise CnnvizError(

@@ -1,4 +1,4 @@
-"""Users' text, made safe for the places where it ends up."""
+"""Makes users' text safe for terminals and file names, and formats small values."""
 
 import re
 import unicodedata
@@ -10,21 +10,22 @@ _UNPRINTABLE = re.compile(
 
 
 def printable(text: str) -> str:
-    """As typed, except for what would steer a terminal, start a new line or break XML."""
+    """Escapes the characters that would control a terminal, start a new line or break XML."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def file_name_part(text: str, most_bytes: int) -> str:
-    """Letters of any script survive; nothing that a path or a shell treats specially does."""
+    """Makes text safe for a file name. Letters of any script stay; special signs become `_`."""
     kept = (c if c in "._+-" or unicodedata.category(c)[0] in "LMN" else "_" for c in text)
     name = re.sub("_+", "_", re.sub(r"\.\.+", "_", "".join(kept))).strip("._-")
     return name.encode()[:most_bytes].decode(errors="ignore") or "_"
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as "1 image" or "2,000 images"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def score_text(probability: float | None, logit: float) -> str:
-    """A class's probability, or a regression output's value."""
+    """Formats a class's probability, or the value of an output that has none."""
     return f"{logit:.4g}" if probability is None else f"{probability:.1%}"

@@ -1,1 +1,1 @@
-"""What ONNX and .tflite files share: a list of operations, which runs forwards only."""
+"""What ONNX and .tflite files share. Each is a list of operations that only runs forwards."""

@@ -1,4 +1,4 @@
-"""Runs each job of an exported network as a smaller file of the same format, which is cached."""
+"""The backend for exported networks. Each job is cut out as a smaller file, which is cached."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, 
 from cnnviz_cli.runtime.survey.heads import scores_node
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.digests import file_digest
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import changed_while_read
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.exported.graph import ExportedGraph
@@ -30,6 +30,8 @@ Fetch = Callable[[Floats], list[Floats]]
 
 @dataclass(frozen=True)
 class ForwardProgram:
+    """Runs a forward job, and gives the layers' maps (channels last) and then the logits."""
+
     fetch: Fetch
     head: Head | None
     layers: Sequence[LayerInfo]
@@ -44,11 +46,15 @@ class ForwardProgram:
 
 
 class ExportedBackend(Backend):
-    @abstractmethod
-    def _read(self) -> ExportedNetwork: ...
+    """What the ONNX and .tflite backends share. Each adds how to read a file and how to run one."""
 
     @abstractmethod
-    def _load(self, file: bytes | Path) -> Program: ...
+    def _read(self) -> ExportedNetwork:
+        """Parses the user's file."""
+
+    @abstractmethod
+    def _load(self, file: bytes | Path) -> Program:
+        """Opens a file of this format in its runtime."""
 
     def _digest_now(self) -> str:
         return self.source.digest(file_digest)
@@ -91,6 +97,14 @@ class ExportedBackend(Backend):
     def _fetch(
         self, subject: Job | str, wanted: Callable[[], list[str]], preprocess: Preprocessing
     ) -> Fetch:
+        """Returns a function from an image to some of the network's tensors.
+
+        Args:
+            subject: The key of the program in the cache.
+            wanted: Names the tensors. It is called only if the program is not cached.
+            preprocess: The pixel scaling, which a quantised input must be able to hold.
+        """
+
         def build() -> CacheEntry:
             names = wanted()
             unique = list(dict.fromkeys(names))
@@ -111,6 +125,7 @@ class ExportedBackend(Backend):
     def _built(
         self, subject: Job | str, build: Callable[[], CacheEntry]
     ) -> tuple[CacheEntry, Program]:
+        """Takes a program from the cache, or builds it, and opens it."""
         entry = self._cached(subject, build) or build()
         assert entry.program
         return entry, self._load(entry.program)
@@ -121,5 +136,5 @@ class ExportedBackend(Backend):
 
         network = self._read()
         if self._digest_now() != self.digest:
-            raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
+            raise changed_while_read(self.source.path)
         return ExportedGraph(network, self.source, self._load)

@@ -33,16 +33,16 @@ MOST_ROWS, MOST_VALUES = 512, 1 << 24  # in one batch through the head
 
 
 class Cut(NamedTuple):
-    """The part of a network that comes after some layers."""
+    """Describes the part of a network that comes after some layers."""
 
     shapes: list[Sequence[int]]  # of its input for each layer, which is the mean where `averaged`
     around: list[str]  # its other inputs, which no nudge changes
     rows: int  # how many nudges it takes at once
-    affine: bool
+    affine: bool  # its slopes are the same for every picture
 
 
 def logits_of(head: Head, values: Floats) -> Floats:
-    """From the values of the head's `scores_node`: one for each class, or each cell and class."""
+    """Turns the values of the head's `scores_node` into a logit for each class (and cell)."""
     if head.has_probabilities and not head.has_logits:
         with np.errstate(invalid="ignore"):  # the Probe says what NaN means
             return np.asarray(class_scores(head, values.astype(np.float64), True))
@@ -50,7 +50,7 @@ def logits_of(head: Head, values: Floats) -> Floats:
 
 
 def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
-    """The node with each channel's mean, if the outputs see no more of the layer than that."""
+    """Finds the node with each channel's mean, if the outputs see the layer only through it."""
     start = name = graph.layers[layer.name]
     found = None
     while name not in graph.outputs.values():
@@ -74,6 +74,11 @@ def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
 
 
 def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -> tuple[Cut, bytes]:
+    """Builds the network from these layers to the head's scores, and tests how it can be run.
+
+    Returns:
+        What the tests found, and that network as a file.
+    """
     starts = [
         (layer.averaged and averaged_at(graph, layer)) or graph.layers[layer.name]
         for layer in layers
@@ -108,9 +113,10 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
 
 
 class Differences:
-    """Runs a LayerGradient by central differences.
+    """Runs a LayerGradient job by central differences.
 
-    Each cell gets its channel's mean gradient or, `per_cell`, the gradient along its own values.
+    Each cell gets its channel's mean gradient. If the job is `per_cell`, it gets the gradient along
+    its own values instead.
     """
 
     batches = False
@@ -152,7 +158,7 @@ class Differences:
     def _cell_gradient(
         self, given: list[Floats], which: int, maps: Floats, weights: Floats
     ) -> Floats:
-        """The gradient G along each cell's values A. Scaling A changes the score by A · G."""
+        """Returns the gradient G along each cell's values A. Scaling A moves the score by A · G."""
         squares, layer = np.square(maps[0], dtype=float).sum(axis=2), self._layers[which]
         rows, columns = np.nonzero(squares)  # a silent cell holds no evidence
 
@@ -168,7 +174,7 @@ class Differences:
 
     @cached_property
     def _fixed_slopes(self) -> list[Floats]:
-        """Channels × classes: the same for every picture, and exact at any step."""
+        """An affine head's slopes, channels × classes. They are exact for any step and picture."""
         zeros = [np.zeros(shape, np.float32) for shape in self._cut.shapes]
         base = logits_of(self._head, self._program.run(zeros)[0])
         raised = (np.concatenate([*self._nudged(zeros, n, 1)]) for n in range(len(zeros)))
@@ -177,7 +183,7 @@ class Differences:
     def _slopes(
         self, nudged: Callable[[float], Iterator[Floats]], steps: Sequence[float], weights: Floats
     ) -> Floats:
-        """Of the weighted logits, for each nudge, by the first step that rounding does not hide."""
+        """Returns the target's slope for each nudge, using the first step that beats rounding."""
         head = self._head
         for step in steps:
             rises, resolved = [], False
@@ -191,7 +197,7 @@ class Differences:
         return np.zeros(1)
 
     def _nudged(self, given: list[Floats], which: int, step: float) -> Iterator[Floats]:
-        """In batches, the scores with each channel in turn raised by `step`."""
+        """Yields, in batches, the scores with each channel in turn raised by `step`."""
         layer = self._layers[which]
         for batch, channels in self._batches(given, layer.channels):
             own = batch[which]
@@ -206,7 +212,7 @@ class Differences:
     def _batches(
         self, given: list[Floats], count: int
     ) -> Iterator[tuple[list[Floats], NDArray[np.intp]]]:
-        """Batches of copies of the inputs, `count` in all, each with its copies' numbers."""
+        """Yields `count` copies of the inputs in batches, each with the indices of its copies."""
         for first in range(0, count, self._cut.rows):
             chosen = np.arange(first, min(first + self._cut.rows, count))
             yield [np.concatenate([x] * len(chosen), dtype=np.float32) for x in given], chosen

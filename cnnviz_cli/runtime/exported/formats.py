@@ -1,4 +1,4 @@
-"""Which files are exported networks. It imports no runtime until one is meant."""
+"""Recognises exported networks by their file extension, and imports only the runtime needed."""
 
 from pkgutil import resolve_name
 
@@ -13,6 +13,7 @@ BACKENDS = {
 
 
 def exported_backend(source: Source) -> type[Backend] | None:
+    """Returns the backend for an ONNX or .tflite file, or None for any other model."""
     if source.entry or not source.path or not source.path.is_file():
         return None
     name = BACKENDS.get(source.path.suffix.lower())

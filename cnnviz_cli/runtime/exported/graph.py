@@ -1,4 +1,4 @@
-"""An exported network's call on one image, in the survey's terms."""
+"""Presents an exported network to the survey as a Graph."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -29,7 +29,10 @@ SUPPRESSIONS = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_Po
 
 
 class ExportedGraph(Graph):
-    """Its parts are smooth, so that rounding hides nothing from the survey."""
+    """An exported network, traced on one image.
+
+    Its parts run without quantisation, so that rounding hides no small change from the survey.
+    """
 
     input = "<image>"
 
@@ -65,12 +68,13 @@ class ExportedGraph(Graph):
         return self.network.window(self._makers[name], shapes) if len(shapes[0]) == 4 else None
 
     def build(self, given: Sequence[str], wanted: Sequence[str]) -> bytes:
+        """Returns a file that computes the `wanted` tensors from the `given` ones, unquantised."""
         ops = self.network.needed([*given, *self._measured], wanted)
         like = {name: self._like[name] for name in given}
         return self.network.build(ops, like, wanted, self._measured, smooth=True)
 
     def exact(self, wanted: Sequence[str]) -> bytes:
-        """The network as it is, from what `feed` gives to these tensors."""
+        """Returns a file that computes these tensors from the input, as the original does."""
         ops = self.network.needed([self.fed], wanted)
         return self.network.build(ops, {self.fed: self.feed(self.noise)}, wanted, {}, smooth=False)
 
@@ -96,6 +100,7 @@ class ExportedGraph(Graph):
         return run
 
     def _unbatch(self, batch: int, name: str) -> None:
+        """Rewrites a network with a fixed batch size for one image, and checks its answer."""
         network, image = self.network, self.feed(self.noise)
         wanted = list(network.outputs.values())
 
@@ -116,7 +121,7 @@ class ExportedGraph(Graph):
             )
 
     def _before_ranking(self) -> dict[str, str]:
-        """The outputs, with the scores in place of any ArgMax, TopK or ZipMap of them."""
+        """Returns the outputs, with the scores in place of any ArgMax, TopK or ZipMap of them."""
         outputs = self.network.outputs
         ranked = {name: self._ranked(tensor) for name, tensor in outputs.items()}
         others = [outputs[name] for name in outputs if not ranked[name]]
@@ -130,7 +135,7 @@ class ExportedGraph(Graph):
         return found
 
     def _ranked(self, output: str) -> str | None:
-        """The scores, if the output only ranks them and picks, reshapes or names the result."""
+        """Returns the scores that an output ranks, or None if it is not merely a ranking."""
 
         def ranks(node: Node) -> bool:
             return node.name in self._makers and self._makers[node.name].type in RANKINGS
@@ -143,13 +148,13 @@ class ExportedGraph(Graph):
         return None if computes or self.input in tail else scores.pop()
 
     def _trace(self) -> None:
-        """Runs it once, for each tensor's shape and type."""
+        """Runs the network once to learn each tensor's shape and type, and builds the nodes."""
         self._ops = self.network.needed([self.fed], self.network.outputs.values())
         sources: dict[str, tuple[str, ...]] = {self.fed: (self.input,)}
         used = {*self.network.outputs.values(), *(name for op in self._ops for name in op.inputs)}
         self._makers = {name: op for op in self._ops for name in op.outputs if name in used}
         for name, op in self._makers.items():
-            if not op.measures and (given := [one for one in op.inputs if one in sources]):
+            if not op.measures and (given := [tensor for tensor in op.inputs if tensor in sources]):
                 sources[name] = tuple(dict.fromkeys(given))
         measured = [name for name, op in self._makers.items() if op.measures]
         wanted, image = [*list(sources)[1:], *measured], self.feed(self.noise)
@@ -174,7 +179,7 @@ class ExportedGraph(Graph):
             )
 
     def _name_layers(self) -> None:
-        """A layer's output is taken after any rounding or casting that is all its next step."""
+        """Lists the layers, taking each output after any rounding or cast that follows it."""
         readers = Counter(source for node in self.nodes.values() for source in node.sources)
         ends: dict[str, str] = {}
         for name, node in reversed(self.nodes.items()):
@@ -185,14 +190,14 @@ class ExportedGraph(Graph):
             is_float = name in self.nodes and self.nodes[name].holds == "floats"
             if is_float and op.kind != "copy" and len(self.shape(name)) != TOKENS_RANK:
                 count[op.name] += 1
-                label = op.name + f"#{count[op.name]}" * (count[op.name] > 1)
+                label = f"{op.name}#{count[op.name]}" if count[op.name] > 1 else op.name
                 self.layers[label] = ends.get(name, name)
                 role = ROLES.get(op.kind, "other")
                 self.listed.append(TracedLayer(label, op.type, role, self.network.channel_axis))
 
 
 def _like(value: Any) -> NDArray[Any]:
-    """Its shape and its type in a smooth part, without its memory."""
+    """Returns a placeholder with the value's shape and unquantised type, which takes no memory."""
     if not isinstance(value, np.ndarray):  # a sequence or a map
         return np.array(None)
     return np.broadcast_to(

@@ -1,4 +1,4 @@
-"""The image that an exported network takes."""
+"""Works out the image that an exported network takes, and converts pictures to it."""
 
 import math
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from cnnviz_cli.support.errors import CnnvizError
 
 # A quantised input that ends below the first cannot hold pixels; past the second, nothing else.
 SCALED_CEILING, PIXEL_CEILING = 16, 200
-MOST_CLIPPED = 1 / 3  # calibration on dull pictures leaves some of a recipe's range out
+MOST_CLIPPED = 1 / 3  # calibration on dull pictures leaves some of a scaling's range out
 
 
 class Feed(NamedTuple):
-    """From one image with channels last to what the network takes."""
+    """Converts one channels-last image to the network's own layout, type and quantisation."""
 
     shape: Sequence[int]
     channels_first: bool
@@ -30,7 +30,7 @@ class Feed(NamedTuple):
 
     @property
     def limits(self) -> Floats:
-        """The real numbers that an integer input can hold."""
+        """The lowest and highest real number that an integer input can hold."""
         integers = np.iinfo(self.dtype)
         return np.array(
             [(n - self.zero) * (self.scale or 1.0) for n in (integers.min, integers.max)]
@@ -38,11 +38,13 @@ class Feed(NamedTuple):
 
     @property
     def takes_pixels(self) -> bool:
+        """Whether the input is made for unscaled pixels, from 0 to 255."""
         if not self.scale:
             return np.dtype(self.dtype).kind in "iu"
         return bool(self.limits[0] > -1 and self.limits[1] > PIXEL_CEILING)
 
     def arranged(self, image: Floats) -> Floats:
+        """Puts an image in the network's layout, without changing its type."""
         return (image.transpose(0, 3, 1, 2) if self.channels_first else image).reshape(self.shape)
 
     def __call__(self, image: Floats) -> NDArray[Any]:
@@ -52,7 +54,7 @@ class Feed(NamedTuple):
         return np.ascontiguousarray(values, self.dtype)
 
     def fed_by(self, preprocess: Preprocessing, channels: int, name: str) -> "Feed":
-        """A quantised input would silently clip a scaling other than its own."""
+        """Returns the feed for this pixel scaling, or raises if a quantised input would clip it."""
         if not self.scale:
             return self
         ends = preprocess(np.repeat([0.0, 255.0], channels).reshape(1, 1, 2, channels))
@@ -70,7 +72,16 @@ class Feed(NamedTuple):
 
 
 def image_input(ports: Sequence[Port], usual_axis: int, source: Source) -> tuple[Feed, Size, int]:
-    """With the image's size and channels."""
+    """Reads a network's declared inputs as one image, or raises if they are not one.
+
+    Args:
+        ports: The inputs that the file declares.
+        usual_axis: The format's channel axis, which is tried first.
+        source: The model's name and any `--input-size`.
+
+    Returns:
+        The feed, the image's size, and its number of channels.
+    """
     if len(ports) != 1:
         raise CnnvizError(
             f"{source.name} takes {len(ports)} inputs, and an exported model can be fed only an "
@@ -106,7 +117,7 @@ def image_input(ports: Sequence[Port], usual_axis: int, source: Source) -> tuple
 
 
 def _bare_sides(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-    """Height and width, where a grey picture comes without a channel axis, or as a flat square."""
+    """Returns the height and width of a grey input that is flat or has no channel axis."""
     if len(shape) == 1 and shape[0] and math.isqrt(shape[0]) ** 2 == shape[0]:
         shape = (math.isqrt(shape[0]),) * 2
     return shape if len(shape) == 2 and min(n or 0 for n in shape) >= SMALLEST_SIDE else ()

@@ -1,4 +1,4 @@
-"""What an exported file says of its own classes and pixels."""
+"""What an exported file says about its own classes and pixels."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +11,7 @@ Names = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Metadata:
-    """As the file has it. The survey keeps only what fits the network."""
+    """The labels, scaling and colour order in a file. The survey keeps what fits the network."""
 
     label_lists: tuple[Names, ...] = ()  # the likeliest first
     # The input is (pixel − mean) / std, with one value or one for each of red, green and blue.
@@ -21,7 +21,7 @@ class Metadata:
 
 
 def label_lists(text: str) -> Iterator[Names]:
-    """The names in a list or a mapping, or in one line with commas between them."""
+    """Yields each way to read text as class names: a list, a mapping or a comma-separated line."""
     with suppress(ValueError):
         yield parse_labels(text)
     if "\n" not in text.strip() and not text.lstrip().startswith(("[", "{")):

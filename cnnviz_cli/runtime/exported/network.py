@@ -1,4 +1,4 @@
-"""An exported network, from whose operations smaller ones can be built."""
+"""An exported network as a list of operations, from which smaller files can be built."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.survey.graph import Kind
 from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.files import refuse_lfs_pointer
 
 Arrays = Mapping[str, NDArray[Any]]
 # ONNX Runtime puts its codes, a whole node or a C++ signature before the cause.
@@ -23,6 +24,8 @@ LARGEST_FILE = 2**31 - 1  # of a protocol buffer, and of a flatbuffer
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One operation of an exported network."""
+
     name: str
     type: str
     kind: Kind
@@ -47,6 +50,8 @@ class Port(NamedTuple):
 
 
 class ExportedNetwork(ABC):
+    """A parsed ONNX or .tflite file. Each format has a subclass."""
+
     channel_axis: int  # of its convolutions
     ops: list[Op]  # in the order of execution
     inputs: list[Port]
@@ -56,22 +61,30 @@ class ExportedNetwork(ABC):
     def build(
         self, ops: Sequence[Op], given: Arrays, wanted: Sequence[str], fixed: Arrays, smooth: bool
     ) -> bytes:
-        """A file of these operations, with inputs like `given` and with `fixed` as constants.
+        """Returns a new file of the same format. Quantised outputs come as real numbers.
 
-        Quantised outputs come as real numbers. A `smooth` one neither quantises nor halves floats.
+        Args:
+            ops: The operations that it holds.
+            given: Its inputs, each with an array of the right shape and type.
+            wanted: Its outputs.
+            fixed: Tensors to replace with constants.
+            smooth: Whether to compute in float32 in place of quantised or half-precision values.
         """
 
     @abstractmethod
-    def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window: ...
+    def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
+        """Returns the window of a convolution or pooling with these input and output shapes."""
 
     @abstractmethod
     def unbatch(self, batch: int) -> None:
-        """Rewrites the shapes that seem to have this fixed batch in them, for one image."""
+        """Rewrites, for one image, the constant shapes that seem to hold this batch size."""
 
     @abstractmethod
-    def metadata(self) -> Metadata: ...
+    def metadata(self) -> Metadata:
+        """Reads the labels, scaling and colour order that the file states."""
 
     def needed(self, given: Collection[str], wanted: Collection[str]) -> list[Op]:
+        """Lists, in order, the operations that compute the `wanted` tensors from the `given`."""
         found, missing = [], set(wanted).difference(given)
         for op in reversed(self.ops):
             if missing.intersection(op.outputs):
@@ -81,12 +94,12 @@ class ExportedNetwork(ABC):
 
 
 def content_of(source: Source) -> bytes:
+    """Reads the model's file, unless it is too large or only a Git LFS pointer."""
     assert source.path
     if source.path.stat().st_size > LARGEST_FILE:
         raise too_large(source)
     content = source.path.read_bytes()
-    if content.startswith(b"version https://git-lfs"):
-        raise CnnvizError(f"{source.name} is only a Git LFS pointer. Run `git lfs pull`.")
+    refuse_lfs_pointer(content, source.name)
     return content
 
 
@@ -96,7 +109,7 @@ def too_large(source: Source) -> CnnvizError:
 
 @contextmanager
 def blamed(fault: str) -> Iterator[None]:
-    """A library's error, of whatever kind, as one line that starts with `fault`."""
+    """Turns any error from a library into a one-line CnnvizError that starts with `fault`."""
     try:
         yield
     except (CnnvizError, MemoryError):

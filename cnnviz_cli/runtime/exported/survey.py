@@ -1,4 +1,4 @@
-"""Describes an exported network."""
+"""Runs the survey on an exported network, and adds what the file's metadata says."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -15,6 +15,7 @@ from cnnviz_cli.support.errors import CnnvizError
 
 
 def survey(graph: ExportedGraph, name: str) -> Description:
+    """Describes an exported network. `name` is for error messages."""
     programs: list[tuple[list[str], Program, int]] = []
 
     def run(image: Floats, layers: Collection[str]) -> driver.Sample:
@@ -52,22 +53,25 @@ def survey(graph: ExportedGraph, name: str) -> Description:
 
 
 def _config(graph: ExportedGraph, heads: Collection[Head]) -> ModelConfig:
-    """What the file says of itself, as far as that fits the network."""
-    said, counts = graph.network.metadata(), {head.units for head in heads}
+    """Keeps those parts of the file's metadata that fit the network's heads and channels."""
+    metadata, counts = graph.network.metadata(), {head.units for head in heads}
     counts |= {2} if 1 in counts else set()  # one unit may stand for two classes
-    fits = len(said.mean) == len(said.std) in (1, graph.channels) and all(said.std)
+    fits = len(metadata.mean) == len(metadata.std) in (1, graph.channels) and all(metadata.std)
     return ModelConfig(
-        labels=next((names for names in said.label_lists if len(names) in counts), ()),
+        labels=next((names for names in metadata.label_lists if len(names) in counts), ()),
         # Channels come first in PyTorch, whose pictures are resized by Pillow.
         resampling="antialiased" if graph.feed.channels_first else "bilinear",
-        mean=said.mean if fits else (),
-        std=said.std if fits else (),
-        bgr=said.bgr and graph.channels == 3,
+        mean=metadata.mean if fits else (),
+        std=metadata.std if fits else (),
+        bgr=metadata.bgr and graph.channels == 3,
     )
 
 
 def _past_patches(head: Head, graph: ExportedGraph) -> Head:
-    """A transformer's patch embedding is a map, but one that knows nothing of classes yet."""
+    """Leaves a transformer without a default layer if its only map is the patch embedding.
+
+    That map knows nothing about classes yet.
+    """
     before = graph.upstream(graph.layers[name] for name in head.last_layers)
     early = [node.kind for node in before.values()]
     is_fused = any("Attention" in layer.type for layer in graph.listed)

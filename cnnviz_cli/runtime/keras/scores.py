@@ -1,4 +1,4 @@
-"""The numbers that are differentiated: a head's logits, or a layer's channel means."""
+"""The Keras tensors that are differentiated: a head's logits, or a layer's channel means."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,7 @@ ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "
 
 
 def logits_of(head: Head, run: Run) -> Any:
-    """One for each class, which `Head.probabilities` turns into the model's own; or the values.
-
-    A segmenter's are batch × rows × columns × classes.
-    """
+    """Returns a head's logits from a traced call, in the shape that `class_scores` gives."""
     output = run.outputs[head.name]
     if head.has_logits and head.final_activation != "bare":
         output = sources(before(output, RESHAPES))[0]  # what goes into that activation
@@ -28,17 +25,24 @@ def logits_of(head: Head, run: Run) -> Any:
 
 
 def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any], Any]) -> Any:
-    """The maps to differentiate, the weight of each of their cells, and the two kinds of mean."""
+    """Returns the tensors with which a filter's picture is optimised.
+
+    Returns:
+        The maps to differentiate, each cell's weight in their gradient, each channel's mean output,
+            and each channel's mean in those maps. With soft gates the maps are taken before the
+            activation.
+    """
     maps = climbed = channels_last(output)
     spread = shares = cell_shares(job, maps.shape)
     if job.gates == "soft":
         climbed = channels_last(_preactivation(output))
         threshold = MARGIN * tf.minimum(tf.reduce_mean(climbed, (1, 2), keepdims=True), 0.0)
         spread = shares * (LEAK + (1 - LEAK) * is_positive(tf.nn.relu(climbed - threshold)))
-    return climbed, spread, *(tf.reduce_sum(one * shares, (1, 2)) for one in (maps, climbed))
+    return climbed, spread, *(tf.reduce_sum(values * shares, (1, 2)) for values in (maps, climbed))
 
 
 def _preactivation(output: Any) -> Any:
+    """Returns the input of the activation that made this tensor, or the tensor if none did."""
     last = before(output, COPIES)
     if last.op.type in ACTIVATIONS:
         return sources(last)[0]

@@ -1,4 +1,4 @@
-"""The files in which an ONNX model keeps its weights."""
+"""Finds the separate files in which an ONNX model may keep its weights."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,10 @@ from cnnviz_cli.support.errors import CnnvizError
 
 
 def beside(source: Source, name: str) -> Path:
-    """Only from the model's own folder, since a model could otherwise read any file."""
+    """Returns the path of a weights file, which must lie in the model's own folder.
+
+    Without that rule, a model could make cnnviz read any file.
+    """
     assert source.path
     path = Path(os.path.realpath(source.path.parent / name.replace("\0", "")))
     # A download cache links both the model and its weights to one folder elsewhere.

@@ -24,19 +24,22 @@ RANGES = {
 
 
 def read_metadata(model: Any) -> Metadata:
-    said = {entry.key.lower(): entry.value for entry in model.metadata_props}
-    scaling = RANGES.get(said.get("image.nominalpixelrange", "").lower())
-    listed = [names for key in said if LABEL_KEY.fullmatch(key) for names in label_lists(said[key])]
+    """Reads the metadata of a parsed ONNX model."""
+    props = {entry.key.lower(): entry.value for entry in model.metadata_props}
+    scaling = RANGES.get(props.get("image.nominalpixelrange", "").lower())
+    listed = [
+        names for key in props if LABEL_KEY.fullmatch(key) for names in label_lists(props[key])
+    ]
     return Metadata(
         (*_names_in(model.graph), *listed),
         scaling[:1] if scaling else (),
         scaling[1:] if scaling else (),
-        said.get("image.bitmappixelformat", "").lower().startswith("bgr"),
+        props.get("image.bitmappixelformat", "").lower().startswith("bgr"),
     )
 
 
 def _names_in(graph: Any) -> Iterator[Names]:
-    """The names that the graph itself puts on its answer, by ZipMap or from a table of strings."""
+    """Yields the class names that the graph itself holds, in a ZipMap or a table of strings."""
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     lists = [each.strings for each in attributes if each.name == "classlabels_strings"]
     tensors = [*graph.initializer, *(each.t for each in attributes if each.HasField("t"))]

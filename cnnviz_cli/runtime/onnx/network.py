@@ -1,4 +1,4 @@
-"""An ONNX graph as a list of operations."""
+"""Reads an ONNX graph as a list of operations, and builds smaller ONNX files from them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -49,8 +49,10 @@ class OnnxNetwork(ExportedNetwork):
             self._model = read_model(source)
             graph = self._model.graph
             self._constants = {tensor.name: tensor for tensor in graph.initializer}
-            self.inputs = [_port(one) for one in graph.input if one.name not in self._constants]
-            self.outputs = {one.name: one.name for one in graph.output}
+            self.inputs = [
+                _port(value) for value in graph.input if value.name not in self._constants
+            ]
+            self.outputs = {value.name: value.name for value in graph.output}
             known = [*self._constants, *(port.name for port in self.inputs)]
             self.ops = list(map(_op, on_floats(_in_order(graph.node, known), self._constants)))
         for op in self.ops:
@@ -86,18 +88,20 @@ class OnnxNetwork(ExportedNetwork):
         return bytes(model.SerializeToString())
 
     def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
-        said = {one.name: helper.get_attribute_value(one) for one in op.body.attribute}
-        automatic = said.get("auto_pad", b"").startswith(b"SAME") or "output_shape" in said
+        settings = {
+            attribute.name: helper.get_attribute_value(attribute) for attribute in op.body.attribute
+        }
+        automatic = settings.get("auto_pad", b"").startswith(b"SAME") or "output_shape" in settings
         window = Window(
             shapes,
             self.channel_axis,
-            said.get("kernel_shape") or self._kernel(op.inputs[1]),
-            said.get("strides", (1, 1)),
-            said.get("dilations", (1, 1)),
-            None if automatic else said.get("pads", (0, 0))[:2],
+            settings.get("kernel_shape") or self._kernel(op.inputs[1]),
+            settings.get("strides", (1, 1)),
+            settings.get("dilations", (1, 1)),
+            None if automatic else settings.get("pads", (0, 0))[:2],
             transposed=op.type == "ConvTranspose",
         )
-        if said.get("auto_pad") == b"SAME_LOWER":
+        if settings.get("auto_pad") == b"SAME_LOWER":
             window.before = [cells - cells // 2 for cells in window.padding]
         return window
 
@@ -116,14 +120,17 @@ class OnnxNetwork(ExportedNetwork):
         return numpy_helper.to_array(self._constants[name])
 
     def _kernel(self, weights: str) -> Sequence[int]:
+        """Returns a convolution's kernel size, from the shape of its weights."""
         while weights not in self._constants:  # they may be dequantised first
             weights = self._makers[weights].inputs[0]
         return list(self._constants[weights].dims[2:])
 
     def _smooth(self, op: Op) -> list[Any]:
+        """Returns the nodes for an operation, with any rounding or half precision left out."""
         node = op.body
         if op.type == "Cast" and any(
-            (one.name, one.i) == ("to", TensorProto.FLOAT16) for one in node.attribute
+            (attribute.name, attribute.i) == ("to", TensorProto.FLOAT16)
+            for attribute in node.attribute
         ):
             return [helper.make_node("Cast", op.inputs, op.outputs, to=TensorProto.FLOAT)]
         if op.type not in (ROUND, ROUND_DYNAMIC):
@@ -142,6 +149,7 @@ class OnnxNetwork(ExportedNetwork):
 
 
 def _exact(op: Op) -> list[Any]:
+    """Returns the nodes for an operation, with its rounding kept."""
     return rounding(op.body) if op.type in (ROUND, ROUND_DYNAMIC) else [op.body]
 
 
@@ -153,16 +161,19 @@ def _op(node: Any) -> Op:
 
 
 def _read_by(node: Any) -> Iterator[str]:
-    """With what the branches of an If, or the body of a Loop, read from around them."""
+    """Yields the tensors that a node reads, including those read inside an If or a Loop."""
     yield from filter(None, node.input)
-    for graph in (one.g for one in node.attribute if one.HasField("g")):
-        own = {one.name for one in (*graph.input, *graph.initializer)}
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
         yield from (name for inner in graph.node for name in _read_by(inner) if name not in own)
 
 
 def _in_order(nodes: Iterable[Any], given: Iterable[str]) -> Iterator[Any]:
-    """Converters to half floats leave their casts at the end, and ONNX Runtime does not mind."""
+    """Yields the nodes in an order that can be run.
+
+    Converters to half precision leave their casts at the end of the list, out of order.
+    """
     known, waiting = set(given), list(nodes)
     while waiting:
         later = []

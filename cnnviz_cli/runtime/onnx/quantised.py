@@ -1,6 +1,7 @@
-"""ONNX's three forms of quantisation as one: operations on floats, with rounding between them.
+"""Rewrites ONNX's three forms of quantisation as operations on floats, with rounding between them.
 
-The numbers stay the same, but each layer can be read, and the rounding left out for a slope.
+The numbers stay the same. But each layer's output can then be read, and the rounding can be left
+out to measure a slope.
 """
 
 import math
@@ -24,6 +25,7 @@ PASSING = (
 
 
 def on_floats(nodes: Iterable[Any], constants: Mapping[str, Any]) -> Iterator[Any]:
+    """Yields the nodes, with each quantised operation replaced by a float one and a rounding."""
     fixed = set(constants)
     levels: dict[str, list[str]] = {}  # the scale and zero point of each tensor that is now real
     for node in nodes:
@@ -55,7 +57,7 @@ def on_floats(nodes: Iterable[Any], constants: Mapping[str, Any]) -> Iterator[An
 
 
 def rounding(node: Any) -> list[Any]:
-    """The real nodes that a rounding stands for."""
+    """Returns the QuantizeLinear and DequantizeLinear nodes that a rounding stands for."""
     given, *levels = node.input
     held = f"{node.output[0]}:held"
     if node.op_type == ROUND:
@@ -64,11 +66,12 @@ def rounding(node: Any) -> list[Any]:
         levels = [f"{held} scale", f"{held} zero"]
         first = make_node("DynamicQuantizeLinear", [given], [held, *levels])
     second = make_node("DequantizeLinear", [held, *levels], node.output)
-    second.attribute.extend(one for one in node.attribute if one.name == "axis")
+    second.attribute.extend(attribute for attribute in node.attribute if attribute.name == "axis")
     return [first, second]
 
 
 def _from_integers(node: Any, levels: dict[str, list[str]]) -> Iterator[Any]:
+    """Rewrites ConvInteger or MatMulInteger, which dynamic quantisation uses."""
     given, weights, _, zero = [*node.input, "", ""][:4]
     if weights not in levels:
         stem = f"{node.output[0]}:weights"
@@ -82,6 +85,7 @@ def _from_integers(node: Any, levels: dict[str, list[str]]) -> Iterator[Any]:
 def _from_linear(
     node: Any, levels: dict[str, list[str]], constants: Mapping[str, Any]
 ) -> Iterator[Any]:
+    """Rewrites a QLinear operation: dequantise its operands, compute, and round the result."""
     kind, inputs, out = node.op_type, [*node.input, "", "", ""], node.output[0]
     if kind == "QLinearConcat":
         own, operands, bias = inputs[:2], inputs[2:-3], ""
@@ -90,7 +94,7 @@ def _from_linear(
     else:
         count = 3 * OPERANDS[kind]
         own, operands, bias = inputs[count : count + 2], inputs[:count], inputs[count + 2]
-    transposed = any(one.name == "transB" and one.i for one in node.attribute)
+    transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     real = operands[::3]
     for n, name in enumerate(real):
         if name not in levels:
@@ -116,10 +120,11 @@ def _from_linear(
 
 
 def _as(node: Any, kind: str, inputs: Iterable[str], outputs: Iterable[str] = ()) -> Any:
+    """Copies a node with its attributes, as an operation of another type."""
     made = make_node(kind, list(inputs), list(outputs) or node.output, node.name)
     made.attribute.extend(
-        one
-        for one in node.attribute
-        if one.name != "opset" and (one.name, one.i) != ("channels_last", 0)
+        attribute
+        for attribute in node.attribute
+        if attribute.name != "opset" and (attribute.name, attribute.i) != ("channels_last", 0)
     )
     return made

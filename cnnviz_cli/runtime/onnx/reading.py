@@ -1,4 +1,4 @@
-"""An ONNX file as one message with all its weights, so that ONNX Runtime opens nothing."""
+"""Reads an ONNX file with all its weights, so that ONNX Runtime never opens a file itself."""
 
 import math
 from collections.abc import Iterator
@@ -16,18 +16,23 @@ from cnnviz_cli.support.errors import CnnvizError
 
 
 def damage(source: Source) -> AbstractContextManager[None]:
+    """Returns a context in which any error is reported as a damaged file."""
     return blamed(
         f"{source.name} is truncated or damaged, or is no ONNX model. Copy or export it again"
     )
 
 
 def external_names(source: Source) -> list[str]:
+    """Lists the files in which the model keeps weights."""
     with damage(source):
         return sorted({place["location"] for _, place in _external(_parsed(source))})
 
 
 def read_model(source: Source) -> Any:
-    """`onnx.load` will not do: it misses some tensors, and refuses a download cache's links."""
+    """Parses the model, with its external weights inlined and its sparse ones made dense.
+
+    `onnx.load` will not do: it misses some tensors, and refuses a download cache's links.
+    """
     model = _parsed(source)
     external = list(_external(model))
     files = {name: beside(source, name) for name in {place["location"] for _, place in external}}
@@ -54,7 +59,7 @@ def read_model(source: Source) -> Any:
 
 
 def _dense(sparse: Any) -> Any:
-    """A pruned model's weights, with their zeros written out."""
+    """Writes out a sparse tensor with its zeros."""
     values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     # Each index is either a row of coordinates, or a position in the flattened tensor.
@@ -74,7 +79,7 @@ def _parsed(source: Source) -> Any:
 
 
 def _external(message: Any) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Each tensor that is kept elsewhere, at any depth, and where."""
+    """Yields each tensor that is stored in another file, at any depth, with its location."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield message, {entry.key: entry.value for entry in message.external_data}

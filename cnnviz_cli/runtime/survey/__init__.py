@@ -1,1 +1,4 @@
-"""Describing a network of any framework: its graph proposes, and running it decides."""
+"""The survey, which describes a network of any framework: its layers, heads and pixel scaling.
+
+Each fact is first guessed from the network's graph, and then tested by running the network.
+"""

@@ -1,4 +1,4 @@
-"""Which layers stand between the image and a head, and which of them Grad-CAM takes."""
+"""Finds the last feature map of each branch that leads to a head. Grad-CAM uses these maps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,14 +9,13 @@ from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
 from cnnviz_cli.runtime.survey.tokens import attending_layer, attentions
 
-# They rearrange a map and lose none of it, so the layer that made the map gives it its name.
-# So does the power with which generalised-mean pooling starts.
+# Operations that pass a map on whole. "power" is the first step of generalised-mean pooling.
 LOSSLESS = (*RESHAPES, "rearrange", "power")
 
 
 def cuts(graph: Graph, output: str) -> set[str]:
-    """The nodes that, held fixed, leave the output independent of the image."""
-    passed: dict[str, int] = {}  # as a bit for each node on every way from the image
+    """Returns the nodes that lie on every path from the image to the output."""
+    passed: dict[str, int] = {}  # for each node, a bit set of those on every path to it
     for bit, (name, node) in enumerate(graph.nodes.items()):
         ways = [passed[source] for source in node.sources]
         passed[name] = 1 << bit | (reduce(int.__and__, ways) if ways else 0)
@@ -24,6 +23,7 @@ def cuts(graph: Graph, output: str) -> set[str]:
 
 
 def with_branches(head: Head, graph: Graph, infos: Sequence[LayerInfo]) -> Head:
+    """Returns the head with its last maps filled in, and whether ReLUs or attention feed it."""
     layers, bypassed = last_maps(graph, infos, head.name)
     feeding = graph.upstream([graph.outputs[head.name]]).values()
     has_relu = any(node.kind == "relu" for node in feeding)
@@ -42,7 +42,11 @@ def with_branches(head: Head, graph: Graph, infos: Sequence[LayerInfo]) -> Head:
 
 
 def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tuple[str, ...], bool]:
-    """The last placed map of each branch, and whether some branch has none."""
+    """Finds the last map of each branch whose cells have a place on the picture.
+
+    Returns:
+        The maps' names, and whether some path from the image to the head avoids them all.
+    """
     usable = [
         layer for layer in layers if layer.placement and layer.is_spatial and layer.role != "group"
     ]
@@ -50,6 +54,7 @@ def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tup
     by_node = {graph.layers[layer.name]: layer for layer in reversed(usable)}
 
     def maker(node: Node) -> LayerInfo:
+        """Steps back over lossless operations, to the layer that computed the map."""
         layer = by_node[node.name]
         while node.kind in LOSSLESS:
             node = graph.nodes[node.sources[0]]
@@ -61,7 +66,8 @@ def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tup
     last = [layer for layer in usable if layer in reached]
     feeding = graph.upstream(graph.layers[layer.name] for layer in last)
     # A dense layer makes features of patches, but not of a picture's own pixels.
-    makers = ("convolution", *["product"] * any(layer.set_aside for layer in last))
+    has_tokens = any(layer.set_aside for layer in last)
+    makers = ("convolution", "product") if has_tokens else ("convolution",)
     if not any(node.kind in makers for node in feeding.values()):
         return (), True
     attending = [name for name in attentions(graph, graph.outputs[head]) if name in tail]
@@ -70,11 +76,10 @@ def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tup
         and len(last) > 1
         and all(layer.set_aside and any(layer.set_aside) for layer in last)
     ):
-        # A class token learns of the grid through attention, so the map is what that last reads.
+        # A class token sees the grid only through attention, so take the last attention's input.
         passed = cuts(graph, attending[-1])
-        alike = (
-            layer for layer in usable if layer.shape == last[0].shape
-        )  # not yet queries and keys
+        # Layers of another shape hold the queries and keys.
+        alike = (layer for layer in usable if layer.shape == last[0].shape)
         if read := [layer for layer in alike if graph.layers[layer.name] in passed]:
             return (maker(graph.nodes[graph.layers[read[-1].name]]).name,), True
     weighs = any(

@@ -1,4 +1,4 @@
-"""Describes a network of any framework: its graph proposes, and running it decides."""
+"""Runs the steps of the survey on a network, and returns its Description."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -26,7 +26,7 @@ BATCH_TOLERANCE, REPEAT_TOLERANCE = 1e-3, 1e-5
 
 
 class Sample(NamedTuple):
-    """What one call of the network gave, in its own layout."""
+    """The layers' and the outputs' values from one call of the network, in its own layout."""
 
     layers: Mapping[str, Any]
     outputs: Mapping[str, Any]
@@ -48,7 +48,7 @@ class Specimen:
 
 
 def noise_image(size: Size, channels: int) -> Floats:
-    """The batch of one seeded image, from 0 to 1, that every survey starts from."""
+    """Returns a batch of one seeded noise image, with values from 0 to 1."""
     return np.random.default_rng(0).random((1, *size[::-1], channels), np.float32)
 
 
@@ -67,7 +67,7 @@ def survey(specimen: Specimen) -> Description:
         sample = specimen.run(images, kept)
         samples.append(outputs := {name: np.asarray(x) for name, x in sample.outputs.items()})
         if any(output.shape != samples[0][name].shape for name, output in outputs.items()):
-            raise CnnvizError(f"{specimen.name} {DETECTION}")  # as many rows as it finds things
+            raise CnnvizError(f"{specimen.name} {DETECTION}")  # a row for each object found
         return sample.layers
 
     image = 255 * noise if stem.scales_pixels else noise
@@ -112,6 +112,7 @@ def _batches(specimen: Specimen, image: Floats, alone: Mapping[str, Floats]) -> 
 
 
 def _same(found: Mapping[str, Any], expected: Mapping[str, Floats], share: float) -> bool:
+    """Whether all outputs agree to within this share of their largest value."""
     return all(
         np.shape(found[name]) == output.shape
         and np.allclose(

@@ -51,7 +51,7 @@ def _keeps_places(head: Head, graph: Graph, last: Sequence[LayerInfo]) -> bool:
 
 
 def _shuffled(layer: LayerInfo, output: Floats) -> Floats:
-    """Maps of one size are shuffled alike, since one may weigh another."""
+    """Shuffles a map's cells. Maps of one size get the same order, since one may weigh another."""
     cells = layer.maps(output).reshape(-1, layer.channels)
     maps = np.random.default_rng(0).permutation(cells).reshape(1, *layer.shape)
     return np.asarray(layer.holding(maps, output))
@@ -60,7 +60,7 @@ def _shuffled(layer: LayerInfo, output: Floats) -> Floats:
 def _finer(
     graph: Graph, layers: Sequence[LayerInfo], last: LayerInfo, branches: Sequence[LayerInfo]
 ) -> LayerInfo:
-    """A late map that is fine enough, and through which all of this branch's evidence passes."""
+    """Returns a late map that is fine enough, and that all of this branch's evidence passes."""
     if min(last.shape[:2]) >= COARSEST:
         return last
     end = graph.layers[last.name]

@@ -1,4 +1,4 @@
-"""A network's call on one image, as a plain list of nodes, of which any part can be run."""
+"""The common form of a network in any framework: a list of nodes, any part of which can be run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -32,12 +32,13 @@ RESHAPES: tuple[Kind, ...] = ("copy", "reshape")
 
 
 def by_operation(operations: Mapping[Kind, Iterable[str]]) -> dict[str, Kind]:
+    """Inverts a table from kinds to a framework's operation names."""
     return {operation: kind for kind, names in operations.items() for operation in names}
 
 
 @dataclass(frozen=True)
 class Node:
-    """A tensor that depends on the image's values, and what made it."""
+    """A tensor that depends on the image's values, with the kind of operation that made it."""
 
     name: str
     kind: Kind
@@ -46,27 +47,34 @@ class Node:
 
 
 class Graph(ABC):
+    """A trace of a network's call on one image. Each runtime has a subclass."""
+
     input: str  # a batch of one image, channels last
     nodes: dict[str, Node]  # in the order of execution, the input first
     layers: dict[str, str]  # each layer's node
-    outputs: dict[str, str]  # each output's node, or a name that is none if it ignores the image
+    outputs: dict[str, str]  # each output's node; not in `nodes` if it ignores the image
 
     @abstractmethod
     def shape(self, name: str) -> tuple[int, ...]:
-        """In the model's own layout, with the batch."""
+        """Returns a node's shape in the model's own layout, with the batch axis."""
 
     @abstractmethod
     def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
-        """A function from values for some nodes to those of others."""
+        """Returns a function that computes the `wanted` nodes from values for the `given` ones."""
 
     @abstractmethod
     def window(self, name: str) -> Window | None:
-        """Of a convolution or a pooling; None unless it slides over rows and columns."""
+        """Returns a convolution's or pooling's window, or None if it is not two-dimensional."""
 
     def upstream(
         self, names: Iterable[str], stop: Callable[[Node], bool] = lambda node: False
     ) -> dict[str, Node]:
-        """These nodes and all that they are computed from, no further back than `stop`."""
+        """Returns these nodes and all that they are computed from.
+
+        Args:
+            names: The nodes to start at.
+            stop: Marks nodes that are included, but whose own sources are not followed.
+        """
         found, waiting = {}, list(names)
         while waiting:
             node = self.nodes.get(waiting.pop())
@@ -76,7 +84,7 @@ class Graph(ABC):
         return found
 
     def before(self, name: str, kinds: Collection[Kind]) -> Node:
-        """Back along the first source, past any nodes of these kinds."""
+        """Steps back from a node along first sources, past any nodes of these kinds."""
         node = self.nodes[name]
         while node.kind in kinds:
             node = self.nodes[node.sources[0]]

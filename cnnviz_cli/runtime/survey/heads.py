@@ -1,4 +1,4 @@
-"""What an output's numbers are, by the evidence of the model and of its saved loss."""
+"""Works out what an output's numbers mean, from the model's behaviour and its saved loss."""
 
 import math
 import re
@@ -22,7 +22,14 @@ ROUNDING = 1e-4
 
 
 def read_head(graph: Graph, name: str, samples: Floats, loss: str = "") -> Head | None:
-    """`samples` are its outputs for some very different images. None if it is a map, or boxes."""
+    """Describes an output that is one row of numbers. Returns None for a map or a list of boxes.
+
+    Args:
+        graph: The network.
+        name: The output's name.
+        samples: The output for several very different images, stacked.
+        loss: The loss that was saved for this output, as lower-case text.
+    """
     units = samples[0].size
     sides = samples.shape[2:] or samples.shape[1:]  # `squeeze` takes a lone picture's axis too
     if units != max(sides) or not units or lists_boxes(graph, (units,)):
@@ -31,7 +38,7 @@ def read_head(graph: Graph, name: str, samples: Floats, loss: str = "") -> Head 
 
 
 def read_scores(graph: Graph, name: str, samples: Floats, loss: str, axis: int) -> Head:
-    """The classes lie along this axis of the samples."""
+    """Finds an output's kind and final activation. The classes lie along `axis` of `samples`."""
     output, units = graph.outputs[name], samples.shape[axis]
     values = np.moveaxis(samples, axis, -1).reshape(-1, units)
     if output not in graph.nodes:
@@ -40,14 +47,12 @@ def read_scores(graph: Graph, name: str, samples: Floats, loss: str, axis: int) 
     from_logits = '"from_logits": true' in loss
     in_range = values.min() >= 0 and values.max() <= 1 + ROUNDING
     sums_to_one = units > 1 and np.allclose(values.sum(axis=1), 1, 0, ROUNDING)
-    final_activation, said = (
-        _final_activation(graph, output, samples[:1].shape, axis),
-        is_classifier and not from_logits,
-    )
+    final_activation = _final_activation(graph, output, samples[:1].shape, axis)
+    loss_takes_probabilities = is_classifier and not from_logits
     if (
         final_activation == "bare"
         and in_range
-        and (sums_to_one or said or _pools_probabilities(graph, output))
+        and (sums_to_one or loss_takes_probabilities or _pools_probabilities(graph, output))
     ):
         final_activation = "probabilities"
     kind: HeadKind
@@ -67,21 +72,21 @@ def read_scores(graph: Graph, name: str, samples: Floats, loss: str, axis: int) 
 
 
 def scores_node(graph: Graph, head: Head) -> str:
-    """The node that holds the head's logits, if the model computes them, or else its output."""
+    """Returns the node with the head's logits, or its output if the model computes no logits."""
     output = graph.outputs[head.name]
     has_activation = head.has_logits and head.final_activation != "bare"
     return logits_node(graph, output) if has_activation else output
 
 
 def logits_node(graph: Graph, output: str) -> str:
-    """The node that goes into an output's final activation."""
+    """Returns the node that goes into an output's final activation."""
     return graph.before(output, RESHAPES).sources[0]
 
 
 def _final_activation(
     graph: Graph, output: str, shape: tuple[int, ...], axis: int
 ) -> FinalActivation:
-    """What the last operation seems to be, if doing that to any logits gives the model's output."""
+    """Names the last operation, after checking on made-up logits that it behaves as named."""
     if (last := graph.before(output, RESHAPES).kind) not in FINAL_ACTIVATIONS:
         return "bare"
     final_activation, activation = FINAL_ACTIVATIONS[last]
@@ -94,14 +99,14 @@ def _final_activation(
 
 
 def lists_boxes(graph: Graph, rows: tuple[int, ...]) -> bool:
-    """Beside a list of boxes, an output with a row for each, or their count, is no head."""
+    """Whether an output with these rows belongs to a list of boxes, as their scores or count."""
     shapes = [graph.shape(node) for node in graph.outputs.values() if node in graph.nodes]
-    counts = [one[1] for one in shapes if len(one) == 3 and one[1] > 1 and one[2] == 4]
+    counts = [shape[1] for shape in shapes if len(shape) == 3 and shape[1] > 1 and shape[2] == 4]
     return any(rows in ((1,), (count,)) for count in counts)
 
 
 def _pools_probabilities(graph: Graph, output: str) -> bool:
-    """Whether it only averages or picks among probabilities, with no weights of its own."""
+    """Whether the output only averages or picks among probabilities, with no weights of its own."""
 
     def is_probability(node: Node) -> bool:
         return node.kind in ("softmax", "sigmoid")
@@ -118,7 +123,7 @@ def _pools_probabilities(graph: Graph, output: str) -> bool:
 
 
 def _is_features(graph: Graph, output: str) -> bool:
-    """A backbone that ends in pooling or Flatten, unless what it pools is a map of scores."""
+    """Whether the output is a backbone's pooled or flattened features, and not pooled scores."""
     last = graph.before(output, (*RESHAPES, "reduce", "pooling")).name
     source = graph.before(last, (*RESHAPES, "add"))
     return len(graph.shape(last)) == 4 and source.kind not in ("convolution", "product")

@@ -1,4 +1,4 @@
-"""The size of the picture that a network is shown."""
+"""Checks a network's input: its size, and that it is a picture and not a signal."""
 
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.survey.graph import Graph
@@ -13,7 +13,7 @@ SIGNAL = "so it is a model of a one-dimensional signal, not of pictures."
 
 
 def input_size(width: int | None, height: int | None, source: Source) -> Size:
-    """The size that the model declares, with `--input-size` for any side that it leaves free."""
+    """Returns the size that the model declares, with `--input-size` for any side it leaves free."""
     asked = source.input_size
     if asked is None:
         if width is None or height is None:

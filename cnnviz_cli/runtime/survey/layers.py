@@ -13,6 +13,8 @@ from cnnviz_cli.runtime.survey.tokens import without_unread
 
 
 class TracedLayer(NamedTuple):
+    """A layer as its runtime lists it, before the survey has measured anything."""
+
     name: str
     type: str
     role: Role
@@ -20,7 +22,7 @@ class TracedLayer(NamedTuple):
 
 
 def propose_layers(graph: Graph, layers: Iterable[TracedLayer]) -> list[LayerInfo]:
-    """`layouts.confirmed` then tries their placements on the model."""
+    """Describes the layers from the graph. `layouts.confirmed` then tests their placements."""
     infos = list(_described(graph, layers))
     for head in graph.outputs:
         infos = without_unread(graph, infos, head)
@@ -28,6 +30,7 @@ def propose_layers(graph: Graph, layers: Iterable[TracedLayer]) -> list[LayerInf
 
 
 def _described(graph: Graph, layers: Iterable[TracedLayer]) -> Iterator[LayerInfo]:
+    """Yields a LayerInfo for each layer that depends on the image."""
     places, outputs = follow(graph), graph.outputs
     residuals = {
         name

@@ -1,4 +1,4 @@
-"""Each layer's layout and placement: fitted to where its values lie, then tried on the model."""
+"""Finds each layer's channel axis and its placement on the input, and tests the placement."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +22,16 @@ LEAST_RESPONSE = 0.1
 def fit_layout(
     place: Place | None, shape: Sequence[int], usual_axis: int
 ) -> tuple[int, Placement | None]:
-    """The channel axis of a batch of maps, and where the grid of its other two lies."""
+    """Finds which axis of a tensor holds the channels, and where the other two lie on the input.
+
+    Args:
+        place: The position of each of the tensor's elements, from `places.follow`.
+        shape: The tensor's shape, with the batch axis.
+        usual_axis: The framework's channel axis, which is tried first.
+
+    Returns:
+        The channel axis and the placement, which is None if no axis leaves an even grid.
+    """
     if place:
         for axis in dict.fromkeys((usual_axis, 3, 1, 2)):
             merged = place.merged((axis,))
@@ -34,7 +43,7 @@ def fit_layout(
 
 
 def fit_tokens(layer: LayerInfo, place: Place) -> LayerInfo:
-    """A layer with two axes as a map, if all but a few tokens at its ends are rows of a grid."""
+    """Turns a layer of tokens into a map, if all but a few tokens at its ends form a grid."""
     for axis in (2, 1):
         merged = place.merged((axis,))
         points = merged.points.reshape(2, -1)
@@ -54,7 +63,7 @@ def fit_tokens(layer: LayerInfo, place: Place) -> LayerInfo:
 
 
 def _fit(points: Floats, place: Place) -> Placement | None:
-    """None unless the points lie on an even grid along the input's own axes."""
+    """Fits an affine map to the points, or returns None if they are no axis-aligned grid."""
     known = np.isfinite(points).all(axis=0)
     down, across = ((np.arange(side) + 0.5) / side for side in known.shape)
     grid = [along[known] for along in np.meshgrid(across, down)]
@@ -76,7 +85,7 @@ def _fit(points: Floats, place: Place) -> Placement | None:
 
 
 def nudged(image: Floats) -> Iterator[Floats]:
-    """Copies of a batch of one noisy image, each with a small square redrawn."""
+    """Yields copies of a batch of one noise image, each with a different small square redrawn."""
     _, height, width, _ = image.shape
     for x, y in NUDGES:
         rows, columns = (
@@ -94,9 +103,16 @@ def confirmed(
     plain: Mapping[str, Any],
     run: Callable[[Floats], Mapping[str, Any]],
 ) -> list[LayerInfo]:
-    """Without the placement where nudging the input mostly moves other cells than those there.
+    """Drops the placements that fail an input-perturbation test.
 
-    `run` gives each layer's output in the model's own layout, and `plain` is that of the image.
+    A small square of the input is redrawn at several spots. A placement fails if, at most of the
+    spots, the cells that should lie there barely change while others do.
+
+    Args:
+        layers: The layers, with their proposed placements.
+        image: A batch of one noise image.
+        plain: Each layer's output for that image, in the model's own layout.
+        run: Gives the same for another image.
     """
     votes: Counter[str] = Counter()
     for done, (nudge, copy) in enumerate(zip(NUDGES, nudged(image), strict=True)):

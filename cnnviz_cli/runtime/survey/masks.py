@@ -1,4 +1,4 @@
-"""A segmenter's output, which scores each class at every place, and the layer to explain it at."""
+"""Recognises a segmenter's output, and chooses the layer at which to explain it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,11 @@ FEWEST_CELLS, COARSEST_LAYER = 4, 32
 def read_mask(
     graph: Graph, layers: Sequence[LayerInfo], name: str, samples: Floats, loss: str = ""
 ) -> Head | None:
-    """None unless the output is a map of scores, perhaps flattened to a row for each pixel."""
+    """Describes an output that scores each class at every place. Returns None for any other.
+
+    The output may be flattened to a row for each pixel. `layers` are the network's, and the other
+    arguments are those of `heads.read_head`.
+    """
     if (output := graph.outputs[name]) not in graph.nodes or graph.nodes[output].holds != "floats":
         return None
     node = graph.nodes[output]
@@ -62,9 +66,10 @@ def read_mask(
 
 
 def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> LayerInfo | None:
-    """The last of the coarsest maps before the scores, as Vinogradova et al., 2020, advise.
+    """Returns the last of the coarsest maps before the scores.
 
-    Later layers draw the mask itself, whatever the evidence for it was.
+    Vinogradova et al., 2020, advise this: later layers draw the mask itself, whatever the evidence
+    for it was.
     """
     scoring = filter(_is_weighing, graph.upstream([output], _is_weighing).values())
     earlier = graph.upstream(source for node in scoring for source in node.sources)
@@ -88,4 +93,5 @@ def _is_grid(shape: tuple[int, ...]) -> bool:
 
 
 def _is_weighing(node: Node) -> bool:
+    """Whether the node is a convolution or a matrix product."""
     return node.kind in ("convolution", "product")

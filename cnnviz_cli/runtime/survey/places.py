@@ -1,7 +1,8 @@
-"""Where on the input each value of a network lies: the centre of its receptive field.
+"""Tracks where on the input each value of a network lies: the centre of its receptive field.
 
-Each tensor gets the x and y of its elements. A window takes them from its middle. An operation that
-only moves values is run on the coordinates themselves. Any other leaves them where they are.
+Each tensor gets the x and y of its elements. A convolution or a pooling takes them from the middle
+of its window. An operation that only moves values is run on the coordinates themselves. Any other
+operation leaves them as they are.
 """
 
 from collections.abc import Iterator
@@ -27,18 +28,21 @@ ROUNDING = 1e-5
 
 @dataclass(frozen=True)
 class Place:
+    """The position on the input of each element of one tensor."""
+
     # x and y as fractions of the input, then the tensor's axes, of length 1 where nothing varies.
     points: Floats  # NaN in padding
     cell: Floats  # along x and y, of the coarsest grid on the way here
-    view: Box
+    view: Box  # the part of the input that has not been cropped away
     mixed: bool = False  # its values come from several places at once
 
     @property
     def tolerance(self) -> Floats:
+        """How far apart two positions may be, along x and y, and still count as one place."""
         return (CELL_TOLERANCE * self.cell).clip(INPUT_TOLERANCE)
 
     def merged(self, axes: tuple[int, ...]) -> "Place":
-        """After values have been combined along these of the tensor's axes."""
+        """Returns the positions after the tensor's values are combined along these axes."""
         along = tuple(axis + 1 for axis in axes)
         low, high = (f.reduce(self.points, along, keepdims=True) for f in (np.fmin, np.fmax))
         middle = (low + high) / 2
@@ -50,7 +54,7 @@ class Place:
 
 
 def follow(graph: Graph) -> dict[str, Place]:
-    """By the tensors' names. Those that are about no place in particular are left out."""
+    """Returns each tensor's Place, by name. A tensor that has lost all position is left out."""
     _, height, width, _ = graph.shape(graph.input)
     grid = np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height)
     start = Place(np.array(grid)[:, None, :, :, None], np.zeros(2), Box(0, 0, 1, 1))
@@ -81,7 +85,7 @@ def follow(graph: Graph) -> dict[str, Place]:
 
 
 def _attended(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
-    """In a product of two matrices, as in attention, each result lies where its query does."""
+    """Places a product of two matrices, as in attention: each result lies where its query does."""
     shape = graph.shape(node.name)
     for source, kept, summed in zip(node.sources, (-2, -1), (-1, -2), strict=False):
         own = graph.shape(source)
@@ -94,7 +98,7 @@ def _attended(graph: Graph, node: Node, places: dict[str, Place]) -> Place | Non
 
 
 def _reduced(before: tuple[int, ...], after: tuple[int, ...], place: Place) -> Place | None:
-    """After a mean or a maximum that drops its axes, as when neighbouring tokens are pooled."""
+    """Places a mean or maximum that drops its axes, as when neighbouring tokens are pooled."""
     found = []
     for axes in combinations(range(1, len(before)), len(before) - len(after)):
         if tuple(side for axis, side in enumerate(before) if axis not in axes) == after:
@@ -104,10 +108,12 @@ def _reduced(before: tuple[int, ...], after: tuple[int, ...], place: Place) -> P
 
 
 def _spans(place: Place, shape: tuple[int, ...]) -> bool:
+    """Whether the positions broadcast to this shape."""
     return all(n in (1, length) for n, length in zip(place.points.shape[1:], shape, strict=True))
 
 
 def _windowed(window: Window, place: Place) -> Place:
+    """Places a convolution or a pooling: each output cell lies at the middle of its window."""
     place = place.merged((window.channel_axis,))
     points = place.points
     for axis, centres in zip(window.axes, window.centres(), strict=True):
@@ -119,6 +125,7 @@ def _windowed(window: Window, place: Place) -> Place:
 
 
 def _moved(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
+    """Places an operation that only moves values, by running it on the coordinates."""
     given = list(node.sources)
     move, found = graph.part(given, [node.name]), list(map(places.get, given))
 
@@ -147,7 +154,7 @@ def _moved(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
 
 
 def _kept(shape: tuple[int, ...], placed: list[Place]) -> Iterator[Place]:
-    """The inputs' places that outlast an operation; pooling over the picture leaves none."""
+    """Yields the inputs' places that survive an operation. Pooling over the picture leaves none."""
     for place in placed:
         lengths = place.points.shape[1:]
         if len(lengths) == len(shape):
@@ -159,6 +166,7 @@ def _kept(shape: tuple[int, ...], placed: list[Place]) -> Iterator[Place]:
 
 
 def _combined(places: list[Place]) -> Place | None:
+    """Places an element-wise operation on several tensors, midway between their positions."""
     if len(places) < 2:
         return next(iter(places), None)
     stacked = np.stack(np.broadcast_arrays(*(place.points for place in places)), axis=1)
@@ -167,12 +175,14 @@ def _combined(places: list[Place]) -> Place | None:
 
 
 def _with_points(places: list[Place], points: Floats) -> Place:
+    """Returns a Place with these points, and the coarsest cell and widest view of `places`."""
     cell = np.max([place.cell for place in places], axis=0)
     view = Box.union(place.view for place in places)
     return Place(points, cell, view, any(place.mixed for place in places))
 
 
 def _compact(points: Floats) -> Floats:
+    """Shrinks to length 1 each axis along which the points do not vary."""
     for axis in range(points.ndim - 1, 0, -1):
         first = points.take([0], axis)
         if np.allclose(points, first, 0, ROUNDING, equal_nan=True):
@@ -186,7 +196,7 @@ def _extent(points: Floats) -> Box:
 
 
 def _steps(points: Floats) -> Floats:
-    """The least distance between neighbours along x and along y, or 0."""
+    """Returns the least distance between neighbouring points along x and along y, or 0."""
     least = np.full(2, np.inf)
     for axis in range(1, points.ndim):
         gaps = np.abs(np.diff(points, axis=axis)).reshape(2, -1)

@@ -1,7 +1,7 @@
-"""Measuring what a network does to the pixels' values before the first convolution.
+"""Measures what a network does to the pixels' values before its first convolution.
 
-Measuring beats looking for layer types: it covers Rescaling, Normalization and bare arithmetic at
-any depth, and it tells a model that scales 0–255 from one whose arithmetic expects 0–1.
+Measuring covers Rescaling, Normalization and bare arithmetic at any depth, which a search for layer
+types would not. It also tells a model that scales 0–255 from one whose arithmetic expects 0–1.
 """
 
 import numpy as np
@@ -15,6 +15,12 @@ LARGEST_SCALED_VALUE = 240
 
 
 def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
+    """Finds whether the network scales its own pixels, and by what gain and offset.
+
+    Args:
+        graph: The network.
+        takes_bytes: Whether its input is integers from 0 to 255, which need no scaling.
+    """
     firsts = first_inputs(graph, "convolution") or first_inputs(graph, "product")
     if not firsts:
         return Stem(scales_pixels=takes_bytes)
@@ -29,7 +35,7 @@ def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
 
 
 def first_inputs(graph: Graph, kind: Kind) -> list[str]:
-    """What is fed to the nodes of this kind that have none of them upstream."""
+    """Returns the input of the first node of this kind on each path from the image."""
     used, behind, found = graph.upstream(graph.outputs.values()), set(), []
     for name, node in graph.nodes.items():
         if any(source in behind for source in node.sources):
@@ -41,7 +47,7 @@ def first_inputs(graph: Graph, kind: Kind) -> list[str]:
 
 
 def _middle(values: Floats) -> float:
-    """The value at the centre, clear of any padding."""
+    """Returns the mean value at the centre of a map, where padding has no effect."""
     if values.ndim == 4:
         if values.shape[1] < values.shape[3]:  # channels first
             values = np.moveaxis(values, 1, 3)

@@ -1,4 +1,4 @@
-"""Transformers: tokens that lie on a grid, those set aside from it, and attention among them."""
+"""Surveys transformers: their attention, and which layers of tokens the head depends on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from cnnviz_cli.runtime.survey.graph import Graph
 
 
 def attentions(graph: Graph, output: str) -> list[str]:
-    """In order, the softmaxes on the way to the output that weigh tokens by one another."""
+    """Lists the attention softmaxes that the output depends on, in the order that they run."""
     feeding = graph.upstream([output])
     return [
         name
@@ -20,12 +20,15 @@ def attentions(graph: Graph, output: str) -> list[str]:
 
 
 def is_attention(shape: Sequence[int | None]) -> bool:
-    """For a softmax: the batch and the heads, then as many queries as keys."""
+    """Whether a softmax of this shape is self-attention, with as many queries as keys."""
     return len(shape) > 2 and shape[-1] == shape[-2] != 1
 
 
 def attending_layer(graph: Graph, layers: Sequence[LayerInfo], head: str) -> str | None:
-    """The tokens that all attention is among. None if it is within windows, or at several sizes."""
+    """Names a layer that holds the tokens which all attention works on.
+
+    Returns None if attention works within windows, or at several sizes.
+    """
     found = attentions(graph, graph.outputs[head])
     feeding = graph.upstream(found[:1])
     placed = [layer for layer in layers if layer.placement]
@@ -39,7 +42,10 @@ def attending_layer(graph: Graph, layers: Sequence[LayerInfo], head: str) -> str
 
 
 def without_unread(graph: Graph, layers: list[LayerInfo], head: str) -> list[LayerInfo]:
-    """If the head reads only a class token, no grid leads to it after the last attention."""
+    """Unlinks a head from the token layers after the last attention, if it ignores their grid.
+
+    A head that reads only the class token gets nothing from the other tokens after that point.
+    """
     output = graph.outputs[head]
     last = next(
         (layer for layer in reversed(layers) if layer.set_aside and head in layer.heads), None
@@ -55,8 +61,8 @@ def without_unread(graph: Graph, layers: list[LayerInfo], head: str) -> list[Lay
     feeding = graph.upstream([node])
     mixing = [
         name
-        for name, one in graph.nodes.items()
-        if one.kind == "product" and len(one.sources) > 1 and name in feeding
+        for name, product in graph.nodes.items()
+        if product.kind == "product" and len(product.sources) > 1 and name in feeding
     ]
     read = graph.upstream(mixing[-1:])
     return [

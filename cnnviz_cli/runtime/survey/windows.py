@@ -8,7 +8,20 @@ from cnnviz_cli.support.arrays import Floats
 
 
 class Window:
-    """Each attribute but `channel_axis` has a value for the rows and one for the columns."""
+    """The sliding window of a two-dimensional convolution or pooling.
+
+    Each attribute but `channel_axis` has one value for the rows and one for the columns.
+
+    Args:
+        shapes: The input's shape and the output's, with the batch axis.
+        channel_axis: The axis of those shapes that holds the channels.
+        kernel: The window's size, in cells.
+        strides: Its steps.
+        dilations: The spacing of its cells.
+        before: The padding above and on the left. By default, the smaller half of the padding that
+            the shapes imply.
+        transposed: Whether it is a transposed convolution.
+    """
 
     def __init__(
         self,
@@ -20,9 +33,6 @@ class Window:
         before: Sequence[int] | None = None,
         transposed: bool = False,
     ) -> None:
-        """`shapes` are the input's and the output's. `before` is the padding above and on the left:
-        by default the smaller half of what the shapes call for.
-        """
         self.channel_axis, self._transposed = channel_axis, transposed
         self.axes = [axis for axis in (1, 2, 3) if axis != channel_axis]
         self.input, self.output = ([shape[axis] for axis in self.axes] for shape in shapes)
@@ -35,7 +45,7 @@ class Window:
         self.before = list(before or (cells // 2 for cells in self.padding))
 
     def centres(self) -> list[Floats]:
-        """For each output cell, the fractional index of the input that is at its middle."""
+        """Returns, for each output row and column, the fractional input index at its middle."""
         centres = []
         for i in (0, 1):
             cells, first = np.arange(self.output[i]), (self.span[i] - 1) / 2 - self.before[i]

@@ -55,7 +55,7 @@ def read_metadata(content: bytes, flatbuffer: bytes | None, takes_bytes: bool) -
 
 
 def _packed_labels(content: bytes, label_files: list[str]) -> Iterator[Names]:
-    """The files that are declared to be labels, one a line. Failing those, any that lists names."""
+    """Yields the labels in the zip: the declared label files, or else any that lists names."""
     if not zipfile.is_zipfile(io.BytesIO(content)):
         return
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -69,7 +69,7 @@ def _packed_labels(content: bytes, label_files: list[str]) -> Iterator[Names]:
 
 
 def _offset(table: Table, field: int) -> int:
-    """From the table's start to the field, or 0 if it has none."""
+    """Returns the distance from the table's start to a field, or 0 if the field is absent."""
     return int(table.Offset(4 + 2 * field))
 
 

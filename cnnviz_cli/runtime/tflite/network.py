@@ -1,4 +1,4 @@
-"""A .tflite file as a list of operations. Its tensors go by their indices."""
+"""Reads a .tflite file as a list of operations. Each tensor's name is its index."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -78,7 +78,7 @@ class TfliteNetwork(ExportedNetwork):
             self.inputs = list(map(self._port, graph.inputs))
             self.ops = _shortened(list(map(self._op, graph.operators)))
             signed = [s.outputs for s in model.signatureDefs or () if s.subgraphIndex == 0]
-            names = {one.tensorIndex: one.name.decode() for one in (signed or [()])[0]}
+            names = {output.tensorIndex: output.name.decode() for output in (signed or [()])[0]}
             self.outputs = {names.get(n) or self._name(n): str(n) for n in graph.outputs}
 
     def build(
@@ -93,9 +93,9 @@ class TfliteNetwork(ExportedNetwork):
         return part.packed(inputs, [part.real(int(name)) for name in wanted])
 
     def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
-        said = op.body.builtinOptions
+        options = op.body.builtinOptions
         kernel = (
-            (said.filterHeight, said.filterWidth)
+            (options.filterHeight, options.filterWidth)
             if op.kind == "pooling"
             else self._tensors[op.body.inputs[1]].shape[1:3].tolist()
         )
@@ -103,8 +103,8 @@ class TfliteNetwork(ExportedNetwork):
             shapes,
             self.channel_axis,
             kernel,
-            (said.strideH, said.strideW),
-            [getattr(said, f"dilation{side}Factor", 1) for side in "HW"],
+            (options.strideH, options.strideW),
+            [getattr(options, f"dilation{side}Factor", 1) for side in "HW"],
             transposed=op.type == "TRANSPOSE_CONV",
         )
 
@@ -138,7 +138,7 @@ class TfliteNetwork(ExportedNetwork):
         return Op(label, name, KINDS.get(name, "other"), inputs, outputs, operator)
 
     def _name(self, index: int) -> str:
-        """A fused operation's tensor has the names of all its parts, the last one first."""
+        """Returns a tensor's name. A fused operation lists several, the last step's first."""
         return (self._tensors[index].name or b"").decode().partition(";")[0] or f"tensor_{index}"
 
     def _port(self, index: int) -> Port:
@@ -153,7 +153,7 @@ class TfliteNetwork(ExportedNetwork):
 
 
 def _shortened(ops: Sequence[Op]) -> list[Op]:
-    """`model/conv/Relu` is the layer `model/conv`, where that made no other operation."""
+    """Shortens `model/conv/Relu` to `model/conv`, where no other operation has that scope."""
     scopes = [op.name.rpartition("/")[0] for op in ops]
     count = Counter(scopes)
     return [

@@ -1,4 +1,4 @@
-"""A new .tflite file from some of another's operations."""
+"""Builds a new .tflite file from some of another file's operations."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -19,11 +19,12 @@ ALIGNMENT = 16
 
 
 def indices(operator: Any) -> list[list[int]]:
-    """Of its inputs, and of its outputs."""
+    """Returns the indices of an operator's input tensors, and those of its outputs."""
     return [[] if some is None else list(some) for some in (operator.inputs, operator.outputs)]
 
 
 def is_quantised(tensor: Any) -> bool:
+    """Whether the tensor holds integers that stand for real numbers."""
     levels = tensor.quantization
     return bool(levels and levels.scale is not None and len(levels.scale)) and not DTYPES.get(
         tensor.type, ""
@@ -31,7 +32,7 @@ def is_quantised(tensor: Any) -> bool:
 
 
 def values_of(model: Any, tensor: Any) -> NDArray[Any] | None:
-    """None unless it is a constant."""
+    """Returns a constant tensor's values, or None for any other tensor."""
     data = model.buffers[tensor.buffer].data
     if data is None or not len(data):
         return None
@@ -39,7 +40,11 @@ def values_of(model: Any, tensor: Any) -> NDArray[Any] | None:
 
 
 class Part:
-    """Takes indices among the whole network's tensors, and gives indices among its own."""
+    """A .tflite file that is being built.
+
+    Its methods take a tensor's index in the whole network, and return its index in the part.
+    `fixed` and `smooth` are as in `ExportedNetwork.build`.
+    """
 
     def __init__(self, model: Any, fixed: Arrays, smooth: bool) -> None:
         self._whole, self._fixed, self._smooth = model, fixed, smooth
@@ -48,16 +53,20 @@ class Part:
         self._model.version, self._model.operatorCodes = model.version, list(model.operatorCodes)
         self._model.buffers, self._model.subgraphs = [schema.BufferT()], [self._graph]
         for other in map(copy, model.subgraphs[1:]):  # the bodies of loops and branches
-            other.tensors = [self._with_data(one, self._data(one)) for one in other.tensors]
+            other.tensors = [
+                self._with_data(tensor, self._data(tensor)) for tensor in other.tensors
+            ]
             self._model.subgraphs.append(other)
         self._own = {-1: -1}  # an input that is left out
 
     def given(self, index: int, like: NDArray[Any]) -> int:
+        """Declares a tensor as an input with the shape of `like`."""
         tensor = self._graph.tensors[own := self._tensor(index)]
         tensor.shape, tensor.shapeSignature = list(like.shape), None
         return own
 
     def add(self, operator: Any, name: str) -> None:
+        """Copies an operator, and its tensors, into the part."""
         inputs, outputs = (list(map(self._tensor, some)) for some in indices(operator))
         if self._smooth and name in ("QUANTIZE", "DEQUANTIZE"):
             self._append(schema.BuiltinOperator.CAST, inputs, outputs)
@@ -67,6 +76,7 @@ class Part:
             self._graph.operators.append(operator)
 
     def real(self, index: int) -> int:
+        """Returns the tensor as real numbers, adding a DEQUANTIZE if it needs one."""
         tensor = self._graph.tensors[own := self._tensor(index)]
         if not is_quantised(tensor):
             return own
@@ -75,12 +85,14 @@ class Part:
         return len(self._graph.tensors) - 1
 
     def packed(self, inputs: Sequence[int], outputs: Sequence[int]) -> bytes:
+        """Returns the finished file."""
         self._graph.inputs, self._graph.outputs = list(inputs), list(outputs)
         builder = _AlignedBuilder()
         builder.Finish(self._model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
     def _tensor(self, index: int) -> int:
+        """Copies a tensor into the part, the first time that it is asked for."""
         if index not in self._own:
             tensor = self._whole.subgraphs[0].tensors[index]
             data = self._fixed.get(str(index), self._data(tensor))
@@ -114,7 +126,7 @@ class Part:
 
 
 class _AlignedBuilder(flatbuffers.Builder):  # type: ignore[misc]
-    """The schema asks for aligned weights, which its generated Python overlooks."""
+    """Aligns the weights, which the schema requires but its generated Python code does not do."""
 
     def CreateNumpyVector(self, values: NDArray[Any]) -> Any:
         self.Prep(ALIGNMENT, values.nbytes)
