@@ -5,14 +5,15 @@ result, which computes now and writes when it is saved.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cnnviz_cli.api import inputs
 from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.options.looking import (
     ActivationsOptions,
     FigureOptions,
@@ -20,19 +21,34 @@ from cnnviz_cli.options.looking import (
     GradcamOptions,
     PredictOptions,
 )
+from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.workflows.session import Session, find_inputs
+from cnnviz_cli.workflows.parallel import Waiting, finished
+from cnnviz_cli.workflows.session import Batch, Session, find_inputs
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens
-    from cnnviz_cli.api.results import Activations, Figure, Filters, Gradcam, Predictions
+    from cnnviz_cli.api.results import Figure, Filters, Gradcam
     from cnnviz_cli.workflows.activations import View, Viewer
     from cnnviz_cli.workflows.explaining import Explained, Explainer
     from cnnviz_cli.workflows.filters import Artist, Sheet
 
 Answer = TypeVar("Answer")
 Written = list[tuple[Path, bytes]]
+Done = tuple[Any, Written]  # an image's result, or None if it was skipped, and the files to write
+Step = Done | Waiting[Any, Any, Done]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What a command does with each image."""
+
+    label: str
+    work: Callable[[Input, Any], Step]  # given the image and its classes
+    passes: int = 1  # for each image
+    batch: Batch | None = None
+    writes: bool = False
 
 
 def run_predict(lens: "Lens", paths: Sequence[str], options: PredictOptions) -> Iterator[Record]:
@@ -70,14 +86,20 @@ def run_figure(lens: "Lens", paths: Sequence[str], options: FigureOptions) -> It
 def predict(session: Session, images: Any, options: PredictOptions) -> Any:
     from cnnviz_cli.api.results import Predictions
     from cnnviz_cli.models.predictions import Prediction
-    from cnnviz_cli.workflows.predict import predict_record
+    from cnnviz_cli.workflows.predict import batch_logits, predict_record
 
-    def work(image: Input, _: Sequence[str]) -> "Predictions":
-        record = predict_record(session, image.photo, options.top, session.announce())
-        classes = tuple(Prediction(**fields) for fields in record["predictions"])
-        return Predictions([session.about("predict", image.image, record)], classes)
+    notices = session.announce()
 
-    return _each(session, images, work, options.shard)
+    def work(image: Input, _: Sequence[str]) -> Step:
+        def finish(logits: Any) -> Done:
+            record = predict_record(session, image.photo, options.top, notices, logits)
+            classes = tuple(Prediction(**fields) for fields in record["predictions"])
+            return Predictions([session.about("predict", image.image, record)], classes), []
+
+        return Waiting(image.photo, finish)
+
+    job = _Job("predict", work, batch=partial(batch_logits, session))
+    return _each(session, images, job, options.shard)
 
 
 def gradcam(
@@ -86,28 +108,43 @@ def gradcam(
     from cnnviz_cli.workflows.explaining import Explainer
     from cnnviz_cli.workflows.gradcam import GradcamWriter
 
-    @cache
-    def explainer(classes: Sequence[str]) -> "Explainer":
-        return Explainer(session, replace(options, target=classes or options.target))
+    gathered, is_several = inputs.gather_photos(images, session)
+    targets = inputs.classes_of_each(target, len(gathered), is_several)
+    explainers = {
+        classes: Explainer(session, replace(options, target=classes or options.target))
+        for classes in dict.fromkeys(targets or [()])
+    }
+    files = [image for image in gathered if isinstance(image, Found)]
+    writers = {
+        classes: GradcamWriter(explainer, files, options.out)
+        for classes, explainer in (explainers.items() if writes else ())
+    }
 
-    def work(image: Input, classes: Sequence[str]) -> "Gradcam | None":
-        if options.skip_existing:
-            writer = GradcamWriter(explainer(classes), image.files, options.out)
-            if writer.skipped(image.origin(options.out)):
-                return None
-        result = explained(explainer(classes), image)
-        if writes:
-            result.save(options.out)
-        return result
+    def work(image: Input, classes: tuple[str, ...]) -> Step:
+        explainer, writer = explainers[classes], writers.get(classes)
+        if writer and options.skip_existing and writer.skipped(image.origin(options.out)):
+            return None, []
 
-    return _each(session, images, work, options.shard, options.skip_existing, target)
+        def finish(subjects: Any) -> Done:
+            made = explainer.explain(image.photo, subjects)
+            outcome = writer and writer.outcome(image.origin(options.out), image.photo, made)
+            return explained(explainer, image, made), outcome.files if outcome else []
+
+        return Waiting((explainer, image.photo), finish)
+
+    first = next(iter(explainers.values()))
+    job = _Job("gradcam", work, first.passes, first.batch, writes)
+    results = _results(
+        session, _share(list(zip(gathered, targets, strict=True)), options.shard), job
+    )
+    return results if is_several or options.shard or options.skip_existing else results[0]
 
 
-def explained(explainer: "Explainer", image: Input) -> "Gradcam":
+def explained(explainer: "Explainer", image: Input, made: "Explained | None" = None) -> "Gradcam":
     """All of the maps that the explainer makes of one image."""
     from cnnviz_cli.api.results import Gradcam, GradcamMap
 
-    made, painter = explainer.explain(image.photo), explainer.painter(image.photo)
+    made, painter = made or explainer.explain(image.photo), explainer.painter(image.photo)
     pairs = [pair for layer in made for pair in zip(*layer, strict=True)]
     maps = tuple(GradcamMap.of(*pair, painter) for pair in pairs)
     return Gradcam(
@@ -125,11 +162,11 @@ def activations(session: Session, images: Any, options: ActivationsOptions, writ
 
     viewer = Viewer(session, options)
 
-    def work(image: Input, _: Sequence[str]) -> "Activations | None":
+    def work(image: Input, _: Sequence[str]) -> Step:
         if options.skip_existing:
             writer = ActivationsWriter(viewer, image.files, options.out)
             if writer.skipped(image.origin(options.out)):
-                return None
+                return None, []
         view = viewer.view(image.photo, image.image.path.name)
         result = Activations(
             [session.about("activations", image.image, record) for record in view.records],
@@ -138,11 +175,10 @@ def activations(session: Session, images: Any, options: ActivationsOptions, writ
             tuple(layer.name for layer in view.layers),
             [frozen(layer.maps) for layer in view.layers],
         )
-        if writes:
-            result.save(options.out)
-        return result
+        return result, _activations_files(viewer, image, view, options.out, None) if writes else []
 
-    return _each(session, images, work, options.shard, options.skip_existing)
+    job = _Job("activations", work, writes=writes)
+    return _each(session, images, job, options.shard, options.skip_existing)
 
 
 def filters(session: Session, options: FiltersOptions, writes: bool) -> "Filters":
@@ -200,23 +236,42 @@ def _share(items: list[Answer], shard: tuple[int, int] | None) -> list[Answer]:
 
 
 def _each(
-    session: Session,
-    images: Any,
-    work: Callable[[Input, Sequence[str]], Answer | None],
-    shard: tuple[int, int] | None,
-    may_skip: bool = False,
-    target: Any = None,
-) -> Answer | list[Answer]:
-    """Calls `work` with each image and its classes. It gives None for an image that it skips."""
-    gathered, is_several = inputs.gather(images, session)
-    targets = inputs.classes_of_each(target, len(gathered), is_several)
-    results = []
-    for item, classes in _share(list(zip(gathered, targets, strict=True)), shard):
-        image = inputs.read(item, session)
-        with inputs.blamed(image.image.given):
-            if (result := work(image, classes)) is not None:
-                results.append(result)
+    session: Session, images: Any, job: _Job, shard: tuple[int, int] | None, may_skip: bool = False
+) -> Any:
+    """The job's result for an image, or a list of them for several."""
+    gathered, is_several = inputs.gather_photos(images, session)
+    results = _results(session, _share([(image, ()) for image in gathered], shard), job)
     return results if is_several or shard or may_skip else results[0]
+
+
+def _results(session: Session, items: Sequence[tuple[Any, Any]], job: _Job) -> list[Any]:
+    """Do the job for each image with its classes, and write its files."""
+
+    def finish(name: str, step: Any, found: Any) -> Done:
+        with inputs.blamed(name):
+            return finished(step, found)
+
+    def start(item: tuple[Any, Any]) -> Step:
+        image = inputs.read(item[0], session)
+        with inputs.blamed(image.image.given):
+            step = job.work(image, item[1])
+        if isinstance(step, Waiting):
+            return Waiting(step.given, partial(finish, image.image.given, step))
+        return step
+
+    passes, backend = job.passes * len(items), session.probe.backend
+    backend.expect(passes)
+    # Threads pay where they decode and encode while a device runs, or share it between them.
+    has_work = job.writes or not job.batch or not all(isinstance(x, Photo) for x, _ in items)
+    threads = len(items) > 1 and backend.is_shared and has_work
+    results = []
+    done: Iterator[Done] = session.map(job.label, start, items, passes, job.batch, threads)
+    for result, files in done:
+        for path, content in files:
+            write_file(path, content)
+        if result is not None:
+            results.append(result)
+    return results
 
 
 # These are functions of the module, not closures, so that a result can be pickled.

@@ -1,7 +1,7 @@
 """From whatever a caller has as images to photos that remember where they came from."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
@@ -67,6 +67,19 @@ def gather(images: Any, session: Session) -> tuple[list[Found | Image.Image], bo
     return [*pictures], is_batch
 
 
+def gather_photos(
+    images: Any, session: Session
+) -> tuple[Sequence[Found | Image.Image | Photo], bool]:
+    """As `gather`, but bytes that have the model's shape already are taken as they are."""
+    description = session.model.description
+    shape = (*description.input_size[::-1], description.channels)
+    is_bytes = isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.size > 0
+    if not (is_bytes and shape in (images.shape, images.shape[1:]) and session.keeps_fitting):
+        return gather(images, session)
+    batch = np.array(images, ndmin=4, order="C")  # a copy, since the caller may reuse the array
+    return list(map(Photo.of_levels, batch)), images.ndim == 4
+
+
 def classes_of_each(
     target: Any, count: int, is_several: bool, keyword: str = "target"
 ) -> list[tuple[str, ...]]:
@@ -88,7 +101,9 @@ def photo(image: Found | Image.Image, session: Session) -> Photo:
     return session.fitted(image) if isinstance(image, Image.Image) else session.read(image.path)
 
 
-def read(image: Found | Image.Image, session: Session) -> Input:
+def read(image: Found | Image.Image | Photo, session: Session) -> Input:
+    if isinstance(image, Photo):
+        return Input(Found(UNNAMED, UNNAMED), image, None, None)
     if isinstance(image, Image.Image):
         return Input(Found(UNNAMED, UNNAMED), session.fitted(image), None, None)
     with blamed(image.given):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import IntegrateFrom
 
 
+class Cam(NamedTuple):
+    """A class activation map, of one image or of each of a batch."""
+
+    cells: Any
+    cancels: Any = False  # whether the gradient sums to zero, so that the map is only rounding
+
+
 class Subject:
     """An image's passes through the network, shared between targets and methods."""
 
@@ -25,9 +32,17 @@ class Subject:
         self.pixels = pixels
         self.size = Size(pixels.shape[1], pixels.shape[0])
         self.forward = forward or probe.forward(pixels, layers)
-        # Not a cached_property: before Python 3.12 all threads would queue on its one lock.
-        self.gradients = lru_cache(maxsize=1)(partial(probe.layer_gradients, self.forward))
+        self._last_gradients: tuple[object, list[Floats]] | None = None
+        # Maps that were made with a batch, by their method, target and branch.
+        self.cams: dict[tuple[str, Target, int], Cam] = {}
         self._shared_logits: dict[object, Floats] = {}
+
+    def gradients(self, target: Target, per_cell: bool = False) -> list[Floats]:
+        """The target's gradient at each layer. Those that were asked for last are kept."""
+        if not self._last_gradients or self._last_gradients[0] != (target, per_cell):
+            found = self.probe.layer_gradients(self.forward, target, per_cell)
+            self._last_gradients = (target, per_cell), found
+        return self._last_gradients[1]
 
     def logits_of(self, variants: Iterable[Floats], shared_as: object = None) -> Floats:
         """Of altered copies of the image. A named set is run once, whichever target asks."""

@@ -51,8 +51,14 @@ def refined(question: Question) -> Floats:
     pairs = [[_Trial(question, blank, keeps) for keeps in (True, False)] for blank in blanks]
     for step in range(STEPS):
         current, pull = priority(), np.zeros_like(correction)
-        for trial in pairs[step % len(pairs)]:
-            gradient, weight = trial.run(current, rng)
+        trials = pairs[step % len(pairs)]
+        images = [trial.image(current, rng) for trial in trials]
+        # The true gradient changes wholly with a shift of one pixel. Soft gates steady it.
+        found = question.subject.probe.pixel_gradient(
+            images, [trial.target for trial in trials], "soft", low_precision=True
+        )
+        for trial, logits, at_pixels in zip(trials, found.outputs, found.at_pixels, strict=True):
+            gradient, weight = trial.learn(logits, at_pixels)
             slope = down.T @ gradient @ across
             pull += weight * slope / (np.sqrt(np.square(slope).mean()) + 1e-30)
         mean += (1 - MOMENTUM) * (pull - mean)
@@ -72,24 +78,25 @@ class _Trial:
         self._question, self._blank, self._keeps = question, blank, keeps
         self._detail = question.subject.pixels - blank
         self._share = FIRST_SHARE
-        self._target = self._against_rival(question.subject.forward.logits)
+        self.target = self._against_rival(question.subject.forward.logits)
 
-    def run(self, priority: Floats, rng: np.random.Generator) -> tuple[Floats, float]:
-        """The direction in which the priorities do better, and how much that matters."""
+    def image(self, priority: Floats, rng: np.random.Generator) -> Floats:
+        """The picture to try next, with about this trial's share of the best pixels changed."""
         share = np.clip(self._share * np.exp(SHARE_STEP * rng.standard_normal()), SHARES[0], 0.9)
         mask = (1 + np.tanh((priority - np.quantile(priority, 1 - share)) / (2 * EDGE))) / 2
         image = self._blank + (mask if self._keeps else 1 - mask)[..., None] * self._detail
         reach = round(JITTER * math.sqrt(mask.size))
-        shift = rng.integers(-reach, reach + 1, 2)
-        # The true gradient changes wholly with a shift of one pixel. Soft gates steady it.
-        found = self._question.subject.probe.pixel_gradient(
-            [_shifted(image, shift)], [self._target], "soft", low_precision=True
-        )
-        self._target = self._against_rival(found.outputs[0])
-        margin = float(self._target.score(found.outputs[0]))
+        self._mask, self._shift = mask, rng.integers(-reach, reach + 1, 2)
+        return _shifted(image, self._shift)
+
+    def learn(self, logits: Floats, at_pixels: Floats) -> tuple[Floats, float]:
+        """From the model's answer: the way in which the priorities do better, and its weight."""
+        mask, shift = self._mask, self._shift
+        self.target = self._against_rival(logits)
+        margin = float(self.target.score(logits))
         surplus = (margin if self._keeps else -margin) - MARGIN
         self._share = np.clip(self._share * np.exp(-SHARE_STEP * np.tanh(surplus / 2)), *SHARES)
-        gradient = np.einsum("hwc,hwc->hw", _shifted(found.at_pixels[0], -shift), self._detail)
+        gradient = np.einsum("hwc,hwc->hw", _shifted(at_pixels, -shift), self._detail)
         edge = mask * (1 - mask)
         # The share is fixed, so a pixel can only gain a place at the cost of the others.
         gradient = edge * (gradient - (gradient * edge).sum() / edge.sum())

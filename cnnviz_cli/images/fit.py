@@ -1,8 +1,10 @@
 """Bringing a picture to a model's input size."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from cnnviz_cli.images.geometry import Box, Placement, within
@@ -10,14 +12,27 @@ from cnnviz_cli.images.resizing import RESIZERS
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Fit, Resampling
 
+Levels = NDArray[Any]  # pixels from 0 to 255: bytes, unless the resizing gave fractions
+
 
 @dataclass(frozen=True)
 class Photo:
     """A picture together with what the model is shown of it."""
 
     picture: Image.Image  # upright RGB, at its own size
-    pixels: Floats  # what the model is shown, 0–255
+    levels: Levels  # what the model is shown
     seen: Placement  # where that lies on the picture; a loader may leave it sideways
+
+    @classmethod
+    def of_levels(cls, levels: Levels) -> "Photo":
+        """A picture that the model is shown just as it is: height × width × 1 or 3 bytes."""
+        picture = Image.fromarray(levels.repeat(3, 2) if levels.shape[2] == 1 else levels)
+        return cls(picture, levels, Placement.over(Box(0, 0, *picture.size)))
+
+    @property
+    def pixels(self) -> Floats:
+        """What the model is shown, as floats from 0 to 255."""
+        return np.asarray(self.levels, np.float32)
 
     @property
     def size(self) -> Size:
@@ -43,10 +58,15 @@ def fit_photo(
     if fit == "pad":
         padded = Box(-left, -top, size.width - left, size.height - top)
         box = padded.rescaled(inner, Size(width, height))
-    pixels = np.zeros((size.height, size.width, channels), np.float32)
     resized = RESIZERS[resampling](with_channels(picture, channels), part, inner)
+    pixels: Levels = np.zeros((size.height, size.width, channels), level_type(resized))
     pixels[top : top + inner.height, left : left + inner.width] = resized
     return Photo(picture, pixels, Placement.over(box))
+
+
+def level_type(resized: NDArray[Any]) -> type:
+    """The type in which to keep resized pixels."""
+    return np.uint8 if resized.dtype == np.uint8 else np.float32
 
 
 def with_channels(picture: Image.Image, channels: int) -> Image.Image:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.images.fit import Photo, with_channels
+from cnnviz_cli.images.fit import Levels, Photo, level_type, with_channels
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.resizing import RESIZERS
 from cnnviz_cli.support.arrays import Size
@@ -79,7 +79,7 @@ class Framing:
         left = self._margin(resized.width - size.width)
         top = self._margin(resized.height - size.height)
         kept = values[max(top, 0) :, max(left, 0) :][: size.height, : size.width]
-        pixels = np.full((size.height, size.width, channels), self.fill, np.float32)
+        pixels: Levels = np.full((size.height, size.width, channels), self.fill, level_type(kept))
         pixels[max(-top, 0) :, max(-left, 0) :][: kept.shape[0], : kept.shape[1]] = kept
         box = Box(left, top, left + size.width, top + size.height)
         return Photo(picture, pixels, Placement.over(box.rescaled(resized, original)))

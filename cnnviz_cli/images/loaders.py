@@ -120,4 +120,4 @@ def load_photo(
     if fitted.picture is not seen:  # a transform has made a new picture
         return fitted
     on_stored = fitted.seen.rescaled(fitted.size, Size(1, 1))
-    return Photo(picture, fitted.pixels, on_stored.inside(turn.placement(Size(*picture.size))))
+    return Photo(picture, fitted.levels, on_stored.inside(turn.placement(Size(*picture.size))))

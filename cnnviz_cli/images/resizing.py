@@ -30,7 +30,7 @@ def _torch(picture: Image.Image, part: Box, size: Size, mode: str) -> NDArray[An
     """As the processors of transformers do it, which rounds a little differently from Pillow."""
     import torch
 
-    values = torch.tensor(np.atleast_3d(np.asarray(_cropped(picture, part))))
+    values = torch.from_numpy(np.atleast_3d(np.array(_cropped(picture, part))))
     batch = values[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(batch, size[::-1], mode=mode, antialias=True)
     return np.asarray(resized[0].permute(1, 2, 0).numpy())

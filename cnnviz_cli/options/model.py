@@ -52,6 +52,14 @@ def _per_channel(flag: str, value: Any) -> tuple[float, ...]:
     raise CnnvizError(f"{flag} takes one number or three, such as 0.485,0.456,0.406; not '{text}'.")
 
 
+def _device(value: Any) -> str:
+    """A name, a `torch.device`, or a GPU's number."""
+    name = re.sub(r"^gpu|^(?=\d)", "cuda:", str(value).lower()).replace("::", ":").rstrip(":")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
+        raise CnnvizError(f"Unknown --device '{value}'. Choose from auto, cpu, cuda, cuda:N, mps.")
+    return name
+
+
 def _transform(value: Any) -> Any:
     if not (callable(value) or isinstance(value, str)):
         raise CnnvizError(f"--transform takes FILE.py:NAME or a function, not {value!r}.")
@@ -143,7 +151,10 @@ class ModelOptions(Options):
     runtime: Annotated[Runtime, _model("auto, or tensorflow to compile and cache nothing.")] = (
         "auto"
     )
-    fast: Annotated[bool, _model("Reduced precision, where the CPU has bfloat16.")] = False
+    device: Annotated[
+        str, _model("Where it runs: auto, cpu, cuda, cuda:N or mps.", "NAME", convert=_device)
+    ] = "auto"
+    fast: Annotated[bool, _model("Reduced precision: bfloat16 on a CPU, TF32 on a GPU.")] = False
     offline: Annotated[bool, _model("Never download weights.")] = False
     fit: Annotated[
         Fit | None, _images("stretch, crop or pad. Default: as its config says, else stretch.")

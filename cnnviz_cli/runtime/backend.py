@@ -1,6 +1,8 @@
 """What every runtime gives a Probe: a description of the model, and a program for each job."""
 
+import math
 import platform
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,26 +13,40 @@ from functools import cache, cached_property
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
+from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import Cache, CacheEntry
-from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
+from cnnviz_cli.runtime.jobs import Forward, Job, OpenPass, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.errors import CnnvizError
+
+Result = TypeVar("Result")
+LARGEST_BATCH = 64
+GPU_START_SECONDS = 2
+# On one core, per value that the layers put out or per byte of weights, whichever gives more.
+SECONDS_PER_VALUE, SECONDS_PER_WEIGHT_BYTE = 2e-9, 5e-10
 
 
 class Backend(ABC):
+    """Runs one model. A subclass describes it, and makes a program for each job."""
+
     libraries: tuple[str, ...]  # whose versions shape what is cached
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         self.source = source
         self.compiles_at_once = False  # even for a short job that may never come back
+        self.largest_batch = LARGEST_BATCH  # halved whenever memory runs out
+        self._chosen_device, self._device, self._fast = "auto", "cpu", False
+        self._has_sought_gpu = False
         self._notify = notify
         self._cache = Cache() if runtime == "auto" else None
         self._threads = machine.cores()
@@ -58,6 +74,78 @@ class Backend(ABC):
     @property
     def has_bfloat16(self) -> bool:
         return False
+
+    @property
+    def low_precision(self) -> str | None:
+        """The kind of number that `--fast` allows here, if any."""
+        return "bfloat16" if self.has_bfloat16 else None
+
+    @property
+    def device(self) -> str:
+        """Where the network is now, as `--device` names it."""
+        return self._device
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether calls take turns on one device. Pictures then go to `open_pass` in batches."""
+        return False
+
+    def use(self, device: str, fast: bool) -> None:
+        """Apply `--device` and `--fast`."""
+        self._chosen_device, self._fast = device, fast
+        if device not in ("auto", "cpu"):
+            self._move_to(device)
+            self._device = device
+        elif fast:  # now, since records must say from the start whether they are approximate
+            self.expect(sys.maxsize)
+        self._fast = fast and self.low_precision is not None
+
+    def expect(self, passes: int) -> None:
+        """With `--device auto`, take the GPU if a job of this many passes repays starting it."""
+        if self._chosen_device != "auto" or self._has_sought_gpu:
+            return
+        values = sum(math.prod(layer.shape) for layer in self.description.layers)
+        weights = self.description.weight_bytes
+        seconds = passes * max(SECONDS_PER_VALUE * values, SECONDS_PER_WEIGHT_BYTE * weights)
+        # A job gains less and less from each further core.
+        if seconds < GPU_START_SECONDS or seconds < GPU_START_SECONDS * machine.cores() ** 0.5:
+            return
+        self._has_sought_gpu = True
+        if machine.may_have_gpu() and self._sees_gpu():
+            try:
+                place, self._device = self._move_to("cuda"), "cuda"
+            except CnnvizError as error:
+                self._notify(f"Staying on the CPU. {error}")
+            else:
+                self._notify(f"Running on {place}; --device cpu would not.")
+
+    def free_memory(self) -> int:
+        """The bytes that are free where the network runs."""
+        return machine.available_memory()
+
+    def working(self) -> AbstractContextManager[None]:
+        """Surrounds the time in which a job's worker threads run."""
+        return nullcontext()
+
+    def open_pass(
+        self,
+        job: Forward,
+        pixels: Sequence[Levels],
+        normalization: Normalization,
+        use: Callable[[OpenPass], Result],
+    ) -> Result:
+        """Run a batch, and call `use` while the device holds it. Only where `is_shared`."""
+        raise NotImplementedError
+
+    def _sees_gpu(self) -> bool:
+        return False
+
+    def _move_to(self, device: str) -> str:
+        """Run on this device from now on, and return its name for people."""
+        raise CnnvizError(
+            f"--device {device} is for PyTorch and ONNX models, and {self.source.name} is neither. "
+            "Leave it out."
+        )
 
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
@@ -88,7 +176,7 @@ class Backend(ABC):
         with self._lock:
             if job not in self._low_precision_programs:
                 # Not the inputs themselves, or a result would depend on which picture came first.
-                noise = [np.random.default_rng(0).random(one.shape, np.float32) for one in like]
+                noise = [np.random.default_rng(0).random(x.shape, np.float32) for x in like]
                 sample = [preprocess(255 * noise[0]), *(weights - 0.5 for weights in noise[1:])]
                 self._low_precision_programs[job] = self._low_precision(exact, sample)
             return self._low_precision_programs[job]

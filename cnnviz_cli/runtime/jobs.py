@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.support.arrays import Floats, Size
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.errors import CnnvizError, ImageError
 
 # How a ReLU passes a gradient back: as it is, only if positive, or a little even when nearly shut.
 Gates = Literal["true", "guided", "soft"]
@@ -21,7 +21,7 @@ class Forward:
 
     def __str__(self) -> str:
         maps = f"{len(self.layers)} layers" if len(self.layers) > 2 else " and ".join(self.layers)
-        return " and ".join(filter(None, ["the scores" * bool(self.head), maps]))
+        return " and ".join(filter(None, ["the scores" if self.head else "", maps]))
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,24 @@ class UnsupportedSizeError(CnnvizError):
 
     def __init__(self, size: Size, reason: str) -> None:
         super().__init__(f"The model does not work at {size}: {reason}. Leave out --size.")
+
+
+class OutOfMemoryError(ImageError):
+    """The device has no room for this batch."""
+
+
+class OpenPass(Protocol):
+    """A batch's forward pass, while the device still holds what a backward pass needs."""
+
+    @property
+    def logits(self) -> Floats:
+        """Images × classes."""
+
+    def maps_and_gradients(self, weights: Floats) -> list[tuple[Any, Any]]:
+        """Each layer's output and the gradient there of Σ weights × logits, on the device."""
+
+    def fetch(self, values: Any) -> Floats:
+        """Bring an array from the device."""
 
 
 class Program(Protocol):

@@ -39,6 +39,7 @@ def open_probe(
     mean_std = _mean_std(options, transform)
     source, kind = torch_model(options, notify) or _other_model(options, notify)
     backend = kind(source, options.runtime, notify)
+    backend.use(options.device, options.fast)
     chosen = Model(
         source,
         backend.digest,

@@ -1,12 +1,16 @@
 """The engine's only view of a network: 0–255 RGB or grey pixels in, NumPy arrays out."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
+from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.model import Model
@@ -18,6 +22,8 @@ from cnnviz_cli.runtime.jobs import (
     Gates,
     Job,
     LayerGradient,
+    OpenPass,
+    OutOfMemoryError,
     PixelGradient,
 )
 from cnnviz_cli.support import machine
@@ -26,7 +32,11 @@ from cnnviz_cli.support.errors import NotFiniteError
 from cnnviz_cli.tasks.table import task_of
 from cnnviz_cli.tasks.task import Focus, Task
 
-LARGEST_BATCH = 32
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+LARGEST_BATCH_PER_CORE = 32
+# For one layer's output. Larger arrays get fresh pages at every call, and so cost more per picture.
+CPU_BATCH_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class Probe:
     def __init__(self, model: Model, backend: Backend, fast: bool = False) -> None:
         self.model = model
         self.backend = backend
-        self.fast = fast and backend.has_bfloat16  # forward passes are in reduced precision
+        self.fast = fast and bool(backend.low_precision)  # the numbers are approximate
         self.focus: Focus | None = None  # the part of the output that its logits are about
         self.on_passes: Callable[[int], None] = lambda count: None
 
@@ -107,24 +117,79 @@ class Probe:
     ) -> Gradient:
         """Of a target for each image, all in one layer or the head. Images may have any size.
 
-        `rough` allows reduced precision, for a loop whose result is only a picture.
+        `low_precision` allows reduced precision, for a loop whose result is only a picture.
         """
         model, layer = self.model, targets[0].layer
         count = model.description.layer(layer).channels if layer else model.head.class_count
         job = PixelGradient(layer or model.head, Size(*images[0].shape[1::-1]), gates, centre_only)
         rows = ([x, target.weights(count)] for x, target in zip(images, targets, strict=True))
         gradient, *scores = self._run(job, rows, low_precision=low_precision)
-        after, before = (list(map(float, map(Target.score, targets, one))) for one in scores)
+        after, before = (list(map(float, map(Target.score, targets, rows))) for rows in scores)
         return Gradient(model.normalization.pull_back(gradient), scores[0], after, before)
 
+    @property
+    def takes_batches(self) -> bool:
+        """Whether a job's pictures should be gathered for `in_batches`."""
+        return self.backend.is_shared and self.backend.batches and not self.model.head.grid
+
+    def in_batches(
+        self,
+        images: Sequence[Levels],
+        layers: Sequence[LayerInfo],
+        use: Callable[[range, OpenPass], list[Result]],
+    ) -> list[Result]:
+        """Run the images in as few calls as memory allows, and join what `use` makes of each.
+
+        `use` gets the numbers of a call's images, and returns a result for each of them.
+        """
+        job, normalization = Forward(self.model.head, _names(layers)), self.model.normalization
+
+        def run(rows: Sequence[int]) -> list[Result]:
+            numbers = range(rows[0], rows[-1] + 1)
+            pixels = [images[row] for row in rows]
+            return self.backend.open_pass(job, pixels, normalization, partial(use, numbers))
+
+        size = self.model.description.input_size
+        parts = self._batched(run, range(len(images)), lambda: self.batch_size(size), True)
+        return [result for part in parts for result in part]
+
     def batch_size(self, size: Size) -> int:
-        """As many images as fit in half the free memory, with a batch under way on every core."""
-        if not self.backend.batches:
+        """As many images as fit in half of the free memory."""
+        backend = self.backend
+        if not backend.batches:
             return 1
-        fitting = machine.available_memory() // (
-            2 * machine.cores() * self.model.working_bytes(size)
-        )
-        return max(1, min(LARGEST_BATCH, fitting))
+        fitting = backend.free_memory() // (2 * self.model.working_bytes(size))
+        if not backend.is_shared:  # a batch is then under way on every core
+            fitting = min(fitting // machine.cores(), LARGEST_BATCH_PER_CORE)
+        elif backend.device == "cpu":
+            largest = max(math.prod(layer.shape) for layer in self.model.description.layers)
+            fitting = min(fitting, CPU_BATCH_BYTES // (4 * largest))
+        return max(1, min(backend.largest_batch, fitting))
+
+    def _batched(
+        self,
+        run: Callable[[Sequence[Item]], Result],
+        items: Iterable[Item],
+        batch_size: Callable[[], int],
+        counts: bool,
+    ) -> Iterator[Result]:
+        """What `run` gives for each batch of the items. Running out of memory halves a batch."""
+        backend, waiting = self.backend, iter(items)
+        first = list(itertools.islice(waiting, 2))
+        step = batch_size() if len(first) > 1 else 1  # measuring the memory takes time
+        waiting = itertools.chain(first, waiting)
+        while batch := list(itertools.islice(waiting, step)):
+            # One image may have been run together with other threads' images.
+            size = len(batch) if len(batch) > 1 else backend.largest_batch
+            try:
+                yield run(batch)
+            except OutOfMemoryError:
+                if size == 1:
+                    raise
+                backend.largest_batch = min(backend.largest_batch, size // 2)
+                step, waiting = min(step, size // 2), itertools.chain(batch, waiting)
+            else:
+                self.on_passes(len(batch) if counts else 0)
 
     def _run(
         self,
@@ -137,18 +202,20 @@ class Probe:
         preprocess = self.model.normalization.apply
         program = self.backend.program(job, preprocess)
         size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size
-        step = self.batch_size(size) if program.batches else 1
 
         def run(inputs: Sequence[Floats]) -> list[Floats]:
             if low_precision or (self.fast and isinstance(job, Forward)):
                 return self.backend.low_precision_program(job, preprocess, inputs).run(inputs)
             return program.run(inputs)
 
-        waiting, parts = iter(rows), []
-        while batch := list(itertools.islice(waiting, step)):
+        def run_rows(batch: Sequence[Sequence[Floats]]) -> list[Floats]:
             pixels, *others = (np.array(column, np.float32) for column in zip(*batch, strict=True))
-            parts.append(self._by_class(run, job, [preprocess(pixels), *others])[wanted])
-            self.on_passes(0 if isinstance(job, LayerGradient) else len(batch))
+            return self._by_class(run, job, [preprocess(pixels), *others])[wanted]
+
+        def batch_size() -> int:
+            return self.batch_size(size) if program.batches else 1
+
+        parts = list(self._batched(run_rows, rows, batch_size, not isinstance(job, LayerGradient)))
         outputs = (
             parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
         )

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cnnviz_cli.engine import faithfulness
+from cnnviz_cli.engine import cams, faithfulness
+from cnnviz_cli.engine.batches import subjects_with_cams
 from cnnviz_cli.engine.explain import check_method, default_method, explain
 from cnnviz_cli.engine.methods import METHODS
 from cnnviz_cli.engine.question import Question, Subject
@@ -12,17 +13,19 @@ from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, joined_name
 from cnnviz_cli.models.predictions import prediction
+from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
+from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.tasks.regions import on_input
 from cnnviz_cli.tasks.task import TOP, Selection
 from cnnviz_cli.workflows.predict import predictions_record
-from cnnviz_cli.workflows.session import Session
+from cnnviz_cli.workflows.session import Batch, Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
 MOST_PANEL_CELLS = 100
@@ -49,15 +52,16 @@ def choose_layers(
 
 
 class Explainer:
+    """Checks the options against the model once, and then makes the maps of any photo."""
+
     def __init__(self, session: Session, options: GradcamOptions) -> None:
         self.session, self.options = session, options
         self.style = Style.of(options.style, options.alpha, options.colormap)
         model = self._model = session.model
         classes = list(dict.fromkeys(map(model.labels.resolve, options.target)))
         self.versus = None if options.versus is None else model.labels.resolve(options.versus)
-        region = (
-            Box(*options.region) if options.region else None
-        )  # in pixels, until there is a photo
+        # In pixels, until there is a photo.
+        region = Box(*options.region) if options.region else None
         self._selection = Selection(classes, options.top, self.versus, region)
         self.choices = session.probe.task.choices(self._selection)
         named = [require_choice("--method", name, METHODS) for name in options.method]
@@ -82,8 +86,23 @@ class Explainer:
     def count(self) -> int:
         return len(self.layers) * len(self.choices) * len(self.methods)
 
-    def explain(self, photo: Photo) -> Explained:
-        return [self._explain(photo, layers) for layers in self.layers]
+    def explain(self, photo: Photo, subjects: Sequence[Subject | None] | None = None) -> Explained:
+        """The photo's maps and records. `subjects` is what `explain_together` found for it."""
+        known = subjects or [None] * len(self.layers)
+        return [
+            self._explain(photo, subject or Subject(self.session.probe, photo.pixels, layers))
+            for layers, subject in zip(self.layers, known, strict=True)
+        ]
+
+    @property
+    def batch(self) -> Batch | None:
+        """`explain_together`, if nothing but class activation maps is asked for."""
+        only_cams = all(method in cams.WEIGHTS for method in self.methods)
+        return explain_together if only_cams and not self.options.score else None
+
+    def targets(self, raw: Floats, region: Box | None = None) -> list[Target]:
+        """What to explain in a picture with this output. `region` is on the model's input."""
+        return self.session.probe.task.targets(raw, replace(self._selection, region=region))
 
     def painter(self, photo: Photo) -> Painter:
         options = self.options
@@ -109,16 +128,14 @@ class Explainer:
             )
 
     def _explain(
-        self, photo: Photo, layers: Sequence[LayerInfo]
+        self, photo: Photo, subject: Subject
     ) -> tuple[list[Explanation], list[GradcamRecord]]:
-        subject = Subject(self.session.probe, photo.pixels, layers)
         task, forward = self.session.probe.task, subject.forward
         versus = (
             None if self.versus is None else prediction(self._model, forward.logits, self.versus)
         )
-        selection = replace(self._selection, region=on_input(self.options.region, photo))
         explanations, records = [], []
-        for target in task.targets(forward.raw, selection):
+        for target in self.targets(forward.raw, on_input(self.options.region, photo)):
             said = task.prediction(forward.raw, target)
             question = Question(
                 subject, target, self.options.scorecam_channels, self.options.integrate_from
@@ -168,3 +185,20 @@ class Explainer:
                 "centre_deletion": centre.areas[1],
             }
         return record
+
+
+def explain_together(pairs: list[tuple[Explainer, Photo]]) -> list[tuple[Subject | None, ...]]:
+    """Run several photos through the network at once, and return each one's subject by layer.
+
+    The explainers may differ in their classes only.
+    """
+    first, images = pairs[0][0], [photo.levels for _, photo in pairs]
+
+    def choose(row: int, logits: Floats) -> list[Target]:
+        return pairs[row][0].targets(logits)
+
+    by_layer = [
+        subjects_with_cams(first.session.probe, images, layers, first.methods, choose)
+        for layers in first.layers
+    ]
+    return list(zip(*by_layer, strict=True))

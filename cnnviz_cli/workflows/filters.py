@@ -30,6 +30,7 @@ from cnnviz_cli.workflows.publisher import Publisher, model_caption
 from cnnviz_cli.workflows.session import Session, find_inputs
 
 PER_SHEET = 64
+GPU_ROUNDS = 2
 ASCENTS = {"fourier": ascend_spectrum, "pixel": ascend_pixels}
 
 
@@ -107,7 +108,10 @@ class Artist:
     def ascend(self) -> Iterator[list[Pattern]]:
         indices, options, probe = self._indices, self._options, self._session.probe
         # Several rounds on each core, so that Ctrl-C finds something finished.
-        size = min(probe.batch_size(self._size), math.ceil(len(indices) / (4 * machine.cores())))
+        rounds = 4 * machine.cores()
+        if probe.backend.device != "cpu":  # a few, so that one is drawn while another is run
+            rounds = GPU_ROUNDS
+        size = min(probe.batch_size(self._size), math.ceil(len(indices) / rounds))
         batches = [indices[start : start + size] for start in range(0, len(indices), size)]
 
         def work(batch: list[int]) -> list[Pattern]:
@@ -156,7 +160,9 @@ class Artist:
             if not self._layer:
                 tile["label"] = model.labels.names[pattern.index]
             if self._photos:
-                tile["examples"] = [one.record(public) for one in self._search.best(pattern.index)]
+                tile["examples"] = [
+                    example.record(public) for example in self._search.best(pattern.index)
+                ]
             tiles.append(tile)
         return {
             "layer": self._layer or model.head.name,
@@ -174,7 +180,7 @@ class Artist:
         folder = options.examples and path_id(options.examples, publisher.folder.root)
         subject = self._layer or [self._session.model.head_id]
         identity = [subject, options.method, indices, options.seed, folder]
-        words = [options.method, which, *["examples"] * bool(folder)]
+        words = [options.method, which, "examples"] if folder else [options.method, which]
         return publisher.target(stem, words, identity, "sheet")
 
     def _choose(self) -> tuple[LayerInfo | None, list[int]]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
@@ -14,6 +15,7 @@ from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.workflows.explaining import Explained, Explainer
+from cnnviz_cli.workflows.parallel import Waiting
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.revisions import Revisions
 from cnnviz_cli.workflows.session import Outcome, Session
@@ -24,14 +26,17 @@ def gradcam(session: Session, images: Sequence[Found], options: GradcamOptions) 
     explainer = Explainer(session, options)
     writer = GradcamWriter(explainer, images, options.out)
 
-    def work(image: Found) -> Outcome:
+    def work(image: Found) -> Outcome | Waiting[Any, Any, Outcome]:
         origin = Origin.of(image, options.out)
         if options.skip_existing and (skipped := writer.skipped(origin)):
             return skipped
         photo = session.read(image.path)
-        return writer.outcome(origin, photo, explainer.explain(photo))
+        return Waiting(
+            (explainer, photo),
+            lambda subjects: writer.outcome(origin, photo, explainer.explain(photo, subjects)),
+        )
 
-    return session.each_image("gradcam", images, work, explainer.passes)
+    return session.each_image("gradcam", images, work, explainer.passes, explainer.batch)
 
 
 class GradcamWriter:

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,20 @@ from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import AnyFit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.workflows.parallel import Item, Result, give_up_if_stopped, ordered_map
+from cnnviz_cli.workflows.parallel import (
+    Item,
+    Result,
+    Waiting,
+    batched_map,
+    finished,
+    give_up_if_stopped,
+    ordered_map,
+)
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
+DECODED_BYTES = 40 << 20  # that photo alone
+# Runs the network once for several items, and returns what it found for each.
+Batch = Callable[[list[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,11 @@ class Session:
             return "crop" if self.loader == "teachable-machine" else "stretch"
         return "config" if self.model.description.config.framing else "stretch"
 
+    @property
+    def keeps_fitting(self) -> bool:
+        """Whether a picture that has the model's size is fed as it is."""
+        return self.fit != "config" and not (self.model.transform or self.model.chosen_crop)
+
     def with_choices(self, **choices: Any) -> "Session":
         """The same network, with other fields of `Model`."""
         probe = copy(self.probe)
@@ -130,7 +148,9 @@ class Session:
         if model.source.is_random:
             notices.append("The weights are random, so the results mean nothing.")
         if self.probe.fast:
-            notices.append("--fast allows bfloat16, so the numbers are approximate.")
+            notices.append(
+                f"--fast allows {self.probe.backend.low_precision}, so the numbers are approximate."
+            )
         for notice in notices:
             self.say_once(notice)
         return notices
@@ -176,24 +196,33 @@ class Session:
         self,
         command: str,
         images: Sequence[Found],
-        work: Callable[[Found], Outcome],
+        work: Callable[[Found], Outcome | Waiting[Any, Any, Outcome]],
         passes: int = 1,
+        batch: Batch | None = None,
     ) -> Iterator[Record]:
-        """Writes each image's files, then yields its records. A bad image costs one record."""
+        """Writes each image's files, then yields its records. A bad image costs one record.
 
-        def guarded(image: Found) -> Outcome:
+        `passes` is for one image, and `batch` is as for `map`.
+        """
+
+        def guarded(image: Found, step: Callable[[Any], Any], given: Any) -> Any:
             try:
                 if image.error:
                     raise ImageError(image.error)
-                return work(image)
+                done = step(given)
             except (ImageError, MemoryError) as error:
                 cause = f"{image.given}: {str(error) or 'not enough memory for this picture.'}"
                 return Outcome([{"error": cause}])
+            if isinstance(done, Waiting):
+                return Waiting(done.given, partial(guarded, image, done.finish))
+            return done
 
         if not images:
             self.notify("This shard has no images.")
         self.announce_passed_over(images)
-        outcomes = self.map(command, guarded, images, passes * len(images))
+        outcomes: Iterator[Outcome] = self.map(
+            command, lambda image: guarded(image, work, image), images, passes * len(images), batch
+        )
         for image, outcome in zip(images, outcomes, strict=True):
             for path, content in outcome.files:
                 write_file(path, content)
@@ -207,10 +236,30 @@ class Session:
         return {**self.new_record(command), "image": image.given, **record}
 
     def map(
-        self, label: str, work: Callable[[Item], Result], items: Sequence[Item], passes: int
+        self,
+        label: str,
+        work: Callable[[Item], Result | Waiting[Any, Any, Result]],
+        items: Sequence[Item],
+        passes: int,
+        batch: Batch | None = None,
+        threads: bool = True,
     ) -> Iterator[Result]:
-        """In order, on every core. `passes` through the network, in all, paces the progress bar."""
-        workers = self.plan(len(items), passes)
+        """The result of `work` for each item, in order.
+
+        Args:
+            label: What the progress bar says.
+            work: It may return a `Waiting`, to have its pass run with those of other items.
+            items: What to work on.
+            passes: About how many images go through the network, in all.
+            batch: Runs the `given` of several `Waiting`s at once, where the model gains by that.
+            threads: Whether to use every core, or only the caller's thread.
+        """
+        self.probe.backend.expect(passes)
+        workers = self.plan(len(items), passes) if threads else 0
+        if batch and self.probe.takes_batches:
+            results = batched_map(work, batch, items, workers, self._batch_size(len(items)))
+        else:
+            results = ordered_map(lambda item: finished(work(item)), items, workers)
         lock, done = threading.Lock(), 0.0
 
         def advance(by: int = 0, at_least: float = 0) -> None:
@@ -222,18 +271,28 @@ class Session:
 
         self.probe.on_passes = advance
         try:
-            for count, result in enumerate(ordered_map(work, items, workers), 1):
-                advance(at_least=passes * count / len(items))  # skipped items run no passes
-                yield result
+            with self.probe.backend.working() if threads else nullcontext():
+                for count, result in enumerate(results, 1):
+                    advance(at_least=passes * count / len(items))  # skipped items run no passes
+                    yield result
         finally:
             self.probe.on_passes = lambda count: give_up_if_stopped()
             self.progress(label, 1)
 
     def plan(self, items: int, passes: int) -> int:
-        """How many workers to run. Each holds its own packed copy of the weights."""
-        description = self.model.description
-        each = description.weight_bytes + self.model.working_bytes(description.input_size)
-        fitting = machine.available_memory() // (each + PHOTO_BYTES)
-        workers = max(1, min(machine.cores(), items, fitting))
-        self.probe.backend.plan(workers, passes)
+        """Tell the backend what is coming, and return how many workers to run."""
+        backend, description = self.probe.backend, self.model.description
+        backend.expect(passes)
+        each = PHOTO_BYTES
+        if not backend.is_shared:  # each worker runs the network, on its own packed weights
+            each += description.weight_bytes + self.model.working_bytes(description.input_size)
+        workers = max(1, min(machine.cores(), items, machine.available_memory() // each))
+        backend.plan(workers, passes)
         return workers
+
+    def _batch_size(self, items: int) -> int:
+        """How many pictures to gather. About four batches of them are in memory at a time."""
+        if items == 1:
+            return 1
+        fitting = machine.available_memory() // (2 * 4 * DECODED_BYTES)
+        return max(1, min(self.probe.backend.largest_batch, fitting))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import CacheEntry
@@ -12,26 +13,40 @@ from cnnviz_cli.runtime.onnx.external import beside
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.extras import require_extra
 
 FATAL = 4  # its errors come as exceptions too
+TRIAL_MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
+GPU_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def _onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # Windows ignores the variable
+    onnxruntime.set_default_logger_severity(FATAL)
+    return onnxruntime
 
 
 class OnnxProgram:
+    """One ONNX file, run on the CPU or on the GPU with this number."""
+
     batches = False
 
-    def __init__(self, file: bytes | Path, threads: int) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it loads
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()  # Windows ignores the variable
-        onnxruntime.set_default_logger_severity(FATAL)
+    def __init__(self, file: bytes | Path, threads: int, gpu: int | None = None) -> None:
+        onnxruntime = _onnxruntime()
+        providers: list[Any] = [CPU_PROVIDER]
+        if gpu is not None:
+            providers.insert(0, (GPU_PROVIDER, {"device_id": gpu, "use_tf32": 0}))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, FATAL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(
-            file, options, ["CPUExecutionProvider"], enable_fallback=False
+            file, options, providers, enable_fallback=False
         )
+        self.is_on_gpu = GPU_PROVIDER in self._session.get_providers()
         self._inputs = [given.name for given in self._session.get_inputs()]
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
@@ -44,6 +59,7 @@ class OnnxBackend(ExportedBackend):
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         require_extra("onnx", *self.libraries)
         super().__init__(source, runtime, notify)
+        self._gpu: int | None = None
 
         def listing() -> CacheEntry:
             from cnnviz_cli.runtime.onnx.reading import external_names
@@ -70,4 +86,28 @@ class OnnxBackend(ExportedBackend):
         return OnnxNetwork(self.source)
 
     def _load(self, file: bytes | Path) -> OnnxProgram:
-        return OnnxProgram(file, self._threads)
+        return OnnxProgram(file, self._threads, self._gpu)
+
+    def _sees_gpu(self) -> bool:
+        return GPU_PROVIDER in _onnxruntime().get_available_providers()
+
+    def _move_to(self, device: str) -> str:
+        """A model of one operation is tried there, since ONNX Runtime falls back in silence."""
+        kind, _, number = device.partition(":")
+        if kind != "cuda" or not self._sees_gpu():
+            raise CnnvizError(
+                f"--device {device}: an ONNX file runs on the CPU or, with the onnxruntime-gpu "
+                "package in place of onnxruntime, on cuda."
+            )
+        import onnx.parser
+
+        _ = self.description  # measured on the CPU, so that it is the same everywhere
+        trial, gpu = onnx.parser.parse_model(TRIAL_MODEL).SerializeToString(), int(number or 0)
+        try:
+            if not OnnxProgram(trial, 1, gpu).is_on_gpu:
+                raise RuntimeError("its CUDA libraries did not load")
+        except Exception as error:  # it raises its own kinds
+            raise CnnvizError(f"ONNX Runtime cannot use {device}: {brief(error)}.") from error
+        self._gpu = gpu
+        self._programs.clear()
+        return f"cuda:{gpu}"

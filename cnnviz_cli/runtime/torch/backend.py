@@ -1,25 +1,33 @@
 """Runs a PyTorch model's jobs. PyTorch is imported only when one has to run."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
-from cnnviz_cli.runtime.jobs import Forward, Job, Preprocessing, Program
+from cnnviz_cli.runtime.jobs import Forward, Job, OpenPass, Preprocessing, Program
+from cnnviz_cli.runtime.torch.queue import DeviceQueue
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import file_digest
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.errors import CnnvizError, brief
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.torch.configs import Config
     from cnnviz_cli.runtime.torch.network import TorchNetwork
     from cnnviz_cli.runtime.torch.programs import Programs
 
+Result = TypeVar("Result")
 PASSES_THAT_PAY = 8  # for packing the kernels, and trying them
 
 
@@ -30,23 +38,96 @@ class TorchBackend(Backend):
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, runtime, notify)
-        self._passes = 0
+        self._passes, self._sets_threads = 0, machine.is_own_process
         self._kernels: dict[Any, Any] = {}
-
-    def plan(self, workers: int, passes: int) -> None:
-        super().plan(workers, passes)
-        self._passes = max(self._passes, passes)
+        self._queue = DeviceQueue()
 
     @property
     def batches(self) -> bool:
         return self.description.batches
 
+    @property
+    def is_shared(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def low_precision(self) -> str | None:
+        return "TF32" if self.device.startswith("cuda") else None
+
+    def free_memory(self) -> int:
+        if self.device == "cpu":
+            return super().free_memory()
+        from cnnviz_cli.runtime.torch.devices import free_memory
+
+        return free_memory(self._network.device)
+
+    def plan(self, workers: int, passes: int) -> None:
+        super().plan(workers, passes)
+        self._passes = max(self._passes, passes)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Workers set PyTorch's thread count, which new threads of the caller's would inherit."""
+        if machine.is_own_process or self.is_shared:
+            yield
+            return
+        import torch
+
+        before = torch.get_num_threads()
+        self._sets_threads = True
+        try:
+            yield
+        finally:
+            self._sets_threads = False
+            torch.set_num_threads(before)
+
+    def open_pass(
+        self,
+        job: Forward,
+        pixels: Sequence[Levels],
+        normalization: Normalization,
+        use: Callable[[OpenPass], Result],
+    ) -> Result:
+        run = partial(self._calls.open_pass, job, pixels, normalization, use)
+        return run() if self.device == "cpu" else self._queue.call(run)
+
+    def _move_to(self, device: str) -> str:
+        from cnnviz_cli.runtime.torch.devices import device_text, named_device
+        from cnnviz_cli.runtime.torch.network import TorchNetwork
+
+        place = named_device(device)
+        _ = self.description  # measured on the CPU, so that it is the same everywhere
+        try:
+            with _loading():
+                # A copy, since another thread may be running the first.
+                module = copy.deepcopy(self._network.module).to(place)
+        except RuntimeError as error:
+            raise CnnvizError(
+                f"Cannot put {self.source.name} on {place}: {brief(error)}."
+            ) from error
+        self._network = TorchNetwork(module, self.source.name)
+        self._forget_programs()
+        self._kernels = {}
+        return device_text(place)
+
+    def _sees_gpu(self) -> bool:
+        import torch
+
+        return bool(torch.cuda.is_available())
+
+    def _forget_programs(self) -> None:
+        vars(self).pop("_calls", None)
+        self._programs.clear()
+        self._low_precision_programs.clear()
+
     def _describe(self) -> Description:
         from cnnviz_cli.runtime.torch.configs import corrected
+        from cnnviz_cli.runtime.torch.devices import precision
         from cnnviz_cli.runtime.torch.survey import survey
 
         config = self._config()
-        return corrected(survey(self._network, config), config, self.source)
+        with precision(self._network.device):
+            return corrected(survey(self._network, config), config, self.source)
 
     def _config(self) -> "Config":
         from cnnviz_cli.runtime.torch.configs import read_config
@@ -62,36 +143,52 @@ class TorchBackend(Backend):
         from cnnviz_cli.runtime.torch.packing import packed
         from cnnviz_cli.runtime.torch.programs import TorchProgram
 
-        program, description = self._calls.program(job), self.description
-        if not isinstance(job, Forward) or not self._is_worth_packing():
-            return program
-        shape = (1, *description.input_size[::-1], description.channels)
-        sample = preprocess(np.random.default_rng(0).uniform(0, 255, shape))
-        return TorchProgram(packed(program.run, [sample], self._kernels), program.batches)
+        description, run = self.description, partial(self._calls.run, job)
+        if isinstance(job, Forward) and self._is_worth_packing():
+            shape = (1, *description.input_size[::-1], description.channels)
+            sample = preprocess(np.random.default_rng(0).uniform(0, 255, shape))
+            return TorchProgram(packed(run, [sample], self._kernels), description.batches)
+
+        def on_device(inputs: Sequence[Floats]) -> list[Floats]:
+            if self.device == "cpu":  # a live module may be moved at any time
+                return run(inputs)
+            most = self.largest_batch if description.batches else 1
+            return self._queue.joined(job, run, inputs, most)
+
+        return TorchProgram(on_device, description.batches)
 
     def _is_worth_packing(self) -> bool:
         convolutions = sum(layer.role == "convolution" for layer in self.description.layers)
-        return convolutions > 1 and self._passes >= PASSES_THAT_PAY
+        return self.device == "cpu" and convolutions > 1 and self._passes >= PASSES_THAT_PAY
 
     @cached_property
     def _calls(self) -> "Programs":
         from cnnviz_cli.runtime.torch.programs import Programs
 
-        return Programs(self._network, self.description, lambda: self._threads)
+        def threads() -> int | None:
+            return self._threads if self._sets_threads and not self.is_shared else None
+
+        return Programs(self._network, self.description, threads, self._fast)
 
     @cached_property
     def _network(self) -> "TorchNetwork":
-        import torch
-
         from cnnviz_cli.runtime.torch.network import TorchNetwork
 
-        # Layers start random, and the caller's seed must hold. Gradients need ordinary tensors.
-        with torch.random.fork_rng([]), torch.inference_mode(False):
-            module = self._load().float().eval().requires_grad_(False)
+        with _loading():
+            module = self._load().to("cpu").float().eval().requires_grad_(False)
         hash_file = self._cache.file_digest if self._cache else file_digest
         if self.source.digest(hash_file) != self.digest:  # training may still be writing there
             raise CnnvizError(f"{self.source.name} changed while it was being read. Run again.")
         return TorchNetwork(module, self.source.name)
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Layers start random, and the caller's seed must hold. Gradients need ordinary tensors."""
+    import torch
+
+    with torch.random.fork_rng([]), torch.inference_mode(False):
+        yield
 
 
 class CheckpointBackend(TorchBackend):

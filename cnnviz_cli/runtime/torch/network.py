@@ -57,7 +57,8 @@ class TorchNetwork:
             if threading.get_ident() != thread or not _is_floats(first):
                 return None
             calls[name] += 1
-            name += f"#{calls[name]}" * (calls[name] > 1)
+            if calls[name] > 1:
+                name += f"#{calls[name]}"
             in_place = getattr(part, "inplace", False) and any(first is x for x in arguments)
             new = offer(name, first, in_place)
             if layers is None:
@@ -67,36 +68,61 @@ class TorchNetwork:
                 return None
             return new if first is output else type(output)([new, *output[1:]])
 
-        wanted = {_module_name(name) for name in layers or ()}
         with self._in_use() as undo, suppress(Reached):
             with _HOOKING:
-                for name, part in self.module.named_modules():
-                    if name and (layers is None or name in wanted):
-                        undo.enter_context(part.register_forward_hook(partial(tapped, name)))
+                for name, part in self._parts(layers):
+                    undo.enter_context(part.register_forward_hook(partial(tapped, name)))
             if layers is None or any(map(function_in, layers)):
                 undo.enter_context(activations)
             return _named(self.module(self._fed(images)))
         return {}
 
+    @property
+    def device(self) -> Any:
+        """Where the weights are."""
+        weight = self._first_weight()
+        return torch.device("cpu") if weight is None else weight.device
+
     def part(self, layer: str) -> Any:
         return self.module.get_submodule(_module_name(layer))
 
+    def _parts(self, layers: Collection[str] | None) -> list[tuple[str, Any]]:
+        if layers is None:
+            return [(name, part) for name, part in self.module.named_modules() if name]
+        return [(name, self.part(name)) for name in set(map(_module_name, layers))]
+
+    def _first_weight(self) -> Any:
+        return next(filter(_is_floats, self.module.parameters()), None)
+
     def _fed(self, images: Tensor) -> Tensor:
-        inputs = images.permute(0, 3, 1, 2).contiguous()
-        like = next(filter(_is_floats, self.module.parameters()), inputs)
-        return inputs.to(like, copy=True)  # the model may scale its input in place
+        """With channels first, and like the weights. A copy, as the model may work in place."""
+        weight = self._first_weight()
+        moved = images if weight is None else images.to(weight)
+        return moved.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
 
     @contextmanager
     def _in_use(self) -> Iterator[ExitStack]:
+        """A borrowed module is frozen and in evaluation mode for the length of the call."""
         with ExitStack() as undo:
             if self.borrowed:
                 undo.enter_context(_HOOKING)
                 undo.enter_context(torch.random.fork_rng([]))
-                # Each part's own flag: fine-tuning often leaves some in inference mode.
-                for part in self.module.modules():
-                    undo.callback(setattr, part, "training", part.training)
-                    part.training = False
+                parts = list(self.module.modules())
+                # Each part's own flag: fine-tuning often leaves some in evaluation mode.
+                training = [part for part in parts if part.training]
+                undo.callback(_set_all, training, "training", True)
+                _set_all(training, "training", False)
+                if torch.is_grad_enabled():  # or autograd would keep every layer's input
+                    weights = (x for part in parts for x in part._parameters.values())
+                    learning = [x for x in weights if x is not None and x.requires_grad]
+                    undo.callback(_set_all, learning, "requires_grad", True)
+                    _set_all(learning, "requires_grad", False)
             yield undo
+
+
+def _set_all(objects: list[Any], name: str, value: bool) -> None:
+    for item in objects:
+        setattr(item, name, value)
 
 
 def _module_name(layer: str) -> str:

@@ -4,29 +4,36 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.runtime import scores
 from cnnviz_cli.runtime.jobs import (
     AttentionGradient,
     Forward,
     Job,
     LayerGradient,
+    OpenPass,
+    OutOfMemoryError,
     PixelGradient,
     UnsupportedSizeError,
 )
 from cnnviz_cli.runtime.survey.tokens import is_attention
+from cnnviz_cli.runtime.torch.devices import is_out_of_memory, precision
 from cnnviz_cli.runtime.torch.functions import Watched
 from cnnviz_cli.runtime.torch.network import Hook, Reached, TorchNetwork, as_array
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -35,21 +42,46 @@ class TorchProgram:
     batches: bool
 
 
+@dataclass(frozen=True)
+class TorchPass:
+    """The `OpenPass` of a PyTorch model."""
+
+    logits: Floats
+    _logits: Tensor
+    _maps: list[Tensor]
+
+    def maps_and_gradients(self, weights: Floats) -> list[tuple[Tensor, Tensor]]:
+        gradients = _gradients(self._logits, self._maps, torch.from_numpy(weights))
+        return list(zip(map(_doubles, self._maps), map(_doubles, gradients), strict=True))
+
+    def fetch(self, values: Any) -> Floats:
+        return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+
+
+def _doubles(tensor: Tensor) -> Tensor:
+    """Products of small gradients underflow in singles. Apple's GPUs have no doubles."""
+    return (tensor.cpu() if tensor.is_mps else tensor).detach().double()
+
+
 class Programs:
+    """Runs the jobs of one network. `threads` gives PyTorch's thread count, if it is to be set."""
+
     def __init__(
-        self, network: TorchNetwork, description: Description, threads: Callable[[], int]
+        self,
+        network: TorchNetwork,
+        description: Description,
+        threads: Callable[[], int | None],
+        fast: bool,
     ) -> None:
-        self._network, self._description, self._threads = network, description, threads
+        self._network, self._description = network, description
+        self._threads, self._fast = threads, fast
         self._last = threading.local()
 
-    def program(self, job: Job) -> TorchProgram:
-        return TorchProgram(partial(self._run, job), self._description.batches)
+    def run(self, job: Job, inputs: Sequence[Floats]) -> list[Floats]:
+        """The outputs that runtime/jobs.py gives for the job."""
 
-    def _run(self, job: Job, inputs: Sequence[Floats]) -> list[Floats]:
-        if not self._network.borrowed and torch.get_num_threads() != self._threads():
-            torch.set_num_threads(self._threads())
-        with torch.inference_mode(False), torch.enable_grad():
-            images, *others = map(torch.from_numpy, inputs)
+        def compute(device: Any) -> list[Floats]:
+            images, *others = (torch.from_numpy(values).to(device) for values in inputs)
             if isinstance(job, Forward):
                 results = self._forward(job, images)
             elif isinstance(job, LayerGradient):
@@ -60,10 +92,49 @@ class Programs:
                 results = self._pixel_gradient(job, images, *others)
             return list(map(as_array, results))
 
+        return self._computed(compute)
+
+    def open_pass(
+        self,
+        job: Forward,
+        pixels: Sequence[Levels],
+        normalization: Normalization,
+        use: Callable[[OpenPass], Result],
+    ) -> Result:
+        """Pixels are scaled on the device, since bytes get there four times as quickly."""
+
+        def compute(device: Any) -> Result:
+            levels = torch.from_numpy(np.stack(pixels)).to(device)
+            scaling = np.array(np.broadcast_arrays(normalization.mean, normalization.std), "f4")
+            mean, std = torch.from_numpy(scaling).to(device)
+            images = (levels - mean) / std
+            with torch.set_grad_enabled(bool(job.layers)):
+                maps, (logits,) = self._through(
+                    job, images.flip(3) if normalization.bgr else images, {}
+                )
+            return use(TorchPass(as_array(logits), logits, maps))
+
+        return self._computed(compute)
+
+    def _computed(self, compute: Callable[[Any], Result]) -> Result:
+        """Call `compute` with the device, whatever modes the caller has set."""
+        if (threads := self._threads()) and torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        device = self._network.device
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), precision(device, self._fast):
+                return compute(device)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Raised out here, where no traceback holds on to the tensors that filled the memory.
+        way_out = "" if device.type == "cpu" else " Free some, or pass --device cpu."
+        raise OutOfMemoryError(f"{device} has too little free memory for this model.{way_out}")
+
     def _forward(self, job: Forward, images: Tensor) -> list[Tensor]:
         """A gradient at the layers is mostly asked for next, so the way from them is kept."""
         self._last.call = None
-        keep = bool(job.head) and len(images) == 1 and not self._network.borrowed
+        keep = bool(job.head) and len(images) == 1 and images.is_cpu and not self._network.borrowed
         with torch.set_grad_enabled(keep):
             maps, logits = self._through(job, images, {})
         if keep:
@@ -172,7 +243,7 @@ class Programs:
             climbed = maps if given is None else info.maps(given, torch)
             fires = climbed > scores.MARGIN * climbed.mean((1, 2), keepdim=True).clamp(max=0)
             spread = shares * (scores.LEAK + (1 - scores.LEAK) * fires)
-        return [climbed, spread, *((one * shares).sum((1, 2)) for one in (maps, climbed))]
+        return [climbed, spread, *((cells * shares).sum((1, 2)) for cells in (maps, climbed))]
 
 
 def _gradients(output: Tensor, at: Sequence[Any], weights: Tensor) -> list[Tensor]:

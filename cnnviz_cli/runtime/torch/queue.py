@@ -1,0 +1,90 @@
+"""One thread that does all of a model's work on a GPU, and joins the calls that wait for it.
+
+cuDNN plans each shape anew in every thread, and a GPU runs many pictures as quickly as one.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from cnnviz_cli.support.arrays import Floats
+
+Result = TypeVar("Result")
+Run = Callable[[Sequence[Floats]], list[Floats]]
+
+
+@dataclass(eq=False)
+class _Call:
+    kind: Hashable  # calls of one kind can be joined
+    run: Run
+    inputs: Sequence[Floats]
+    outputs: Future[list[Floats]] = field(default_factory=Future)
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+
+class DeviceQueue:
+    """Safe from any thread. Each method waits for its result."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "cnnviz-device")
+        self._lock = threading.Lock()
+        self._waiting: list[_Call] = []
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Run a function on the device's thread."""
+        future = self._thread.submit(function)
+        try:
+            return future.result()
+        finally:
+            # After Ctrl-C, the caller's module must be as it was before the caller goes on.
+            if not future.cancel():
+                wait([future])
+
+    def joined(self, job: Hashable, run: Run, inputs: Sequence[Floats], most: int) -> list[Floats]:
+        """`run(inputs)`, in one batch of at most `most` rows with other threads' calls of `job`."""
+        call = _Call((job, *(column.shape[1:] for column in inputs)), run, inputs)
+        with self._lock:
+            self._waiting.append(call)
+        served = self._thread.submit(self._serve, call, most)
+        try:
+            return call.outputs.result()
+        except KeyboardInterrupt:
+            wait([served])
+            raise
+
+    def _serve(self, first: _Call, most: int) -> None:
+        calls, rows = [], 0
+        with self._lock:
+            if first not in self._waiting:  # it went with an earlier call
+                return
+            for call in list(self._waiting):
+                if call is first or (call.kind == first.kind and rows + len(call) <= most):
+                    calls.append(call)
+                    rows += len(call)
+                    self._waiting.remove(call)
+        try:
+            outputs = first.run(_stacked(calls, most))
+        except BaseException as error:
+            for call in calls:
+                call.outputs.set_exception(error)
+            return
+        start = 0
+        for call in calls:
+            call.outputs.set_result([output[start : start + len(call)] for output in outputs])
+            start += len(call)
+
+
+def _stacked(calls: list[_Call], most: int) -> Sequence[Floats]:
+    """The calls' inputs as one batch, padded to a power of two so that few shapes are planned."""
+    if len(calls) == 1:
+        return calls[0].inputs
+    rows = sum(map(len, calls))
+    padding = min(1 << (rows - 1).bit_length(), most) - rows
+    columns = zip(*(call.inputs for call in calls), strict=True)
+    return [np.concatenate([*parts, parts[0][:1].repeat(padding, 0)]) for parts in columns]
