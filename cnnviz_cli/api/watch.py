@@ -141,11 +141,13 @@ class Watch:
         self._draw_sheet()
 
     def _begin(self, model: Any, epoch: int) -> None:
+        """Moves an earlier training's pictures aside before the first epoch is drawn."""
         if not self._epochs or self._opened is not model:
             with _only_warning(f"epoch {epoch}"):
                 _set_aside(self._out, epoch)
 
     def _draw_epoch(self, model: Any, epoch: int) -> None:
+        """Writes each image's overlay for this epoch, and keeps its map for the sheet."""
         with _only_warning(f"epoch {epoch}"):
             session, column, overlays = self._open(model).session, [], {}
             folder = self._out / f"epoch-{epoch:03}"
@@ -157,8 +159,8 @@ class Watch:
                 for path, content in writer.outcome(row.image.origin(folder), photo, made).files:
                     write_file(path, content)
                 explanation = made[0][0][0]
-                said = explanation.prediction
-                caption = f"{said.label}, {score_text(said.probability, said.logit)}"
+                top = explanation.prediction
+                caption = f"{top.label}, {score_text(top.probability, top.logit)}"
                 column.append((Map.on(photo, explanation.heatmap), caption))
                 if self._logs:
                     overlays[name] = explainer.painter(photo).overlay(explanation.heatmap)
@@ -167,6 +169,7 @@ class Watch:
                 _log(Path(self._logs, "cnnviz"), overlays, epoch - 1)  # as Keras's callback counts
 
     def _draw_sheet(self) -> None:
+        """Writes the sheet, with at most MOST_COLUMNS epochs spread evenly."""
         if not self._epochs or not self._lens:
             return
         with _only_warning(SHEET):
@@ -191,6 +194,7 @@ class Watch:
             write_figure(self._out / SHEET, page, record)
 
     def _open(self, model: Any) -> Lens:
+        """Opens the model and checks the arguments against it, once for each model."""
         if self._lens is None or self._opened is not model:
             lens = load(model, **self._loading)
             session = lens.session

@@ -23,7 +23,7 @@ def layers(terminal: Terminal, model: ModelOptions) -> None:
             r["name"],
             r["type"],
             shape_text(r["shape"]),
-            "gradcam's default" * r["default"],
+            "gradcam's default" if r["default"] else "",
         ],
     )
 
@@ -41,7 +41,7 @@ def models(terminal: Terminal) -> None:
             shape_text(r["input_size"]),
             r["preprocess"],
             r["source"],
-            "on disk" * r["downloaded"],
+            "on disk" if r["downloaded"] else "",
         ],
     )
 

@@ -1,4 +1,4 @@
-"""Results to standard output; notices, errors and progress to standard error."""
+"""Prints results to standard output, and notices, errors and progress to standard error."""
 
 import json
 import os
@@ -23,6 +23,8 @@ SECONDS_BEFORE_BAR, SECONDS_BETWEEN_LINES = 0.5, 15
 
 
 class Terminal:
+    """A command's two output streams. It also tracks the exit code that its records call for."""
+
     def __init__(self, out: TextIO, err: TextIO, as_json: bool, quiet: bool) -> None:
         self._out, self._err = out, err
         self._as_json, self._quiet = as_json, quiet
@@ -35,7 +37,13 @@ class Terminal:
     def show(
         self, records: Iterable[Record], rows: Rows | None, heading: str | None = None
     ) -> None:
-        """Each record as it arrives: as JSON or as `rows`. With no `rows` it is only counted."""
+        """Prints each record as it arrives, and raises the exit code for errors and failed checks.
+
+        Args:
+            records: The results.
+            rows: Gives a record's lines when --json is off. With None, only errors are printed.
+            heading: A line to print before the first rows.
+        """
         for record in records:
             failed = "error" in record
             self.exit_code = max(self.exit_code, 2 if failed else record.get("passed") is False)
@@ -51,7 +59,7 @@ class Terminal:
                 heading = None
 
     def conclude(self, totals: str) -> None:
-        """The last line of a table. Beside JSON, which allows nothing else, it is a notice."""
+        """Prints the last line of a table. With --json it goes to standard error."""
         if self._as_json:
             self.notice(totals)
         else:
@@ -66,7 +74,7 @@ class Terminal:
         self._say("Error: " + "\n".join(map(printable, message.split("\n"))), "31")
 
     def progress(self, label: str, share_done: float) -> None:
-        """Called from any thread; a share of 1 ends the bar."""
+        """Shows progress, from any thread. A share of 1 ends the bar."""
         with self._lock:
             now = time.monotonic()
             if share_done >= 1 or self._quiet:
@@ -128,7 +136,10 @@ class Terminal:
 
 @contextmanager
 def open_terminal(as_json: bool, quiet: bool, debug: bool) -> Iterator[Terminal]:
-    """Takes both streams for itself: TensorFlow, LiteRT and Keras write to them, also from C."""
+    """Opens a Terminal, and silences all other output unless `debug` is set.
+
+    It redirects the file descriptors, since TensorFlow and LiteRT also print from C.
+    """
     with (
         open(os.devnull, "w", encoding="utf-8") as nowhere,
         _taken(1, 2 if debug else nowhere.fileno()) as out,
@@ -145,6 +156,7 @@ def open_terminal(as_json: bool, quiet: bool, debug: bool) -> Iterator[Terminal]
 
 @contextmanager
 def _taken(descriptor: int, others_go_to: int) -> Iterator[TextIO]:
+    """Yields a private copy of a file descriptor, and points the original at `others_go_to`."""
     stream = os.fdopen(os.dup(descriptor), "w", encoding="utf-8", errors="backslashreplace")
     os.dup2(others_go_to, descriptor)
     try:

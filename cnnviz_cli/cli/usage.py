@@ -1,4 +1,4 @@
-"""Wrong usage that a parser lets through: an empty value, or two where one is taken."""
+"""Refuses usage that Typer would accept: an empty value, or two values where one is taken."""
 
 import copy
 import os
@@ -15,6 +15,8 @@ EMPTY = "it is empty. Is a shell variable unset?"
 
 
 class StrictCommand(TyperCommand):
+    """A command that refuses empty and conflicting values."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed = ctx.meta["typed"] = self._typed(args)
         try:
@@ -28,13 +30,13 @@ class StrictCommand(TyperCommand):
         return rest
 
     def on_wrong_usage(self, ctx: Any, message: str) -> None:
-        """For a command that has to leave word of it elsewhere than in the terminal.
+        """Lets a subclass report wrong usage elsewhere too, as `check` does in JUnit.
 
         `ctx.meta["typed"]` has what was typed.
         """
 
     def _typed(self, args: list[str]) -> Typed:
-        """Read as far as possible, whatever else is wrong with the line."""
+        """Collects every value on the command line, whatever else is wrong with it."""
         lenient = typer.Context(self, resilient_parsing=True, ignore_unknown_options=True)
         parser = self.make_parser(lenient)
         for parameter in self.params:
@@ -50,6 +52,7 @@ class StrictCommand(TyperCommand):
 
 
 def _fault(parameter: Any, values: list[str], ctx: typer.Context) -> str | None:
+    """Says what is wrong with the values that were typed for a parameter, or returns None."""
     is_option = isinstance(parameter, TyperOption)
     if "" in values and (is_option or parameter.required):
         return EMPTY

@@ -1,4 +1,4 @@
-"""The settings file: `cnnviz.toml`, or `[tool.cnnviz]` in `pyproject.toml`."""
+"""Reads the settings file: `cnnviz.toml`, or `[tool.cnnviz]` in `pyproject.toml`."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class Settings:
     is_trusted: bool = False  # the user named the file
 
     def defaults(self, options: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-        """The file's values for those of the options that are not in `given`."""
+        """Returns the file's values for those of the options that are not in `given`."""
         command = next((name for name, kind in COMMANDS.items() if kind is options), "")
         own_table = self.table[command] if self._is_table(command) else {}
         found = {}
@@ -51,14 +51,16 @@ class Settings:
         return found
 
     def notice(self, used: Mapping[str, Any]) -> str:
+        """Returns the sentence that tells the user which settings came from the file."""
         keys = ", ".join(name.replace("target", "class").replace("_", "-") for name in used)
         return f"Using {keys} from {self.path}."
 
     def _is_table(self, key: str) -> bool:
-        """`filters` is both a command and an option."""
+        """Whether the key is a command's table. `filters` can also be an option."""
         return key in COMMANDS and isinstance(self.table.get(key), dict)
 
     def _value(self, declared: Field, given: Any) -> Any:
+        """Converts one setting, and refuses it if only a trusted file may set it so."""
         option, folder = declared.option, self.path.parent
         try:
             value = declared.value_of(given)
@@ -124,6 +126,7 @@ def read_settings(named: str | os.PathLike[str] | None) -> Settings:
 
 
 def _require_known_keys(path: Path, table: Mapping[str, Any]) -> None:
+    """Raises an error, with near matches, for a key that no command has."""
     everywhere = _keys(ModelOptions) | _keys(TerminalOptions)
     general = everywhere.union(*map(_keys, COMMANDS.values()))
     for key, value in table.items():

@@ -1,4 +1,4 @@
-"""One photo's activations as pictures: a sheet for a layer, and an overview of them all."""
+"""Draws one photo's activations: a sheet for each layer, and an overview of them all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +42,8 @@ class LayerMaps:
 
 @dataclass(frozen=True)
 class ActivationPainter:
+    """Draws the sheets of one photo."""
+
     pixels: Floats  # as the model was shown them, so that the photo lines up with every tile
     image_name: str
     model_caption: str
@@ -51,6 +53,7 @@ class ActivationPainter:
     def sheet(
         self, layer: LayerMaps, channels: Sequence[int], columns: int, page: str
     ) -> Image.Image:
+        """Draws these channels of a layer. `page` is added to the subtitle, as in ", page 2"."""
         lone = len(channels) == 1 and not page
         side = LONE_TILE_SIDE if lone else TILE_SIDE
         drawn = [self._tile(layer, channel, side) for channel in channels]
@@ -62,7 +65,7 @@ class ActivationPainter:
         return sheet(f"{layer.name} of {self.model_caption}", detail, drawn, columns, 1, key)[0]
 
     def overview(self, stages: Sequence[tuple[LayerMaps, Sequence[int]]]) -> Image.Image:
-        """The photo, and then a column of channels for each stage."""
+        """Draws the photo, and then a column of channels for each stage."""
         key, height = self._key(OVERVIEW_SIDE, None), self._photo(OVERVIEW_SIDE).height
         rows, top, across = max(len(shown) for _, shown in stages), TITLE + 46, OVERVIEW_SIDE + GAP
         page = titled(
@@ -92,7 +95,7 @@ class ActivationPainter:
         picture = zoomed(picture, side)
         if exact:
             picture = picture.resize(self._size(side), Image.Resampling.BOX)
-        return Tile(picture, str(channel), SILENT * silent, MUTED)
+        return Tile(picture, str(channel), SILENT if silent else "", MUTED)
 
     def _size(self, side: int) -> tuple[int, int]:
         height, width = (max(1, n * side // max(self.pixels.shape)) for n in self.pixels.shape[:2])
@@ -103,7 +106,7 @@ class ActivationPainter:
         return Image.fromarray(rgb).resize(self._size(side), Image.Resampling.LANCZOS)
 
     def _key(self, side: int, ends: tuple[float, float] | None) -> Image.Image:
-        """The photo, over a colour scale."""
+        """Draws the photo over a colour scale. `ends` gives the scale in the layer's units."""
         photo = self._photo(side)
         key, top = Image.new("RGB", (side, photo.height + SCALE), "white"), photo.height + 8
         key.paste(photo)

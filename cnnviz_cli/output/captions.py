@@ -1,4 +1,4 @@
-"""Writing on pictures. Text is drawn as it is: nothing reads it as markup or mathematics."""
+"""Draws text on pictures. Nothing in the text is read as markup or mathematics."""
 
 import re
 import textwrap
@@ -31,7 +31,17 @@ def write(
     colour: Colour = INK,
     anchor: str = "la",
 ) -> None:
-    """One line, made a little smaller and then cut in the middle if it would pass `width`."""
+    """Draws one line of text. A line that is too wide is shrunk, and then cut in the middle.
+
+    Args:
+        picture: The picture to draw on.
+        at: The position of the anchor, in pixels.
+        text: The line.
+        size: The font's size, in pixels.
+        width: The most room that the line may take.
+        colour: The text's colour.
+        anchor: Pillow's text anchor. The default is the top left.
+    """
     path, text = font_for(text[:300])
     font = _font(path, size)
     if (length := font.getlength(text)) > width:
@@ -44,18 +54,19 @@ def write(
 
 
 def length(text: str, size: float) -> float:
+    """Returns the width of a line of text, in the units of `size`."""
     path, text = font_for(text)
     return _font(path, 100).getlength(text) * size / 100
 
 
 class _NameWrapper(textwrap.TextWrapper):
-    """Prefers the joints of a name such as `timm/resnet50.a1_in1k`, but not a decimal point."""
+    """Breaks a name such as `timm/resnet50.a1_in1k` at its punctuation, but not in a number."""
 
     wordsep_re = re.compile(r"(\s+|(?<=[-_/])|(?<=\.)(?!\d))")
 
 
 def wrapped(text: str, size: float, width: float) -> list[str]:
-    """Whole, in lines that fit. A word is broken only if it is too long for a line of its own."""
+    """Splits text into lines that fit. A word is broken only if it is too long for any line."""
     lines: list[str] = []
     for paragraph in filter(str.strip, text.split("\n")):
         breaks = any(length(word, size) > width for word in paragraph.split())
@@ -71,7 +82,7 @@ def wrapped(text: str, size: float, width: float) -> list[str]:
 def write_pieces(
     picture: Image.Image, at: tuple[int, int], pieces: Iterable[str], size: int, colour: Colour
 ) -> None:
-    """For text that repeats, such as a layer's thousands of digits: far quicker than `write`."""
+    """Draws pieces of text side by side from a cache. For repeated digits it beats `write`."""
     left, top = at
     for piece in pieces:
         mask = _rendered(piece, size)
@@ -88,7 +99,7 @@ def _rendered(piece: str, size: int) -> Image.Image:
 
 
 def stamped(picture: Image.Image, notes: list[str]) -> Image.Image:
-    """With warnings in the top left corner, where there is no room for a caption."""
+    """Returns the picture with warnings in its top left corner."""
     if not notes:
         return picture
     picture = picture.copy()
@@ -108,14 +119,14 @@ def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
 
 @cache
 def _own_font() -> str:
-    """The one that matplotlib ships, found without importing it."""
+    """Returns the path of the font that matplotlib ships, without importing matplotlib."""
     spec = find_spec("matplotlib")
     assert spec and spec.origin  # noqa: PT018
     return str(Path(spec.origin).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf")
 
 
 def font_for(text: str) -> tuple[str, str]:
-    """The font with most of the text's characters, and the text with the rest as code points."""
+    """Returns the font with most of the text's characters, and the text with the rest escaped."""
     text = unicodedata.normalize("NFC", printable(text))
     if all(ord(c) < 0x180 or c in "−…" for c in text):
         return _own_font(), text

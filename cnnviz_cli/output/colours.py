@@ -13,6 +13,7 @@ from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 @cache
 def colormap(name: str) -> bytes:
+    """Returns a matplotlib colour map as 256 RGB triples, or raises with near matches."""
     # Copies of matplotlib's commonest tables, since importing it would add half to a run's time.
     common = json.loads(Path(__file__).with_name("colormaps.json").read_bytes())
     if name in common:
@@ -28,6 +29,7 @@ def colormap(name: str) -> bytes:
 
 
 def colourise(levels: Bytes, name: str) -> Image.Image:
+    """Turns an array of levels from 0 to 255 into an RGB picture."""
     picture = Image.fromarray(levels)
     picture.putpalette(colormap(name))
     return picture.convert("RGB")

@@ -1,4 +1,4 @@
-"""The layout of a figure for print: a row per photo, a column per map. Lengths are in points."""
+"""Lays out a figure for print, with a row per photo and a column per map. Lengths are in points."""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +27,8 @@ BAR_LABEL = "Relative evidence"
 
 @dataclass(frozen=True)
 class Map:
+    """A heatmap, with the part of the photo that it covers."""
+
     heatmap: Heatmap
     seen: Placement  # what its model was shown, in fractions of the picture
 
@@ -37,6 +39,8 @@ class Map:
 
 @dataclass(frozen=True)
 class Row:
+    """One photo with its maps."""
+
     picture: Image.Image
     maps: Sequence[Map]
     captions: Sequence[str]  # for the photo, and then each map
@@ -45,7 +49,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Text:
-    """One line, placed by the middle of its baseline, or with `align` by its start."""
+    """One line of text. `x` and `y` are the middle of its baseline, unless `align` is "left"."""
 
     x: float
     y: float
@@ -58,6 +62,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Inset:
+    """A picture and its rectangle on the page."""
+
     left: float
     top: float
     width: float
@@ -67,6 +73,8 @@ class Inset:
 
 @dataclass
 class Page:
+    """A finished layout, which `figure_files` writes in any format."""
+
     width: float
     dpi: int
     height: float = 0
@@ -75,7 +83,7 @@ class Page:
 
 
 def cell_width(width: float, columns: int, left: float = 0) -> float:
-    """`columns` counts the photo's."""
+    """Returns the width of each column, counting the photo's. `left` is the room for row labels."""
     cell = (width - left - BAR_ROOM - GAP * (columns - 1)) / columns
     if cell < NARROWEST_CELL:
         raise CnnvizError(
@@ -88,13 +96,22 @@ def cell_width(width: float, columns: int, left: float = 0) -> float:
 def lay_out(
     rows: Sequence[Row], headings: Sequence[str], style: Style, width: float, dpi: int, note: str
 ) -> Page:
-    """Every picture is as wide as its column, unless that would make it very tall."""
+    """Arranges the rows on a page. A picture fills its column's width, unless it is very tall.
+
+    Args:
+        rows: The photos with their maps.
+        headings: The heading of each column, the photo's first.
+        style: How the maps are coloured.
+        width: The page's width.
+        dpi: The resolution of the pictures.
+        note: A warning to put under the figure, or "".
+    """
     page, shapes = Page(width, dpi), [row.picture.height / row.picture.width for row in rows]
     shares = [min(max(shape, FLATTEST), TALLEST) for shape in shapes]
     left, needed = -1.0, 0.0
     while needed > left:  # wrapped labels take width from the cells, and so height from themselves
         left, cell = needed, cell_width(width, len(headings), needed)
-        label_size, labels = _set([r.label for r in rows], [s * cell for s in shares], HEADING)
+        label_size, labels = _typeset([r.label for r in rows], [s * cell for s in shares], HEADING)
         needed = _depth(labels, label_size)
     if len(headings) * sum(shares) * (cell * dpi / INCH) ** 2 > MOST_PIXELS:
         raise CnnvizError(
@@ -102,7 +119,7 @@ def lay_out(
             "Lower --dpi or --width, or give fewer images."
         )
     middles = [left + column * (cell + GAP) + cell / 2 for column in range(len(headings))]
-    size, blocks = _set(headings, [cell] * len(headings), HEADING)
+    size, blocks = _typeset(headings, [cell] * len(headings), HEADING)
     top = first = _depth(blocks, size)
     for middle, lines in zip(middles, blocks, strict=True):
         page.texts += _block(middle, top - _depth([lines], size), lines, size, INK)
@@ -122,27 +139,27 @@ def lay_out(
 
 
 def _pictures(row: Row, width: float, page: Page, style: Style) -> list[Image.Image]:
-    """Drawn at the size that they are printed."""
+    """Draws a row's photo and overlays at the resolution at which they are printed."""
     longest = round(width * page.dpi / INCH * max(row.picture.size) / row.picture.width)
     large = Size(row.picture.width * longest, row.picture.height * longest)
     size = within(large, longest)
     photo = row.picture.resize(size, Image.Resampling.LANCZOS)
-    placed = [(one.heatmap, one.seen.rescaled(Size(1, 1), size)) for one in row.maps]
+    placed = [(shown.heatmap, shown.seen.rescaled(Size(1, 1), size)) for shown in row.maps]
     return [photo, *(overlay(photo, heatmap, seen, style) for heatmap, seen in placed)]
 
 
 def _caption(page: Page, row: Row, middles: Sequence[float], cell: float, top: float) -> float:
-    """Gives where the captions end."""
-    bottom, empty = top, [False, *(one.heatmap.empty for one in row.maps)]
+    """Adds a row's captions to the page, and returns the y at which they end."""
+    bottom, empty = top, [False, *(shown.heatmap.empty for shown in row.maps)]
     for middle, caption, is_empty in zip(middles, row.captions, empty, strict=True):
-        lines = wrapped(caption + f"\n{EMPTY}" * is_empty, CAPTION, cell)
+        lines = wrapped(f"{caption}\n{EMPTY}" if is_empty else caption, CAPTION, cell)
         page.texts += _block(middle, top + 1, lines, CAPTION, MUTED if is_empty else INK)
         bottom = max(bottom, top + _depth([lines], CAPTION))
     return bottom
 
 
 def _colour_bar(page: Page, top: float, bottom: float, style: Style) -> float:
-    """Midway down the rows. Gives where it ends."""
+    """Adds the colour bar midway down the rows, and returns the y at which it ends."""
     left = page.width - BAR_ROOM + 2 * GAP
     height = max(min(BAR_HEIGHT, bottom - top), length(BAR_LABEL, CAPTION) + 2)
     top += max(0, bottom - top - height) / 2
@@ -157,10 +174,13 @@ def _colour_bar(page: Page, top: float, bottom: float, style: Style) -> float:
     return top + height + 1
 
 
-def _set(
+def _typeset(
     texts: Sequence[str], rooms: Sequence[float], size: float
 ) -> tuple[float, list[list[str]]]:
-    """One size for all, and the lines of each. It shrinks to keep lines, or else words, whole."""
+    """Wraps each text to its room, and returns one font size for all with each text's lines.
+
+    The font shrinks to keep lines whole or, failing that, to keep words whole.
+    """
     pairs = list(zip(texts, rooms, strict=True))
 
     def largest(separator: str | None) -> float:
@@ -172,8 +192,9 @@ def _set(
 
 
 def _depth(blocks: Sequence[Sequence[str]], size: float) -> float:
+    """Returns the height of the tallest block of lines, with the gap after it."""
     lines = max(map(len, blocks))
-    return lines * size * LEADING + GAP * bool(lines)
+    return lines * size * LEADING + GAP if lines else 0
 
 
 def _block(x: float, top: float, lines: Sequence[str], size: float, colour: Colour) -> list[Text]:

@@ -1,4 +1,4 @@
-"""A laid-out figure as PDF, SVG or PNG. The same page always gives the same bytes."""
+"""Writes a laid-out figure as PDF, SVG or PNG. The same page always gives the same bytes."""
 
 import base64
 import io
@@ -34,7 +34,7 @@ SETTINGS = {
 
 
 def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Only an earlier figure is replaced."""
+    """Raises unless the path is a figure's, and is new or holds an earlier figure."""
     if path.suffix.lower() not in MARKS or path.is_dir():
         raise CnnvizError(f"--out {path} must be a file that ends in .pdf, .svg or .png.")
     if os.path.realpath(path) in map(os.path.realpath, inputs):
@@ -44,7 +44,7 @@ def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def write_figure(path: Path, page: Page, record: Record) -> None:
-    """Only a PNG holds the record."""
+    """Writes the page in the format of the path's extension. Only a PNG holds the record."""
     kind = path.suffix.lower()
     if kind == ".pdf":
         content = _drawn(page, "pdf", CreationDate=None).replace(PDF_COMMENT, MARKS[kind], 1)
@@ -61,6 +61,7 @@ def write_figure(path: Path, page: Page, record: Record) -> None:
 
 
 def picture_of(page: Page) -> Image.Image:
+    """Renders the page as a PIL image."""
     return Image.frombytes("RGBA", _pixels(page), _drawn(page, "rgba")).convert("RGB")
 
 
@@ -69,6 +70,7 @@ def _pixels(page: Page) -> tuple[int, int]:
 
 
 def _drawn(page: Page, kind: str, **metadata: None) -> bytes:
+    """Renders the page with matplotlib, and returns the bytes in the format `kind`."""
     from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.font_manager import FontProperties
@@ -111,7 +113,7 @@ def _family(path: str) -> str:
 
 
 def _font_faces(page: Page) -> str:
-    """The glyphs that the text uses, as CSS, so that an SVG looks the same on any machine."""
+    """Returns CSS that embeds the glyphs in use, so that an SVG looks the same everywhere."""
     from fontTools.subset import Options, Subsetter
     from fontTools.ttLib import TTFont
 

@@ -1,4 +1,4 @@
-"""The sheet of filter pictures, each with its example crops beside it if there are any."""
+"""Draws the sheet of filter pictures, each with any example crops beside it."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ EXAMPLES = 4
 
 
 def tile_size(size: Size) -> Size:
+    """Returns the size at which a filter's picture of this size is shown."""
     factor = math.ceil(SMALLEST_TILE / max(size))
     return Size(size.width * factor, size.height * factor)
 
@@ -27,7 +28,15 @@ def filter_sheet(
     labels: Sequence[str],
     crops: Sequence[Sequence[Image.Image]] | None,
 ) -> tuple[Image.Image, list[Edges]]:
-    """The sheet, and where each pattern is in it."""
+    """Draws the sheet, and returns it with the box of each pattern in it.
+
+    Args:
+        title: The first line above the tiles.
+        detail: The second line.
+        patterns: The filters' pictures.
+        labels: The text above each.
+        crops: Each one's example crops, or None.
+    """
     pictures = list(map(_picture, patterns))
     width, height = pictures[0].size
     if crops is None:
@@ -35,7 +44,8 @@ def filter_sheet(
     else:
         pictures = list(map(_with_crops, pictures, crops))
         columns, gap = COLUMNS_WITH_EXAMPLES if len(pictures) > COLUMNS else 1, 3 * GAP
-    tiles = list(map(Tile, pictures, labels, ("dead" * pattern.dead for pattern in patterns)))
+    remarks = ["dead" if pattern.dead else "" for pattern in patterns]
+    tiles = list(map(Tile, pictures, labels, remarks))
     page, boxes = sheet(title, detail, tiles, columns, gap)
     return page, [(left, top, left + width, top + height) for left, top, _, _ in boxes]
 

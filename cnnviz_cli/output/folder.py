@@ -1,4 +1,4 @@
-"""Naming and writing results so that nothing but a command's own earlier result is replaced."""
+"""Names and writes result files, so that a command replaces only its own earlier results."""
 
 import itertools
 import os
@@ -18,29 +18,40 @@ STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255
 
 @dataclass(frozen=True)
 class Destination:
+    """The path chosen for one result file."""
+
     path: Path
     id: str  # stored in the file, to know it again
-    product: str
+    product: str  # what the file holds, such as "overlay" or "npy"
 
 
 def relative_to(path: Path, folder: Path) -> Path:
+    """Returns the path as seen from the folder, or absolute if it is on another drive."""
     same_drive = path.absolute().anchor == folder.absolute().anchor
     return Path(os.path.relpath(path, folder)) if same_drive else path.absolute()
 
 
 def path_id(path: Path, folder: Path) -> str:
-    """Tells paths apart without revealing them, and stays the same when a checkout moves."""
+    """Returns a digest of a path relative to a folder, so it survives moving a checkout."""
     return digest_of(relative_to(path, folder).as_posix())
 
 
 class OutputFolder:
+    """Chooses safe names for the files that one run writes to a folder.
+
+    Args:
+        root: The folder.
+        inputs: The run's input files, which are never replaced.
+        name: A fixed name for the first file. Any others add -2, -3 and so on.
+    """
+
     def __init__(self, root: Path, inputs: Iterable[Path] = (), name: str | None = None) -> None:
-        """With a `name`, the first file takes it, and any others add -2, -3 and so on."""
         self.root, self._name, self._named = root, name, 0
         # An earlier result may be among this run's inputs.
         self._inputs = {os.path.realpath(path) for path in inputs if path.suffix.lower() == ".png"}
 
     def check_writable(self) -> None:
+        """Creates the folder, and raises if files cannot be written in it."""
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root, prefix=".cnnviz-").close()
@@ -53,7 +64,14 @@ class OutputFolder:
     def target(
         self, subfolder: Path, words: Sequence[str], identity: object, product: str
     ) -> Destination:
-        """`words` make the name readable; `identity` is all that sets this result apart."""
+        """Chooses a result's path: its earlier file if there is one, or else a free name.
+
+        Args:
+            subfolder: Where the file goes, under the root.
+            words: The readable parts of the name, starting with the image's stem.
+            identity: Everything that sets this result apart from others. Its digest ends the name.
+            product: What the file holds. "npy" is an array, and any other is a PNG.
+        """
         file_id = digest_of(identity, product)
         if self._name:
             return Destination(self._next_named(Path(self._name)), file_id, product)
@@ -71,7 +89,8 @@ class OutputFolder:
 
     def _next_named(self, name: Path) -> Path:
         self._named += 1
-        path = self.root / name.with_stem(name.stem + f"-{self._named}" * (self._named > 1))
+        counter = f"-{self._named}" if self._named > 1 else ""
+        path = self.root / name.with_stem(name.stem + counter)
         if os.path.lexists(path) and not self._own_record(path):
             raise CnnvizError(
                 f"{path} is an input, or cnnviz did not write it. Choose another name."
@@ -82,11 +101,13 @@ class OutputFolder:
         return self._own_record(path).get("id") == file_id
 
     def _own_record(self, path: Path) -> Record:
+        """Returns the record in a file, or {} for a stranger's file, a link or an input."""
         is_anothers = path.is_symlink() or os.path.realpath(path) in self._inputs
         return {} if is_anothers else read_record(path) or {}
 
 
 def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """Writes a file atomically, and reports a failure as a CnnvizError."""
     try:
         write_atomically(path, content)
     except OSError as error:
@@ -97,7 +118,7 @@ def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def append_text(path: Path, text: str, unless_it_is: Iterable[Path] = ()) -> None:
-    """Only to a text file, so that a slip cannot spoil a picture or a model."""
+    """Appends to a text file. It refuses a binary file, and any file in `unless_it_is`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file():
@@ -112,7 +133,7 @@ def append_text(path: Path, text: str, unless_it_is: Iterable[Path] = ()) -> Non
 
 
 def require_replaceable(path: Path, mark: bytes) -> None:
-    """For a file that the user names: only an earlier one of the same kind may be replaced."""
+    """Raises if the path holds a file whose first bytes lack this command's `mark`."""
     try:
         if os.path.lexists(path):
             with path.open("rb") as file:

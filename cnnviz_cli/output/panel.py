@@ -1,4 +1,4 @@
-"""Captioned pictures side by side, with a colour bar: the figure for a paper."""
+"""Draws a panel: captioned pictures side by side, with a colour bar."""
 
 import math
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ INSERTION, DELETION = (0, 114, 178), (213, 94, 0)  # told apart with any colour 
 
 @dataclass(frozen=True)
 class Cell:
+    """One picture of a panel, with its two lines of caption and any faithfulness curves."""
+
     picture: Image.Image
     caption: str
     detail: str = ""
@@ -30,17 +32,19 @@ class Cell:
 
 
 def cell_picture(picture: Image.Image) -> Image.Image:
-    """The photo at the size of a cell; overlays are drawn on this, so that they stay sharp."""
+    """Resizes a photo to a cell's size. Overlays are drawn after that, so they stay sharp."""
     factor = CELL / max(picture.size)
     size = (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
     return picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
 
 
 def panel(title: str, cells: Sequence[Cell], columns: int, style: Style) -> Image.Image:
+    """Draws the cells in rows of `columns`, under a title."""
     columns = min(columns, len(cells))
     width, height = max(cells[0].picture.width, CELL * 3 // 4), cells[0].picture.height
     has_plots = any(cell.curves for cell in cells)
-    across, down = width + MARGIN, height + CAPTION + PLOT * has_plots + MARGIN // 2
+    plot_height = PLOT if has_plots else 0
+    across, down = width + MARGIN, height + CAPTION + plot_height + MARGIN // 2
     size = (MARGIN + columns * across + BAR, TITLE + math.ceil(len(cells) / columns) * down)
     sheet = Image.new("RGB", size, "white")
     write(sheet, (MARGIN, 12), title, 18, size[0] - 2 * MARGIN)
@@ -64,6 +68,7 @@ def _colour_bar(sheet: Image.Image, left: int, height: int, style: Style) -> Non
 
 
 def _plot(curves: Curves, centre: Curves, width: int) -> Image.Image:
+    """Plots a map's insertion and deletion curves, and the centre baseline's in thin lines."""
     zoom = 3  # Pillow's lines have hard edges
     left, top, right, bottom = 26, 42, width - 4, PLOT - 24
     large = Image.new("RGB", (width * zoom, PLOT * zoom), "white")

@@ -1,4 +1,4 @@
-"""Each command's own fields in a record, as docs/records.md gives them."""
+"""The fields that each command adds to a record. docs/records.md explains them."""
 
 from typing import NotRequired, TypedDict
 
@@ -18,6 +18,8 @@ class Faithfulness(TypedDict):
 
 
 class Qualified(TypedDict):
+    """A record with notices, which say why its result may need care."""
+
     notices: list[str]
 
 

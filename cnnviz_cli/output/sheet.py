@@ -1,4 +1,4 @@
-"""Numbered tiles in a titled grid, for channels and filters alike."""
+"""Draws numbered tiles in a titled grid, for channels and filters alike."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ Edges = tuple[int, int, int, int]
 
 @dataclass(frozen=True)
 class Tile:
+    """A picture with a label above it, and perhaps a remark such as "dead"."""
+
     picture: Image.Image
     label: str
     remark: str = ""
@@ -34,7 +36,16 @@ def sheet(
     gap: int,
     key: Image.Image | None = None,
 ) -> tuple[Image.Image, list[Edges]]:
-    """The picture, and where each tile is in it. The key goes to the right of the tiles."""
+    """Draws the grid, and returns it with the box of each tile.
+
+    Args:
+        title: The first line above the tiles.
+        detail: The second line.
+        tiles: Pictures of one size.
+        columns: How many tiles go in a row.
+        gap: The pixels between tiles.
+        key: A picture to put to the right of the tiles.
+    """
     columns = min(columns, len(tiles))
     width, height = tiles[0].picture.size
     across, down = max(width, NARROWEST_TILE) + gap, height + LABEL + gap
@@ -54,6 +65,7 @@ def sheet(
 
 
 def titled(width: int, height: int, title: str, detail: str) -> Image.Image:
+    """Returns a blank page with its two lines of heading."""
     page = Image.new("RGB", (max(width, NARROWEST), height), "white")
     write(page, (MARGIN, 8), title, 20, page.width - 2 * MARGIN)
     write(page, (MARGIN, 34), detail, 14, page.width - 2 * MARGIN, MUTED)
@@ -61,10 +73,10 @@ def titled(width: int, height: int, title: str, detail: str) -> Image.Image:
 
 
 def place(page: Image.Image, tile: Tile, corner: tuple[int, int], room: int) -> None:
-    """Its number goes above it, and so hides nothing."""
+    """Pastes a tile at `corner`, with its label above it in a width of `room`."""
     page.paste(tile.picture, corner)
     at, colour = (corner[0] + 1, corner[1] - LABEL + 3), tile.ink if tile.remark else INK
-    pieces = [*tile.label, *[f" {tile.remark}"] * bool(tile.remark)]
+    pieces = [*tile.label, f" {tile.remark}"] if tile.remark else list(tile.label)
     if tile.label.isdecimal():
         write_pieces(page, at, pieces, 14, colour)
     else:
@@ -72,7 +84,7 @@ def place(page: Image.Image, tile: Tile, corner: tuple[int, int], room: int) -> 
 
 
 def zoomed(picture: Image.Image, side: int) -> Image.Image:
-    """Enlarged by a whole factor until its longer side reaches `side`, each cell a flat square."""
+    """Enlarges a picture by a whole factor, without smoothing, until it is `side` pixels long."""
     factor = math.ceil(side / max(picture.size))
     return picture.resize(
         (picture.width * factor, picture.height * factor), Image.Resampling.NEAREST

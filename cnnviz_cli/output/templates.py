@@ -1,4 +1,4 @@
-"""HTML templates, in which users' text stays text."""
+"""Renders HTML templates, escaping all of the users' text."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,7 @@ from cnnviz_cli.support.text import printable
 
 
 def render(name: str, **values: object) -> Iterator[bytes]:
+    """Fills in a template from this package, and yields the page in pieces of UTF-8."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -1,7 +1,7 @@
-"""The pictures that an output folder has results for, and that their own folder no longer holds.
+"""Finds the pictures that have results in an output folder, but are no longer in their own.
 
-A record holds no path, only the picture's name and digests of its path and of its folders.
-So a picture is placed by finding a path that has one of those digests.
+A record holds no absolute path, only the picture's name and digests of its path and its folders. So
+a missing picture is located by trying likely paths until one has a matching digest.
 """
 
 import os
@@ -17,7 +17,10 @@ from cnnviz_cli.workflows.results import StoredMap
 
 
 def folder_ids(picture: Path, out: Path) -> list[str]:
-    """Innermost first, and only as far up as stays the same when a checkout moves."""
+    """Returns the IDs of the folders above a picture, innermost first.
+
+    It stops at the folder that also holds `out`, so the IDs stay the same when a checkout moves.
+    """
     ids = []
     for folder in relative_to(picture, out).parents:
         ids.append(path_id(out / folder, out))
@@ -27,9 +30,13 @@ def folder_ids(picture: Path, out: Path) -> list[str]:
 
 
 class Absences:
+    """Compares a folder of pictures with the stored results in the folder `out`."""
+
     def __init__(self, folder: str, out: Path, entries: Sequence[StoredMap]) -> None:
         self._folder, self._out = Path(folder), out
-        present = {path_id(one.path, out): one for one in find_images([folder]) if not one.error}
+        present = {
+            path_id(image.path, out): image for image in find_images([folder]) if not image.error
+        }
         self._elsewhere = [entry for entry in entries if entry.path_id not in present]
         in_place = [
             (entry, present[entry.path_id]) for entry in entries if entry.path_id in present
@@ -42,7 +49,10 @@ class Absences:
         self.left = _missing(placed)  # where each one was, by path_id
 
     def lost(self) -> dict[str, Path]:
-        """Going by content too: a renamed picture is not lost, and a moved folder can lose some."""
+        """Returns the missing pictures by ID, also matching pictures by their content.
+
+        A renamed picture is thus not lost, and losses are found even if the whole folder has moved.
+        """
         if not (self.left or (self._has_moved and self._elsewhere)):
             return {}
         strangers = _by_content(self._strangers, self._out)
@@ -52,10 +62,12 @@ class Absences:
 
 
 def _missing(pictures: Mapping[str, Path]) -> dict[str, Path]:
+    """Keeps the paths that do not exist."""
     return {key: path for key, path in pictures.items() if not os.path.lexists(path)}
 
 
 def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:
+    """Indexes images by the digest of their content."""
     found = {}
     for image in images:
         with suppress(ImageError):  # it gets its own error when its turn comes
@@ -66,8 +78,9 @@ def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:
 def _by_folder(
     folder: Path, out: Path, entries: Iterable[StoredMap], present: Iterable[Found]
 ) -> dict[str, Path]:
+    """Locates the entries whose stored folder IDs match `folder` or one of its subfolders."""
     inside = {Path(), *(above for image in present for above in Path(image.relative).parents)}
-    by_id = {path_id(folder / one, out): folder / one for one in inside}
+    by_id = {path_id(folder / subfolder, out): folder / subfolder for subfolder in inside}
     return {
         entry.path_id: by_id[key] / ("…" if depth else "") / PurePosixPath(entry.image).name
         for entry in entries
@@ -82,7 +95,11 @@ def _by_path(
     entries: Iterable[StoredMap],
     in_place: Iterable[tuple[StoredMap, Found]],
 ) -> dict[str, Path]:
-    """A name may start above the folder, or at a subfolder that its neighbours give away."""
+    """Locates entries by joining their stored name to `folder`, and checking the path's ID.
+
+    A name may start above the folder. It may also start in a subfolder, which is learnt from the
+    pictures that are still in place.
+    """
     starts = set()
     for entry, image in in_place:
         *above, _ = PurePosixPath(image.relative).parts
@@ -103,7 +120,7 @@ def _by_path(
 def _by_name(
     folder: Path, out: Path, entries: Sequence[StoredMap], by_content: Mapping[str, Found]
 ) -> dict[str, Path]:
-    """For when the two folders have moved apart: the pictures that remain give the old name."""
+    """Locates entries after the folder has moved, learning its old name from those that remain."""
     old_names = set()
     for entry in entries:
         if image := by_content.get(entry.digest):

@@ -1,4 +1,4 @@
-"""`cnnviz activations`."""
+"""`cnnviz activations`: draws what each layer's channels do with a photo."""
 
 import itertools
 import math
@@ -39,13 +39,15 @@ OVERVIEW_CHANNELS = 4
 
 @dataclass(frozen=True)
 class ActivationPage:
+    """One sheet, which is drawn only when it is wanted."""
+
     record: Mapping[str, object]
     draw: Callable[[], Image.Image]
 
 
 @dataclass(frozen=True)
 class View:
-    """What the layers did with one photo."""
+    """One photo's activations at every chosen layer."""
 
     layers: list[LayerMaps]
     records: list[ActivationsRecord]
@@ -69,6 +71,8 @@ def activations(
 
 
 class Viewer:
+    """Checks the options against the model, and computes a View of each photo."""
+
     def __init__(self, session: Session, options: ActivationsOptions) -> None:
         self.session, self.options = session, options
         colormap(options.colormap)
@@ -90,6 +94,7 @@ class Viewer:
         return math.ceil(min(count, self.options.top or count) / self.per_page)
 
     def view(self, photo: Photo, name: str) -> View:
+        """Runs the model on a photo, and plans its sheets. `name` goes in their titles."""
         options, caption = self.options, model_caption(self.session.model)
         painter = ActivationPainter(photo.pixels, name, caption, options.scale, options.colormap)
         outputs = self.session.probe.activations(photo.pixels, [*self.channels])
@@ -107,25 +112,27 @@ class Viewer:
             view.records.append(record)
             for number in range(count):
                 shown = record["channels"][number * self.per_page :][: self.per_page]
-                page = f", page {number + 1} of {count}" * (count > 1)
+                page = f", page {number + 1} of {count}" if count > 1 else ""
                 draw = partial(painter.sheet, layer, shown, options.columns, page)
                 view.pages.append(ActivationPage({**record, "page_channels": shown}, draw))
         if self.has_overview:
-            stages = [(layer, _few(layer)) for layer in view.layers]
+            stages = [(layer, _overview_channels(layer)) for layer in view.layers]
             listed = [{"layer": layer.name, "channels": shown} for layer, shown in stages]
             summary = {"stages": listed, "notices": self._notices}
             view.pages.insert(0, ActivationPage(summary, partial(painter.overview, stages)))
         return view
 
 
-def _few(layer: LayerMaps) -> list[int]:
-    """A silent channel's zero would beat a negative mean."""
+def _overview_channels(layer: LayerMaps) -> list[int]:
+    """Picks the strongest channels, leaving out silent ones: 0 would beat a negative mean."""
     channels = range(layer.maps.shape[2])
     lively = [channel for channel in channels if channel not in layer.silent]
     return strongest(layer.maps, lively or channels, OVERVIEW_CHANNELS)
 
 
 class ActivationsWriter:
+    """Names and encodes the files of a Viewer's sheets."""
+
     def __init__(
         self, viewer: Viewer, images: Sequence[Found], out: Path, name: str | None = None
     ) -> None:
@@ -135,7 +142,7 @@ class ActivationsWriter:
         self._publisher = Publisher(viewer.session, "activations", out, images, settings, name)
 
     def skipped(self, origin: Origin) -> Outcome | None:
-        """The stored records, if the folder already has all of this image's files."""
+        """Returns the stored records, if the folder already has all of this image's files."""
         overview, plans = self._plan(origin)
         if stored := self._publisher.already_made(origin, itertools.chain(overview, *plans)):
             fields = ActivationsRecord.__annotations__
@@ -144,6 +151,7 @@ class ActivationsWriter:
         return None
 
     def outcome(self, origin: Origin, view: View) -> Outcome:
+        """Returns the image's records, and the content of its files."""
         overview, plans = self._plan(origin)
         targets = [(target, plan) for plan in (overview, *plans) for target in plan]
 
@@ -156,18 +164,20 @@ class ActivationsWriter:
         return Outcome(_listed(view.records, overview, plans), files)
 
     def _plan(self, origin: Origin) -> tuple[list[Destination], list[list[Destination]]]:
-        """The overview, if any, and each layer's pages."""
+        """Chooses the paths of the overview, if there is one, and of each layer's pages."""
         viewer, options = self._viewer, self._viewer.options
-        overview = [
-            self._publisher.target(origin, ["0-overview"], None, "overview")  # the 0 sorts it first
-            for _ in range(viewer.has_overview)
-        ]
-        chosen = [f"channels-{options.channels}"] * bool(options.channels)
-        chosen += [f"top{options.top}"] * bool(options.top)
+        overview, chosen = [], []
+        if viewer.has_overview:  # the 0 sorts it first
+            overview.append(self._publisher.target(origin, ["0-overview"], None, "overview"))
+        if options.channels:
+            chosen.append(f"channels-{options.channels}")
+        if options.top:
+            chosen.append(f"top{options.top}")
 
         def target(layer: LayerInfo, page: int) -> Destination:
             words = [layer.name, "-".join(["activations", *chosen])]
-            words += [f"page{page}"] * (viewer.page_count(layer) > 1)
+            if viewer.page_count(layer) > 1:
+                words.append(f"page{page}")
             identity = [layer.name, viewer.channels[layer], options.top, viewer.per_page, page]
             return self._publisher.target(origin, words, identity, "grid")
 
@@ -182,8 +192,10 @@ def _listed(
     overview: list[Destination],
     plans: list[list[Destination]],
 ) -> list[Record]:
-    """A record's main picture is its layer's sheet, so the overview ends the first one's list."""
-    named = [{**one, "outputs": paths_of(plan)} for one, plan in zip(records, plans, strict=True)]
+    """Adds each layer's files to its record. The overview goes last among the first layer's."""
+    named = [
+        {**record, "outputs": paths_of(plan)} for record, plan in zip(records, plans, strict=True)
+    ]
     if overview:
         named[0] |= {"outputs": paths_of(plans[0] + overview), "overview": str(overview[0].path)}
     return named

@@ -1,4 +1,4 @@
-"""Computes a baseline's results again, and says what has changed."""
+"""Computes a baseline's results again with today's model, and says what has changed."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,11 +22,10 @@ from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.tasks.regions import on_input
-from cnnviz_cli.workflows.baseline_index import BaselineIndex
+from cnnviz_cli.workflows.baseline_changes import Relabelling, score_changes
 from cnnviz_cli.workflows.baseline_settings import REMEDY, other_scaling, require_comparable
 from cnnviz_cli.workflows.publisher import input_settings
-from cnnviz_cli.workflows.relabelling import Relabelling
-from cnnviz_cli.workflows.score_changes import score_changes
+from cnnviz_cli.workflows.revisions import BaselineIndex
 from cnnviz_cli.workflows.session import Session
 
 # In results without a `transform`, these methods had another formula.
@@ -34,7 +33,9 @@ REVISED = ("gradcam++", "scorecam", "guided")
 
 
 @dataclass
-class Comparison:
+class BaselineComparison:
+    """How one image's results compare with the baseline's."""
+
     obstacles: list[str]  # why results could not be compared; these may name a path
     changes: list[str]
     pairs: list[tuple[Explanation, Explanation]]  # before and after, of those that failed
@@ -43,6 +44,15 @@ class Comparison:
 
 
 class Baseline:
+    """A folder of `gradcam` results that a model is checked against.
+
+    Args:
+        session: The model that is being checked, with its settings.
+        folder: The folder that `gradcam -o` wrote.
+        probability: How far a probability may move.
+        heatmap: The share of a map's heat that may move.
+    """
+
     def __init__(self, session: Session, folder: Path, probability: float, heatmap: float) -> None:
         self._session, self._folder = session, folder
         self._probability_tolerance, self._heatmap_tolerance = probability, heatmap
@@ -50,11 +60,12 @@ class Baseline:
         self._relabelling = Relabelling(session.model.labels.names)
 
     def gone_from(self, folder: str) -> list[Path]:
+        """Lists the baseline's pictures that the folder no longer holds."""
         return self._index.gone_from(folder)
 
-    def compare(self, image: Found, photo: Photo, subject: Subject) -> Comparison:
+    def compare(self, image: Found, photo: Photo, subject: Subject) -> BaselineComparison:
         """Repeats each of the image's stored results, with its own method, layer and fit."""
-        results, found = self._index.results_for(image), Comparison([], [], [], [])
+        results, found = self._index.results_for(image), BaselineComparison([], [], [], [])
         if not results:
             where = f"Write one with `cnnviz gradcam … -o {self._folder}`."
             found.obstacles.append(f"The baseline has no result for this image. {where}")
@@ -87,7 +98,7 @@ class Baseline:
         return found
 
     def _session_for(self, settings: Record) -> Session:
-        """This run's session, with the baseline's fit unless the user chose one."""
+        """Returns this run's session, with the baseline's fit unless the user chose one."""
         session = self._session
         if settings["fit"] != session.fit and not (session.chosen_fit or session.model.chosen_crop):
             has_framing = session.model.description.config.framing is not None
@@ -97,6 +108,7 @@ class Baseline:
         return session
 
     def _layers_of(self, result: Record) -> tuple[LayerInfo, ...]:
+        """Returns the layers of today's model that correspond to a stored result's."""
         model = self._session.model
         method = METHODS[require_choice("method", result["method"], METHODS)]
         if "map" not in method.needs:
@@ -112,7 +124,7 @@ class Baseline:
         return last if has_last_shape or method.cells != "layer" else cam_layers(model, None)
 
     def _pass_over(self, result: Record, image: Found) -> str:
-        """A map that no longer compares is still known to hold, if nothing at all has changed."""
+        """Returns a notice for a map with an outdated formula. Raises if anything has changed."""
         revised = f"its {result['method']} map has the formula of an earlier cnnviz"
         then = (result["model_digest"], result["source"]["digest"])
         if then != (self._session.model.digest, file_digest(image.path)):
@@ -122,6 +134,7 @@ class Baseline:
     def _then_and_now(
         self, result: Record, photo: Photo, subject: Subject
     ) -> tuple[Explanation, Explanation]:
+        """Returns the stored explanation, and the same one computed by today's model."""
         model, method = self._session.model, result["method"]
         index = model.labels.resolve(f"index:{result['class']['index']}")
         rival = result.get("versus")
@@ -145,6 +158,7 @@ class Baseline:
     def _changes(
         self, result: Record, before: Explanation, after: Explanation, subject: Subject
     ) -> list[str]:
+        """Returns a sentence for each change of labels, top class, scores or heatmap."""
         changes = list(filter(None, [self._relabelling.since(result)]))
         old_top, (top,) = (
             result["predictions"][0],
@@ -169,7 +183,7 @@ class Baseline:
 
 
 def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:
-    """On the model's input. A retrained model may crop or stride otherwise."""
+    """Recovers where a stored map lay on the input. A retrained model's may lie elsewhere."""
     if "transform" not in result:
         return now.placement
     shape, seen = (
@@ -185,6 +199,7 @@ def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:
 
 
 def _on_one_grid(before: Heatmap, after: Heatmap, subject: Subject) -> list[Floats]:
+    """Returns both maps' values, enlarged to the input's size if their grids differ."""
     if (before.values.shape, before.placement) == (after.values.shape, after.placement):
         return [before.values, after.values]
-    return [subject.on_input(one.values, one.placement) for one in (before, after)]
+    return [subject.on_input(heatmap.values, heatmap.placement) for heatmap in (before, after)]

@@ -18,13 +18,13 @@ def require_comparable(then: Record, now: Record) -> None:
     then = {"loader": now["loader"], **then}  # 0.1 stored none
     differences = list(_differences(then, now, BINDING))
     if ("transform" in then) != ("transform" in now):  # an edited one is a change to be tested
-        differences.append(f"with{'' if 'transform' in then else 'out'} --transform")
+        differences.append("with --transform" if "transform" in then else "without --transform")
     if differences:
         raise CnnvizError(f"The baseline was made {' and '.join(differences)}. {REMEDY}")
 
 
 def other_scaling(then: Record, now: Record) -> str | None:
-    """A sentence that names the settings of the input that differ, if any do."""
+    """Returns a sentence that names the scaling settings that differ, or None."""
     differences = " and ".join(_differences(then, now, SCALING))
     return f"The baseline was made {differences}." if differences else None
 

@@ -27,11 +27,14 @@ _keeping = threading.Lock()
 
 @dataclass(frozen=True)
 class Example:
+    """A crop of a photo to which a filter responds strongly."""
+
     image: Found
     response: Response
     crop: Image.Image
 
     def record(self, public: bool) -> ExampleRecord:
+        """Returns its fields. A `public` record, which is stored, has no absolute path."""
         return {
             "image": self.image.public_name if public else self.image.given,
             "box": list(self.response.box),
@@ -40,18 +43,27 @@ class Example:
 
 
 class ExampleSearch:
+    """Finds the photos, and the places in them, that excite each filter most.
+
+    Args:
+        session: The model and its settings.
+        layer: The filters' layer, or None to search for classes.
+        indices: The filters or the classes.
+        size: The size of the filters' pictures.
+    """
+
     def __init__(
         self, session: Session, layer: LayerInfo | None, indices: Sequence[int], size: Size
     ) -> None:
-        """Without a layer, `indices` are classes."""
         self._session, self._layer, self._indices, self._size = session, layer, indices, size
         self._kept: dict[int, list[Example]] = {index: [] for index in indices}
 
     def best(self, index: int) -> list[Example]:
+        """Returns a filter's examples, strongest first."""
         return self._kept[index]
 
     def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
-        """Yields only the records of photos that cannot be read."""
+        """Searches the photos, and yields an error record for each that cannot be read."""
         probe, layer = self._session.probe, self._layer
         layers = [layer] if layer else cam_layers(probe.model, None)
         if not layers or not layers[0].placement:
@@ -72,10 +84,11 @@ class ExampleSearch:
         return self._session.each_image("filters", photos, work)
 
     def _offer(self, index: int, image: Found, response: Response, picture: Image.Image) -> None:
-        def rank(
-            one: Example,
-        ) -> tuple[float, str]:  # the name settles ties, not the threads' timing
-            return -one.response.activation, one.image.given
+        """Keeps a crop if it is among the filter's best so far."""
+
+        def rank(example: Example) -> tuple[float, str]:
+            # The name settles ties, so the threads' timing does not.
+            return -example.response.activation, example.image.given
 
         with _keeping:
             kept = self._kept[index]

@@ -1,4 +1,4 @@
-"""`cnnviz figure`."""
+"""`cnnviz figure`: compares maps of several photos in one figure for print."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +44,8 @@ TITLES = {
 
 @dataclass(frozen=True)
 class FigureCell:
+    """One map of the figure, with the model that made it."""
+
     model: Model
     explanation: Explanation
     record: GradcamRecord
@@ -51,7 +53,7 @@ class FigureCell:
 
 @dataclass(frozen=True)
 class Drawing:
-    """A figure that is laid out, or the records of the pictures that kept it from being."""
+    """A laid-out figure, or else the error records of the pictures that could not be used."""
 
     failures: list[Record]
     page: Page | None = None
@@ -89,7 +91,14 @@ def draw(
     options: FigureOptions,
     read: Callable[[Session, Found], Photo],
 ) -> Drawing:
-    """Makes each session's maps of each image, and lays them out."""
+    """Makes each model's maps of each image, and lays them out.
+
+    Args:
+        sessions: One for each model.
+        images: One for each row.
+        options: The command's options.
+        read: Gives an image as a session's model is shown it.
+    """
     width = parse_width(options.width)
     sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
     sessions = _only_where_lacking(sessions, "chosen_labels", lambda model: model.has_own_labels)
@@ -158,7 +167,7 @@ def draw(
 def _only_where_lacking(
     sessions: Sequence[Session], choice: str, has_own: Callable[[Model], bool]
 ) -> list[Session]:
-    """An option that some of the models need is not forced on those that bring their own."""
+    """Drops an option for the models that bring their own value, if other models need it."""
     without = [session.with_choices(**{choice: None}) for session in sessions]
     brought = [has_own(session.model) for session in without]
     if all(brought):
@@ -176,6 +185,7 @@ def _has_scaling(model: Model) -> bool:
 
 
 def _refuse_the_impossible(options: FigureOptions, rows: int, columns: int) -> None:
+    """Raises if there are too many rows, or if the labels do not match the rows and columns."""
     if rows > MOST_ROWS:
         raise CnnvizError(
             f"A figure holds at most {MOST_ROWS} images, not {rows}. `gradcam` takes any number."
@@ -193,7 +203,7 @@ def _refuse_the_impossible(options: FigureOptions, rows: int, columns: int) -> N
 
 
 def _headings(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
-    """A line for each thing that tells the columns apart."""
+    """Returns each column's heading, with a line for each thing that differs between columns."""
     names = [MODEL_SUFFIX.sub("", cell.model.source.short_name) for cell in cells]
     if len(set(names)) < len({cell.model.name for cell in cells}):
         names = ["/".join(PurePath(cell.model.name).parts[-2:]) for cell in cells]
@@ -205,14 +215,14 @@ def _headings(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
 
 
 def _captions(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
-    """What each map explains. Where that is the same for all, it stands once under the photo."""
+    """Returns a row's captions: each map's class, or one under the photo if all are the same."""
     if options.no_captions:
         return [""] * (len(cells) + 1)
     is_in_heading = len(options.target) > 1 and not options.column_label
     texts = []
     for cell in cells:
-        said = cell.explanation.prediction
-        text = score_text(said.probability, said.logit) + task_of(cell.model).score_suffix
-        texts.append(text if is_in_heading else f"{said.label}, {text}")
+        explained = cell.explanation.prediction
+        text = score_text(explained.probability, explained.logit) + task_of(cell.model).score_suffix
+        texts.append(text if is_in_heading else f"{explained.label}, {text}")
     is_same = len({cell.explanation.prediction for cell in cells}) == 1
     return [texts[0], *[""] * len(cells)] if is_same else ["", *texts]

@@ -1,4 +1,4 @@
-"""`cnnviz layers`, `models`, `classes` and `cache`: what can be typed, and what is kept."""
+"""The records of the commands that list things: `layers`, `models`, `classes` and `cache`."""
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -13,6 +13,7 @@ from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 
 def layers(model: Model) -> Iterator[Record]:
+    """Yields a record for each layer, and marks those that `gradcam` takes by default."""
     heads = [model.optional_head] if model.optional_head else model.description.heads
     defaults = {name for head in heads for name in head.default_layers}
     for layer in model.description.layers:
@@ -26,6 +27,7 @@ def layers(model: Model) -> Iterator[Record]:
 
 
 def models() -> Iterator[Record]:
+    """Yields a record for each model of the catalogue."""
     for entry in CATALOGUE.values():
         yield {
             **new_record("models", entry.name),
@@ -40,6 +42,7 @@ def models() -> Iterator[Record]:
 
 
 def classes(model: str, labels: Labels, word: str) -> Iterator[Record]:
+    """Yields a record for each class with `word` in a name. Raises if there is none."""
     found = labels.search(word)
     if not found:
         raise CnnvizError(
@@ -56,6 +59,7 @@ def classes(model: str, labels: Labels, word: str) -> Iterator[Record]:
 
 
 def cache_entries(listings: Iterable[Listing]) -> Iterator[Record]:
+    """Yields a record for each entry of the cache."""
     for listing in listings:
         yield {
             **new_record("cache", listing.model),

@@ -1,4 +1,4 @@
-"""Reading back the results in an output folder."""
+"""Reads back the results that are stored in an output folder."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ from sys import intern
 from cnnviz_cli.images.find import Found, files_under
 from cnnviz_cli.output.stored import SCHEMA, Record, read_record
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import changed_while_read
 
 
 @dataclass(frozen=True, slots=True)
 class StoredMap:
-    """What tells one gradcam file from another. Its maps stay on disk until they are wanted."""
+    """The fields that identify a stored gradcam file. Its maps stay on disk until needed."""
 
     file: str
     image: str
@@ -22,8 +23,13 @@ class StoredMap:
     head: str | None
     model_digest: str
     revision: int
-    folders: tuple[str, ...]
-    dropped: tuple[str, ...]
+    folders: tuple[str, ...]  # the IDs of the folders above the image, innermost first
+    dropped: tuple[str, ...]  # the IDs of images that had been deleted when this was written
+
+    @property
+    def owner(self) -> tuple[str, str | None]:
+        """The model file and the head that made it. Retraining does not change these."""
+        return self.model_id, self.head
 
     @classmethod
     def of(cls, file: str, record: Record) -> "StoredMap":
@@ -42,7 +48,7 @@ class StoredMap:
 
 
 def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:
-    """Every file under the folder that has a record, in sorted order."""
+    """Yields every file under the folder that holds a record, in sorted order."""
     if not folder.is_dir():
         raise CnnvizError(f"{folder} is not a folder. Give one that cnnviz wrote with -o.")
     for file in files_under(str(folder)):
@@ -55,6 +61,7 @@ def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:
 
 
 def gradcam_entries(folder: Path) -> list[StoredMap]:
+    """Lists the files under the folder that `gradcam` wrote."""
     return [
         StoredMap.of(file.given, record)
         for file, record in stored_results(folder)
@@ -63,6 +70,7 @@ def gradcam_entries(folder: Path) -> list[StoredMap]:
 
 
 def read_again(file: str) -> Record:
+    """Reads the record of a file that had one a moment ago."""
     if record := read_record(Path(file)):
         return record
-    raise CnnvizError(f"{file} changed while it was being read. Run the command again.")
+    raise changed_while_read(file)
