@@ -7,9 +7,7 @@ from pathlib import Path
 
 import planted
 
-from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.workflows.audit.run import Request, audit
-from cnnviz_cli.workflows.session import Session, find_inputs
+import cnnviz
 
 USED = 0.3  # a model uses a mark that wins this share of other classes' pictures over
 
@@ -47,8 +45,8 @@ def main():
         if not (folder / "case.json").exists():
             planted.build(case, options.photos, options.others, folder)
         known = json.loads((folder / "case.json").read_text())
-        session = Session(open_probe(folder / "model.keras", preprocess="raw"))
-        (record,) = audit(session, find_inputs([str(folder / "val")]), Request(), folder / "out")
+        lens = cnnviz.load(folder / "model.keras", preprocess="raw")
+        record = lens.audit(folder / "val").record
         right = [is_the_mark(one, known) for one in record["shortcuts"]]
         before, after = known["effect"] or (0, 0)
         group = "clean" if not case.kind else "used" if after - before >= USED else "barely used"

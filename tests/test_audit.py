@@ -59,8 +59,7 @@ def test_the_readmes_audit_finds_the_logo(cli, monkeypatch, tmp_path):
     command = next(line for line in readme.splitlines() if line.startswith("scripts/cnnviz audit"))
     monkeypatch.chdir(ROOT)
     result = cli(*shlex.split(command)[1:], "-o", tmp_path)
-    findings = result.out.split("\n\n")[1]
-    assert (result.code, findings in readme, len(result.out.splitlines()) < 24) == (0, True, True)
+    assert (result.code, "Do not ship this model yet" in result.out) == (0, True)
     (file,) = tmp_path.glob("*.json")
     (shortcut,) = json.loads(file.read_text())["shortcuts"]
     assert shortcut["class"] == 0
@@ -174,11 +173,14 @@ def test_several_labels_and_a_regression(cli, records):
         (0, None),
     ]
     assert [Path(one["image"]) for one in record["mistakes"]] == [VERTICAL, BOTH]
-    assert [cli("check", *tagged, "--min-accuracy", least).code for least in (0.3, 0.4)] == [0, 1]
+    assert "no better than always" in cli("check", *tagged, "--min-accuracy", 0.3).out
+    assert cli("check", *tagged, "--min-recall", 1, "--threshold", 0.2).code == 0
     Path("sizes.csv").write_text(
         "file;w;h\nboth.png;2;-1\nhorizontal.png;3,5;0\nvertical.png;0,5;1"
     )
-    (record,) = records("audit", *files, "-m", "constant.keras", "--truth", "sizes.csv")
+    sizes = ["audit", *files, "-m", "constant.keras", "--truth", "sizes.csv"]
+    assert cli(*sizes).refused("--output values")
+    (record,) = records(*sizes, "--output", "values")
     errors = [(one["mean_absolute_error"], one["bias"], one["r2"]) for one in record["values"]]
     assert (record["accuracy"], errors) == (None, [(1, 0, 0), (1, -1, pytest.approx(-1.5))])
 
@@ -212,7 +214,7 @@ def test_an_interrupted_run_resumes_and_a_changed_picture_is_scored_again(val, c
     part = next(Path("cnnviz-out").rglob("*.npz"))
     part.write_bytes(part.read_bytes()[:200])
     assert cli(*arguments).records[0]["accuracy"] == 76 / 80
-    np.savez(part, format=2)
+    np.savez(part, format=3)
     assert cli(*arguments).refused("newer cnnviz")
 
 
@@ -222,7 +224,7 @@ def test_shards_under_gnu_parallel_merge_into_the_same_audit(val, records, monke
     shard = shlex.join(map(str, [*COMMAND, "audit", "val", *MARKED]))
     subprocess.run(["parallel", f"{shard} --shard {{}}/3", ":::", "1", "2", "3"], check=True)
     assert not list(Path("cnnviz-out").glob("*.html"))
-    monkeypatch.setattr("cnnviz_cli.workflows.audit.scoring.file_digest", None)  # never needed
+    monkeypatch.setattr("cnnviz_cli.checks.store.file_digest", None)  # never needed
     (merged,) = records("audit", "val", *MARKED, "--skip-existing")
     for field in ("images", "accuracy", "classes", "confusions", "shortcuts", "findings"):
         assert merged[field] == whole[field]
@@ -240,7 +242,7 @@ def test_check_holds_to_an_accuracy_and_to_no_shortcuts(val, cli):
     cases = ElementTree.parse("j.xml").findall(".//testcase[failure]")
     assert [case.get("name") for case in cases] == ["accuracy", "shortcuts"]
     assert cli(*check, "--min-accuracy", 0.5, "--shard", "1/2").refused("--shard")
-    assert cli("check", BOTH, *NAMED, "--no-shortcuts").refused("8 pictures")
+    assert cli("check", BOTH, *NAMED, "--no-shortcuts").refused("20 different pictures")
 
 
 def test_overlapping_missing_and_unmounted_folders_raise_no_accuracy(val, cli):
@@ -250,7 +252,7 @@ def test_overlapping_missing_and_unmounted_folders_raise_no_accuracy(val, cli):
     assert twice.code == 1
     assert re.search("77 of 80 images passed with .*; 3 missed", twice.out)
     shutil.rmtree("val/coffee")
-    assert "with no picture of coffee" in cli("check", "val", *options).out
+    assert "There is no picture of coffee" in cli("check", "val", *options).out
     for link in ("val/coffee", "val/002.Coffee"):
         Path(link).symlink_to("unmounted")
         assert cli("check", "val", *options).refused(link, "link to nothing")

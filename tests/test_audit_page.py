@@ -22,13 +22,13 @@ def test_the_page_by_mouse_and_keyboard_wide_and_narrow(page, records):
     shutil.move("val/coffee/00.jpg", f"val/{LABEL}/{NAME}")
     (record,) = records("audit", "val", "-m", EXAMPLE / "model.keras")
     page.goto(Path(shutil.move(record["outputs"][0], "mailed.html")).absolute().as_uri())
-    expect(page.locator(".findings li").first).to_contain_text(f"{LABEL} relies on a mark")
+    expect(page.locator(".checks li").first).to_contain_text(f"{LABEL} relies on a mark")
     expect(page.locator("#mistakes figcaption").first).to_contain_text(NAME)
     assert page.evaluate("[...document.links].every((a) => document.querySelector(a.hash))")
     assert page.evaluate(
-        "Promise.all([...document.images].map((i) => (i.loading = 'eager', i.decode())))"
+        "Promise.all([...document.querySelectorAll('main img')].map((i) => i.decode()))"
     )
-    dialog, cells = page.locator("dialog"), page.locator(".matrix button")
+    dialog, cells = page.locator("#group"), page.locator(".matrix button")
     expect(cells).to_have_text(["40", "1", "39"])
     for width in (1280, 360):
         assert fits(page, width)
@@ -54,11 +54,11 @@ def test_a_thousand_classes_stay_readable(page, records):
         Path(f"val/c{number:03}").mkdir(parents=True)
         Image.fromarray(values.astype(np.uint8)).save(f"val/c{number:03}/a.png")
     (record,) = records("audit", "val", "-m", "many.keras")
-    assert any("not looked for" in finding for finding in record["findings"])
+    assert any("not ruled out" in finding for finding in record["findings"])
     page.goto(Path(record["outputs"][0]).absolute().as_uri())
     assert page.locator(".matrix thead th").count() <= 17
     assert fits(page, 1280)
     assert fits(page, 360)
     page.get_by_label("Find a class").fill("C987")
     page.locator("#class-table tbody tr:visible button").click()
-    expect(page.locator("dialog")).to_contain_text("c987/a.png")
+    expect(page.locator("#group")).to_contain_text("c987/a.png")

@@ -61,7 +61,7 @@ def test_a_low_probability_fails(cli):
 
 def test_folders_name_the_class(cli):
     copy(HORIZONTAL, "val/Horizontal/a.png")
-    copy(VERTICAL, "val/1/b.png")
+    copy(VERTICAL, "val/vertical/b.png")
     assert cli(*CHECK, "val", "--expect-folders").code == 0
     copy(VERTICAL, "val/Horizontal/c.png")
     assert cli(*CHECK, "val", "--expect-folders").code == 1

@@ -18,7 +18,7 @@ from PIL import Image
 from support import BOTH, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, pixels, stored, taped_gradcam
 
 import cnnviz
-from cnnviz_cli.workflows.audit.store import Store
+from cnnviz_cli.checks.store import Store
 from cnnviz_cli.workflows.session import Session
 
 NAMES = ["horizontal", "vertical", "plain"]

@@ -5,110 +5,118 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from cnnviz_cli.api.results import Audit, Check
-from cnnviz_cli.options.review import AuditOptions, CheckOptions
+from cnnviz_cli.api.rival import open_rival
+from cnnviz_cli.checks.inputs import Inputs
+from cnnviz_cli.datasets.dataset import Dataset
+from cnnviz_cli.datasets.memory import from_memory
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.options.review import AuditOptions, CheckOptions, ReviewOptions
 from cnnviz_cli.output.ci_files import CiFiles
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.workflows import check_request
-from cnnviz_cli.workflows.session import find_inputs
+from cnnviz_cli.workflows.session import Session, find_inputs
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens
-    from cnnviz_cli.workflows.audit.run import Request
 
 
 def run_audit(lens: "Lens", paths: Sequence[str], options: AuditOptions) -> Iterator[Record]:
     from cnnviz_cli.workflows.audit.run import audit
 
-    return audit(lens.session, find_inputs(paths), _audit_request(lens, options), options.out)
+    return audit(_inputs(lens, paths, options), options)
 
 
 def run_check(lens: "Lens", paths: Sequence[str], options: CheckOptions) -> Iterator[Record]:
     from cnnviz_cli.workflows.check import check
 
-    images = find_inputs(paths, but=options.masks)
-    return check(lens.session, images, _check_request(options), options.out)
+    return check(_inputs(lens, paths, options), options)
 
 
 def audit(lens: "Lens", images: Any, options: AuditOptions, writes: bool) -> Audit:
     from cnnviz_cli.workflows.audit.run import audited
 
-    found, request = find_inputs(_paths(images)), _audit_request(lens, options)
     if options.shard and not writes:
         raise CnnvizError("--shard needs --out, the folder that keeps the scores.")
     with tempfile.TemporaryDirectory() as scratch:
-        done = audited(lens.session, found, request, options.out if writes else Path(scratch))
+        inputs = _inputs(lens, images, options, Path(scratch))
+        done = audited(inputs, options, options.out if writes else None)
         if done.record is None:
             raise ImageError(f"No picture could be audited. {done.problems[0]['error']}")
-        files = done.files(Path(scratch), None)
+        files = done.files(Path(scratch), None) if done.files else []
     page = files[0][1].decode() if files else ""  # a shard has none
     findings = tuple(done.record.get("findings", ()))
-    result = Audit(
-        [done.record, *done.problems], done.record["accuracy"], findings, page, done.files
-    )
+    records, accuracy = [done.record, *done.problems], done.record["accuracy"]
+    result = Audit(records, accuracy, findings, page, done.files or _no_page)
     if writes and files:
         result.save(options.out)
     return result
 
 
 def check(lens: "Lens", images: Any, options: CheckOptions, writes: bool) -> Check:
+    from cnnviz_cli.workflows.check import check
+
     files = CiFiles.of(options, lens.options)
     with files.telling(), tempfile.TemporaryDirectory() as scratch:
-        chosen = options if writes else replace(options, out=Path(scratch))
-        records = list(files.noted(run_check(lens, _paths(images), chosen)))
+        chosen = options if writes else replace(options, out=Path(scratch, "out"))
+        records = list(files.noted(check(_inputs(lens, images, chosen, Path(scratch)), chosen)))
     if not writes:
         records = [{k: v for k, v in record.items() if k != "outputs"} for record in records]
     return Check(records)
 
 
-def _paths(images: Any) -> list[str]:
-    try:
-        given = [images] if isinstance(images, str | os.PathLike) else images
-        paths = [str(os.fspath(path)) for path in given]
-    except TypeError as error:
-        raise ImageError("This takes folders or files, not pictures in memory.") from error
-    if not paths:
+def _no_page(folder: Path, name: str | None) -> list[tuple[Path, bytes]]:
+    raise CnnvizError("A shard has no page. Audit once more, with --skip-existing in its place.")
+
+
+def _inputs(
+    lens: "Lens", images: Any, options: ReviewOptions, scratch: Path | None = None
+) -> Inputs:
+    """`scratch` keeps the pictures that come from memory. The command line has none."""
+    session = lens.session
+
+    def gathered(data: Any, truth: Sequence[Any] | None, noun: str) -> list[Found] | Dataset:
+        data = list(data) if isinstance(data, GeneratorType | map | filter) else data
+        paths = _paths(data)
+        if paths is not None and truth is None:
+            return find_inputs(paths, but=getattr(options, "masks", None))
+        if scratch is None:
+            raise CnnvizError("--truth and --train take a path.")
+        if options.table and noun == "image":
+            raise CnnvizError("Pictures in memory have no paths, so `truth` must be a list.")
+        if paths and any(map(os.path.isdir, paths)):
+            raise CnnvizError("With a list as `truth`, give a list of files in the same order.")
+        return from_memory(paths or data, truth, session.model, session.value_range, scratch, noun)
+
+    found = gathered(images, None if isinstance(options.truth, Path) else options.truth, "image")
+    training: Sequence[Found] = ()
+    if options.train is not None:
+        given = gathered(options.train, None, "training image")
+        training = given.images if isinstance(given, Dataset) else given
+        if isinstance(options.train, Path) and not os.path.isdir(options.train):
+            raise CnnvizError(f"--train {options.train} is not a folder.")
+        if len(training) == 1 and training[0].error:
+            raise CnnvizError(f"--train {training[0].given}: {training[0].error}")
+
+    def resized(size: Size) -> Session:
+        return lens.beside(lens.options.model, input_size=tuple(size)).session
+
+    any_size = resized if lens.options.input_size else None
+    return Inputs(session, found, training, open_rival(lens, options), any_size)
+
+
+def _paths(data: Any) -> list[str] | None:
+    """The paths, if that is all that `data` holds."""
+    if isinstance(data, str | os.PathLike):
+        return [os.fspath(data)]
+    is_column = getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O")
+    if not (is_column or isinstance(data, list | tuple | set)):
+        return None
+    if not len(data):
         raise ImageError("This needs pictures, and the list is empty.")
-    return paths
-
-
-def _audit_request(lens: "Lens", options: AuditOptions) -> "Request":
-    from cnnviz_cli.workflows.audit.run import Request
-
-    if options.against_preprocess and options.against is None:
-        raise CnnvizError("--against-preprocess needs --against.")
-    rival = None
-    if options.against is not None:
-        own = dict.fromkeys(("weights", "labels", "head", "output"))
-        rival = lens.beside(options.against, preprocess=options.against_preprocess, **own).session
-    return Request(
-        options.truth, rival, options.mistakes, options.sample, options.shard, options.skip_existing
-    )
-
-
-def _check_request(options: CheckOptions) -> check_request.Request:
-    limits = {
-        "min_focus": (options.min_focus, options.masks, "--masks"),
-        "probability_tolerance": (options.probability_tolerance, options.baseline, "--baseline"),
-        "heatmap_tolerance": (options.heatmap_tolerance, options.baseline, "--baseline"),
-    }
-    for name, (value, folder, needed) in limits.items():
-        if value is not None and folder is None:
-            raise CnnvizError(f"--{name.replace('_', '-')} checks nothing without {needed}.")
-    given = {name: value for name, (value, _, _) in limits.items() if value is not None}
-    return check_request.Request(
-        options.expect,
-        options.expect_folders,
-        options.min_probability,
-        options.layer,
-        options.masks,
-        options.baseline,
-        **given,
-        truth=options.truth,
-        min_accuracy=options.min_accuracy,
-        no_shortcuts=options.no_shortcuts,
-        shard=options.shard,
-    )
+    are_paths = all(isinstance(item, str | os.PathLike) for item in data)
+    return list(map(os.fspath, data)) if are_paths else None

@@ -9,56 +9,65 @@ from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.support.text import counted
 
-EXAMPLE = "cnnviz audit val/ -m model.keras"
+EXAMPLE = "cnnviz audit val/ -m model.keras --train train/"
 MOST_CLASSES, WIDEST = 6, 100
 
 
 def audit(terminal: Terminal, images: Images, options: AuditOptions, model: ModelOptions) -> None:
-    """Find what is wrong with a model: shortcuts, mistakes, inputs."""
+    """Find what is wrong with a model and its data: shortcuts, leaks, mistakes."""
     paths = paths_of(images)
     terminal.show(open_lens(model, terminal).run(options, paths), _rows)
 
 
 def _rows(record: Record) -> Iterator[str]:
-    count = counted(record["images"], "picture")
+    from cnnviz_cli.output.audit.remarks import worst_first
+
     if "shard" in record:
-        yield f"Shard {record['shard']} has scored {count}."
+        yield f"Shard {record['shard']} has scored {counted(record['images'], 'picture')}."
         yield "When all have, run once more with --skip-existing in place of --shard."
         return
-    width = min(shutil.get_terminal_size().columns, WIDEST)
+    checks = worst_first(record["checks"])
+    of_checks = {check["summary"] for check in checks}
     yield f"Audit of {record['model']}"
     yield ""
+    yield from _wrapped("", record["verdict"])
     for finding in record["findings"]:
-        yield from textwrap.wrap(
-            finding,
-            width,
-            initial_indent="- ",
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    yield from _class_rows([one for one in record["classes"] if one["count"]])
+        if finding not in of_checks:
+            yield from _wrapped("- ", finding)
+    yield ""
+    width = max(len(check["name"]) for check in checks)
+    for check in checks:
+        status = {"problem": "PROBLEM", "not_run": "not run"}.get(check["status"], check["status"])
+        text = f"{check['summary']} {check['advice']}"
+        yield from _wrapped(f"{status:7}  {check['name']:{width}}  ", text)
+    yield from _class_rows([row for row in record["classes"] if row["count"]])
     yield ""
     yield from (line.strip() for line in written(record))
+
+
+def _wrapped(start: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        max(min(shutil.get_terminal_size().columns, WIDEST), 50),
+        initial_indent=start,
+        subsequent_indent=" " * len(start),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _class_rows(classes: list[Record]) -> Iterator[str]:
     if not classes:
         return
     more = len(classes[MOST_CLASSES:])
-    known = classes[0]["recall"] is not None
+    measures = [] if classes[0]["recall"] is None else ["recall", "precision"]
     if more:
-        classes = sorted(classes, key=lambda one: (one["recall"] or 0, -one["count"]))[
-            :MOST_CLASSES
-        ]
-    width = max(5, *(len(one["label"]) for one in classes))
+        classes = sorted(classes, key=lambda row: (row["recall"] or 0, -row["count"]))
+    width = max(5, *(len(row["label"]) for row in classes[:MOST_CLASSES]))
     yield ""
-    yield f"  {padded('class', width)}  pictures" + "  recall  precision" * known
-    for one in classes:
-        recall, precision = (
-            "-" if one[key] is None else f"{one[key]:.1%}" for key in ("recall", "precision")
-        )
-        shares = f"  {recall:>6}  {precision:>9}" * known
-        yield f"  {padded(one['label'], width)}  {one['count']:>8,}{shares}"
+    yield "  ".join(["", padded("class", width), "pictures", *measures])
+    for row in classes[:MOST_CLASSES]:
+        shares = [("-" if row[m] is None else f"{row[m]:.1%}").rjust(len(m)) for m in measures]
+        yield "  ".join(["", padded(row["label"], width), f"{row['count']:>8,}", *shares])
     if more:
-        yield f"  and {more:,} more, which {'do no worse' if known else 'are no commoner'}"
+        yield f"  and {more:,} more, which {'do no worse' if measures else 'are no commoner'}"

@@ -12,7 +12,7 @@ from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.support.text import score_text
 
-EXAMPLE = "cnnviz check val/ -m model.keras --labels labels.txt --expect-folders --masks masks/"
+EXAMPLE = "cnnviz check val/ -m model.keras --against old.keras --min-accuracy 0.9"
 
 
 class CheckCommand(StrictCommand):
@@ -53,8 +53,8 @@ def check(terminal: Terminal, images: Images, options: CheckOptions, model: Mode
 
 def _rows(record: Record) -> Iterator[str]:
     top = [
-        f"{one['label']} {score_text(one['probability'], one['logit'])}"
-        for one in record["predictions"][:1]
+        f"{said['label']} {score_text(said['probability'], said['logit'])}"
+        for said in record["predictions"][:1]
     ]
     verdict = "FAIL" if not record["passed"] else "miss" if "mistakes" in record else "pass"
     yield "  ".join([verdict, record.get("image") or record["check"], *top])

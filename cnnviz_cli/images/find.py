@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from cnnviz_cli.support.errors import brief
@@ -31,6 +31,7 @@ Ignore = Callable[[Path], bool]
 class Search:
     folder: str  # as typed
     notice: str | None  # of the files that were passed over
+    others: tuple["Found", ...] = field(default=(), compare=False)  # those files
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +41,11 @@ class Found:
     error: str | None = None
     # Only on a folder's first picture, so that one shard answers for the folder as a whole.
     search: Search | None = None
+    file: str | None = None  # where a picture that came from memory is kept; `given` is its name
 
     @property
     def path(self) -> Path:
-        return Path(self.given)
+        return Path(self.file or self.given)
 
     @property
     def public_name(self) -> str:
@@ -69,7 +71,7 @@ def distinct(images: Iterable[Found]) -> list[Found]:
     for image in images:
         path = os.path.abspath(image.given)
         pair = by_path.get(path, image), image
-        by_path[path] = max(pair, key=lambda one: (len(one.relative), bool(one.search)))
+        by_path[path] = max(pair, key=lambda found: (len(found.relative), bool(found.search)))
     return list(by_path.values())
 
 
@@ -79,20 +81,21 @@ def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[Fo
 
 
 def _search(folder: str, ignore: Ignore) -> list[Found]:
-    pictures, others = [], Counter[str]()
+    pictures, others = [], []
     for file in files_under(folder, ignore):
         if file.error or _is_picture(file.path):
             pictures.append(file)
         else:
-            others[file.path.suffix.lower() or "without an extension"] += 1
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in others.most_common(MOST_KINDS_NAMED))
+            others.append(file)
+    counts = Counter(file.path.suffix.lower() or "without an extension" for file in others)
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common(MOST_KINDS_NAMED))
     notice = (
-        f"Passed over {counted(others.total(), 'file')} in {folder} "
+        f"Passed over {counted(len(others), 'file')} in {folder} "
         f"that cnnviz cannot read as pictures: {kinds}."
     )
     nothing = "no image found in this folder (such as JPEG, PNG, WebP, TIFF or HEIC)."
     first, *rest = pictures or [Found(folder, PurePath(folder).name, nothing)]
-    return [replace(first, search=Search(folder, notice if others else None)), *rest]
+    return [replace(first, search=Search(folder, notice if others else None, tuple(others))), *rest]
 
 
 def _is_picture(path: Path) -> bool:

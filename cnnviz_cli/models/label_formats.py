@@ -83,7 +83,10 @@ def _from_data(data: object) -> Names:
             (data[key] for key in LIST_KEYS if isinstance(data.get(key), list | dict)), data
         )
     if isinstance(data, dict) and all(map(is_index, data)):  # Keras lists an id, then the name
-        data = {key: one[-1] if one and isinstance(one, list) else one for key, one in data.items()}
+        data = {
+            key: entry[-1] if entry and isinstance(entry, list) else entry
+            for key, entry in data.items()
+        }
     values = data.values() if isinstance(data, dict) else data if isinstance(data, list) else []
     if values and all(isinstance(value, str | int | float) and value != "" for value in values):
         if not isinstance(data, dict):

@@ -54,13 +54,22 @@ def table_labels(lines: list[str], is_table: bool) -> Names | None:
         if 2 * numbered > len(body) and (is_table or numbered >= len(above)):
             if body[0][0] == "" and body[1:] and body[1][0]:  # pandas's header, as in `,0`
                 above, body = body[:1], body[1:]
-            return _indexed(above[-1] if above else [], body)
+            header = above[-1] if above else []
+            return _indexed(header, _with_commas(lines, header) or body)
     if not is_table:
         return None
     names = _unindexed(max(tables, key=lambda rows: sum(map(len, rows))))
     if names and "" in names:
         raise ValueError(f"class {names.index('')} has no label")
     return names
+
+
+def _with_commas(lines: list[str], header: list[str]) -> list[list[str]] | None:
+    """Rows such as `0,tench, Tinca tinca`, where only the first comma separates columns."""
+    rows = [line.strip().split(",", 1) for line in lines if re.match(r"\s*[0-9]+,[^\s\"]", line)]
+    is_whole = len(rows) == sum(bool(line.strip()) for line in lines) - bool(header)
+    in_names = all(re.fullmatch(r"[^,]+(, [^,]+)*", name) for _, name in rows)
+    return rows if is_whole and in_names and len(header) < 3 else None
 
 
 def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
@@ -91,24 +100,26 @@ def _heads_names(heading: str) -> bool:
 
 def _indexed(header: list[str], body: list[list[str]]) -> Names:
     columns = _columns(header, body)
-    numeric = [one for one in columns if 2 * sum(map(is_index, one[1])) > len(body)] or columns
-    counts = [one for one in numeric if COUNT_HEADING.fullmatch(one[0])]
+    numeric = [
+        column for column in columns if 2 * sum(map(is_index, column[1])) > len(body)
+    ] or columns
+    counts = [column for column in numeric if COUNT_HEADING.fullmatch(column[0])]
     if counts == numeric:  # nor is the line order safe: such tables are sorted by count
         raise ValueError(f"`{counts[0][0]}` holds counts, not indices. Add an `index` column")
-    columns = [one for one in columns if one not in counts]
-    numeric = [one for one in numeric if one not in counts]
+    columns = [column for column in columns if column not in counts]
+    numeric = [column for column in numeric if column not in counts]
     indices = list(range(len(body)))
     complete = [
         (heading, cells)
         for heading, cells in numeric
         if all(map(is_index, cells)) and sorted(map(float, cells)) == indices
     ]
-    headed = [one for one in numeric if INDEX_HEADING.fullmatch(one[0])]
+    headed = [column for column in numeric if INDEX_HEADING.fullmatch(column[0])]
     # pandas writes its own row numbers under an empty heading.
     candidates = (
-        [one for one in headed if one in complete]
+        [column for column in headed if column in complete]
         or headed
-        or [one for one in complete if one[0]]
+        or [column for column in complete if column[0]]
         or complete
         or numeric[:1]
     )
@@ -131,7 +142,7 @@ def _unindexed(rows: list[list[str]]) -> Names | None:
 
 
 def _names(columns: list[tuple[str, Column]]) -> Column:
-    worded = [one for one in columns if not all(map(is_index, one[1]))] or columns
+    worded = [column for column in columns if not all(map(is_index, column[1]))] or columns
     for form in NAME_HEADING:
         if headed := [cells for heading, cells in worded if form.fullmatch(heading)]:
             return headed[0]

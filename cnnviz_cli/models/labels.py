@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from cnnviz_cli.models.label_formats import parse_labels
@@ -39,14 +40,14 @@ class Labels:
             )
         return labelled
 
+    def find(self, text: str) -> int | None:
+        """The one class with this name, synonym or WordNet id, or else None."""
+        matches = self._matches(text)
+        return matches[0] if len(matches) == 1 else None
+
     def by_name(self, text: str) -> int:
-        folded = _fold(text)
-        matches = (
-            [i for i, name in enumerate(self.names) if name == text]
-            or [i for i, name in enumerate(self.names) if _fold(name) == folded]
-            or [i for i, name in enumerate(self.wordnet_ids) if name == folded]
-            or [i for i, names in enumerate(self.synonyms) if folded in map(_fold, names)]
-        )
+        """As `find`, but a name that fits no class, or several, is an error."""
+        matches = self._matches(text)
         if len(matches) > 1:
             both = " and ".join(
                 f"{i} ({self.wordnet_ids[i]})" if self.wordnet_ids else str(i) for i in matches
@@ -70,6 +71,23 @@ class Labels:
             if word == str(index) or any(_fold(word) in _fold(name) for name in known_as(index))
         ]
 
+    def _matches(self, text: str) -> list[int]:
+        exact, *loose = self._lookups
+        return exact.get(text) or next(filter(None, (by.get(_fold(text)) for by in loose)), [])
+
+    @cached_property
+    def _lookups(self) -> list[dict[str, list[int]]]:
+        """The classes by exact name, folded name, WordNet id and synonym, tried in that order."""
+        lookups: list[dict[str, list[int]]] = [{}, {}, {}, {}]
+        for index, name in enumerate(self.names):
+            keys = [{name}, {_fold(name)}]
+            if self.wordnet_ids:
+                keys += [{self.wordnet_ids[index]}, set(map(_fold, self.synonyms[index]))]
+            for lookup, some in zip(lookups, keys, strict=False):
+                for key in some:
+                    lookup.setdefault(key, []).append(index)
+        return lookups
+
     def _in_range(self, index: int) -> int:
         if not 0 <= index < len(self.names):
             raise CnnvizError(
@@ -90,7 +108,7 @@ def imagenet_labels() -> Labels:
 
 
 def config_labels(names: tuple[str, ...]) -> Labels:
-    """A config's own. ImageNet's classes, however they are spelt, also go by their other names."""
+    """Labels with these names. If they are ImageNet's, its synonyms and ids are added."""
     if len(names) == 1000:
         known = imagenet_labels()
         pairs = zip(names, known.synonyms, strict=True)
@@ -102,7 +120,8 @@ def config_labels(names: tuple[str, ...]) -> Labels:
 def read_labels(path: Path) -> Labels:
     """From a file, or from a folder of class folders."""
     try:
-        return Labels(_subfolders(path) if path.is_dir() else _listed_in(path), file=path)
+        names = _subfolders(path) if path.is_dir() else _listed_in(path)
+        return replace(config_labels(names), file=path)
     except UnicodeDecodeError as error:
         raise CnnvizError(f"Labels file {path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
@@ -111,7 +130,7 @@ def read_labels(path: Path) -> Labels:
 
 def _subfolders(folder: Path) -> tuple[str, ...]:
     """In the order of `image_dataset_from_directory`: Zebra before ant, and 10 before 2."""
-    names = sorted(one.name for one in folder.iterdir() if one.is_dir() and one.name[0] != ".")
+    names = sorted(sub.name for sub in folder.iterdir() if sub.is_dir() and sub.name[0] != ".")
     if not names:
         raise ValueError("it has no subfolders. Give the folder that holds one for each class")
     if len(names) > 1 and "train" in names and all(map(SPLIT.fullmatch, names)):

@@ -1,5 +1,6 @@
 """The options of audit and check."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,58 +12,116 @@ from cnnviz_cli.options.declaration import Option, Options
 from cnnviz_cli.support.choices import Preprocess
 
 SHARE = (0, 1)
+DATA, AGAINST, SET, EACH = "Data", "Another model", "The whole set", "Each picture"
 
-TruthFile = Annotated[Path | None, Option("A CSV of each image's path and label.", "FILE")]
+
+def _path_or_list(value: Any) -> Path | tuple[Any, ...]:
+    return Path(value) if isinstance(value, str | os.PathLike) else tuple(values.as_list(value))
+
+
+def _path_or_data(value: Any) -> Any:
+    return Path(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _columns(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, values.as_list(value)))
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditOptions(Options):
-    truth: TruthFile = None
+class ReviewOptions(Options):
+    """What audit and check share. In Python, `truth` may be a list and `train` a data set."""
+
+    truth: Annotated[
+        Path | tuple[Any, ...] | None,
+        Option("A table of each image's path and label.", "FILE", DATA, convert=_path_or_list),
+    ] = None
+    truth_column: Annotated[
+        Sequence[str], Option("Its column of labels, if unclear.", "NAME", DATA, convert=_columns)
+    ] = ()
+    path_column: Annotated[
+        str | None, Option("Its column of paths, if unclear.", "NAME", DATA, convert=str)
+    ] = None
+    train: Annotated[
+        Path | None,
+        Option("The training pictures, to find leaks.", "DIR", DATA, convert=_path_or_data),
+    ] = None
+    threshold: Annotated[
+        float | None,
+        Option("Probability that counts as a yes; else 0.5.", "P", DATA, between=SHARE),
+    ] = None
     against: Annotated[
         Any,
-        Option("Another model to compare with.", "MODEL", convert=values.model, may_be_path=True),
+        Option(
+            "A model to compare with.", "MODEL", AGAINST, convert=values.model, may_be_path=True
+        ),
     ] = None
     against_preprocess: Annotated[
-        Preprocess | None, Option("Its pixel scaling, if that differs.")
+        Preprocess | None, Option("Its pixel scaling, if that differs.", panel=AGAINST)
     ] = None
+    against_code: Annotated[
+        Sequence[str],
+        Option("Its own layers; it is run.", "FILE.py", AGAINST, may_be_path=True, runs_code=True),
+    ] = ()
+
+    @property
+    def table(self) -> Path | None:
+        return self.truth if isinstance(self.truth, Path) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(ReviewOptions):
     mistakes: Annotated[
         int, Option("How many of the surest mistakes to list.", between=(0, 10**6))
     ] = 24
-    sample: Annotated[
-        int, Option("Most pictures to search for shortcuts.", between=(16, 10**6))
-    ] = 960
+    sample: Annotated[int, Option("Most pictures to search for marks.", between=(16, 10**6))] = 960
     shard: Shard = None
     skip_existing: SkipExisting = False
     out: Out = DEFAULT_OUT
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckOptions(Options):
-    expect: Annotated[
-        Sequence[str], Option("The class of every image.", "C", convert=values.class_names)
-    ] = ()
-    expect_folders: Annotated[bool, Option("Each image's folder names its class.")] = False
-    truth: TruthFile = None
+class CheckOptions(ReviewOptions):
+    max_drop: Annotated[
+        float | None, Option("Fail if accuracy falls by more.", panel=AGAINST, between=SHARE)
+    ] = None
     min_accuracy: Annotated[
-        float | None, Option("Fail below this, not for each mistake.", between=SHARE)
+        float | None, Option("Fail below this, not for each mistake.", panel=SET, between=SHARE)
     ] = None
-    no_shortcuts: Annotated[bool, Option("Fail if a stamp or border decides a class.")] = False
+    min_recall: Annotated[
+        float | None, Option("Fail if any class is below this.", panel=SET, between=SHARE)
+    ] = None
+    no_shortcuts: Annotated[
+        bool, Option("Fail if a mark or background decides a class.", panel=SET)
+    ] = False
+    no_leaks: Annotated[bool, Option("Fail on copies of training pictures.", panel=SET)] = False
+    allow_absent_classes: Annotated[
+        bool, Option("Pass though a class has no picture.", panel=SET)
+    ] = False
+    expect: Annotated[
+        Sequence[str], Option("The class of every image.", "C", EACH, convert=values.class_names)
+    ] = ()
+    expect_folders: Annotated[bool, Option("Each image's folder names its class.", panel=EACH)] = (
+        False
+    )
     min_probability: Annotated[
-        float | None, Option("For that class, or the top one.", "P", between=SHARE)
+        float | None, Option("For that class, or the top one.", "P", EACH, between=SHARE)
     ] = None
-    layer: Annotated[str | None, Option("Else as in gradcam.", "L")] = None
+    layer: Annotated[str | None, Option("Else as in gradcam.", "L", EACH)] = None
     masks: Annotated[
-        Path | None, Option("A mask per image, or one for all; 0 off the object.", "DIR|FILE")
+        Path | None, Option("A mask per image, or one for all; 0 off the object.", "DIR|FILE", EACH)
     ] = None
     min_focus: Annotated[
-        float | None, Option("Share of the heat on the mask; else 0.5.", between=SHARE)
+        float | None, Option("Share of the heat on the mask; else 0.5.", panel=EACH, between=SHARE)
     ] = None
-    baseline: Annotated[Path | None, Option("An earlier gradcam output folder.", "DIR")] = None
+    baseline: Annotated[Path | None, Option("An earlier gradcam output folder.", "DIR", EACH)] = (
+        None
+    )
     probability_tolerance: Annotated[
-        float | None, Option("How far a probability may move; else 0.1.", between=SHARE)
+        float | None, Option("How far a probability may move; else 0.1.", panel=EACH, between=SHARE)
     ] = None
     heatmap_tolerance: Annotated[
-        float | None, Option("Share of the heat that may move; else 0.2.", between=SHARE)
+        float | None,
+        Option("Share of the heat that may move; else 0.2.", panel=EACH, between=SHARE),
     ] = None
     junit: Annotated[Path | None, Option("Write JUnit XML.", "FILE", OUTPUT, writes=True)] = None
     summary: Annotated[
@@ -70,3 +129,17 @@ class CheckOptions(Options):
     ] = None
     shard: Shard = None
     out: Out = DEFAULT_OUT
+
+    @property
+    def counts_mistakes(self) -> bool:
+        """Whether the set as a whole answers for a wrong class, and not each picture."""
+        limits = (self.min_accuracy, self.min_recall, self.against)
+        return any(limit is not None for limit in limits)
+
+    @property
+    def expects_class(self) -> bool:
+        return bool(self.expect or self.expect_folders or self.truth or self.counts_mistakes)
+
+    @property
+    def on_whole_set(self) -> bool:
+        return self.no_shortcuts or self.no_leaks or self.counts_mistakes

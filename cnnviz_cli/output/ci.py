@@ -2,24 +2,28 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.text import counted, printable
 
 JUNIT_MARK = b'<testsuites name="cnnviz"'
-# Of a record, all that is used here.
+# All that is used here of a record: single fields, and lists of pictures with their titles.
 FIELDS = ("model", "image", "check", "summary", "passed", "failures", "mistakes", "error")
+LISTS = {"broken": "Broken", "fixed": "Fixed", "passed_over": "Passed over"}
+MOST_LISTED = 30
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 
 
 def totals(records: Sequence[Record], model: str) -> str:
-    whole = [one for one in records if "check" in one]
-    records = [one for one in records if "check" not in one]
-    said = (
-        one["summary"] if one["passed"] else f"The {one['check']} check failed." for one in whole
-    )
+    """The last line of a run."""
+    gates = [
+        f"The {record['check']} check {'passed' if record['passed'] else 'failed'}."
+        for record in records
+        if "check" in record
+    ]
+    records = [record for record in records if "check" not in record]
     missed = sum(record["passed"] and "mistakes" in record for record in records)
     passed = sum(record["passed"] for record in records) - missed
     errors = sum("error" in record for record in records)
@@ -27,7 +31,7 @@ def totals(records: Sequence[Record], model: str) -> str:
     others = {"missed": missed, "failed": failed, "could not be used": errors}
     rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
     images = f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
-    return " ".join([images, *said])
+    return " ".join([images, *gates])
 
 
 def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> bytes:
@@ -53,17 +57,22 @@ def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> 
             ElementTree.SubElement(case, kind, message=" ".join(sentences)).text = "\n".join(
                 sentences
             )
+        if "check" in record:
+            told = [record["summary"], *_lists(record)]
+            ElementTree.SubElement(case, "system-out").text = "\n".join(map(printable, told))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 
 
 def markdown(records: Sequence[Record], model: str, stopped: str | None = None) -> str:
     failed = [record for record in records if not record["passed"]]
+    failed.sort(key=lambda record: "check" not in record)  # the gates must not be cut off
     lines = ["", f"### cnnviz check: {'failed' if failed or stopped else 'passed'}"]
     if stopped:
         lines += ["", f"The run stopped: {_literal(' '.join(stopped.split()))}"]
     if records or not stopped:
-        lines += ["", "Until then, " * bool(stopped) + totals(records, _literal(model))]
+        sentence = totals(records, _literal(model))
+        lines += ["", f"Until then, {sentence}" if stopped else sentence]
     if failed:
         lines += ["", "| Image | What failed |", "|---|---|"]
         lines += [
@@ -72,7 +81,18 @@ def markdown(records: Sequence[Record], model: str, stopped: str | None = None) 
         ]
     if len(failed) > MOST_SUMMARY_ROWS:
         lines += ["", f"{len(failed) - MOST_SUMMARY_ROWS} more failed; see the job's log."]
+    for record in records:
+        if "check" in record:
+            lines += ["", f"**{record['check']}**: {_literal(record['summary'])}"]
+            lines += [f"\n- {_literal(line)}" for line in _lists(record)]
     return "\n".join(lines) + "\n"
+
+
+def _lists(record: Record) -> Iterator[str]:
+    for key, title in LISTS.items():
+        if names := record.get(key):
+            more = f" and {len(names) - MOST_LISTED:,} more" if names[MOST_LISTED:] else ""
+            yield f"{title} ({len(names):,}): {', '.join(names[:MOST_LISTED])}{more}"
 
 
 def _name(record: Record) -> str:

@@ -1,5 +1,6 @@
 """The JUnit file and the summary, which tell of this run however it ends."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -31,7 +32,7 @@ class CiFiles:
 
     @contextmanager
     def telling(self) -> Iterator[None]:
-        """Of the run inside, with the verdicts that pass through `noted`."""
+        """Report on the run inside the block, with the verdicts that pass through `noted`."""
         try:
             self._write_junit(UNFINISHED)  # a killed process gets no last word
             self._append_summary("")
@@ -45,11 +46,13 @@ class CiFiles:
     def noted(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
             self.model = record["model"]
-            self.verdicts.append({key: record[key] for key in ci.FIELDS if key in record})
+            self.verdicts.append(
+                {key: record[key] for key in (*ci.FIELDS, *ci.LISTS) if key in record}
+            )
             yield record
 
     def stopped(self, cause: str) -> None:
-        """The cause is the error to show, so a file that cannot be written adds none."""
+        """Report that the run ended early. A write error is dropped, lest it hide the cause."""
         with suppress(CnnvizError):
             self._write_junit(cause)
         with suppress(CnnvizError):
@@ -66,6 +69,9 @@ class CiFiles:
             try:  # a read-only or full folder takes no new file, but the old one must not stand
                 self.junit.write_bytes(content)
             except OSError:
+                with suppress(OSError):  # nor may part of the new one
+                    os.truncate(self.junit, 0)
+                    self.junit.unlink()
                 raise error from None
 
     def _append_summary(self, text: str) -> None:

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from cnnviz_cli.output.colour_key import css_gradient
+from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.stored import Record, results_in
 from cnnviz_cli.output.templates import render
 from cnnviz_cli.output.verdict import gain, verdict
+from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted, score_text
 
 REPORT_MARK = b'<meta name="generator" content="cnnviz">'
@@ -29,6 +32,7 @@ class Card:
     probability: float | None
     faithfulness: float | None
     jpeg: str
+    key: str | None  # its colour map, as a CSS gradient
 
 
 def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
@@ -42,20 +46,22 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
     if record["product"] == "overview":
         facts.append(("overview", counted(len(record["stages"]), "stage")))
     elif record["command"] == "activations":
-        flags += [f"{len(record['dead_channels'])} silent"] * bool(record["dead_channels"])
+        if record["dead_channels"]:
+            flags.append(f"{len(record['dead_channels'])} silent")
         facts.append(("channels", f"{len(record['page_channels'])} of {record['shape'][-1]}"))
     elif record["command"] == "filters":
         dead = sum(tile["dead"] for tile in record["filters"])
         title = ", ".join(classes) or counted(len(record["filters"]), "filter")
     elif record["command"] == "check":
-        flags.append("failed")
-        facts += [
-            ("failure" if record["product"] == "failure" else "change", change)
-            for change in record.get("changes", [])
-        ]
-    flags += [f"{dead} dead"] * bool(dead) + ["random weights"] * (
-        record.get("weights") == "random"
-    )
+        flags.append("broken" if record["product"] == "broken" else "failed")
+        kind = "failure" if record["product"] == "failure" else "change"
+        facts += [(kind, change) for change in record.get("changes", [])]
+    if dead:
+        flags.append(f"{dead} dead")
+    if record.get("weights") == "random":
+        flags.append("random weights")
+    if "empty map" in flags:
+        facts.append(("empty", "No place in the picture speaks for this class."))
     facts += [(key, record[key]) for key in ("layer", "method", "model") if record.get(key)]
     if len({result["method"] for result in results}) > 1:
         facts.remove(("method", record["method"]))
@@ -69,13 +75,24 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
         results[0]["class"]["probability"] if results else None,
         gain(scores[0]) if scores else None,
         _jpeg(picture, among),
+        _colour_key(record),
     )
+
+
+def _colour_key(record: Record) -> str | None:
+    """A filter's picture has its own colours. `check` draws in the default style."""
+    if record["command"] == "filters":
+        return None
+    try:
+        return css_gradient(record["settings"].get("colormap") or Style().colormap)
+    except CnnvizError:  # a colour map that only the program which drew it had
+        return None
 
 
 def classes_in(record: Record) -> list[str]:
     named = [result["class"] for result in results_in(record) if "class" in result]
     named += record.get("filters", [])
-    return list(dict.fromkeys(one["label"] for one in named if "label" in one))
+    return list(dict.fromkeys(entry["label"] for entry in named if "label" in entry))
 
 
 def page(title: str, classes: Iterable[str], cards: Iterable[Card]) -> Iterator[bytes]:
@@ -85,12 +102,11 @@ def page(title: str, classes: Iterable[str], cards: Iterable[Card]) -> Iterator[
 
 
 def _class_text(result: Record, with_method: bool) -> str:
-    one = result["class"]
+    said = result["class"]
     method = f", {result['method']}" if with_method else ""
     method += f", versus {result['versus']['label']}" if "versus" in result else ""
-    return (
-        f"{one['label']} ({one['index']}), {score_text(one['probability'], one['logit'])}{method}"
-    )
+    score = score_text(said["probability"], said["logit"])
+    return f"{said['label']} ({said['index']}), {score}{method}"
 
 
 def _jpeg(picture: Image.Image, among: int) -> str:

@@ -31,8 +31,8 @@ def concepts(features: Floats, evidence: Floats) -> list[Concept]:
             break
     typical = np.argsort(-(likeness.max(1) ** 4) * evidence, kind="stable")
     return [
-        Concept(float(shares[one]), typical[cluster[typical] == one].tolist())
-        for one in np.argsort(-shares)
+        Concept(float(shares[number]), typical[cluster[typical] == number].tolist())
+        for number in np.argsort(-shares)
     ]
 
 

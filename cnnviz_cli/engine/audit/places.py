@@ -59,7 +59,7 @@ def _is_beside_a_subject(suspect: Suspect, sample: Sample) -> bool:
     region = next(iter(suspect.regions.values()))
     (height, width), box = region.shape, regions.bounds(region)
     gaps = min(box.left, width - box.right) / width, min(box.top, height - box.bottom) / height
-    copies = [(sample.small_members[one], region) for one in suspect.regions]
+    copies = [(sample.small_members[member], region) for member in suspect.regions]
     return max(gaps) < CORNER_GAP or shows_more(copies)
 
 
@@ -67,13 +67,15 @@ def _same_colours(first: Sample, held_out: Sample) -> Iterator[Agreement]:
     """An opaque mark. Each pixel's commonest colour is sought, as a minority may carry it."""
     members, others = first.small_members, first.small_others
     exemplars = members[:EXEMPLARS]
-    shares = np.stack([(alike(members, one).sum(0) - 1) / (len(members) - 1) for one in exemplars])
+    shares = np.stack(
+        [(alike(members, exemplar).sum(0) - 1) / (len(members) - 1) for exemplar in exemplars]
+    )
     colours = np.take_along_axis(exemplars, shares.argmax(0)[None, ..., None], 0)[0]
     excess = shares.max(0) - alike(others, colours).mean(0)
     least = max(0.2 + 0.7 / len(members) ** 0.5, excess.max() / 2)
     for part in _parts(excess > least, excess):
         core = part & (excess > least)
-        inside, outside = (alike(one[:, core], colours[core]).mean(1) for one in held_out.small)
+        inside, outside = (alike(group[:, core], colours[core]).mean(1) for group in held_out.small)
         if carriers := _carriers(inside > 0.5, outside > 0.5):
             agreement = alike(held_out.small_members[carriers], colours).mean(0)
             yield Agreement(part, carriers, ends_sharply(agreement, core))
@@ -87,8 +89,8 @@ def same_detail(first: Sample, held_out: Sample) -> Iterator[Agreement]:
     strength = regions.box_mean(np.maximum(pattern * (pattern - others.mean(0)), 0) / noise, 2)
     for part in _parts(strength > max(3.5, strength.max() / 5), strength):
         inside, outside = (
-            regions.unit(detail(one)[:, part]) @ regions.unit(pattern[part])
-            for one in held_out.small
+            regions.unit(detail(group)[:, part]) @ regions.unit(pattern[part])
+            for group in held_out.small
         )
         if carriers := _carriers(inside > 0.3, outside > 0.3):
             typical = np.median(inside[carriers])
@@ -106,11 +108,11 @@ def _same_tint(first: Sample, held_out: Sample) -> Iterator[Agreement]:
     members, others = map(relative, first.small)
     difference = members.mean(0) - others.mean(0)
     direction = regions.unit(difference)
-    noise = sum((one * direction).sum(3).var(0) / len(one) for one in (members, others)) + 4
+    noise = sum((group * direction).sum(3).var(0) / len(group) for group in (members, others)) + 4
     strength = regions.box_mean((difference**2).sum(2) / noise, 1)
     for part in _parts(strength > max(12, strength.max() / 3), strength):
         inside, outside = (
-            (relative(one)[:, part] * difference[part]).sum((1, 2)) for one in held_out.small
+            (relative(group)[:, part] * difference[part]).sum((1, 2)) for group in held_out.small
         )
         usual = np.quantile(outside, 0.85)
         yield Agreement(part, _carriers(inside > usual, outside > usual), exact=False)

@@ -3,47 +3,44 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import ndimage
 
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.support.arrays import Floats, Mask
 
+NEIGHBOURS = np.ones((3, 3), bool)
+
 
 def box_mean(values: Floats, radius: int) -> Floats:
-    """Over the first two axes, and over as much of each window as lies inside."""
-    for axis in (0, 1):
-        length = values.shape[axis]
-        near = np.abs(np.subtract.outer(np.arange(length), np.arange(length))) <= radius
-        weights = (near / near.sum(1, keepdims=True)).astype(np.float32)
-        values = np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
-    return values
+    """The mean over a square window in the first two axes, of as much as lies inside."""
+    side = 2 * radius + 1
+    means = ndimage.uniform_filter(values.astype(np.float32), side, mode="constant", axes=(0, 1))
+    inside = ndimage.uniform_filter(np.ones(values.shape[:2], np.float32), side, mode="constant")
+    return np.asarray(means / inside.reshape(inside.shape + (1,) * (values.ndim - 2)))
 
 
 def dilated(mask: Mask, radius: int) -> Mask:
-    return box_mean(mask.astype(np.float32), radius) > 0
+    return np.asarray(ndimage.maximum_filter(mask, 2 * radius + 1, mode="constant"))
 
 
 def closed(mask: Mask, radius: int) -> Mask:
-    """With gaps of up to twice the radius filled."""
+    """The mask with gaps of up to twice the radius filled."""
     padded = np.pad(mask, radius)
     return ~dilated(~dilated(padded, radius), radius)[radius:-radius, radius:-radius]
 
 
 def connected(mask: Mask, start: Mask) -> Mask:
-    """The parts of `mask` that touch `start`."""
-    region = start & mask
-    while (grown := dilated(region, 1) & mask).sum() > region.sum():
-        region = grown
-    return region
+    """The parts of `mask` that overlap `start`."""
+    labels, _ = ndimage.label(mask, NEIGHBOURS)
+    return np.isin(labels, labels[start & mask])
 
 
 def parts(mask: Mask, strength: Floats) -> Iterator[Mask]:
-    """The connected parts, by their strongest pixel."""
-    while mask.any():
-        left = np.where(mask, strength, -np.inf)
-        start = np.zeros_like(mask)
-        start.flat[left.argmax()] = True
-        yield (part := connected(mask, start))
-        mask = mask & ~part
+    """The connected parts, in the order of their strongest pixels."""
+    labels, count = ndimage.label(mask, NEIGHBOURS)
+    if count:
+        strongest = np.asarray(ndimage.maximum(strength, labels, range(1, count + 1)))
+        yield from (labels == number + 1 for number in np.argsort(-strongest, kind="stable"))
 
 
 def bounds(mask: Mask) -> Box:
@@ -52,18 +49,18 @@ def bounds(mask: Mask) -> Box:
 
 
 def span(mask: Mask) -> Floats:
-    """Its height and width, as shares of the picture's."""
+    """The mask's height and width, as shares of the picture's."""
     box = bounds(mask)
     return np.asarray(np.divide([box.height, box.width], mask.shape))
 
 
 def unit(vectors: Floats) -> Floats:
-    """Of length 1 along the last axis, or else zero."""
+    """Scale vectors along the last axis to length 1. Zero stays zero."""
     return np.asarray(vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-12))
 
 
 def filled(mask: Mask) -> Mask:
-    """The rectangle around it."""
+    """The smallest rectangle that covers the mask."""
     left, top, right, bottom = map(int, bounds(mask))
     box = np.zeros_like(mask)
     box[top:bottom, left:right] = True
@@ -78,7 +75,7 @@ def depth(mask: Mask) -> float:
 
 
 def inpainted(pixels: Floats, hole: Mask) -> Floats:
-    """With the hole filled smoothly from what surrounds it."""
+    """The picture with the hole filled smoothly from what surrounds it."""
     result, missing, radius = pixels.astype(np.float32), hole.copy(), 2
     known = np.dstack([pixels, np.ones(hole.shape)]).astype(np.float32) * ~hole[..., None]
     while missing.any() and radius < 2 * max(hole.shape):

@@ -17,6 +17,10 @@ SHARP = 0.55  # the fall in the share of copies that agree, from a mark to just 
 CONTRAST = 15  # levels in 255: less is a plain background
 
 
+def as_bytes(pixels: Floats | Bytes) -> Bytes:
+    return np.clip(np.rint(pixels), 0, 255).astype(np.uint8)
+
+
 def search_size(pixels: Bytes) -> Size:
     return within(Size(pixels.shape[1], pixels.shape[0]), SEARCH_SIDE)
 
@@ -37,11 +41,11 @@ class Sample:
 
     @cached_property
     def small_members(self) -> Floats:
-        return np.stack([shrunk(one) for one in self.members])
+        return np.stack([shrunk(pixels) for pixels in self.members])
 
     @cached_property
     def small_others(self) -> Floats:
-        return np.stack([shrunk(one) for one in self.others])
+        return np.stack([shrunk(pixels) for pixels in self.others])
 
     @property
     def small(self) -> tuple[Floats, Floats]:

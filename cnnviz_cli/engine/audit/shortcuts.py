@@ -10,7 +10,7 @@ from PIL import Image
 from cnnviz_cli.engine.audit import places, regions
 from cnnviz_cli.engine.audit.measures import Indices
 from cnnviz_cli.engine.audit.sample import Sample, Suspect
-from cnnviz_cli.engine.audit.statistics import mcnemar
+from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE, mcnemar
 from cnnviz_cli.engine.audit.stickers import stickers
 from cnnviz_cli.engine.audit.watermarks import watermarks
 from cnnviz_cli.support.arrays import Bytes, Floats, Mask
@@ -21,13 +21,12 @@ Judge = Callable[[Iterable[Floats]], Floats]
 LEAST_PICTURES = 8  # of the class, and of the rest
 LEAST_EFFECT = 0.15  # beyond the control, as a share of the pictures
 STRONG_EFFECT = 0.25
-SIGNIFICANCE = 0.05
 PILOT = 16  # pictures, on which most suspects are dropped
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The model's lead for the class on each picture."""
+    """The model's margin for the class on each picture."""
 
     before: Floats
     after: Floats
@@ -35,11 +34,11 @@ class Trial:
 
     @property
     def shares(self) -> dict[str, float]:
-        return {name: float(np.mean(leads > 0)) for name, leads in vars(self).items()}
+        return {name: float(np.mean(margins > 0)) for name, margins in vars(self).items()}
 
     def moved(self, towards: bool, least: float = LEAST_EFFECT) -> bool:
         """Whether answers moved to or from the class, beyond the control and beyond chance."""
-        before, after, control = ((leads > 0) == towards for leads in vars(self).values())
+        before, after, control = ((margins > 0) == towards for margins in vars(self).values())
         effect = after.mean() - max(before.mean(), control.mean())
         return bool(effect >= least) and mcnemar(after, control) < SIGNIFICANCE
 
@@ -56,7 +55,7 @@ class Shortcut:
     def where(self) -> str:
         masks = list(self.regions.values())
         height, width = masks[0].shape
-        boxes = np.array([regions.bounds(one) for one in masks]) / [width, height, width, height]
+        boxes = np.array([regions.bounds(mask) for mask in masks]) / [width, height, width, height]
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         middle = np.median(centres, axis=0)
         if np.median(np.abs(centres - middle).max(1)) > 0.1:
@@ -72,17 +71,19 @@ def find_shortcuts(first: Sample, heat: Floats, held_out: Sample, judge: Judge) 
     """`heat` holds the class's map for each member of `first`, at the size of the search."""
     suspects = [*places.same_place(first, held_out)]
     ordered = itertools.chain(
-        (one for one in suspects if one.recurs),
+        (suspect for suspect in suspects if suspect.recurs),
         stickers(first, heat, held_out),
         watermarks(first, heat, held_out),
-        (one for one in suspects if not one.recurs),
+        (suspect for suspect in suspects if not suspect.recurs),
         places.hot_margins(heat, held_out),
     )
     found: list[tuple[Suspect, Shortcut]] = []
     for suspect in ordered:
         # What was found may be only a part of this mark, which would then win clearly more.
         same = [shortcut for known, shortcut in found if _overlap(suspect, known)]
-        least = max((one.pasted.shares["after"] + LEAST_EFFECT for one in same), default=0)
+        least = max(
+            (shortcut.pasted.shares["after"] + LEAST_EFFECT for shortcut in same), default=0
+        )
         if same and (least > 1 or not suspect.recurs):
             continue
         shortcut = _confirmed(suspect, held_out, judge)
@@ -100,8 +101,10 @@ def erased(picture: Bytes, region: Mask) -> Floats:
     return regions.inpainted(picture.astype(np.float32), region)
 
 
-def _overlap(one: Suspect, other: Suspect) -> bool:
-    pairs = [(one.regions[i], other.regions[i]) for i in one.regions.keys() & other.regions.keys()]
+def _overlap(first: Suspect, other: Suspect) -> bool:
+    pairs = [
+        (first.regions[i], other.regions[i]) for i in first.regions.keys() & other.regions.keys()
+    ]
     shares = [(a & b).sum() / min(a.sum(), b.sum()) for a, b in pairs]
     return bool(shares) and bool(np.median(shares) > 0.2)
 
@@ -110,13 +113,13 @@ def _confirmed(suspect: Suspect, sample: Sample, judge: Judge) -> Shortcut | Non
     members, others = sample.members, sample.others
     size = members[0].shape[1::-1]
     masks = {
-        one: np.asarray(Image.fromarray(region).resize(size, Image.Resampling.NEAREST))
-        for one, region in suspect.regions.items()
+        member: np.asarray(Image.fromarray(region).resize(size, Image.Resampling.NEAREST))
+        for member, region in suspect.regions.items()
     }
     pairs = list(zip(others, itertools.cycle(masks)))
 
     def with_mark(count: int | None = None) -> Iterator[Floats]:
-        return (pasted(other, members[one], masks[one]) for other, one in pairs[:count])
+        return (pasted(other, members[member], masks[member]) for other, member in pairs[:count])
 
     def plain(pictures: Iterable[Bytes]) -> Floats:
         return judge(picture.astype(np.float32) for picture in pictures)
@@ -127,19 +130,19 @@ def _confirmed(suspect: Suspect, sample: Sample, judge: Judge) -> Shortcut | Non
         if gained < LEAST_EFFECT / 2:
             return None
     # The control has the same shape, and comes from another part of the same picture.
-    shifts = {one: _shift_away(mask) for one, mask in masks.items()}
-    without = {one: erased(members[one], mask) for one, mask in masks.items()}
+    shifts = {member: _shift_away(mask) for member, mask in masks.items()}
+    without = {member: erased(members[member], mask) for member, mask in masks.items()}
     controls = (
-        pasted(other, np.roll(without[one], -shifts[one], (0, 1)), masks[one])
-        for other, one in pairs
+        pasted(other, np.roll(without[member], -shifts[member], (0, 1)), masks[member])
+        for other, member in pairs
     )
     pasting = Trial(plain(others), judge(with_mark()), judge(controls))
     before = plain(members)
     after, control = before.copy(), before.copy()
     after[list(masks)] = judge(without.values())
     control[list(masks)] = judge(
-        erased(members[one], np.roll(mask, shifts[one], (0, 1)) & ~mask)
-        for one, mask in masks.items()
+        erased(members[member], np.roll(mask, shifts[member], (0, 1)) & ~mask)
+        for member, mask in masks.items()
     )
     erasing = Trial(before, after, control)
     verdicts = pasting.moved(towards=True), erasing.moved(towards=False)
@@ -147,11 +150,11 @@ def _confirmed(suspect: Suspect, sample: Sample, judge: Judge) -> Shortcut | Non
     strong = all(verdicts) or pasting.moved(towards=True, least=STRONG_EFFECT)
     if not (any(verdicts) if suspect.recurs else strong):
         return None
-    clearest = sorted(masks, key=lambda one: after[one] - before[one])
+    clearest = sorted(masks, key=lambda member: after[member] - before[member])
     return Shortcut(
-        {one: masks[one] for one in clearest},
+        {member: masks[member] for member in clearest},
         suspect.recurs,
-        [one for _, one in pairs],
+        [member for _, member in pairs],
         pasting,
         erasing,
     )

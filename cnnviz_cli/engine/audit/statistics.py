@@ -1,30 +1,29 @@
 """Intervals, tests and ranking measures."""
 
 import math
-from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
+from scipy import special
 
 from cnnviz_cli.support.arrays import Floats, Mask
 
-Z_95 = 1.959964
+SIGNIFICANCE = 0.05
 CALIBRATION_BINS = 10
 
 
-def wilson_interval(hits: int, count: int) -> tuple[float, float]:
-    """Wilson, 1927: a 95% interval for a share, which stays sound near 0 and 1."""
-    centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
-    reach = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
+def wilson_interval(hits: int, count: int, alpha: float = SIGNIFICANCE) -> tuple[float, float]:
+    """Wilson, 1927: an interval for a share, which stays sound near 0 and 1. By default 95%."""
+    z = float(special.ndtri(1 - alpha / 2))
+    centre = (hits + z**2 / 2) / (count + z**2)
+    reach = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
     return max(0.0, centre - reach), min(1.0, centre + reach)
 
 
 def mcnemar(first: Mask, second: Mask) -> float:
     """The exact two-sided p-value that paired outcomes differ only by chance."""
     wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
-    fewer, count = min(wins, losses), wins + losses
-    steps = np.arange(1, fewer + 1)
-    log_ways = np.cumsum([0, *np.log((count - steps + 1) / steps)])
-    return min(1.0, 2 * float(np.exp(log_ways - count * math.log(2)).sum()))
+    return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5)))
 
 
 def ranking(present: Mask, scores: Floats) -> tuple[float | None, float | None]:
@@ -39,8 +38,7 @@ def ranking(present: Mask, scores: Floats) -> tuple[float | None, float | None]:
     return float(area), float(np.diff(recall) @ (hits / (ends + 1)))
 
 
-@dataclass(frozen=True)
-class Bin:
+class Bin(TypedDict):
     count: int
     confidence: float
     accuracy: float
@@ -50,7 +48,12 @@ def calibration(confidence: Floats, right: Mask) -> tuple[float, list[Bin]]:
     """Guo et al., 2017: the expected calibration error, and the bins that are not empty."""
     place = np.clip(np.ceil(confidence * CALIBRATION_BINS), 1, CALIBRATION_BINS)
     bins = [
-        Bin(int(inside.sum()), float(confidence[inside].mean()), float(right[inside].mean()))
-        for inside in (place == one for one in np.unique(place))
+        Bin(
+            count=int(inside.sum()),
+            confidence=float(confidence[inside].mean()),
+            accuracy=float(right[inside].mean()),
+        )
+        for inside in (place == number for number in np.unique(place))
     ]
-    return sum(one.count * abs(one.confidence - one.accuracy) for one in bins) / right.size, bins
+    gaps = (part["count"] * abs(part["confidence"] - part["accuracy"]) for part in bins)
+    return sum(gaps) / right.size, bins

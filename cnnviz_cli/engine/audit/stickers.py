@@ -59,7 +59,7 @@ class Template:
         near = min(np.median(elsewhere) / NEARER, 2 * np.quantile(distances, 0.15))
         found = np.flatnonzero(distances < near)
         enriched = len(found) / len(distances) > 2 * np.mean(elsewhere < near) + 0.15
-        return {int(one): centres[one] for one in found} if enriched else {}
+        return {int(member): centres[member] for member in found} if enriched else {}
 
 
 def stickers(first: Sample, heat: Floats, held_out: Sample) -> Iterator[Suspect]:
@@ -68,15 +68,15 @@ def stickers(first: Sample, heat: Floats, held_out: Sample) -> Iterator[Suspect]
         return
     grown = filter(None, (_grown(seed, first) for seed in _seeds(first, heat)))
     # A small template may be only the inside of a large one.
-    for template in sorted(grown, key=lambda one: -one.core.sum() * len(one.copies(first))):
+    for template in sorted(grown, key=lambda found: -found.core.sum() * len(found.copies(first))):
         copies = template.copies(held_out)
         if len(copies) < LEAST_CARRIERS:
             continue
         pictures, radius = held_out.small_members, len(template.core) // 2
-        windows = np.stack([window(pictures[one], at, radius) for one, at in copies.items()])
+        windows = np.stack([window(pictures[member], at, radius) for member, at in copies.items()])
         whole = regions.dilated(regions.closed(template.core, 3), 2)
-        found = {one: placed(whole, at, shape) for one, at in copies.items()}
-        shown = [(pictures[one], region) for one, region in found.items()]
+        found = {member: placed(whole, at, shape) for member, at in copies.items()}
+        shown = [(pictures[member], region) for member, region in found.items()]
         if ends_sharply(_agreement(windows, template.colours), template.core) and shows_more(shown):
             yield Suspect(found, recurs=True)
 
@@ -94,12 +94,12 @@ def _seeds(first: Sample, heat: Floats) -> Iterator[Template]:
     radius = min(members.shape[1:3]) // 4
     for step in (1, 2):
         span, spots, chosen = PATCH * step, [], []
-        for one, picture in enumerate(members):
+        for member, picture in enumerate(members):
             patches = _patches(picture, step)
-            centres = heat[one, span // 2 :: step, span // 2 :: step]
+            centres = heat[member, span // 2 :: step, span // 2 :: step]
             hot = hot_spots(centres[: patches.shape[0], : patches.shape[1]], SEEDS_EACH, random)
             for y, x in zip(*hot, strict=True):
-                spots.append((one, (y * step + span // 2, x * step + span // 2)))
+                spots.append((member, (y * step + span // 2, x * step + span // 2)))
                 chosen.append(patches[y, x])
         vectors = np.stack(chosen)
         inside, outside = (_nearest(vectors, group, step) for group in (members, others))
@@ -111,8 +111,8 @@ def _seeds(first: Sample, heat: Floats) -> Iterator[Template]:
         for _ in range(MOST_SEEDS):
             if ratios[best := int(ratios.argmax())] < NEARER:
                 break
-            one, centre = spots[best]
-            yield Template(window(members[one], centre, radius), core)
+            member, centre = spots[best]
+            yield Template(window(members[member], centre, radius), core)
             # White backgrounds recur too, and must not take every turn.
             ratios[np.square(vectors - vectors[best]).mean(1) < (2 * SAME_COLOUR) ** 2] = 0
 

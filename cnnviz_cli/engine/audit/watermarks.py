@@ -21,7 +21,7 @@ def watermarks(first: Sample, heat: Floats, held_out: Sample) -> Iterator[Suspec
     shape = heat.shape[1:]
     if min(shape) < 8 * RADIUS or (patch := _recurring_patch(first, heat)) is None:
         return
-    (_, proposing), (centres, confirming) = (_aligned(one, patch) for one in (first, held_out))
+    (_, proposing), (centres, confirming) = (_aligned(half, patch) for half in (first, held_out))
     if min(len(proposing.members), len(confirming.members)) < LEAST_CARRIERS:
         return
     # The other pictures' best matches show how much detail the matching alone lines up.
@@ -42,8 +42,8 @@ def _recurring_patch(first: Sample, heat: Floats) -> Floats | None:
     random, inner = np.random.default_rng(0), slice(RADIUS, -RADIUS)
     seeds = np.stack(
         [
-            _patches(picture)[hot_spots(heat[one, inner, inner], SEEDS_EACH, random)]
-            for one, picture in enumerate(members)
+            _patches(picture)[hot_spots(heat[member, inner, inner], SEEDS_EACH, random)]
+            for member, picture in enumerate(members)
         ]
     ).reshape(len(members) * SEEDS_EACH, -1)
     inside, outside = (
@@ -57,13 +57,17 @@ def _recurring_patch(first: Sample, heat: Floats) -> Floats | None:
     # The mean of its copies is free of the photos behind them.
     seed = seeds[best := lead.argmax()]
     copies = members[inside[:, best] > np.median(outside[:, best]) + LIKER]
-    return np.asarray(np.mean([_patches(one)[_match(one, seed)[1]] for one in copies], axis=0))
+    return np.asarray(
+        np.mean([_patches(plane)[_match(plane, seed)[1]] for plane in copies], axis=0)
+    )
 
 
 def _aligned(sample: Sample, patch: Floats) -> tuple[dict[int, Point], Sample]:
     """Where the members' copies are, and windows around those and the others' best matches."""
     members, others = sample.small_members, sample.small_others[: 2 * COMPARED]
-    inside, outside = ([_match(one, patch) for one in detail(group)] for group in (members, others))
+    inside, outside = (
+        [_match(plane, patch) for plane in detail(group)] for group in (members, others)
+    )
     least = np.median([cosine for cosine, _ in outside]) + LIKER
     centres = {
         i: (y + RADIUS, x + RADIUS) for i, (cosine, (y, x)) in enumerate(inside) if cosine > least

@@ -9,47 +9,72 @@ function element(tag, ...children) {
   return made;
 }
 
-function show(button) {
+function showGroup(button) {
   const [count, rows] = groups[button.dataset.group];
   const figures = [], names = [];
   for (const [name, answer, jpeg] of rows.map((row) => listed[row])) {
     if (jpeg) {
-      const picture = Object.assign(element("img"), { src: `data:image/jpeg;base64,${jpeg}`, alt: name });
-      figures.push(element("figure", picture, element("figcaption", element("b", answer), name)));
+      const picture = Object.assign(element("img"), { src: `data:image/jpeg;base64,${jpeg}`, alt: `${name}: ${answer}` });
+      const zoom = Object.assign(element("button", picture), { type: "button", className: "zoom" });
+      figures.push(element("figure", zoom, element("figcaption", element("b", answer), name)));
     } else {
       names.push(element("li", `${name}: ${answer}`));
     }
   }
-  $("dialog h2").textContent = `${button.title}: ${count} picture${count === 1 ? "" : "s"}`;
-  $("dialog .figures").replaceChildren(...figures);
-  $("dialog ul").replaceChildren(...names);
-  $("dialog p").textContent = count > rows.length ? `And ${count - rows.length} more.` : "";
-  $("dialog").showModal();
-  $("dialog").scrollTop = 0;
+  $("#group h2").textContent = `${button.title}: ${count} picture${count === 1 ? "" : "s"}`;
+  $("#group .figures").replaceChildren(...figures);
+  $("#group ul").replaceChildren(...names);
+  $("#group p").textContent = count > rows.length ? `And ${count - rows.length} more, which the CSV lists.` : "";
+  openDialog($("#group"), () => button);
 }
 
-document.addEventListener("click", ({ target, clientX, clientY }) => {
-  const button = target.closest("[data-group]");
-  if (button) show(button);
-  if (target === $("dialog")) {
-    const { left, top, right, bottom } = target.getBoundingClientRect();
-    if (clientX < left || clientX > right || clientY < top || clientY > bottom) target.close();
-  }
+let enlarged;
+
+function enlarge(button) {
+  enlarged = button;
+  const { src, alt } = button.querySelector("img");
+  Object.assign($("#large img"), { src, alt });
+  $("#large h2").textContent = alt;
+  openDialog($("#large"), () => enlarged);
+}
+
+function step(by) {
+  const all = [...enlarged.closest("section, dialog").querySelectorAll(".zoom")];
+  enlarge(all.at((all.indexOf(enlarged) + by) % all.length));
+}
+
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest("button");
+  if (button?.dataset.group) showGroup(button);
+  if (button?.dataset.step) step(Number(button.dataset.step));
+  if (button?.classList.contains("zoom")) enlarge(button);
 });
 
+$("#large").addEventListener("keydown", ({ key }) => {
+  if (key === "ArrowLeft") step(-1);
+  if (key === "ArrowRight") step(1);
+});
+
+// An arrow goes to the nearest filled cell on that side, in the same row or column if there is one.
 $(".matrix")?.addEventListener("keydown", (event) => {
-  const step = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key];
-  let cell = event.target.closest("td");
-  if (!step || !cell) return;
+  const [down, across] = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key] ?? [];
+  const from = event.target.closest("td");
+  if (down === undefined || !from) return;
   event.preventDefault();
-  do {
-    cell = event.currentTarget.rows[cell.parentNode.rowIndex + step[0]]?.cells[cell.cellIndex + step[1]];
-  } while (cell && !cell.querySelector("button"));
-  cell?.querySelector("button").focus();
+  const ahead = [...event.currentTarget.querySelectorAll("button")].map((button) => {
+    const cell = button.closest("td");
+    const rows = cell.parentNode.rowIndex - from.parentNode.rowIndex, columns = cell.cellIndex - from.cellIndex;
+    const along = rows * down + columns * across, aside = Math.abs(down ? columns : rows);
+    return { button, along, cost: along + aside + (aside ? 100 : 0) };
+  }).filter(({ along }) => along > 0);
+  ahead.sort((a, b) => a.cost - b.cost)[0]?.button.focus();
 });
 
-$("#search")?.addEventListener("input", ({ target }) => {
-  for (const row of $("#class-table tbody").rows) {
-    row.hidden = !fold(row.cells[0].textContent).includes(fold(target.value.trim()));
-  }
-});
+function filter() {
+  const wanted = fold($("#search")?.value.trim() ?? "");
+  for (const row of $("#class-table tbody")?.rows ?? []) row.hidden = !fold(row.cells[0].textContent).includes(wanted);
+}
+
+$("#search")?.addEventListener("input", filter);
+// After Back or a reload, the browser refills the field a moment after the page shows.
+addEventListener("pageshow", () => setTimeout(filter));

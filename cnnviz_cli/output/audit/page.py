@@ -1,9 +1,14 @@
 """An audit as one self-contained HTML page."""
 
+import re
 from collections import Counter, defaultdict
 
-from cnnviz_cli.output.audit.findings import findings
-from cnnviz_cli.output.audit.pictures import Illustrations
+from markupsafe import Markup
+
+from cnnviz_cli.output.audit.exhibits import Illustrations
+from cnnviz_cli.output.audit.remarks import remarks, worst_first
+from cnnviz_cli.output.colour_key import css_gradient
+from cnnviz_cli.output.overlay import CLEAR
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.output.templates import render
 from cnnviz_cli.support.text import counted, printable
@@ -25,20 +30,20 @@ MEASURES = {
 
 
 def page(record: Record, shown: Illustrations, subject: str) -> bytes:
-    counts = {(one["truth"], one["predicted"]): one["count"] for one in record["confusions"]}
+    """Render the page. `subject` is the name of the folder that was audited."""
+    counts = {(cell["truth"], cell["predicted"]): cell["count"] for cell in record["confusions"]}
     confused_with = defaultdict(list)
     for (true, said), count in Counter(counts).most_common():
         if true != said:
             confused_with[true].append((said, count))
-    classes = [
-        one for one in record["classes"] if one["count"] or len(record["classes"]) <= MOST_IN_MATRIX
-    ]
+    classes = record["classes"]
     if len(classes) > MOST_IN_MATRIX:
-        classes.sort(key=lambda one: (one["recall"] or 0, -one["count"]))
+        present = (row for row in classes if row["count"])
+        classes = sorted(present, key=lambda row: (row["recall"] or 0, -row["count"]))
     rows, columns = _matrix(counts)
     data = {
         "groups": {key: [group.count, group.rows] for key, group in shown.groups.items()},
-        "listed": {row: [*map(printable, one[:2]), *one[2:]] for row, one in shown.listed.items()},
+        "listed": {row: [*map(printable, about)] for row, about in shown.listed.items()},
     }
     pieces = render(
         "audit/page.html",
@@ -46,10 +51,13 @@ def page(record: Record, shown: Illustrations, subject: str) -> bytes:
         shown=shown,
         subject=subject,
         data=data,
-        findings=findings(record),
+        checks=worst_first(record["checks"]),
+        remarks=remarks(record),
         counted=counted,
+        jointed=_jointed,
         percent=lambda value: "–" if value is None else f"{value:.1%}",
-        names=[one["label"] for one in record["classes"]],
+        gradient=css_gradient(CLEAR.colormap),
+        names=[row["label"] for row in record["classes"]],
         classes=classes[:MOST_IN_TABLE],
         hidden_classes=len(classes[MOST_IN_TABLE:]),
         counts=counts,
@@ -63,9 +71,14 @@ def page(record: Record, shown: Illustrations, subject: str) -> bytes:
     return b"".join(pieces)
 
 
+def _jointed(name: str) -> Markup:
+    """Let a long name break after its underscores and slashes, and not within a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_/])(?=[^_/])", printable(name)))
+
+
 def _matrix(counts: dict[tuple[int, int], int]) -> tuple[list[int], list[int]]:
-    """All classes that occur; or, of too many, those of the commonest mistakes, pair by pair."""
-    true = {one for one, _ in counts}
+    """The rows and columns: all classes that occur or, of too many, the most often confused."""
+    true = {index for index, _ in counts}
     columns = sorted({index for pair in counts for index in pair}, key=lambda i: (i not in true, i))
     if len(columns) > MOST_IN_MATRIX:
         pairs = sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair]))

@@ -2,11 +2,11 @@
 
 import base64
 import io
-from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from cnnviz_cli.engine.audit.sample import as_bytes
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, within
@@ -14,67 +14,25 @@ from cnnviz_cli.output.colours import colourise
 from cnnviz_cli.output.overlay import CLEAR, overlay
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
-LARGE, SMALL = 256, 112
-
-
-@dataclass(frozen=True)
-class Figure:
-    jpeg: str
-    caption: str
-
-
-@dataclass(frozen=True)
-class Strip:
-    title: str
-    figures: list[Figure]
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class ClassView:
-    index: int
-    pictures: int
-    mean_map: str
-    concepts: list[tuple[float, list[Figure]]]  # each with its share of the evidence
-
-
-@dataclass(frozen=True)
-class Group:
-    count: int
-    rows: list[int]  # those that are listed
-
-
-@dataclass
-class Illustrations:
-    mistakes: list[Strip] = field(default_factory=list)
-    shortcuts: list[list[Strip]] = field(default_factory=list)
-    classes: list[ClassView] = field(default_factory=list)
-    moved: list[Strip] = field(default_factory=list)
-    groups: dict[str, Group] = field(default_factory=dict)
-    listed: dict[int, list[str]] = field(default_factory=dict)  # name, answer, perhaps a picture
-
-    @property
-    def size(self) -> int:
-        """About what it adds to the page, in bytes."""
-        return len(repr(self))
+LARGE, SMALL = 400, 128
 
 
 def plain(photo: Photo) -> str:
-    return _jpeg(_fitted(photo.shrunk(LARGE), LARGE))
+    return _jpeg(photo.shrunk(LARGE))
 
 
 def mapped(photo: Photo, heatmap: Heatmap) -> str:
-    picture = _fitted(photo.shrunk(LARGE), LARGE)
+    picture = _fitted(photo.shrunk(LARGE), min(LARGE, max(256, *photo.size)))
     seen = photo.seen.rescaled(photo.size, Size(*picture.size))
     return _jpeg(overlay(picture, heatmap, seen, CLEAR))
 
 
-def thumbnail(picture: Image.Image) -> str:
-    return _jpeg(picture.resize(within(Size(*picture.size), SMALL + 32), reducing_gap=2))
+def thumbnail(picture: Image.Image, side: int = 320) -> str:
+    return _jpeg(picture.resize(within(Size(*picture.size), side), reducing_gap=2))
 
 
 def crop(picture: Image.Image, box: Box) -> str:
-    """Moved inside the picture where it would stick out."""
+    """A box that would stick out of the picture is moved inside it."""
     across = max(-box.left, 0) - max(box.right - picture.width, 0)
     down = max(-box.top, 0) - max(box.bottom - picture.height, 0)
     moved = Box(box.left + across, box.top + down, box.right + across, box.bottom + down)
@@ -98,15 +56,15 @@ def boxed(picture: Image.Image, box: Box) -> str:
     return _jpeg(drawn)
 
 
-def as_shown(pixels: Bytes) -> str:
-    """A model's input."""
-    rgb = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
-    return _jpeg(_fitted(Image.fromarray(rgb), LARGE))
+def as_shown(pixels: Bytes | Floats) -> str:
+    """A model's input, from its 0–255 pixels."""
+    rgb = np.broadcast_to(as_bytes(pixels)[..., :3], (*pixels.shape[:2], 3))
+    return thumbnail(Image.fromarray(rgb), LARGE)
 
 
 def mean_map(heat: Floats) -> str:
     levels = Image.fromarray((255 * heat / (heat.max() or 1)).astype(np.uint8))
-    return _jpeg(colourise(np.asarray(_fitted(levels, SMALL)), "viridis"))
+    return _jpeg(colourise(np.asarray(_fitted(levels, SMALL)), CLEAR.colormap))
 
 
 def _fitted(picture: Image.Image, side: int) -> Image.Image:

@@ -2,50 +2,83 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from cnnviz_cli.checks.comparison import Contest
+from cnnviz_cli.checks.context import Context
+from cnnviz_cli.checks.finding import Finding
+from cnnviz_cli.checks.maps import heatmap_of, maps_cheaply
+from cnnviz_cli.checks.scored import Scored
+from cnnviz_cli.checks.table import Check
 from cnnviz_cli.engine.audit.measures import Mistake
-from cnnviz_cli.models.predictions import best, prediction
+from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.pictures import Figure, Group, Strip
+from cnnviz_cli.output.audit.exhibits import Figure, Group, Illustrations, Section, Strip
+from cnnviz_cli.output.audit.page import PAGE_BYTES
 from cnnviz_cli.support.text import score_text
-from cnnviz_cli.workflows.audit.scoring import Scored
-from cnnviz_cli.workflows.audit.viewer import heatmap_of, kind_of, read_again
 
-MOST_DRAWN = 60
-MOST_THUMBNAILS, THUMBNAILS_EACH = 600, 48
+MOST_DRAWN, MOST_CHANGES_DRAWN = 60, 6
+MOST_THUMBNAILS, THUMBNAILS_EACH = 400, 48
 MOST_NAMES = 20_000
 
 
-def mistake_strips(scored: Scored, mistakes: Sequence[Mistake]) -> list[Strip]:
-    session, model = scored.session, scored.session.model
+def illustrate(
+    context: Context,
+    findings: Mapping[Check, Finding],
+    mistakes: Sequence[Mistake],
+    contest: Contest | None,
+) -> Illustrations:
+    """Draw all that the page shows, within its budget of bytes."""
+    scored, session = context.scored, context.scored.session
+    layers = cam_layers(session.model, None)
+    shown = Illustrations(
+        checks={c.name: Section(c.question, finding.exhibits) for c, finding in findings.items()},
+        mistakes=_mistake_strips(scored, mistakes),
+        classes=[study.view for study in context.studies] if maps_cheaply(session) else [],
+        changes=_change_strips(contest) if contest else [],
+        moved=contest.moved_evidence() if contest else [],
+        map_cells=max((layer.shape[:2] for layer in layers), default=()),
+    )
+    cells = {} if scored.kind == "regression" else _cell_rows(scored)
+    cells = {**(contest.groups if contest else {}), **cells}
+    each = max(MOST_NAMES // max(len(cells), 1), 4)
+    groups = {key: Group(len(rows), rows[:each]) for key, rows in cells.items()}
+    listed = _listed(scored, groups, PAGE_BYTES - len(repr(shown)))
+    return replace(shown, groups=groups, listed=listed)
+
+
+def _mistake_strips(scored: Scored, mistakes: Sequence[Mistake]) -> list[Strip]:
+    session, names = scored.session, scored.names
 
     def said(row: int, index: int) -> str:
-        one = prediction(model, scored.logits[row], index)
-        return f"{one.label} {score_text(one.probability, one.logit)}"
+        answer = prediction(session.model, scored.logits[row], index)
+        return f"{answer.label} {score_text(answer.probability, answer.logit)}"
 
     def work(mistake: Mistake) -> Strip:
         row, true, wrong = mistake.picture, mistake.truth, mistake.predicted
-        image, names = scored.images[row], model.labels.names
-        index = next(one for one in (wrong, true) if one is not None)
+        index = next(index for index in (wrong, true) if index is not None)
         target, why = Target(index), f"Evidence for {names[index]}"
-        if kind_of(session) == "regression":
-            title = f"{said(row, index)}, but it is {scored.known.answers[image][index]:.4g}"
-        elif kind_of(session) == "classes":
+        if scored.values is not None:
+            title = f"{said(row, index)}, but it is {scored.values[row, index]:.4g}"
+        elif scored.kind == "classes":
             assert true is not None
             title = f"{said(row, index)}, but labelled {names[true]}"
             target, why = Target(index, true), f"Why {names[index]} rather than {names[true]}"
         else:
             faults = zip(("Added", "Missed"), (wrong, true), strict=True)
-            title = ". ".join(f"{verb} {said(row, one)}" for verb, one in faults if one is not None)
-        photo = read_again(session, image)
+            title = ". ".join(f"{verb} {said(row, i)}" for verb, i in faults if i is not None)
+        photo = scored.photo(row)
         heatmap = heatmap_of(session, photo, target)
+        if heatmap.empty:
+            why = f"The map is empty: no place speaks for {names[index]}"
         figures = [
             Figure(pictures.plain(photo), scored.caption(row)),
-            Figure(pictures.mapped(photo, heatmap), "No evidence to map" if heatmap.empty else why),
+            Figure(pictures.mapped(photo, heatmap), why),
         ]
         return Strip(title, figures)
 
@@ -53,54 +86,62 @@ def mistake_strips(scored: Scored, mistakes: Sequence[Mistake]) -> list[Strip]:
     return list(session.map("drawing mistakes", work, drawn, len(drawn)))
 
 
-def cell_rows(scored: Scored) -> dict[str, list[int]]:
-    """The pictures of each cell of the page's tables, the surest first. Errors come first."""
+def _change_strips(contest: Contest) -> list[Strip]:
+    """The first few pictures that were broken and fixed, with both models' answers."""
+    scored, strips = contest.mine, []
+    titles = {"broken": "Broken", "fixed": "Fixed", "differ": "Answered differently"}
+    for key, title in titles.items():
+        rows = contest.groups.get(key, [])
+        figures = [
+            Figure(
+                pictures.thumbnail(scored.photo(row).picture),
+                f"{scored.caption(row)}: was {contest.answer_text(row)}, "
+                f"is {scored.answer_text(scored.logits[row])}",
+            )
+            for row in rows[:MOST_CHANGES_DRAWN]
+        ]
+        if figures:
+            strips.append(Strip(f"{title}: {len(figures)} of {len(rows):,}", figures))
+    return strips
+
+
+def _cell_rows(scored: Scored) -> dict[str, list[int]]:
+    """The pictures of each cell of the page's tables: mistakes first, and the surest first."""
     answers, truth = scored.answers, scored.truth
     cells: dict[str, list[int]] = defaultdict(list)
     scores = scored.logits if answers.probabilities is None else answers.probabilities
-    order = np.argsort(-scores.max(1), kind="stable").tolist()
-    if truth is not None:
-        order.sort(key=answers.right(truth).tolist().__getitem__)
-    for row in order:
-        called = answers.called[row]
+    for row in np.lexsort((-scores.max(1), scored.right)).tolist():
+        predicted = answers.predicted[row] & scored.known[row]
         if truth is None:
-            keys = [f"called-{index}" for index in np.flatnonzero(called)]
-        elif answers.several:
+            keys = [f"called-{index}" for index in np.flatnonzero(predicted)]
+        elif answers.multilabel:
             kinds = {
-                "missed": ~called & truth[row],
-                "added": called & ~truth[row],
-                "found": called & truth[row],
+                "missed": ~predicted & truth[row],
+                "added": predicted & ~truth[row],
+                "found": predicted & truth[row],
             }
             keys = [f"{kind}-{i}" for kind, which in kinds.items() for i in np.flatnonzero(which)]
         else:
             true, said = truth[row].argmax(), answers.top[row]
-            keys = [f"{true}-{said}", *[f"missed-{true}"] * int(true != said)]
+            keys = [f"{true}-{said}"] if true == said else [f"{true}-{said}", f"missed-{true}"]
         for key in keys:
             cells[key].append(row)
     return cells
 
 
-def groups_of(
-    scored: Scored, cells: dict[str, list[int]], budget: int
-) -> tuple[dict[str, Group], dict[int, list[str]]]:
-    """Each cell's rows, and each row's name, answer and, within `budget` bytes, its thumbnail."""
-    session, each = scored.session, max(MOST_NAMES // max(len(cells), 1), 4)
-    groups = {key: Group(len(rows), rows[:each]) for key, rows in cells.items()}
+def _listed(scored: Scored, groups: Mapping[str, Group], budget: int) -> dict[int, list[str]]:
+    """Each listed row's name and answer and, within `budget` bytes, its thumbnail."""
     turns = itertools.zip_longest(*(group.rows[:THUMBNAILS_EACH] for group in groups.values()))
     drawn = list(dict.fromkeys(row for turn in turns for row in turn if row is not None))
     drawn = drawn[:MOST_THUMBNAILS]
 
     def work(row: int) -> str:
-        return pictures.thumbnail(read_again(session, scored.images[row]).picture)
+        return pictures.thumbnail(scored.photo(row).picture)
 
-    listed = {}
-    for row in {row for group in groups.values() for row in group.rows}:
-        (top,) = best(session.model, scored.logits[row], 1)
-        listed[row] = [
-            scored.caption(row),
-            f"{top.label} {score_text(top.probability, top.logit)}",
-        ]
-    for row, thumbnail in zip(drawn, session.map("drawing", work, drawn, len(drawn)), strict=True):
+    rows = {row for group in groups.values() for row in group.rows}
+    listed = {row: [scored.caption(row), scored.answer_text(scored.logits[row])] for row in rows}
+    thumbnails = scored.session.map("drawing", work, drawn, len(drawn))
+    for row, thumbnail in zip(drawn, thumbnails, strict=True):
         if (budget := budget - len(thumbnail)) > 0:
             listed[row].append(thumbnail)
-    return groups, listed
+    return listed

@@ -1,109 +1,137 @@
-"""The numbers of an audit's record."""
+"""The numbers of an audit's record that follow from the logits alone."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from cnnviz_cli.checks.scored import Scored, takes_threshold
+from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.engine.audit import measures
 from cnnviz_cli.engine.audit.measures import Mistake
+from cnnviz_cli.engine.audit.statistics import wilson_interval
 from cnnviz_cli.models.predictions import prediction
+from cnnviz_cli.output.audit.record import (
+    AgainstTruth,
+    ClassRow,
+    MistakeRow,
+    SplitRow,
+    Summary,
+    ValueRow,
+)
 from cnnviz_cli.output.records import ClassRecord
-from cnnviz_cli.output.stored import Record
-from cnnviz_cli.workflows.audit.scoring import Scored
-from cnnviz_cli.workflows.audit.truth import Problem
-from cnnviz_cli.workflows.audit.viewer import kind_of
-
-LEAST_REORDERING_GAIN = 0.3
+from cnnviz_cli.support.arrays import Mask
 
 
 def summarise(
-    scored: Scored, problems: Sequence[Problem], most: int
-) -> tuple[Record, list[Mistake]]:
-    """Every `image` in the record is still a `Found`."""
-    model, kind, count = scored.session.model, kind_of(scored.session), len(scored.images)
-    record: Record = {
-        "kind": kind,
-        "truth": scored.known.source,
-        "images": count,
-        "accuracy": None,
-        "classes": [],
-        "confusions": [],
+    scored: Scored, everything: Scored, problems: Sequence[Problem], most: int
+) -> tuple[Summary, list[Mistake]]:
+    """Return the summary, and the `most` surest mistakes.
+
+    Args:
+        scored: The held-out pictures, which all figures are about but those of `splits`.
+        everything: The pictures of every split.
+        problems: What was left out.
+        most: How many mistakes to list.
+    """
+    truth = scored.truth if scored.images else None
+    mistakes, training = _mistakes(scored), scored.dataset.training()
+    left_out = sum(problem.image not in training for problem in problems)
+    summary: Summary = {
+        "kind": scored.kind,
+        "truth": scored.dataset.source,
+        "images": len(scored.images),
+        "copies": len(scored.images) - len(scored.shuffled),
+        "accuracy": None if truth is None else float(scored.right.mean()),
+        "threshold": scored.threshold,
+        **(AgainstTruth() if truth is None else _against_truth(scored, truth, left_out)),
+        "splits": _splits(everything),
+        "classes": _classes(scored),
+        "confusions": [] if truth is None else measures.confusions(scored.answers, truth),
+        "values": _values(scored),
+        "mistakes": [_mistake_row(scored, mistake) for mistake in mistakes[:most]],
+        "problems": [{"cause": p.cause, "image": p.image, "message": p.message} for p in problems],
     }
-    names, mistakes = model.labels.names, list[Mistake]()
-    if kind == "regression":
-        record["values"], mistakes = _regression(scored)
-    else:
-        answers, truth = scored.answers, scored.truth
-        rows = enumerate(measures.class_measures(answers, truth))
-        record["classes"] = [{"index": i, "label": names[i], **row} for i, row in rows]
-        if truth is not None and count:
-            record |= measures.overall_measures(answers, truth)
-            record["confusions"] = measures.confusions(answers, truth)
-            mistakes = measures.mistakes(answers, truth)
-            record["mistake_count"] = len(mistakes)
-            record["accuracy_at_worst"] = (count - len(mistakes)) / (count + len(problems))
-            record["better_order"] = _better_order(record)
+    return summary, mistakes[:most]
 
-    def as_class(row: int, index: int | None) -> ClassRecord | None:
-        return None if index is None else prediction(model, scored.logits[row], index).record
 
-    record["mistakes"] = [
+def _against_truth(scored: Scored, truth: Mask, left_out: int) -> AgainstTruth:
+    answers, known, right, count = scored.answers, scored.known, int(scored.right.sum()), len(truth)
+    has_threshold = takes_threshold(scored.session.model)
+    return {
+        "interval": list(wilson_interval(right, count)),
+        "accuracy_at_worst": right / (count + left_out),
+        "commonest_accuracy": measures.commonest_answer(truth, known)[1] / count,
+        "measures": measures.overall_measures(answers, truth, known),
+        "calibration": measures.calibration_of(answers, truth, known),
+        "thresholds": measures.at_thresholds(answers, truth, known) if has_threshold else [],
+        "mistake_count": count - right,
+    }
+
+
+def _classes(scored: Scored) -> list[ClassRow]:
+    if scored.kind == "regression":
+        return []
+    rows = measures.class_measures(scored.answers, scored.truth, scored.known)
+    return [{"index": i, "label": scored.names[i], **row} for i, row in enumerate(rows)]
+
+
+def _splits(scored: Scored) -> list[SplitRow]:
+    training = scored.dataset.training()
+    names = np.array([scored.dataset.splits.get(image, "") for image in scored.images])
+    return [
         {
-            "image": scored.images[one.picture],
-            "truth": as_class(one.picture, one.truth),
-            "predicted": as_class(one.picture, one.predicted),
-            **(
-                {"expected": scored.known.answers[scored.images[one.picture]]}
-                if kind == "regression"
-                else {}
-            ),
+            "name": name,
+            "images": int((rows := names == name).sum()),
+            "accuracy": None if scored.truth is None else float(scored.right[rows].mean()),
+            "held_out": scored.images[rows.argmax()] not in training,
         }
-        for one in mistakes[:most]
+        for name in dict.fromkeys(names.tolist())
+        if name
     ]
-    record["copies"] = count - len(scored.shuffled)
-    record["problems"] = [
-        {"cause": one.cause, "image": one.image, "message": one.message} for one in problems
-    ]
-    return record, mistakes[:most]
 
 
-def _regression(scored: Scored) -> tuple[list[Record], list[Mistake]]:
-    if not scored.images:
-        return [], []
-    outputs = [
+def _values(scored: Scored) -> list[ValueRow]:
+    if scored.kind != "regression" or not scored.images:
+        return []
+    truth = scored.values
+    return [
         {
             "index": index,
-            "label": label,
+            "label": scored.names[index],
             "least": float(column.min()),
             "greatest": float(column.max()),
+            **(
+                measures.RegressionErrors()
+                if truth is None
+                else measures.regression_errors(column, truth[:, index])
+            ),
         }
-        for index, (label, column) in enumerate(
-            zip(scored.session.model.labels.names, scored.logits.T, strict=True)
-        )
+        for index, column in enumerate(scored.logits.T)
     ]
-    if not scored.known.source:
-        return outputs, []
-    truth = np.array([scored.known.answers[image] for image in scored.images])
-    for output, values, true in zip(outputs, scored.logits.T, truth.T, strict=True):
-        output |= measures.regression_errors(values, true)
+
+
+def _mistakes(scored: Scored) -> list[Mistake]:
+    if scored.images and scored.truth is not None:
+        return measures.mistakes(scored.answers, scored.truth, scored.known)
+    if not scored.images or scored.values is None:
+        return []
     # Against each output's own spread, as one may be in metres and another in degrees.
-    errors = np.abs(scored.logits - truth) / np.where(truth.std(0) > 0, truth.std(0), 1)
+    spread = scored.values.std(0)
+    errors = np.abs(scored.logits - scored.values) / np.where(spread > 0, spread, 1)
     worst = np.argsort(-errors.max(1), kind="stable").tolist()
-    return outputs, [Mistake(row, None, int(errors[row].argmax())) for row in worst]
+    return [Mistake(row, None, int(errors[row].argmax())) for row in worst]
 
 
-def _better_order(record: Record) -> Record | None:
-    """Whether each class is mostly called one other class, as happens with shuffled labels."""
-    called = {c["truth"]: c for c in sorted(record["confusions"], key=lambda c: c["count"])}
-    accuracy = sum(one["count"] for one in called.values()) / record["images"]
-    distinct = len({one["predicted"] for one in called.values()}) == len(called) > 1
-    if (
-        not distinct
-        or record["images"] < 10
-        or accuracy < record["accuracy"] + LEAST_REORDERING_GAIN
-    ):
-        return None
-    swaps = [
-        [true, one["predicted"]] for true, one in sorted(called.items()) if true != one["predicted"]
-    ]
-    return {"called": swaps, "accuracy": accuracy}
+def _mistake_row(scored: Scored, mistake: Mistake) -> MistakeRow:
+    def as_class(index: int | None) -> ClassRecord | None:
+        logits = scored.logits[mistake.picture]
+        return None if index is None else prediction(scored.session.model, logits, index).record
+
+    row: MistakeRow = {
+        "image": scored.images[mistake.picture],
+        "truth": as_class(mistake.truth),
+        "predicted": as_class(mistake.predicted),
+    }
+    if scored.values is None:
+        return row
+    return {**row, "expected": scored.values[mistake.picture].tolist()}

@@ -1,16 +1,19 @@
-"""A close look at a sample of each class: its mean map, its concepts and its shortcuts."""
+"""A close look at a sample of each class: its mean map, its concepts and its marks."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
+from cnnviz_cli.checks.maps import HotCell, evidence_for
+from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.engine.audit import regions
 from cnnviz_cli.engine.audit.concepts import concepts
-from cnnviz_cli.engine.audit.sample import Sample, search_size
+from cnnviz_cli.engine.audit.sample import Sample, as_bytes, search_size
 from cnnviz_cli.engine.audit.shortcuts import (
     LEAST_PICTURES,
     Shortcut,
@@ -18,29 +21,54 @@ from cnnviz_cli.engine.audit.shortcuts import (
     find_shortcuts,
     pasted,
 )
+from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.pictures import ClassView, Figure, Strip
-from cnnviz_cli.output.stored import Record
+from cnnviz_cli.output.audit.exhibits import ClassView, Exhibit, Figure, Grid, Strip
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 from cnnviz_cli.support.text import score_text
-from cnnviz_cli.workflows.audit.scoring import Scored
-from cnnviz_cli.workflows.audit.viewer import HotCell, answers_of, evidence_for, read_again
 
 SAMPLE = 960
-FEWEST_EACH, MOST_EACH = 16, 96
+# With fewer, the held-out half is too small for McNemar's test to confirm a mark that is there.
+ENOUGH_PICTURES = 20
+MOST_EACH = 96
 POOL = 2 * MOST_EACH  # pictures from all classes, which marks are pasted on
 EXAMPLES, CROPS = 6, 4
-KEPT_SIDE = 256
+
+
+class Example(TypedDict):
+    image: Found
+    box: list[float]
+
+
+ShortcutRecord = TypedDict(
+    "ShortcutRecord",
+    {
+        "class": int,
+        "label": str,
+        "where": str,
+        "same_pixels": bool,
+        "among": str,
+        "examples": list[Example],
+        "pasted": dict[str, float],
+        "erased": dict[str, float],
+    },
+)
+
+
+@dataclass(frozen=True)
+class Mark:
+    record: ShortcutRecord
+    exhibits: list[Exhibit]
 
 
 @dataclass(frozen=True)
 class Study:
     index: int
-    searched: bool  # whether there were enough pictures to look for shortcuts
+    conclusive: bool  # there were enough pictures for finding no mark to mean something
     view: ClassView
-    shortcuts: list[tuple[Record, list[Strip]]]
+    marks: list[Mark]
 
 
 @dataclass(frozen=True)
@@ -62,19 +90,19 @@ class _Member:
 
 
 def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
+    """Study as many classes as `sample` pictures cover."""
     session, chosen = scored.session, _chosen(scored, sample)
     turns = itertools.zip_longest(*_by_class(scored).values())
     rows = list(dict.fromkeys(row for turn in turns for row in turn if row is not None))[:POOL]
-
-    def pixels(row: int) -> Bytes:
-        return _bytes(read_again(session, scored.images[row]).pixels)
-
-    pool = dict(zip(rows, session.map("sampling", pixels, rows, len(rows)), strict=True))
-    # The pool takes each class in turn, and its halves should not split along that order.
-    pool = {row: pool[row] for row in sorted(rows, key=scored.digests.__getitem__)}
+    if scored.kind == "multilabel":  # a picture may have no label at all
+        rows = scored.balanced(POOL)
+    # The pool's halves should not split along the order of the classes.
+    rows.sort(key=scored.digests.__getitem__)
+    read = session.map("sampling", lambda row: as_bytes(scored.photo(row).pixels), rows, len(rows))
+    pool = dict(zip(rows, read, strict=True))
 
     def work(index: int) -> Study:
-        others = [one for row, one in pool.items() if not scored.members[row, index]]
+        others = [pixels for row, pixels in pool.items() if not scored.members[row, index]]
         return _study(scored, index, chosen[index], others[:MOST_EACH])
 
     # On products this small, BLAS's threads spend far longer waiting for each other than working.
@@ -89,51 +117,49 @@ def _by_class(scored: Scored) -> dict[int, list[int]]:
 
 
 def _chosen(scored: Scored, sample: int) -> dict[int, list[int]]:
-    """Where the sample cannot cover every class, the easiest: a shortcut makes a class easy."""
+    """If the sample cannot cover every class, take the easiest: a shortcut makes a class easy."""
     by_class = {index: rows for index, rows in _by_class(scored).items() if rows}
-    each = min(max(sample // max(len(by_class), 1), FEWEST_EACH), MOST_EACH)
+    each = min(max(sample // max(len(by_class), 1), ENOUGH_PICTURES), MOST_EACH)
 
     def ease(index: int) -> tuple[int, float]:
-        leads = answers_of(scored.session, scored.logits[by_class[index]]).lead(index)
-        return min(len(leads), LEAST_PICTURES), float(np.median(leads))
+        margins = scored.answers_to(scored.logits[by_class[index]]).margin(index)
+        return min(len(margins), ENOUGH_PICTURES), float(np.median(margins))
 
     easiest = sorted(by_class, key=ease, reverse=True)[: max(sample // each, 1)]
     return {index: by_class[index][:each] for index in sorted(easiest)}
 
 
-def _bytes(pixels: Floats) -> Bytes:
-    return np.clip(pixels.round(), 0, 255).astype(np.uint8)
-
-
 def _study(scored: Scored, index: int, rows: Sequence[int], others: Sequence[Bytes]) -> Study:
     session, members = scored.session, []
     for row in rows:
-        photo = read_again(session, scored.images[row])
+        photo = scored.photo(row)
         heatmap, cells = evidence_for(session, photo, index)
-        pixels = _bytes(photo.pixels)
+        pixels = as_bytes(photo.pixels)
         small = search_size(pixels)
         heat = heatmap.on(small, Placement.over(Box.around(small)))
-        kept = photo.shrunk(KEPT_SIDE)
+        kept = photo.shrunk(pictures.LARGE)
         members.append(_Member(row, pixels, kept, photo.size, photo.seen, heat, cells))
-    mean_map = np.mean([one.heat for one in members], axis=0)
-    view = ClassView(index, len(members), pictures.mean_map(mean_map), _concepts(scored, members))
-    if min(len(members), len(others)) < LEAST_PICTURES:
+    mean = np.mean([member.heat for member in members], axis=0)
+    mean_map = pictures.mean_map(mean) if mean.any() else None
+    view = ClassView(index, len(members), mean_map, _concepts(scored, members))
+    fewest = min(len(members), len(others))
+    if fewest < LEAST_PICTURES:
         return Study(index, False, view, [])
 
     def judge(variants: Iterable[Floats]) -> Floats:
-        return answers_of(session, session.probe.logits(variants)).lead(index)
+        return scored.answers_to(session.probe.logits(variants)).margin(index)
 
     # A mark is likeliest where the model is surest, and the search starts from the first members.
-    leads = answers_of(session, scored.logits[rows[::2]]).lead(index)
-    first, held_out = [members[2 * at] for at in np.argsort(-leads)], members[1::2]
+    margins = scored.answers_to(scored.logits[rows[::2]]).margin(index)
+    first, held_out = [members[2 * at] for at in np.argsort(-margins)], members[1::2]
     found = find_shortcuts(
-        Sample([one.pixels for one in first], others[::2]),
-        np.stack([one.heat for one in first]),
-        Sample([one.pixels for one in held_out], others[1::2]),
+        Sample([member.pixels for member in first], others[::2]),
+        np.stack([member.heat for member in first]),
+        Sample([member.pixels for member in held_out], others[1::2]),
         judge,
     )
-    shortcuts = [_shortcut(scored, index, one, held_out, others[1::2]) for one in found]
-    return Study(index, True, view, shortcuts)
+    marks = [_mark(scored, index, shortcut, held_out, others[1::2]) for shortcut in found]
+    return Study(index, fewest >= ENOUGH_PICTURES, view, marks)
 
 
 def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, list[Figure]]]:
@@ -155,53 +181,57 @@ def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, l
     return shown
 
 
-def _shortcut(
+def _mark(
     scored: Scored, index: int, found: Shortcut, members: Sequence[_Member], others: Sequence[Bytes]
-) -> tuple[Record, list[Strip]]:
+) -> Mark:
     session, clearest = scored.session, list(found.regions.items())[:EXAMPLES]
     examples = [(members[at], members[at].box_of(region)) for at, region in clearest]
-    label = session.model.labels.names[index]
-    record = {
+    label = scored.names[index]
+    record: ShortcutRecord = {
         "class": index,
         "label": label,
         "where": found.where,
         "same_pixels": found.recurs,
         "among": "true" if scored.follows_truth[index] else "predicted",
-        "examples": [{"image": scored.images[one.row], "box": list(box)} for one, box in examples],
+        "examples": [{"image": scored.images[m.row], "box": list(box)} for m, box in examples],
         "pasted": {**found.pasted.shares, "pictures": len(others)},
         "erased": {**found.erased.shares, "pictures": len(members)},
     }
 
     def shown(pixels: Floats | Bytes, caption: str) -> Figure:
-        said = prediction(
-            session.model, session.probe.logits([pixels.astype(np.float32)])[0], index
-        )
+        (logits,) = session.probe.logits([pixels.astype(np.float32)])
+        said = prediction(session.model, logits, index)
         score = score_text(said.probability, said.logit)
-        return Figure(
-            pictures.as_shown(_bytes(pixels.astype(np.float32))), f"{caption}: {label} {score}"
-        )
+        return Figure(pictures.as_shown(pixels), f"{caption}: {label} {score}")
 
-    marked = [
-        Figure(pictures.boxed(one.picture, one.on_picture(box)), scored.caption(one.row))
-        for one, box in examples
-    ]
-    crops = [
-        Figure(pictures.crop(one.picture, one.on_picture(box)), scored.caption(one.row))
-        for one, box in examples
+    boxed = [
+        Figure(pictures.boxed(member.picture, member.on_picture(box)), scored.caption(member.row))
+        for member, box in examples
     ]
     at, region = clearest[0]
-    donor = members[at].pixels
+    carrier = members[at].pixels
     turned = int(np.minimum(found.pasted.after, -found.pasted.before).argmax())
-    other, giver = others[turned], found.donors[turned]
-    return record, [
-        Strip("Where it is", marked),
-        Strip("Close up", crops),
-        Strip(
-            "Pasted on another picture",
-            [
-                shown(other, "Before"),
-                shown(pasted(other, members[giver].pixels, found.regions[giver]), "After"),
-            ],
-        ),
-        Strip("Erased", [shown(donor, "Before"), shown(erased(donor, region), "After")]),
+    other, donor = others[turned], found.donors[turned]
+    experiments = [
+        shown(other, "Another picture"),
+        shown(pasted(other, members[donor].pixels, found.regions[donor]), "With the mark"),
+        shown(carrier, "One of its own"),
+        shown(erased(carrier, region), "Mark erased"),
     ]
+    shares: list[list[str | float]] = [
+        [f"Pasted on {len(others)} other pictures", *found.pasted.shares.values()],
+        [f"Erased from {len(members)} of its own", *found.erased.shares.values()],
+    ]
+    note = (
+        "The mark was proposed on one half of a sample, and tried on the other. The control is a "
+        "patch of the same shape from elsewhere in the same picture."
+    )
+    headings = ["Experiment", "As they are", "With the mark changed", "With the control"]
+    return Mark(
+        record,
+        [
+            Strip(f"{label}: {'a mark' if found.recurs else 'whatever is'} {found.where}", boxed),
+            Strip("Pasted, and erased", experiments),
+            Grid(f"The share called {label}", headings, shares, note),
+        ],
+    )

@@ -1,25 +1,27 @@
 import csv
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import STRIPES
 
+from cnnviz_cli.datasets.paths import PictureIndex
+from cnnviz_cli.datasets.reading import read_dataset
+from cnnviz_cli.datasets.table import read_table
 from cnnviz_cli.images.find import Found, find_images
-from cnnviz_cli.models.labels import Labels
-from cnnviz_cli.runtime.opening import open_probe
+from cnnviz_cli.models.description import Description, ModelConfig, Stem
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.label_formats import parse_labels
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.source import Source
+from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.audit import readers
-from cnnviz_cli.workflows.audit.columns import Columns
-from cnnviz_cli.workflows.audit.table import read_table
-from cnnviz_cli.workflows.audit.truth import read_truth
-from cnnviz_cli.workflows.audit.viewer import with_names
-from cnnviz_cli.workflows.session import Session
 
 NAMES = ("cat", "dog", "sea lion")
 FILES = ["val/x/a.jpg", "val/x/b.jpg", "val/y/é c.jpg"]
+ABC = ["val/a.jpg", "val/b.jpg", "val/c.jpg"]
 
 
 def touch(*paths):
@@ -28,17 +30,27 @@ def touch(*paths):
         path.touch()
 
 
-def truth_of(text=None, files=FILES, names=NAMES):
+def dataset_of(text=None, files=FILES, names=NAMES, kind="softmax", **options):
+    """For a model with these names of its own, or with so many classes and no names."""
     touch(*files)
-    session = Session(open_probe(STRIPES))
+    own, count = ((), names) if isinstance(names, int) else (tuple(names), len(names))
+    heads = (Head("out", kind, count),)
+    description = Description(Size(8, 8), 3, 0, True, Stem(), (), heads, config=ModelConfig(own))
+    model = Model(Source("model", None, Path("model")), "", description)
     if text is not None:
         Path("truth.csv").write_bytes(text.encode())
-    session, truth = read_truth(
-        with_names(session, names) if names else session,
-        find_images(["val"]),
-        None if text is None else Path("truth.csv"),
-    )
-    return session.model.labels.names, list(truth.answers.values()), truth.problems
+    table = None if text is None else Path("truth.csv")
+    return read_dataset(find_images(["val"]), model, table, **options)
+
+
+def truth_of(text=None, files=FILES, names=NAMES, kind="softmax", **options):
+    dataset = dataset_of(text, files, names or 3, kind, **options)
+    answers = [truth.values or truth.classes for truth in dataset.truths.values()]
+    return dataset.labels.names if dataset.labels else names, answers, list(dataset.problems)
+
+
+def answers_in(rows, names=NAMES, kind="multilabel", **options):
+    return truth_of(rows, ABC, names, kind, **options)[1]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +68,6 @@ def truth_of(text=None, files=FILES, names=NAMES):
         "image,y_true,y_pred\na.jpg,1,cat\nb.jpg,0,cat\né c.jpg,2,cat\n",
         "image,diagnosis,predicted_label,fold\na.jpg,1,cat,0\nb.jpg,0,cat,1\né c.jpg,2,cat,0\n",
         "image,label,Ground truth\na.jpg,cat,dog\nb.jpg,cat,cat\né c.jpg,cat,sea lion\n",
-        "image,label,cat,dog\na.jpg,dog,1.0,0.0\nb.jpg,cat,1.0,0.0\né c.jpg,2,1.0,0.0\n",
         "image,class_id,class_name\na.jpg,2,dog\nb.jpg,1,cat\né c.jpg,3,sea lion\n",
         "image,species,fold\n,,(n)\na.jpg,dog,0\nb.jpg,cat,1\né c.jpg,sea lion,0\n",
         "file\tpred\ttruth\n1\ta.jpg\tcat\tdog\n2\tb.jpg\tcat\tcat\n3\té c.jpg\tcat\t2\n",
@@ -65,6 +76,33 @@ def truth_of(text=None, files=FILES, names=NAMES):
         "file,kind,PredLabel\na.jpg,dog,cat\nb.jpg,cat,cat\né c.jpg,2,cat\n",
         "file,x,y,species\na.jpg,10,20,dog\nb.jpg,30,40,cat\né c.jpg,50,60,sea lion\n",
         "image,species,code\na.jpg,dog,1\nb.jpg,cat,0\né c.jpg,sea lion,2\n",
+        "id,kind,x1,y1,gt_boxes\na,dog,0,0,1\nb,cat,0,0,1\né c,sea lion,0,0,1\n",
+        "id,species,category_id\na,dog,2\nb,cat,1\né c,sea lion,0\n",
+        'image,target\na.jpg,"[0, 1, 0]"\nb.jpg,[1. 0. 0.]\né c.jpg,"[0, 0, 1]"\n',
+        # HAM10000, ISIC, Roboflow and ODIR
+        "lesion_id,image_id,dx,age\nH_1,a,dog,2.0\nH_1,b,cat,1.0\nH_2,é c,sea lion,\n",
+        "image,cat,dog,sea lion,UNK\na,0.0,1.0,0.0,0.0\nb,1.0,0.0,0.0,0.0\né c,0.0,0.0,1.0,0.0\n",
+        "filename, Unlabeled, cat, dog, sea lion\na.jpg, 0, 0, 1, 0\nb.jpg, 0, 1, 0, 0\n"
+        "é c.jpg, 0, 0, 0, 1\n",
+        "ID,Left-Fundus,cat,dog,sea lion,labels,target,filename\n"
+        "0,a.jpg,1,1,0,['dog'],\"[0, 1, 0]\",a.jpg\n0,a.jpg,1,1,0,['cat'],\"[1, 0, 0]\",b.jpg\n"
+        "1,é c.jpg,0,0,1,['sea lion'],\"[0, 0, 1]\",é c.jpg\n",
+        # Label Studio's CSV and JSON, and the hub's JSON Lines
+        "annotator,choice,id,image\n1,dog,1,/data/upload/1/0a1b2c3d-a.jpg\n"
+        "1,cat,2,/data/local-files/?d=pics/x/b.jpg\n1,sea lion,3,s3://pics/y/%C3%A9%20c.jpg\n",
+        json.dumps(
+            [
+                {
+                    "data": {"image": f"/data/upload/1/{name}.jpg"},
+                    "annotations": [{"result": [{"value": {"choices": [label]}}]}],
+                    "predictions": [{"result": [{"value": {"choices": ["cat"]}}]}],
+                }
+                for name, label in (("a", "dog"), ("b", "cat"), ("é c", "sea lion"))
+            ],
+            indent=1,
+        ),
+        '{"file_name": "x/a.jpg", "label": 1}\n{"file_name": "x/b.jpg", "label": 0}\n\n'
+        '{"file_name": "y/é c.jpg", "label": 2, "note": null}\n',
     ],
 )
 def test_tables_as_people_save_them(text):
@@ -74,18 +112,41 @@ def test_tables_as_people_save_them(text):
 @pytest.mark.parametrize(
     ("header", "cells", "names"),
     [
-        ("diagnosis,old_model", ["1,cat", "0,cat", "2,cat"], NAMES),
+        ("label,old_model", ["1,cat", "0,cat", "2,cat"], NAMES),
         ("species,site", ["hound,0", "kitten,1", "seal,0"], NAMES),
         ("grade,site", ["1,0", "0,1", "2,0"], NAMES),
         ("label,class", ["dog,cat", "cat,cat", "dog,dog"], NAMES),
-        ("fold,prediction", ["0,dog", "1,cat", "0,dog"], NAMES),
         ("eyes,diagnosis", ["blue,1", "brown,0", "green,2"], None),
     ],
 )
 def test_columns_that_could_each_be_the_truth_are_refused(header, cells, names):
     text = "\n".join(map(",".join, zip(["image", *FILES], [header, *cells], strict=True)))
-    with pytest.raises(CnnvizError, match="'{}' or '{}'".format(*header.split(","))):
+    with pytest.raises(CnnvizError, match=r"not clear.*--truth-column") as refusal:
         truth_of(text, names=names)
+    assert all(f"'{heading}'" in str(refusal.value) for heading in header.split(","))
+
+
+def test_the_user_settles_what_is_unclear():
+    text, files = "no,id,grade,site\n0,2,1,0\n1,0,0,0\n2,1,0,1", [f"val/{n}.jpg" for n in range(3)]
+    with pytest.raises(CnnvizError, match=r"'no' or 'id'\. Say which with --path-column"):
+        truth_of(text, files)
+    chosen = truth_of(text, files, path_column="ID", truth_columns=["grade"])
+    assert chosen[1:] == ([(0,), (0,), (1,)], [])
+    with pytest.raises(CnnvizError, match="Did you mean grade"):
+        truth_of(text, files, path_column="2", truth_columns=["grades"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind"),
+    [
+        ("image,fold,prediction\na.jpg,0,dog\nb.jpg,1,cat", "softmax"),
+        ("image,label\na.jpg,1\nb.jpg,2\nc.jpg,3", "softmax"),
+        ("image,age,width,height\na.jpg,31.5,640,480", "values"),
+    ],
+)
+def test_a_table_without_the_classes_is_refused(rows, kind):
+    with pytest.raises(CnnvizError, match=r"classes \(cat, dog, sea lion\) are not in truth.csv"):
+        answers_in(rows, kind=kind)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +154,7 @@ def test_columns_that_could_each_be_the_truth_are_refused(header, cells, names):
     [
         ",id,label\n0,2,dog\n1,0,cat\n2,1,cat",
         "index,id,label\n1,2,dog\n2,0,cat\n0,1,cat",
-        "S.No,image_id,label\n0,2,dog\n1,0,cat\n2,1,cat",
+        "S.No,image_id,label\n0,2.jpg,dog\n1,0.jpg,cat\n2,1.jpg,cat",
         "label,id\n1,2\n0,0\n0,1",
         ",label\n2,1\n0,0\n1,0",
     ],
@@ -145,7 +206,7 @@ def test_every_doubtful_row_and_file_is_named():
 def test_a_table_that_cannot_be_read_is_refused(content, cause):
     Path("truth.csv").write_bytes(content)
     with pytest.raises(CnnvizError, match=cause):
-        read_table(Path("truth.csv"), [Found("a.jpg", "a.jpg")])
+        read_table(Path("truth.csv"), PictureIndex([Found("a.jpg", "a.jpg")], Path()))
 
 
 def test_names_come_in_keras_order_when_their_number_fits():
@@ -185,6 +246,9 @@ def test_a_table_names_the_classes_too(labels, names, answers):
         "path,tags,predicted\na.jpg,cat dog,cat\nb.jpg,,cat\nc.jpg,sea lion,cat",
         "Image Index,Finding Labels\na.jpg,cat|dog\nb.jpg,No Finding\nc.jpg,sea lion",
         "path;tags\na.jpg;0|1\nb.jpg;\nc.jpg;2",
+        "id,label_0,label_1,label_2\na,1,1,0\nb,0,0,0\nc,0,0,1",
+        'id,labels\na,"[1, 1, 0]"\nb,"[0, 0, 0]"\nc,"[0, 0, 1]"',
+        'image,choice\na.jpg,"{""choices"": [""cat"", ""dog""]}"\nb.jpg,\nc.jpg,sea lion',
         "path,dog,cat,sea lion\na.jpg,1,1,0\nb.jpg,0,0,0\nc.jpg,0,0,1",
     ],
 )
@@ -192,14 +256,54 @@ def test_several_labels(rows):
     assert answers_in(rows) == [(0, 1), (), (2,)]
 
 
-def columns_of(rows):
-    Path("truth.csv").write_text(rows)
-    return Columns(read_table(Path("truth.csv"), [Found(f"{x}.jpg", f"{x}.jpg") for x in "abc"]))
+def test_minus_one_is_a_doubt_in_chexpert_and_a_no_in_celeba():
+    chexpert = "Path,cat,dog,sea lion\na.jpg,1.0,-1.0,\nb.jpg,,0.0,\nc.jpg,,,1.0"
+    truths = dataset_of(chexpert, ABC, kind="multilabel").truths.values()
+    assert [truth[:2] for truth in truths] == [((0,), (1,)), ((), ()), ((2,), ())]
+    celeba = "3\ncat dog sea_lion Young \na.jpg  1 -1 -1  1\nb.jpg -1 -1 -1  1\nc.jpg -1  1  1 -1\n"
+    truths = dataset_of(celeba, ABC, kind="multilabel").truths.values()
+    assert [truth[:2] for truth in truths] == [((0,), ()), ((), ()), ((1, 2), ())]
+    assert answers_in(celeba, ("old", "young"), "softmax") == [(1,), (1,), (0,)]
 
 
-def answers_in(rows, names=NAMES, several=True):
-    columns = columns_of(rows)
-    return list(map(readers.label_reader(columns, Labels(names), several), columns.table.rows))
+def test_rows_of_different_splits_are_never_united():
+    rows = "id,label,split\na,cat,val\na,dog,train\nb,dog,val\nb,cat,val\nc,2,val\nd,cat,train"
+    assert truth_of(rows, ABC, kind="multilabel")[1:] == ([(0,), (0, 1), (2,)], [])
+
+
+def test_splits_come_from_folders_or_a_column():
+    files = ["val/test/cat/a.jpg", "val/train/cat/b.jpg", "val/train/dog/c.jpg"]
+    assert {image.path.name for image in dataset_of(None, files).training()} == {"b.jpg", "c.jpg"}
+    shutil.rmtree("val")
+    dataset = dataset_of("id,label,set\na,cat,train\nb,dog,test\nc,dog,test", ABC)
+    assert [image.path.name for image in dataset.training()] == ["a.jpg"]
+
+
+def test_a_models_own_labels_are_never_renamed():
+    files = ["val/cat/a.jpg", "val/dog/a.jpg"]
+    assert truth_of(None, files, ("dog", "cat")) == (("dog", "cat"), [(1,), (0,)], [])
+
+
+@pytest.mark.parametrize(("folders", "count"), [([1, 2], 3), ([0, 1, 2, 10, 11], 12)])
+def test_a_missing_numbered_folder_shifts_no_other(folders, count):
+    with pytest.raises(CnnvizError, match="Add the missing folders"):
+        dataset_of(None, [f"val/{folder}/a.jpg" for folder in folders], count)
+
+
+def test_only_files_that_may_be_pictures_count_as_passed_over():
+    others = ["a.dng", "a.xml", "b.dng", "Thumbs.db"]
+    files = ["val/cat/a.jpg", "val/notes.pdf", *(f"val/cat/{name}" for name in others)]
+    problems = dataset_of(None, files).problems
+    assert [(one.cause, one.image.given) for one in problems] == [("passed over", "val/cat/b.dng")]
+
+
+def test_no_path_of_another_machine_is_kept():
+    rows = "a.jpg,cat\nb.jpg,cat\nc.jpg,dog\n/home/ann/gone.jpg,cat\nC:\\Users\\ann\\lost.jpg,cat"
+    assert [one.image.given for one in truth_of(rows, ABC)[2]] == ["gone.jpg", "lost.jpg"]
+
+
+def test_a_label_file_of_indices_and_names_with_commas():
+    assert parse_labels("0,tench, Tinca tinca\n1,hen\n") == ("tench, Tinca tinca", "hen")
 
 
 def test_rows_that_may_deny_their_label_are_refused():
@@ -213,34 +317,25 @@ def test_rows_that_may_deny_their_label_are_refused():
         ("id,file,truth\n7,a.jpg,2.5", ["size"], (2.5,)),
         ("file,Height,X,y_pred\na.jpg,3,4,5", ["x", "height"], (4, 3)),
         ("file,label,x,y\na.jpg,cat,3,4", ["left", "top"], (3, 4)),
-        ('id,file,truth\n7,a.jpg,"1,250"', ["size"], "'1,250' is not a plain number"),
+        ("file;w\na.jpg;3,5", ["size"], (3.5,)),
         ("file,age,sex\na.jpg,NA,0\nb.jpg,NA,1\nc.jpg,30,1", ["years"], "2 columns of numbers"),
         ("file,height,w\na.jpg,3,4", ["width", "height"], "in order"),
     ],
 )
 def test_no_other_column_stands_in_for_a_regression_s(rows, names, values):
-    def first_answer():
-        columns = columns_of(rows)
-        return readers.value_reader(columns, Labels(tuple(names)))(columns.table.rows[0])
-
     if isinstance(values, tuple):
-        assert first_answer() == values
+        assert answers_in(rows, names, "regression") == [values]
     else:
         with pytest.raises(CnnvizError, match=values):
-            first_answer()
-
-
-def test_a_label_beside_other_numbers_is_no_measurement():
-    columns = columns_of("file,patient,label\na.jpg,104,1\nb.jpg,105,0")
-    assert not readers.holds_values(columns, Labels(("cat", "dog")))
+            answers_in(rows, names, "regression")
 
 
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
-        ("path,cat,dogs,sea lion", "class dog, and 'dogs' is no"),
+        ("path,cat,dogs,sea lion", "no column for the class dog"),
         ("path,cat,dog,fold", "class sea lion"),
-        ("path,x,w,z", "class cat, and 'x' or"),
+        ("path,x,w,z", "are not in truth.csv"),
     ],
 )
 def test_no_class_s_ticks_are_dropped(header, cause):
@@ -248,8 +343,9 @@ def test_no_class_s_ticks_are_dropped(header, cause):
         answers_in(f"{header}\na.jpg,1,1,0\nb.jpg,0,0,1")
 
 
-def test_a_lone_column_of_ticks_under_one_of_two_classes():
-    assert answers_in("image,cat\na.jpg,1\nb.jpg,0", ("cat", "dog"), False) == [(0,), (1,)]
+def test_a_lone_column_of_ticks_under_one_of_two_classes_leaves_blanks_unlabelled():
+    _, answers, problems = truth_of("image,cat\na.jpg,1\nb.jpg,0\nc.jpg,", ABC, ("cat", "dog"))
+    assert (answers, [one.image.given for one in problems]) == ([(0,), (1,)], ["val/c.jpg"])
 
 
 WORDS = st.text("abé漢 ,;\"'<&", min_size=1, max_size=6).map(lambda text: f"x{text}x")
@@ -263,5 +359,6 @@ def test_whatever_csv_writes_is_read_back(labels, delimiter, header):
     with open("truth.csv", "w", newline="", encoding="utf-8") as file:
         rows = [[f"{name}.png", label] for name, label in labels.items()]
         csv.writer(file, delimiter=delimiter).writerows([["path", "label"]] * header + rows)
-    table = read_table(Path("truth.csv"), [Found(name, name) for name, _ in rows])
-    assert [[row.pictures[0].given, *row.cells] for row in table.rows] == rows
+    index = PictureIndex([Found(name, name) for name, _ in rows], Path())
+    table = read_table(Path("truth.csv"), index)
+    assert list(map(list, zip(table.paths.cells, table.columns[0].cells, strict=True))) == rows

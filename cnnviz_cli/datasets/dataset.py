@@ -1,0 +1,58 @@
+"""A set of pictures with the right answer for each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.labels import Labels
+
+Cause = Literal["unreadable", "unknown label", "no row", "no file", "no truth", "passed over"]
+TRAINING = re.compile(r"(?i)(seg_)?train.*")
+
+
+class Truth(NamedTuple):
+    """The right answer for one picture."""
+
+    classes: tuple[int, ...] = ()
+    uncertain: tuple[int, ...] = ()  # labels that count neither as present nor as absent
+    values: tuple[float, ...] = ()  # a regression's
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A picture, file or row that is left out, and why."""
+
+    cause: Cause
+    image: Found
+    message: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Pictures with their truth.
+
+    Attributes:
+        images: Every picture that was asked for, usable or not.
+        source: Where the truth came from, or None if there is none.
+        truths: The right answer for each picture that has one.
+        labels: Class names that the data gave to a model without any.
+        splits: Each picture's split, such as "val", where it has one.
+        columns: The table's other columns by heading, with each picture's cell.
+    """
+
+    images: Sequence[Found]
+    source: str | None = None
+    truths: Mapping[Found, Truth] = field(default_factory=dict)
+    labels: Labels | None = None
+    splits: Mapping[Found, str] = field(default_factory=dict)
+    columns: Mapping[str, Mapping[Found, str]] = field(default_factory=dict)
+    problems: Sequence[Problem] = ()
+    notices: Sequence[str] = ()
+
+    def training(self) -> set[Found]:
+        """The pictures of the training split, if there are others to judge the model by."""
+        training = {image for image, split in self.splits.items() if TRAINING.fullmatch(split)}
+        has_others = any(image not in training and not image.error for image in self.images)
+        return training if has_others else set()

@@ -1,0 +1,245 @@
+"""Data sets that are not files: arrays, tf.data, and PyTorch's Dataset and DataLoader.
+
+Each picture is written once, without loss, to a scratch folder. A set of any size then needs
+little memory, and a shuffled or augmented one stays the same for every check.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cnnviz_cli.datasets import classes
+from cnnviz_cli.datasets.dataset import Dataset, Truth
+from cnnviz_cli.images.arrays import CHANNELS, SURELY_LEVELS, from_array, from_pillow
+from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.models.labels import Labels
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.normalization import Normalization
+from cnnviz_cli.support.errors import CnnvizError, ImageError
+
+IMAGE_KEYS = ("image", "images", "img", "pixel_values")
+LABEL_KEYS = ("label", "labels", "target", "targets")
+FIRST_PICTURES = 64  # from which the scaling of the whole set is worked out
+OVERSHOOT = 0.2  # of the range: bicubic resizing takes floats past black and white
+MOST_PICTURES = 1_000_000
+Item = tuple[Any, Any]  # a path, PIL image or height × width × channels array, and its label
+
+
+def from_memory(
+    data: Any,
+    truth: Sequence[Any] | None,
+    model: Model,
+    value_range: ValueRange | None,
+    folder: Path,
+    noun: str = "image",
+) -> Dataset:
+    """Return a data set of these pictures, named "image 0", "image 1" and so on.
+
+    Args:
+        data: Pictures, batches of them, or pairs of either with their labels.
+        truth: The label of each picture, if `data` has none.
+        model: The model whose classes the labels name, and whose scaling may have been applied.
+        value_range: The values of black and white, if the user gave them.
+        folder: A scratch folder that outlives the data set.
+        noun: The start of each picture's name.
+    """
+    if hasattr(data, "element_spec") and int(data.cardinality()) == -1:
+        raise CnnvizError("This data set repeats for ever. Pass it before `.repeat()`.")
+    items = _items(data, model.description.channels == 1)
+    first = list(itertools.islice(items, FIRST_PICTURES))
+    if not first:
+        raise ImageError("This needs pictures, and there are none.")
+    arrays = [picture for picture, _ in first if isinstance(picture, np.ndarray)]
+    scaling, notices = _scaling(arrays, model, value_range)
+    images, labels = [], []
+    for number, (picture, label) in enumerate(itertools.chain(first, items)):
+        if number == MOST_PICTURES:
+            raise CnnvizError(f"This has over {MOST_PICTURES:,} pictures. Pass a finite part.")
+        labels.append(label)
+        if isinstance(picture, str):
+            images.append(Found(picture, os.path.basename(picture)))
+            continue
+        name, file = f"{noun} {number}", folder / f"{noun}-{number}.png"
+        try:
+            _as_picture(picture, scaling, value_range).save(file, compress_level=0)
+        except (ImageError, OSError) as error:
+            raise ImageError(f"{name}: {error}") from error
+        images.append(Found(name, name, file=str(file)))
+    dataset = Dataset(images, notices=notices)
+    if truth is None:
+        has_labels = any(label is not None for label in labels)
+        return _with_truth(dataset, labels, model, _class_names(data)) if has_labels else dataset
+    if any(label is not None for label in labels):
+        raise CnnvizError("This data set has its own labels, so leave out `truth`.")
+    if len(truth) != len(images):
+        raise CnnvizError(f"`truth` has {len(truth):,} entries for {len(images):,} pictures.")
+    return _with_truth(dataset, truth, model, None)
+
+
+def _items(data: Any, grey_model: bool) -> Iterator[Item]:
+    if isinstance(data, Image.Image) or (hasattr(data, "ndim") and data.ndim > 1):
+        elements: Any = [data]
+    elif hasattr(data, "__iter__"):
+        elements = data
+    elif hasattr(data, "__len__"):  # a PyTorch Dataset need not raise IndexError at its end
+        elements = (data[index] for index in range(len(data)))
+    else:
+        raise ImageError(f"A {type(data).__name__} is no set of pictures.")
+    if hasattr(data, "__len__") and hasattr(data, "on_epoch_end"):  # Keras's generators never end
+        elements = (data[index] for index in range(len(data)))
+    for element in elements:
+        picture, label = element, None
+        if isinstance(element, Mapping):
+            picture, label = (
+                next((element[key] for key in keys if key in element), None)
+                for keys in (IMAGE_KEYS, LABEL_KEYS)
+            )
+        elif isinstance(element, tuple | list) and len(element) in (1, 2, 3):
+            picture, label = element[0], element[1] if len(element) > 1 else None
+        if isinstance(picture, str | os.PathLike):
+            yield os.fspath(picture), label
+        elif isinstance(picture, Image.Image):
+            yield picture, label
+        else:
+            batch, is_batch = _channels_last(_as_array(picture), grey_model)
+            labels: Any = (
+                [label] * len(batch) if label is None or not is_batch else _as_array(label)
+            )
+            if np.ndim(labels) == 0 or len(labels) != len(batch):
+                raise CnnvizError(f"A batch of {len(batch)} pictures has not as many labels.")
+            yield from zip(batch, labels, strict=True)
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # PyTorch, whose bfloat16 NumPy lacks
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    return np.asarray(value)
+
+
+def _channels_last(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
+    """The values as a batch of height × width × channels, and whether they came as a batch."""
+    if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4):
+        raise ImageError(
+            f"{values.dtype} of shape {values.shape} is no picture. Each element must be a picture "
+            "or a batch, a pair of that and its labels, or a mapping with `image` and `label`."
+        )
+    if values.ndim == 2:
+        return values[None, ..., None], False
+    is_grey_batch = values.ndim == 3 and grey_model and len(values) == 3
+    if values.shape[-1] not in CHANNELS and values.shape[-3] in (1, 3) and not is_grey_batch:
+        values = np.moveaxis(values, -3, -1)
+    if values.ndim == 3 and values.shape[-1] not in CHANNELS:
+        return values[..., None], True
+    return (values, True) if values.ndim == 4 else (values[None], False)
+
+
+def _scaling(
+    arrays: Sequence[NDArray[Any]], model: Model, value_range: ValueRange | None
+) -> tuple[Normalization | None, list[str]]:
+    """How the set's values were made from 0–255 pixels. None leaves that to `from_array`."""
+    if value_range or not arrays or all(array.dtype.kind in "bu" for array in arrays):
+        return None, []
+    low, high = min(array.min() for array in arrays), max(array.max() for array in arrays)
+    if low >= -OVERSHOOT and high <= 1 + OVERSHOOT:
+        return Normalization("0 to 1", std=(255,)), []
+    own = model.normalization
+    if all(array.shape[-1] == model.description.channels for array in arrays):
+        pixels = [_undone(array, own) for array in arrays]
+        darkest, brightest = min(p.min() for p in pixels), max(p.max() for p in pixels)
+        # Undoing another normalisation overshoots, or leaves neither black nor white.
+        fits = -OVERSHOOT / 4 < darkest / 255 < 0.15 and 0.85 < brightest / 255 < 1 + OVERSHOOT / 4
+        if fits and low < 0 and any(own.mean):
+            return own, [
+                "The pictures were already normalised as the model needs; that was undone."
+            ]
+    if low >= -255 * OVERSHOOT and SURELY_LEVELS < high <= 255 * (1 + OVERSHOOT):
+        return Normalization("0 to 255"), []
+    raise ImageError(
+        f"The pictures' values run from {low:g} to {high:g}, which is neither 0–1, 0–255 nor the "
+        "model's own scaling. Pass the data set without its normalisation, or say in `load` how it "
+        "was scaled, with preprocess= or with mean= and std=."
+    )
+
+
+def _undone(values: NDArray[Any], scaling: Normalization) -> NDArray[Any]:
+    in_order = values[..., ::-1] if scaling.bgr else values
+    return np.asarray(
+        in_order * np.array(scaling.std, np.float32) + np.array(scaling.mean, np.float32)
+    )
+
+
+def _as_picture(
+    picture: Any, scaling: Normalization | None, value_range: ValueRange | None
+) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return from_pillow(picture, value_range)
+    if scaling and picture.dtype != np.uint8:
+        pixels = _undone(picture, scaling)
+        if not np.abs(pixels - 127.5).max() <= 255 * (0.5 + OVERSHOOT):
+            raise ImageError("it holds NaN, or is scaled unlike the first pictures of the set.")
+        picture = np.clip(pixels.round(), 0, 255).astype(np.uint8)
+    return from_array(picture[None], value_range)[0][0]
+
+
+def _class_names(data: Any) -> list[str] | None:
+    """The names behind the set's own indices, as torchvision and Keras keep them."""
+    while data is not None:
+        for attribute in ("classes", "class_names", "class_indices"):
+            names = getattr(data, attribute, None)
+            if isinstance(names, list | tuple | dict) and all(isinstance(n, str) for n in names):
+                return list(names)
+        data = getattr(data, "dataset", None)  # of a DataLoader or a Subset
+    return None
+
+
+def _with_truth(
+    dataset: Dataset, labels: Sequence[Any], model: Model, names: list[str] | None
+) -> Dataset:
+    entries = [_as_array(list(x) if isinstance(x, set) else x).ravel().tolist() for x in labels]
+    entries = [[x.decode() if isinstance(x, bytes) else x for x in entry] for entry in entries]
+    words = {item for entry in entries for item in entry if isinstance(item, str)}
+    if named := classes.as_labels(model, names or sorted(words)):
+        model = replace(model, chosen_labels=named)
+        notice = classes.naming_notice(named, "the data set's own")
+        dataset = replace(dataset, labels=named, notices=[*dataset.notices, notice])
+    own = Labels(tuple(names)) if names else model.labels
+    found = [model.labels.find(name) for name in own.names]
+    if None in found and len(own.names) != len(model.labels.names):
+        lacking = own.names[found.index(None)]
+        raise CnnvizError(
+            f"The data set's class '{lacking}' is none of the model's. Give --labels."
+        )
+    if None in found:  # the names differ throughout, so only the order can be meant
+        if names and any(index not in (None, place) for place, index in enumerate(found)):
+            raise CnnvizError("The data set's classes are not the model's. Give --labels.")
+        found = list(range(len(found)))
+    regression, multilabel = classes.is_regression(model), model.head.kind == "multilabel"
+    are_vectors = all(len(e) == len(found) > 1 and set(e) <= {0, 1} for e in entries)
+
+    def truth(image: Found, entry: list[Any]) -> Truth:
+        if regression:
+            if words or len(entry) != len(found) or not np.isfinite(entry).all():
+                raise CnnvizError(f"The truth of {image.given} must be {len(found)} numbers.")
+            return Truth(values=tuple(map(float, entry)))
+        items = np.flatnonzero(entry).tolist() if are_vectors else entry
+        if not all(isinstance(i, str) or i in range(len(found)) for i in items) or not (
+            multilabel or len(items) == 1
+        ):
+            raise CnnvizError(
+                f"The truth of {image.given}, {entry}, is not a class's name, an index from 0 to "
+                f"{len(found) - 1}, or a 1 or 0 for every class."
+            )
+        indices = {model.labels.by_name(i) if isinstance(i, str) else found[int(i)] for i in items}
+        return Truth(tuple(sorted(index or 0 for index in indices)))
+
+    truths = {image: truth(image, e) for image, e in zip(dataset.images, entries, strict=True)}
+    return replace(dataset, source="the data set", truths=truths)
