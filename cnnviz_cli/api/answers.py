@@ -4,16 +4,16 @@
 result, which computes now and writes when it is saved.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from cnnviz_cli.api import inputs
+from cnnviz_cli.api.each import Done, Job, Step, Written, for_each, results_of, share
 from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.options.looking import (
     ActivationsOptions,
     FigureOptions,
@@ -21,11 +21,10 @@ from cnnviz_cli.options.looking import (
     GradcamOptions,
     PredictOptions,
 )
-from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.workflows.parallel import Waiting, finished
-from cnnviz_cli.workflows.session import Batch, Session, find_inputs
+from cnnviz_cli.workflows.parallel import Waiting
+from cnnviz_cli.workflows.session import Session, find_inputs
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens
@@ -34,33 +33,17 @@ if TYPE_CHECKING:
     from cnnviz_cli.workflows.explaining import Explained, Explainer
     from cnnviz_cli.workflows.filters import Artist, Sheet
 
-Answer = TypeVar("Answer")
-Written = list[tuple[Path, bytes]]
-Done = tuple[Any, Written]  # an image's result, or None if it was skipped, and the files to write
-Step = Done | Waiting[Any, Any, Done]
-
-
-@dataclass(frozen=True)
-class _Job:
-    """What a command does with each image."""
-
-    label: str
-    work: Callable[[Input, Any], Step]  # given the image and its classes
-    passes: int = 1  # for each image
-    batch: Batch | None = None
-    writes: bool = False
-
 
 def run_predict(lens: "Lens", paths: Sequence[str], options: PredictOptions) -> Iterator[Record]:
     from cnnviz_cli.workflows.predict import predict
 
-    return predict(lens.session, _share(find_inputs(paths), options.shard), options.top)
+    return predict(lens.session, share(find_inputs(paths), options.shard), options.top)
 
 
 def run_gradcam(lens: "Lens", paths: Sequence[str], options: GradcamOptions) -> Iterator[Record]:
     from cnnviz_cli.workflows.gradcam import gradcam
 
-    return gradcam(lens.session, _share(find_inputs(paths), options.shard), options)
+    return gradcam(lens.session, share(find_inputs(paths), options.shard), options)
 
 
 def run_activations(
@@ -68,7 +51,7 @@ def run_activations(
 ) -> Iterator[Record]:
     from cnnviz_cli.workflows.activations import activations
 
-    return activations(lens.session, _share(find_inputs(paths), options.shard), options)
+    return activations(lens.session, share(find_inputs(paths), options.shard), options)
 
 
 def run_filters(lens: "Lens", paths: Sequence[str], options: FiltersOptions) -> Iterator[Record]:
@@ -98,8 +81,8 @@ def predict(session: Session, images: Any, options: PredictOptions) -> Any:
 
         return Waiting(image.photo, finish)
 
-    job = _Job("predict", work, batch=partial(batch_logits, session))
-    return _each(session, images, job, options.shard)
+    job = Job("predict", work, batch=partial(batch_logits, session))
+    return for_each(session, images, job, options.shard)
 
 
 def gradcam(
@@ -133,9 +116,9 @@ def gradcam(
         return Waiting((explainer, image.photo), finish)
 
     first = next(iter(explainers.values()))
-    job = _Job("gradcam", work, first.passes, first.batch, writes)
-    results = _results(
-        session, _share(list(zip(gathered, targets, strict=True)), options.shard), job
+    job = Job("gradcam", work, first.passes, first.batch, writes)
+    results = results_of(
+        session, share(list(zip(gathered, targets, strict=True)), options.shard), job
     )
     return results if is_several or options.shard or options.skip_existing else results[0]
 
@@ -177,8 +160,8 @@ def activations(session: Session, images: Any, options: ActivationsOptions, writ
         )
         return result, _activations_files(viewer, image, view, options.out, None) if writes else []
 
-    job = _Job("activations", work, writes=writes)
-    return _each(session, images, job, options.shard, options.skip_existing)
+    job = Job("activations", work, writes=writes)
+    return for_each(session, images, job, options.shard, options.skip_existing)
 
 
 def filters(session: Session, options: FiltersOptions, writes: bool) -> "Filters":
@@ -228,50 +211,6 @@ def figure(lens: "Lens", images: Any, options: FigureOptions) -> "Figure":
 
 def _sessions(lens: "Lens", options: FigureOptions) -> list[Session]:
     return [lens.session, *(lens.beside(model).session for model in options.model)]
-
-
-def _share(items: list[Answer], shard: tuple[int, int] | None) -> list[Answer]:
-    part, parts = shard or (1, 1)
-    return items[part - 1 :: parts]
-
-
-def _each(
-    session: Session, images: Any, job: _Job, shard: tuple[int, int] | None, may_skip: bool = False
-) -> Any:
-    """The job's result for an image, or a list of them for several."""
-    gathered, is_several = inputs.gather_photos(images, session)
-    results = _results(session, _share([(image, ()) for image in gathered], shard), job)
-    return results if is_several or shard or may_skip else results[0]
-
-
-def _results(session: Session, items: Sequence[tuple[Any, Any]], job: _Job) -> list[Any]:
-    """Do the job for each image with its classes, and write its files."""
-
-    def finish(name: str, step: Any, found: Any) -> Done:
-        with inputs.blamed(name):
-            return finished(step, found)
-
-    def start(item: tuple[Any, Any]) -> Step:
-        image = inputs.read(item[0], session)
-        with inputs.blamed(image.image.given):
-            step = job.work(image, item[1])
-        if isinstance(step, Waiting):
-            return Waiting(step.given, partial(finish, image.image.given, step))
-        return step
-
-    passes, backend = job.passes * len(items), session.probe.backend
-    backend.expect(passes)
-    # Threads pay where they decode and encode while a device runs, or share it between them.
-    has_work = job.writes or not job.batch or not all(isinstance(x, Photo) for x, _ in items)
-    threads = len(items) > 1 and backend.is_shared and has_work
-    results = []
-    done: Iterator[Done] = session.map(job.label, start, items, passes, job.batch, threads)
-    for result, files in done:
-        for path, content in files:
-            write_file(path, content)
-        if result is not None:
-            results.append(result)
-    return results
 
 
 # These are functions of the module, not closures, so that a result can be pickled.

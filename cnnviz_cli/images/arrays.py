@@ -43,7 +43,7 @@ def from_array(
             raise ImageError("it holds NaN or infinity.")
         batch = to_levels(batch, value_range or _range_of(batch))
     squeezed = batch[..., 0] if batch.shape[3] == 1 else batch
-    return [on_white(Image.fromarray(one)) for one in squeezed], is_batch
+    return [on_white(Image.fromarray(levels)) for levels in squeezed], is_batch
 
 
 def _as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:

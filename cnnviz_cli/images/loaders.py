@@ -56,7 +56,8 @@ def _as_libpng(image: Image.Image, path: Path, mode: str) -> Image.Image:
     # Where a PNG gives its gamma, libpng mixes light rather than levels.
     rgb = np.asarray(_as_pillow(image, path, "RGB"))
     light = np.rint(255 * (np.arange(256) / 255) ** (1 / gamma)).astype(np.int32)
-    mixed = (light[rgb] @ np.array(LIBPNG_GREY, np.int32) + (gamma != 1) * (1 << 14)) >> 15
+    rounding = 0 if gamma == 1 else 1 << 14
+    mixed = (light[rgb] @ np.array(LIBPNG_GREY, np.int32) + rounding) >> 15
     levels = np.rint(255 * (np.arange(256) / 255) ** gamma).astype(np.uint8)
     return Image.fromarray(np.where(np.ptp(rgb, axis=2), levels[mixed], rgb[..., 0]))
 

@@ -31,6 +31,8 @@ class Explanation:
 
 
 class Painter:
+    """Draws the maps of one photo. Nothing is drawn until it is asked for."""
+
     def __init__(self, photo: Photo, style: Style, max_size: int, random_weights: bool) -> None:
         self.photo, self._style, self._random_weights = photo, style, random_weights
         self._max_size = max_size
@@ -52,31 +54,33 @@ class Painter:
         If `comparing`, each method's maps share one scale, which its strongest fills.
         """
         picture = cell_picture(self.photo.picture)
-        methods = len({one.method for one in explanations})
+        methods = len({shown.method for shown in explanations})
         row_per_class = 1 < methods < MOST_COLUMNS
         cells = []
-        for number, one in enumerate(explanations):
+        for number, shown in enumerate(explanations):
             if number == 0 or (row_per_class and number % methods == 0):
                 cells.append(Cell(picture, name))
-            said = one.prediction
+            said = shown.prediction
             rivals = [
-                other.heatmap.strength for other in explanations if other.method == one.method
+                other.heatmap.strength for other in explanations if other.method == shown.method
             ]
-            share = one.heatmap.strength / (max(rivals) or 1) if comparing else 1
-            scaled = replace(one.heatmap, values=one.heatmap.values * share)
-            versus = f" vs {one.versus.label}" if one.versus else ""
+            share = shown.heatmap.strength / (max(rivals) or 1) if comparing else 1
+            scaled = replace(shown.heatmap, values=shown.heatmap.values * share)
+            versus = f" vs {shown.versus.label}" if shown.versus else ""
             captions = [
                 f"{said.label} ({said.index}){versus}, {score_text(said.probability, said.logit)}",
-                one.method + f", strength {share:.2f}" * (comparing and len(rivals) > 1),
+                shown.method,
             ]
+            if comparing and len(rivals) > 1:
+                captions[1] += f", strength {share:.2f}"
             caption, detail = reversed(captions) if methods > 1 else captions
             cells.append(
                 Cell(
-                    stamped(self._over(picture, scaled), [EMPTY] * one.heatmap.empty),
+                    stamped(self._over(picture, scaled), [EMPTY] if shown.heatmap.empty else []),
                     caption,
                     detail,
-                    one.curves,
-                    one.centre_curves,
+                    shown.curves,
+                    shown.centre_curves,
                 )
             )
         return panel(title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style)
@@ -94,4 +98,5 @@ class Painter:
         return overlay(picture, heatmap, self._seen_on(picture), self._style)
 
     def _stamped(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
-        return stamped(picture, [RANDOM_WEIGHTS] * self._random_weights + [EMPTY] * heatmap.empty)
+        warnings = {RANDOM_WEIGHTS: self._random_weights, EMPTY: heatmap.empty}
+        return stamped(picture, [text for text, applies in warnings.items() if applies])

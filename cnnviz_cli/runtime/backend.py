@@ -197,7 +197,7 @@ class Backend(ABC):
         return digest_of(_versions(self.libraries), self.digest, choices, repr(subject))
 
     def _cached(self, subject: Job | str, build: Callable[[], CacheEntry]) -> CacheEntry | None:
-        """None where nothing can be kept, so that building would be wasted."""
+        """The cached entry, built if need be. None if there is no cache to keep it in."""
         if self._cache is None:
             return None
         key = self._key(subject)
@@ -219,7 +219,7 @@ class Backend(ABC):
 
 @cache
 def _versions(libraries: tuple[str, ...]) -> str:
-    """Of all that shapes a program. Our own code goes by content, as a checkout has no version."""
+    """A digest of the libraries' versions and of our own code, all of which shape a program."""
     package = Path(__file__).parents[1]
     code = [
         file_digest(path)

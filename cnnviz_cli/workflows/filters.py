@@ -81,6 +81,8 @@ def filters(session: Session, options: FiltersOptions) -> Iterator[Record]:
 
 
 class Artist:
+    """Checks the options against the model, and then draws its filters or classes."""
+
     def __init__(self, session: Session, options: FiltersOptions) -> None:
         self._session, self._options = session, options
         if "pixel gradient" not in session.model.description.calls:

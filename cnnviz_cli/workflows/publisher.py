@@ -82,6 +82,8 @@ def _own_pipeline(session: Session) -> Record:
 
 
 class Publisher:
+    """Names the files of one run, and makes the record that is stored in each."""
+
     def __init__(
         self,
         session: Session,
@@ -110,7 +112,7 @@ class Publisher:
     def target(
         self, about: Origin | str, words: Sequence[str], identity: object, product: str
     ) -> Destination:
-        """For an image, mirroring its folders; or for no image, under the stem given."""
+        """Where a file goes. `about` is its image, whose folders are mirrored, or else a stem."""
         place = PurePath(about.image.relative) if isinstance(about, Origin) else None
         model = PurePath(self._model.source.short_name).stem
         if self._model.source.is_random:

@@ -42,6 +42,8 @@ Batch = Callable[[list[Any]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Outcome:
+    """One image's records, and the files that are still to be written for it."""
+
     records: Sequence[Mapping[str, Any]]
     files: list[tuple[Path, bytes]] = field(default_factory=list)
 
@@ -62,6 +64,8 @@ def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found
 
 @dataclass(frozen=True)
 class Session:
+    """An open model, with the way its pictures are read and the callbacks that hear of it."""
+
     probe: Probe
     chosen_fit: AnyFit | None = None
     value_range: ValueRange | None = None

@@ -18,7 +18,7 @@ def function_in(layer: str) -> str | None:
 
 
 class FunctionalActivations(TorchFunctionMode):  # type: ignore[misc]
-    """Holds only in the thread that enters it."""
+    """Offers the result of each activation function to a hook, in this thread only."""
 
     def __init__(self, offer: Offer) -> None:
         self._offer = offer

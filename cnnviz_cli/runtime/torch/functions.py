@@ -18,14 +18,14 @@ ACTIVATIONS = (*RELUS, "leaky_relu", "elu", "selu", "gelu", "silu", "hardswish",
 
 
 class Watched(TorchFunctionMode):  # type: ignore[misc]
-    """Holds only in the thread that enters it."""
+    """Records what goes into each activation, and changes its gradient, in this thread only."""
 
     def __init__(self, gates: Gates = "true", spell_attention: bool = False) -> None:
         self._gates, self._spell_attention = gates, spell_attention
         self._activations: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     def before_activation(self, output: Tensor) -> Tensor | None:
-        """What went into the activation or squashing that made this, in the same shape."""
+        """The input of the activation, sigmoid or softmax that made `output`, if there was one."""
         result, version, given = self._activations.get(output.data_ptr(), (output, -1, output))
         if version != output._version or result.numel() != output.numel():
             return None

@@ -24,7 +24,7 @@ class Reached(BaseException):
 
 class TorchNetwork:
     def __init__(self, module: Any, name: str, borrowed: bool = False) -> None:
-        """A borrowed module is someone's own, who may train it between calls."""
+        """A `borrowed` module belongs to the caller, who may train it between calls."""
         if isinstance(module, torch.jit.ScriptModule):
             raise CnnvizError(f"{name} is TorchScript, which hides its layers. Give the module.")
         self.module = getattr(module, "_orig_mod", module)  # as it was before torch.compile

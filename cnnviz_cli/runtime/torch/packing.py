@@ -18,7 +18,7 @@ TOLERANCE = 1e-4  # relative to the whole tensor
 
 
 def packed(plain: Run, sample: Sequence[Floats], kernels: dict[Any, Any]) -> Run:
-    """The quicker way, if it gives the same. It rests on operators that PyTorch keeps private."""
+    """`plain` with packed kernels, if that gives the same. It uses PyTorch's private operators."""
 
     def run(inputs: Sequence[Floats]) -> list[Floats]:
         with _Packed(kernels):

@@ -132,7 +132,7 @@ class Programs:
         raise OutOfMemoryError(f"{device} has too little free memory for this model.{way_out}")
 
     def _forward(self, job: Forward, images: Tensor) -> list[Tensor]:
-        """A gradient at the layers is mostly asked for next, so the way from them is kept."""
+        """The graph after the layers is kept, since their gradient is usually asked for next."""
         self._last.call = None
         keep = bool(job.head) and len(images) == 1 and images.is_cpu and not self._network.borrowed
         with torch.set_grad_enabled(keep):
