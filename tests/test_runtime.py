@@ -132,7 +132,7 @@ def test_a_passing_failure_is_not_remembered(own_cache, cli, monkeypatch, failur
 
     arguments = ["predict", BOTH, "-m", STRIPES, "--json"]
     with monkeypatch.context() as patch:
-        patch.setattr("cnnviz_cli.runtime.litert.convert.convert_graphdef", fail)
+        patch.setattr("cnnviz_cli.runtime.keras.conversion.convert_graphdef", fail)
         first = cli(*arguments)
     assert (first.code, "this run uses TensorFlow" in first.err) == (0, True)
     assert "Compiling" in cli(*arguments).err
@@ -143,7 +143,7 @@ def test_ctrl_c_while_compiling_is_not_remembered(own_cache, cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("cnnviz_cli.runtime.litert.convert.convert_graphdef", interrupt)
+    monkeypatch.setattr("cnnviz_cli.runtime.keras.conversion.convert_graphdef", interrupt)
     assert cli("predict", BOTH, "-m", STRIPES).code == 130
     assert conversion_failures() == []
 

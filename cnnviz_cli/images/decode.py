@@ -1,4 +1,4 @@
-"""Any supported picture as upright 8-bit RGB."""
+"""Reading any supported picture as upright 8-bit RGB."""
 
 import os
 import re
@@ -47,9 +47,11 @@ def require_file(path: Path) -> None:
 
 @contextmanager
 def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[Image.Image]:
-    """The picture with only its header read. Whatever fails inside becomes an ImageError.
+    """Open a picture without decoding it yet. Any failure inside the block becomes an ImageError.
 
-    DICOM comes whole, at 8 bits, with `value_range` in place of its window.
+    Args:
+        path: The file, whose format is told by its content.
+        value_range: Replaces the window of a DICOM picture, which comes already decoded.
     """
     too_large = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it first."
     require_file(path)
@@ -81,12 +83,38 @@ def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[
 
 
 def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
+    """Return a picture as upright 8-bit RGB, with transparency laid on white.
+
+    Args:
+        path: The file.
+        value_range: The values for black and white in a picture of more than 8 bits.
+    """
     with open_picture(path, value_range) as image:
-        if is_deep(image):
-            return on_white(to_8_bits(image, path, value_range))
-        _widen_transparent_grey(image)
-        ImageOps.exif_transpose(image, in_place=True)
-        return on_white(image)
+        return _as_rgb(image, path, value_range)
+
+
+def grey_thumbnail(path: Path, side: int, value_range: ValueRange | None = None) -> Image.Image:
+    """Return a picture stretched to a small grey square. A JPEG is decoded only in part.
+
+    Args:
+        path: The file. A JPEG's EXIF rotation is not applied.
+        side: The square's side, in pixels.
+        value_range: The values for black and white in a picture of more than 8 bits.
+    """
+    with open_picture(path, value_range) as image:
+        draft = image.draft("L", (2 * side, 2 * side))
+        picture = image if draft else _as_rgb(image, path, value_range)
+        return picture.convert("L").resize(
+            (side, side), Image.Resampling.BILINEAR, draft[1] if draft else None
+        )
+
+
+def _as_rgb(image: Image.Image, path: Path, value_range: ValueRange | None) -> Image.Image:
+    if is_deep(image):
+        return on_white(to_8_bits(image, path, value_range))
+    _widen_transparent_grey(image)
+    ImageOps.exif_transpose(image, in_place=True)
+    return on_white(image)
 
 
 def _identify(path: Path, value_range: ValueRange | None) -> Image.Image:
@@ -104,7 +132,7 @@ def _identify(path: Path, value_range: ValueRange | None) -> Image.Image:
 
 
 def _widen_transparent_grey(image: Image.Image) -> None:
-    """Pillow widens 2-bit and 4-bit grey to 8 bits, but not the value that means transparent."""
+    """Scale a 2-bit or 4-bit PNG's transparent value to 8 bits, as Pillow does its pixels."""
     if image.format == "PNG" and "transparency" in image.info:
         factor = {"L;2": 85, "L;4": 17}.get(str(image.tile[0].args))  # type: ignore[attr-defined]
         if factor and image.info["transparency"] * factor <= 255:
@@ -112,6 +140,7 @@ def _widen_transparent_grey(image: Image.Image) -> None:
 
 
 def on_white(image: Image.Image) -> Image.Image:
+    """Return the picture as RGB without metadata, with any transparency laid on white."""
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         flat = Image.new("RGB", image.size, "white")

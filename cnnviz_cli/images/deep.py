@@ -1,4 +1,4 @@
-"""Pictures with more than 8 bits a sample."""
+"""Reading pictures that have more than 8 bits a sample."""
 
 import re
 import sys
@@ -17,12 +17,20 @@ WHITE_IS_ZERO = 0
 
 
 def is_deep(image: Image.Image) -> bool:
+    """Whether an opened picture has more than 8 bits a sample."""
     return image.mode[0] in "IF" or bool(
         re.search(";16[BLN]$", _raw_mode(image)) and image.format != "BMP"
     )
 
 
 def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) -> Image.Image:
+    """Return a deep picture at 8 bits, upright.
+
+    Args:
+        image: The picture, opened but not yet decoded.
+        path: Its file.
+        value_range: The values for black and white, or None to go by the picture's depth.
+    """
     transparent = image.info.get("transparency")
     declared = declared_depth(image, path)
     tags = getattr(image, "tag_v2", {})
@@ -43,13 +51,14 @@ def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) ->
 
 
 def to_levels(samples: NDArray[Any], value_range: ValueRange) -> NDArray[np.uint8]:
+    """Map a range of values onto 0–255, and clip the rest."""
     low, high = value_range
     scaled = (np.nan_to_num(samples).astype(np.float32) - low) * (255 / (high - low))
     return np.asarray(np.rint(np.clip(scaled, 0, 255)), np.uint8)
 
 
 def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:
-    """Height × width × channels at full depth, upright."""
+    """Return an opened picture's upright samples at full depth, as height × width × channels."""
     raw_mode = _raw_mode(image)
     if raw_mode.startswith(PACKED):
         return _unpacked(image, int(raw_mode.removeprefix(PACKED)))[..., None]
@@ -68,6 +77,7 @@ def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:
 
 
 def _unpacked(image: Image.Image, bits: int) -> NDArray[Any]:
+    """Decode a grey TIFF of 9 to 15 bits a sample."""
     assert isinstance(image, ImageFile.ImageFile)
     if image.tile[0].codec_name != "raw":
         raise ImageError(f"it is compressed at {bits} bits a sample. Save it with 16 bits.")
@@ -83,6 +93,7 @@ def _raw_mode(image: Image.Image) -> str:
 
 
 def _decoded_as(path: Path, raw_mode: str) -> NDArray[Any]:
+    """Decode a file again, with another of Pillow's raw modes."""
     with Image.open(path) as image:
         image.tile = [
             tile._replace(

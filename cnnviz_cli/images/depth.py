@@ -1,4 +1,4 @@
-"""Which values of a deep picture are black and white, where the user has not said."""
+"""Deciding which values of a deep picture are black and white, if the user has not said."""
 
 import re
 from pathlib import Path
@@ -17,12 +17,14 @@ PNG_HEADER_BYTES = 1 << 20
 
 
 class ValueRange(NamedTuple):
+    """The values that are shown as black and as white."""
+
     low: float
     high: float
 
 
 class UnclearRangeError(ImageError):
-    """Nothing says which value is white."""
+    """Nothing says which value is white. `span` is the picture's own lowest and highest value."""
 
     def __init__(self, cause: str, samples: NDArray[Any], example: str = "") -> None:
         super().__init__(
@@ -33,7 +35,7 @@ class UnclearRangeError(ImageError):
 
 
 def declared_depth(image: Image.Image, path: Path) -> int | None:
-    """The bits that count, where the file says that they are fewer than 16."""
+    """Return the number of bits in use, if the file says that it is under 16."""
     depths = []
     if image.format == "PNG":
         with path.open("rb") as file:  # Pillow skips this chunk
@@ -52,6 +54,12 @@ def declared_depth(image: Image.Image, path: Path) -> int | None:
 
 
 def natural_range(samples: NDArray[Any], declared: int | None) -> ValueRange:
+    """Return the values for black and white, or raise UnclearRangeError if they are in doubt.
+
+    Args:
+        samples: The picture at full depth.
+        declared: The number of bits that its file says are in use, if it does.
+    """
     lowest, highest = samples.min(), samples.max()
     if samples.dtype.kind == "f":
         if not (lowest >= 0 and highest <= 1):
@@ -65,7 +73,7 @@ def natural_range(samples: NDArray[Any], declared: int | None) -> ValueRange:
     lit = samples[(samples > 0) & (samples < FULL_RANGE)]
 
     def fits(bits: int) -> bool:
-        stray = max(STRAY_SHARE * lit.size, lit.size > 8)
+        stray = max(STRAY_SHARE * lit.size, 1) if lit.size > 8 else 0
         return bool(np.count_nonzero(lit >> bits) <= stray)
 
     if declared:

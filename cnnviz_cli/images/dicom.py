@@ -1,4 +1,4 @@
-"""One DICOM picture as a viewer shows it. Nothing but its pixels leaves this file."""
+"""Reading a DICOM picture as a viewer shows it. No other field of the file is passed on."""
 
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ _quiet = SharedOverride(lambda: warnings_ignored("pydicom"))
 
 
 def is_dicom(path: Path) -> bool:
+    """Whether a file has DICOM's marker or one of its suffixes."""
     with path.open("rb") as file:
         return file.read(PREAMBLE + 4)[PREAMBLE:] == b"DICM" or path.suffix.lower() in SUFFIXES
 
@@ -139,7 +140,7 @@ def _brightness(dataset: Any, samples: NDArray[Any], value_range: ValueRange | N
 
 
 def _group(dataset: Any, name: str) -> Any:
-    """Enhanced files keep a frame's settings in functional groups."""
+    """Return the functional group of this name in an enhanced file, or else the dataset itself."""
     for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         if dataset.get(groups) and (found := dataset.get(groups)[0].get(name)):
             return found[0]
@@ -187,7 +188,7 @@ def _levels(table: Any, count: int, dataset: Any) -> NDArray[Any]:
 
 
 def _is_padding(dataset: Any, samples: NDArray[Any]) -> Mask:
-    """What lies outside a scanner's round field of view, unless that is all there is."""
+    """Mark the pixels outside a scanner's round field of view, unless that would be all of them."""
     if (value := dataset.get("PixelPaddingValue")) is None:
         return np.zeros(samples.shape, bool)
     ends = [value, dataset.get("PixelPaddingRangeLimit", value)]
@@ -197,14 +198,16 @@ def _is_padding(dataset: Any, samples: NDArray[Any]) -> Mask:
 
 
 def _windowed(values: NDArray[Any], window: Any) -> Floats:
-    """The first window, by PS3.3 C.11.2.1 of the standard."""
+    """Apply the file's first window, by PS3.3 C.11.2.1 of the standard."""
     centre, width = (float(np.ravel(x)[0]) for x in (window.WindowCenter, window.WindowWidth))
     function = window.get("VOILUTFunction")
     if function == "SIGMOID":
         return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)
-    return _between(values, centre - width / 2, centre + width / 2 - (function != "LINEAR_EXACT"))
+    low, high = centre - width / 2, centre + width / 2
+    return _between(values, low, high if function == "LINEAR_EXACT" else high - 1)
 
 
 def _between(values: NDArray[Any], low: float, high: float) -> Floats:
+    """Scale values so that `low` is 0 and `high` is 1."""
     above = values.astype(np.float32) - low
     return np.asarray(above / (high - low) if high > low else above > 0, np.float32)

@@ -1,4 +1,4 @@
-"""HEIC, whose decoder is optional, and is used only in a release without known holes."""
+"""Opening HEIC pictures. The decoder is optional, and releases with known holes are refused."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ INSTALL = "Run `pip install --upgrade pillow-heif`, or save the picture as JPEG"
 
 
 def is_heic(path: Path) -> bool:
-    """By the brands in its first box. AVIF has the same box, and goes to Pillow."""
+    """Whether the file's first box names a HEVC brand. AVIF has the same box with other brands."""
     with path.open("rb") as file:
         start = file.read(256)
     box = start[: int.from_bytes(start[:4])]
@@ -21,6 +21,7 @@ def is_heic(path: Path) -> bool:
 
 
 def open_heic(path: Path) -> Image.Image:
+    """Open a HEIC picture, or say what to install."""
     try:
         import pillow_heif
     except ImportError as error:

@@ -35,6 +35,12 @@ class Masks:
                 self._by_stem.setdefault(stem.parts, []).append(mask.path)
 
     def of(self, image: Found, size: Size) -> Floats | None:
+        """Return a picture's mask, or None if it has none.
+
+        Args:
+            image: The picture.
+            size: Its size, whose shape the mask must have.
+        """
         path = self._find(image) if self._shared is None else self._place
         if path is None:
             return None
@@ -46,7 +52,7 @@ class Masks:
         return read_mask(path, size, stored_size(image.path))
 
     def _find(self, image: Found) -> Path | None:
-        """The mask with the image's relative name. A lone file may match more of its path."""
+        """Find the mask with the picture's relative name, or for a lone file, its path's end."""
         parts = image.path.with_suffix("").parts
         known = len(PurePath(image.relative).parts)
         depths = [known] if known > 1 else range(len(parts), 0, -1)
@@ -80,6 +86,7 @@ def read_mask(path: Path, image_size: Size | None = None, other_size: Size | Non
 
 
 def _marked(mask: Image.Image, path: Path) -> Mask:
+    """Return where an opened mask is not zero, or refuse a mask that cannot be read that way."""
     if is_deep(mask):
         level = _level(np.nan_to_num(read_samples(mask, path)))
     else:
@@ -109,8 +116,9 @@ def _is_lossy(mask: Image.Image, path: Path) -> bool:
 
 
 def _is_hazy(levels: NDArray[Any]) -> bool:
-    """As probabilities are, or a mask that was once a JPEG. Labels are whole numbers, and a
-    label of 255 beside small ones has no near neighbour.
+    """Whether the marked levels are mostly near zero, as probabilities and JPEG ripples are.
+
+    Labels differ from those: they are whole numbers, and a label of 255 has no near neighbour.
     """
     top = levels.max(initial=0)
     is_blurred = top >= 250 and len(np.unique(levels[levels > 0.9 * top])) > 1
@@ -119,7 +127,7 @@ def _is_hazy(levels: NDArray[Any]) -> bool:
 
 
 def _level(samples: NDArray[Any]) -> NDArray[Any]:
-    """Each pixel's brightest channel, and zero where it is transparent."""
+    """Return each pixel's brightest channel, and zero where it is transparent."""
     if samples.shape[2] in (1, 3):
         return np.asarray(samples.max(axis=2))
     opaque = samples[..., -1] > 0
@@ -130,7 +138,7 @@ def _level(samples: NDArray[Any]) -> NDArray[Any]:
 
 
 def _palette_level(indices: NDArray[Any], rgba: NDArray[Any]) -> NDArray[Any]:
-    """The indices are the labels, and the colours only show them."""
+    """Return a palette mask's labels. They are its indices, unless its colours say otherwise."""
     background, clear = indices == 0, rgba[..., 3] == 0
     if clear.any():
         return indices * ~clear if clear[background].any() else _level(rgba)

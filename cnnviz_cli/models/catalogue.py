@@ -1,4 +1,4 @@
-"""The models that have a name."""
+"""The catalogue of models that can be asked for by name."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from cnnviz_cli.support.choices import Preprocess
 
 @dataclass(frozen=True)
 class Pin:
-    """A commit on the hub, and the weights file in it."""
+    """A fixed commit on the hub, with the checksum and size of its weights file."""
 
     revision: str
     sha256: str
@@ -17,6 +17,8 @@ class Pin:
 
 @dataclass(frozen=True)
 class CatalogueEntry:
+    """A named model: its input, its scaling, and where its weights come from."""
+
     name: str
     side: int
     preprocess: Preprocess
@@ -131,7 +133,7 @@ XCEPTION_LAYER = re.compile(r"block(1_conv[12]|([2-9]|1[0-4])_(sepconv[1-3]|pool
 
 
 def find_entry(name: str) -> CatalogueEntry | None:
-    """The entry for `MobileNetV2`, `mobilenet_v2` or `mobilenet-v2` alike."""
+    """Return the entry of this name, ignoring case, hyphens and underscores, or None."""
 
     def bare(text: str) -> str:
         return re.sub("[-_]", "", text.lower())

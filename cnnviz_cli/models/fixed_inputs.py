@@ -17,6 +17,8 @@ MOST_NUMBERS_STORED = 32
 
 @dataclass(frozen=True)
 class FixedInput:
+    """One value of `--input`: numbers, or a picture."""
+
     name: str
     numbers: tuple[float, ...] = ()
     shape: tuple[int, ...] = ()  # of an array, without its axes of length 1
@@ -24,7 +26,7 @@ class FixedInput:
 
     @cached_property
     def stored(self) -> list[float] | str:
-        """Tells values apart, and holds no path."""
+        """The value for a record or a cache key: a few numbers, or else a digest. Never a path."""
         if self.picture:
             return file_digest(self.picture)
         short = len(self.numbers) <= MOST_NUMBERS_STORED
@@ -32,8 +34,9 @@ class FixedInput:
 
 
 def read_inputs(typed: Sequence[str]) -> tuple[FixedInput, ...]:
-    inputs = sorted(map(_read, typed), key=lambda one: one.name)
-    if len({one.name for one in inputs}) < len(inputs):
+    """Parse each NAME=NUMBERS or NAME=FILE, and return them in order of name."""
+    inputs = sorted(map(_read, typed), key=lambda fixed: fixed.name)
+    if len({fixed.name for fixed in inputs}) < len(inputs):
         raise CnnvizError("--input names the same input twice. Give each one value.")
     return tuple(inputs)
 
@@ -65,7 +68,7 @@ def _read(typed: str) -> FixedInput:
 
 
 def _numbers(text: str) -> np.ndarray:
-    """Perhaps in brackets. An empty field is no number, nor is one with a comma inside it."""
+    """Parse a list of numbers, which may be in brackets. Empty fields and decimal commas raise."""
     bare = re.sub(r'[][()]|"([^",]*)"', r" \1 ", text).strip()
     separator = ";" if ";" in bare else ","
     fields = re.split(rf"\s*{separator}\s*|\s+", bare.removesuffix(separator).strip())

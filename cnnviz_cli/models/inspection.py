@@ -1,4 +1,4 @@
-"""What a model file is and whether it is safe to open, told without loading it."""
+"""Finding out what a Keras file holds, and whether it is safe to open, without loading it."""
 
 import json
 import re
@@ -53,6 +53,8 @@ UNREADABLE = (
 
 @dataclass(frozen=True)
 class ModelFile:
+    """What a Keras file says of itself."""
+
     format: Literal["keras", "h5", "checkpoint"]
     is_keras2: bool
     config: dict[str, Any]  # empty in a file of weights
@@ -62,7 +64,14 @@ class ModelFile:
 def inspect_model(
     path: Path, trusted: bool, own: Collection[str] = (), only_weights: bool = False
 ) -> ModelFile:
-    """`own` are the names under which the user's own code gives Keras classes and functions."""
+    """Describe a Keras file, or refuse it if it is damaged, unsafe or something else.
+
+    Args:
+        path: The file or folder.
+        trusted: Whether the user passed `--trust-model`.
+        own: The names of the classes and functions that the user's `--code` defines.
+        only_weights: Whether only its weights will be read.
+    """
     try:
         found = _read(path)
         if isinstance(found, str):
@@ -79,7 +88,7 @@ def inspect_model(
 
 
 def custom_classes(config: dict[str, Any], own: Collection[str]) -> list[str]:
-    """Classes and functions that the file says are defined outside Keras and `own`."""
+    """Return the classes and functions that a config says come from outside Keras and `own`."""
     return [
         str(node["config"] if node["class_name"] == "function" else node["class_name"])
         for node in config_nodes(config)
@@ -93,7 +102,7 @@ def custom_classes(config: dict[str, Any], own: Collection[str]) -> list[str]:
 
 
 def _read(path: Path) -> ModelFile | str:
-    """The model, or what the file is instead."""
+    """Describe the model, or return the end of a sentence that says what the file is instead."""
     if path.is_dir():
         return _from_members({member.name for member in path.iterdir()}, path)
     with path.open("rb") as file:
@@ -166,7 +175,7 @@ def _danger(path: Path, model: ModelFile, own: Collection[str]) -> str | None:
 
 @contextmanager
 def weights_in(path: Path, model: ModelFile) -> Iterator[IO[bytes]]:
-    """The HDF5 file that holds them."""
+    """Open the HDF5 file that holds a model's weights."""
     if model.format == "h5" or path.is_dir():
         with (path / WEIGHTS_FILE if path.is_dir() else path).open("rb") as file:
             yield file

@@ -1,4 +1,4 @@
-"""The files that `--code` stands for, found without running any of them."""
+"""Finding the files that `--code` stands for, without running any of them."""
 
 import ast
 import re
@@ -19,6 +19,8 @@ MODULE_NAME = re.compile(r"\w+(\.\w+)*")
 
 @dataclass(frozen=True)
 class Code:
+    """One value of `--code`."""
+
     target: Path | str  # a file, or a module's name
     builder: str | None  # the function that builds the model
     folders: tuple[str, ...]  # searched first for what it imports
@@ -30,7 +32,7 @@ class Code:
 
 
 def find_code(typed: str) -> Code:
-    """From FILE.py or MODULE, either perhaps with :FUNCTION."""
+    """Resolve FILE.py or MODULE, either of which may be followed by :FUNCTION."""
     name, colon, function = typed.rpartition(":")
     name, builder = (name, function) if colon and function.isidentifier() else (typed, None)
     path, here = Path(name).expanduser(), str(Path.cwd())
@@ -56,12 +58,13 @@ def find_code(typed: str) -> Code:
 
 
 def is_library(path: Path) -> bool:
+    """Whether a file belongs to an installed package or to Python itself."""
     installed = {"site-packages", "dist-packages"}.intersection(path.parts)
     return bool(installed) or path.is_relative_to(STANDARD_LIBRARY)
 
 
 def _files_of(module: str, folders: tuple[str, ...]) -> list[Path]:
-    """Of a top-level module or package."""
+    """Return the source files of a top-level module or package."""
     spec = PathFinder.find_spec(module, [*folders, *sys.path])
     if spec is None and module not in sys.modules:
         spec = find_spec(module)  # an editable install has a finder of its own
@@ -73,7 +76,7 @@ def _files_of(module: str, folders: tuple[str, ...]) -> list[Path]:
 
 
 def _with_imports(own: list[Path], folders: tuple[str, ...]) -> list[Path]:
-    """Libraries are left out, and not searched."""
+    """Return these files and the user's other files that they import. Libraries are left out."""
     files, tried = list(own), set(sys.stdlib_module_names)
     for file in files:
         if file.suffix != ".py" or is_library(file):
@@ -94,6 +97,7 @@ def _with_imports(own: list[Path], folders: tuple[str, ...]) -> list[Path]:
 
 
 def _imports(file: Path) -> Iterator[str]:
+    """Yield the top-level names of the modules that a file imports."""
     for node in ast.walk(ast.parse(file.read_bytes(), file.name)):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)

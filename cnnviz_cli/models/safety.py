@@ -12,8 +12,12 @@ from typing import Any
 
 import h5py
 
-from cnnviz_cli.models.keras_objects import APPLICATION_LAYERS
-
+# Layers that only keras.applications uses, each with the module there that defines it.
+APPLICATION_LAYERS = {
+    "LayerScale": "convnext",
+    "StochasticDepth": "convnext",
+    "CustomScaleLayer": "inception_resnet_v2",
+}
 TF_INITIALIZERS = r"tensorflow\.python\.ops\.init_ops_v2"  # Keras 2's EfficientNetV2 uses one
 # Keras imports whichever module a file names, and an allowed name may mean more in another.
 MODELLING_MODULE = re.compile(

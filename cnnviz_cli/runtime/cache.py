@@ -1,4 +1,4 @@
-"""The store of descriptions and converted programs. All of it is disposable."""
+"""The cache of model descriptions and converted programs. All of it can be made again."""
 
 import hashlib
 import json
@@ -25,12 +25,16 @@ REMEMBERED_DIGESTS = 500
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """What is stored under one key."""
+
     data: dict[str, Any]
     program: bytes | Path | None = None  # content to store, or the file that it was found in
 
 
 @dataclass(frozen=True)
 class Listing:
+    """One entry, as `cnnviz cache list` shows it."""
+
     path: Path
     model: str
     content: str
@@ -39,6 +43,8 @@ class Listing:
 
 
 class Cache:
+    """A folder of entries, from which the least recently used are dropped at its size limit."""
+
     def __init__(self) -> None:
         if not (root := os.environ.get("CNNVIZ_CACHE_DIR")):
             from platformdirs import user_cache_dir
@@ -51,7 +57,7 @@ class Cache:
         self.limit = int(limit) * 1_000_000
 
     def load(self, key: str) -> CacheEntry | None:
-        """None if the entry is missing or damaged."""
+        """Return the entry, or None if it is missing or damaged."""
         folder = self.root / "entries" / key
         try:
             body = _read_sealed(folder / MANIFEST, key)
@@ -64,7 +70,14 @@ class Cache:
         return CacheEntry(body["data"], body["program"] and folder / PROGRAM)
 
     def store(self, key: str, entry: CacheEntry, model: str, content: str) -> CacheEntry:
-        """The entry, with its program as a file if that could be written."""
+        """Store an entry, and return it with its program as a file if that could be written.
+
+        Args:
+            key: A digest of everything that shapes the entry.
+            entry: What to store.
+            model: The model's name, for listings.
+            content: What the entry is, for listings.
+        """
         folder = self.root / "entries" / key
         with suppress(OSError):  # a full or read-only cache only costs speed
             digest = None
@@ -79,7 +92,7 @@ class Cache:
 
     @contextmanager
     def lock(self, key: str) -> Iterator[bool]:
-        """Keeps other processes from building the same entry. Yields whether it can be stored."""
+        """Keep other processes from building the same entry. Yields whether it can be stored."""
         from filelock import FileLock
 
         with ExitStack() as held:
@@ -92,9 +105,10 @@ class Cache:
             yield writable
 
     def file_digest(self, path: Path) -> str:
-        """The content's digest, read again whenever the file may have changed.
+        """Return a file's SHA-256, which is remembered until the file may have changed.
 
-        The stamp has the change time, which unlike the modification time cannot be set back.
+        The file's change time is checked too, since unlike the modification time it cannot be set
+        back.
         """
         status = path.stat()
         stamp = digest_of(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
@@ -109,7 +123,7 @@ class Cache:
         return digest
 
     def met_before(self, key: str) -> bool:
-        """Whether this was asked already, of an entry that may not be worth building yet."""
+        """Return whether this key has been asked about before, and remember that it now has."""
         mark = self.root / "digests" / key
         met = mark.exists() or (self.root / "entries" / key).exists()
         if not met:
@@ -118,7 +132,7 @@ class Cache:
         return met
 
     def listings(self) -> list[Listing]:
-        """Most recently used first."""
+        """Return all entries, the most recently used first."""
         found = []
         for folder in self._own("entries"):
             with suppress(OSError):  # another process may be removing it
@@ -131,6 +145,7 @@ class Cache:
         return sorted(found, key=lambda listing: -listing.last_used)
 
     def clear(self) -> list[Listing]:
+        """Delete all entries, and return what they were."""
         listings = self.listings()
         for listing in listings:
             shutil.rmtree(listing.path)
@@ -139,7 +154,7 @@ class Cache:
         return listings
 
     def _own(self, kind: str) -> list[Path]:
-        """The cache may have been pointed at a folder that holds other things."""
+        """Our own files in a subfolder. The cache may have been pointed at a folder with others."""
         return [
             path for path in self.root.glob(f"{kind}/*") if re.fullmatch("[0-9a-f]{64}", path.name)
         ]
@@ -156,10 +171,12 @@ class Cache:
 
 
 def _write_sealed(path: Path, key: str, body: dict[str, Any]) -> None:
+    """Write JSON with a checksum that ties it to its key."""
     write_atomically(path, json.dumps({"body": body, "seal": digest_of(key, body)}).encode())
 
 
 def _read_sealed(path: Path, key: str) -> dict[str, Any]:
+    """Read what `_write_sealed` wrote for this key, or raise ValueError."""
     match json.loads(path.read_bytes()):
         case {"body": dict(body), "seal": seal} if seal == digest_of(key, body):
             return body

@@ -1,4 +1,4 @@
-"""TensorFlow and LiteRT write to standard error from C as they start, and no setting stops it."""
+"""Silencing what TensorFlow and LiteRT write to standard error from C, which no setting stops."""
 
 import os
 import threading
@@ -11,12 +11,14 @@ _real: list[int] = []  # standard error itself, while it is set aside
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    """It is the whole process's stream, so this is only for steps that happen once."""
+    """Discard the whole process's standard error inside the block. Only for one-off steps."""
     with open(os.devnull, "wb") as nowhere, _errors_to(nowhere.fileno()):
         yield
 
 
 def audible(notify: Callable[[str], None]) -> Callable[[str], None]:
+    """Wrap a function that prints notices, so that they are seen even inside `hushed`."""
+
     def say(message: str) -> None:
         with _one_at_a_time, _errors_to(_real[0] if _real else 2):
             notify(message)
@@ -26,6 +28,7 @@ def audible(notify: Callable[[str], None]) -> Callable[[str], None]:
 
 @contextmanager
 def _errors_to(descriptor: int) -> Iterator[None]:
+    """Point standard error at another file descriptor inside the block."""
     with _one_at_a_time:
         _real.append(os.dup(2))
         try:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def hidden(*modules: str) -> Iterator[None]:
-    """Inside, those that are not yet imported seem not to be installed."""
+    """Inside the block, importing any of these modules fails, unless it is imported already."""
     absent = [name for name in modules if name not in sys.modules]
     sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
     try:

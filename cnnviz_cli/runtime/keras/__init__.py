@@ -1,1 +1,1 @@
-"""The reference runtime: the live Keras model, and what is measured on it."""
+"""Keras models and SavedModels: loading them, running them on TensorFlow, and converting them."""

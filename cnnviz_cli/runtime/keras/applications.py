@@ -1,4 +1,4 @@
-"""The keras.applications families."""
+"""Building the named models that come from keras.applications."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,13 @@ IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
 def build_application(entry: CatalogueEntry, size: Size, weights: Path | None) -> Any:
+    """Build a named model.
+
+    Args:
+        entry: Its row in the catalogue.
+        size: The size of its input.
+        weights: The file of weights, or None for random ones.
+    """
     model = _builder(entry)(weights=None, input_shape=(size.height, size.width, 3))
     if weights:
         model.load_weights(weights)
@@ -24,7 +31,10 @@ def build_application(entry: CatalogueEntry, size: Size, weights: Path | None) -
 
 
 def download_weights(entry: CatalogueEntry) -> Path:
-    """Keras knows the address and the checksum, and fetches the file only while building."""
+    """Have Keras download a model's ImageNet weights, and return their path.
+
+    Keras knows the address and the checksum, but fetches the file only while building the model.
+    """
     import_keras()
     from cnnviz_cli.runtime.keras.borrowing import fresh_keras
 
@@ -45,7 +55,7 @@ def _builder(entry: CatalogueEntry) -> Any:
 
 
 def _restore_efficientnet_scaling(model: Any) -> None:
-    """ImageNet weights need a division that Keras adds only when it downloads them itself."""
+    """Add the division that ImageNet weights need, which Keras adds only if it downloads them."""
     layer = next(x for x in model.layers if isinstance(x, import_keras().layers.Normalization))
     mean, variance, count = layer.get_weights()
     if np.allclose(mean, IMAGENET_MEAN, atol=1e-3):

@@ -1,6 +1,6 @@
-"""Chooses how a Keras model's jobs run: a cached LiteRT copy where there is one, else live.
+"""The backend for Keras files. A job runs as a cached LiteRT program, or else on TensorFlow.
 
-TensorFlow is imported only where that cannot be helped.
+TensorFlow is imported only when the cache cannot answer.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from cnnviz_cli.support.errors import CnnvizError, brief
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.keras.network import KerasNetwork
-    from cnnviz_cli.runtime.keras.reference import Reference
+    from cnnviz_cli.runtime.keras.programs import JobTracer
 
 # About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
 LONG_JOB_PASSES = 1000
@@ -82,10 +82,10 @@ class KerasBackend(Backend):
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         compiled = self._compiled(job, preprocess) if self._compiles and self._pays(job) else None
-        return compiled or self._reference.program(job)
+        return compiled or self._tracer.program(job)
 
     def _pays(self, job: Job) -> bool:
-        """A model that has just been trained, or a layer tried once, may never come back."""
+        """Whether compiling is worth its time: the job is long, small, or has been seen before."""
         if self.compiles_at_once or self.description.weight_bytes < SMALL_MODEL_BYTES:
             return True
         return self._cache is not None and self._cache.met_before(self._key(job))
@@ -98,6 +98,7 @@ class KerasBackend(Backend):
         return in_bfloat16(exact, sample, self._threads) or exact
 
     def _compiled(self, job: Job, preprocess: Preprocessing) -> Program | None:
+        """Return the job's LiteRT program, converting it if need be, or None if that fails."""
         from cnnviz_cli.runtime.litert.program import CompiledProgram
 
         try:
@@ -114,24 +115,25 @@ class KerasBackend(Backend):
 
     def _convert(self, job: Job, preprocess: Preprocessing) -> CacheEntry:
         self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
-        reference = self._reference
-        from cnnviz_cli.runtime.litert.convert import NotConvertibleError, convert
+        tracer = self._tracer
+        from cnnviz_cli.runtime.keras.conversion import NotConvertibleError, convert
 
         try:
-            return CacheEntry({}, convert(reference, job, preprocess))
+            return CacheEntry({}, convert(tracer, job, preprocess))
         except NotConvertibleError as error:
             self._notify("That does not convert to LiteRT, so it runs on TensorFlow.")
             return CacheEntry({"failure": str(error)})
 
     @property
-    def _reference(self) -> "Reference":
+    def _tracer(self) -> "JobTracer":
         fed = self._network.input.with_pictures(self._pictures)
-        from cnnviz_cli.runtime.keras.reference import Reference
+        from cnnviz_cli.runtime.keras.programs import JobTracer
 
-        return Reference(replace(self._network, input=fed), self.description)
+        return JobTracer(replace(self._network, input=fed), self.description)
 
     @cached_property
     def _network(self) -> "KerasNetwork":
+        """The loaded model."""
         self._import_keras()
         from cnnviz_cli.runtime.keras.loading import load
 

@@ -1,4 +1,4 @@
-"""Using Keras inside the caller's process, and leaving everything there as it was."""
+"""Using Keras inside the caller's process without changing their model or settings."""
 
 import random
 import threading
@@ -16,12 +16,13 @@ LOSSES = {"_losses": list, "_loss_ids": set, "_thread_local": threading.local}
 
 
 def layers_of(model: Any) -> list[Any]:
+    """The model and all of its layers, at any depth."""
     return list(model._flatten_layers())
 
 
 @contextmanager
 def borrowed(model: Any) -> Iterator[None]:
-    """The model computes in float32, and whatever a call stores on its layers is undone."""
+    """Make the model compute in float32, and afterwards undo what a call stored on its layers."""
     saved = [(layer, dict(vars(layer))) for layer in layers_of(model) if layer.built]
     try:
         for layer, before in saved:
@@ -42,7 +43,7 @@ def borrowed(model: Any) -> Iterator[None]:
 
 @contextmanager
 def state_kept(model: Any) -> Iterator[None]:
-    """Restores what a call can move: seed generators, counters and metrics."""
+    """Afterwards restore what a call can change: seed generators, counters and metrics."""
     metrics = [variable for metric in model.metrics for variable in metric.variables]
     saved = [(v, tf.convert_to_tensor(v)) for v in (*model.non_trainable_variables, *metrics)]
     try:
@@ -56,7 +57,7 @@ def state_kept(model: Any) -> Iterator[None]:
 
 @contextmanager
 def fresh_keras() -> Iterator[None]:
-    """As in a new process: no names are taken, and the policy is float32."""
+    """Give Keras the global state of a new process: no layer names taken, and float32."""
     theirs, layout = global_state.GLOBAL_STATE_TRACKER, keras.config.image_data_format()
     global_state.GLOBAL_STATE_TRACKER = threading.local()
     try:

@@ -1,15 +1,24 @@
-"""Changes to a saved model's config, without which it would not load or not run in float32."""
+"""Repairs without which Keras would not load some saved models, or not run them in float32."""
 
 import inspect
 import json
 import re
+from importlib import import_module
 from typing import Any
+
+from cnnviz_cli.models.safety import APPLICATION_LAYERS
 
 HALF_PRECISION = re.compile(r"(mixed_)?b?float16")
 
 
 def repaired(config: Any, layers: Any, is_keras2: bool) -> Any:
-    """`layers` is the module of layer classes that will read it."""
+    """Return a copy of a model's config that loads in this Keras, in float32.
+
+    Args:
+        config: The config as it was saved.
+        layers: The `layers` module of the Keras that will read it.
+        is_keras2: Whether that is Keras 2.
+    """
 
     def repair(node: dict[str, Any]) -> dict[str, Any]:
         kind, settings = str(node.get("class_name")), node.get("config")
@@ -39,3 +48,27 @@ def repaired(config: Any, layers: Any, is_keras2: bool) -> Any:
         return node
 
     return json.loads(json.dumps(config), object_hook=repair)
+
+
+def keras_objects(is_keras2: bool, is_h5: bool) -> dict[str, Any]:
+    """Return Keras's own layers that `load_model` finds only if given as custom objects.
+
+    Args:
+        is_keras2: Whether the file is from Keras 2.
+        is_h5: Whether the file is an .h5.
+    """
+    package = "tf_keras" if is_keras2 else "keras"
+    layers = {
+        name: getattr(import_module(f"{package}.src.applications.{module}"), name)
+        for name, module in APPLICATION_LAYERS.items()
+    }
+    return layers | {"Add": _EitherAdd} if is_h5 and not is_keras2 else layers
+
+
+class _EitherAdd:
+    """Tells the Add layer from a bare `a + b`, which has the same name in a Keras 3 .h5."""
+
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> Any:
+        module = "keras.layers" if "trainable" in config else "keras.src.ops.numpy"
+        return import_module(module).Add.from_config(config)

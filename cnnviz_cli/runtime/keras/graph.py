@@ -1,4 +1,4 @@
-"""Walks over a traced call. They only propose: what they find is then tried on the model."""
+"""Tracing one call of a Keras model, and walking over the traced graph."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 def sources(tensor: Any) -> list[Any]:
-    """The tensors whose values this one is computed from."""
+    """Return the tensors whose values this one is computed from."""
     op = tensor.op
     if op.type == "IdentityN":  # a custom gradient passes its arguments along beside its result
         return [op.inputs[tensor.value_index]]
@@ -28,7 +28,13 @@ def upstream(
     stop: Callable[[Any], bool] = lambda tensor: False,
     inputs: Callable[[Any], Iterable[Any]] = sources,
 ) -> dict[str, Any]:
-    """By name: these tensors and all that they are computed from, no further back than `stop`."""
+    """Return these tensors and all that they are computed from, by name.
+
+    Args:
+        tensors: Where the walk starts.
+        stop: True for a tensor whose own inputs are not wanted.
+        inputs: Gives the tensors that a tensor is computed from.
+    """
     found, waiting = {}, list(tensors)
     while waiting:
         tensor = waiting.pop()
@@ -39,17 +45,22 @@ def upstream(
 
 
 def before(tensor: Any, op_types: Collection[str]) -> Any:
-    """Back along the first input, past any operations of these types."""
+    """Follow the first input back past any operations of these types, and return that tensor."""
     while tensor.op.type in op_types:
         tensor = sources(tensor)[0]
     return tensor
 
 
 class Trace:
-    """A call on one image, of which any part can be run on any values."""
+    """The graph of a call on one image. Any part of it can be run on any values."""
 
     def __init__(self, network: KerasNetwork, shapes: Mapping[str, Any]) -> None:
-        """`shapes` are the layers' own, which a trace can lose."""
+        """Trace the network.
+
+        Args:
+            network: The model to call.
+            shapes: Each layer's output shape in an eager call, since a trace can lose them.
+        """
 
         def call(images: Any) -> None:
             self.input = images
@@ -64,10 +75,16 @@ class Trace:
             self.dependent |= {t.name: t for t in op.outputs if self.dependent_sources(t)}
 
     def dependent_sources(self, tensor: Any) -> list[Any]:
+        """Return those of a tensor's sources that depend on the image."""
         return list({t.name: t for t in sources(tensor) if t.name in self.dependent}.values())
 
     def part(self, given: list[Any], wanted: list[Any]) -> Callable[..., list[Floats]]:
-        """A function from values for some tensors to those of others, for a black image."""
+        """Return a function that computes some tensors from values for others.
+
+        Args:
+            given: The tensors whose values the function takes. The image is otherwise black.
+            wanted: The tensors whose values it returns.
+        """
         names = [tensor.name for tensor in given]
         outside = {*names, self.input.name, *self._captures}
         needed = upstream(wanted, lambda t: t.name in outside, lambda t: t.op.inputs)
@@ -95,6 +112,7 @@ class Trace:
         return run
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
+        """Return a tensor's shape, running the graph if the trace does not know it."""
         if not tensor.shape.is_fully_defined():
             return self.part([], [tensor])()[0].shape
         return tuple(tensor.shape)

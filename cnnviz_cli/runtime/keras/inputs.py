@@ -1,8 +1,9 @@
-"""What a model takes: which input is the image, in what layout, and what the others are fed."""
+"""A Keras model's inputs: which is the image, in what layout, and what the others are fed."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ import tensorflow as tf
 
 from cnnviz_cli.models.fixed_inputs import FixedInput
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.keras.declared import Declared, declared_inputs
 from cnnviz_cli.runtime.survey.inputs import SMALLEST_SIDE, input_size
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
@@ -19,13 +19,28 @@ Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
+class DeclaredInput:
+    """One input, as the model describes it."""
+
+    name: str
+    shape: tuple[int | None, ...]  # without the batch
+    dtype: Any
+
+    def __str__(self) -> str:
+        sides = "×".join(str(side or "any") for side in self.shape) or "1"
+        return f"{self.name} ({sides} {self.dtype.name})"
+
+
+@dataclass(frozen=True)
 class ImageInput:
+    """How to feed pictures to a model."""
+
     size: Size
     channels: int
     channel_axis: int | None  # a grey model may take height × width alone
     is_flat: bool
-    structure: Any  # the Declared inputs, in the list or dict that the model wants
-    image: Declared
+    structure: Any  # the DeclaredInput inputs, in the list or dict that the model wants
+    image: DeclaredInput
     numbers: dict[str, Floats]  # for other inputs, by name
     pictures: dict[str, Floats]  # likewise; each a batch of one, scaled as the image is
 
@@ -34,25 +49,27 @@ class ImageInput:
         return self.image.dtype
 
     def shape(self, batch: int | None, size: Size | None = None) -> tuple[int | None, ...]:
+        """The shape of a batch of channels-last pictures, by default at the model's own size."""
         return (batch, *(size or self.size)[::-1], self.channels)
 
     def feed(self, images: Any) -> Any:
-        """From floats with channels last to what the model takes."""
+        """Return all of the model's inputs for a batch of float, channels-last images."""
 
-        def value(one: Declared) -> Any:
-            if one is self.image:
-                return tf.cast(self._laid_out(images), one.dtype)
-            fixed = self.numbers.get(one.name)
+        def value(declared: DeclaredInput) -> Any:
+            if declared is self.image:
+                return tf.cast(self._laid_out(images), declared.dtype)
+            fixed = self.numbers.get(declared.name)
             if fixed is None:
                 with tf.init_scope():
-                    fixed = self._laid_out(tf.constant(self.pictures[one.name])).numpy()[0]
+                    fixed = self._laid_out(tf.constant(self.pictures[declared.name])).numpy()[0]
             batch = images.shape[0] or tf.shape(images)[0]
-            row = tf.constant(np.asarray(fixed, one.dtype.as_numpy_dtype)[None])
+            row = tf.constant(np.asarray(fixed, declared.dtype.as_numpy_dtype)[None])
             return row if images.shape[0] == 1 else tf.tile(row, [batch, *[1] * np.ndim(fixed)])
 
         return tf.nest.map_structure(value, self.structure)
 
     def _laid_out(self, images: Any) -> Any:
+        """Put channels-last images into the layout and range of the model's input."""
         if self.channel_axis != 3:
             images = tf.transpose(images, (0, 3, 1, 2)) if self.channel_axis else images[..., 0]
         if self.is_flat:
@@ -60,12 +77,20 @@ class ImageInput:
         return tf.clip_by_value(tf.round(images), 0, 255) if self.dtype.is_integer else images
 
     def with_pictures(self, pictures: dict[str, Floats]) -> "ImageInput":
+        """Return a copy that feeds these fixed pictures to the inputs of the same names."""
         return replace(self, pictures=self.pictures | pictures)
 
 
 def image_input(model: Any, layers: Iterable[Any], source: Source) -> ImageInput:
-    structure, layers = declared_inputs(model, source), list(layers)
-    inputs = {one.name: one for one in tf.nest.flatten(structure)}
+    """Work out how to feed pictures to a model, or say what is missing.
+
+    Args:
+        model: A Keras model.
+        layers: All of its layers, at any depth.
+        source: Holds the user's `--input-size` and `--input`.
+    """
+    structure, layers = _declared_inputs(model, source), list(layers)
+    inputs = {declared.name: declared for declared in tf.nest.flatten(structure)}
     image = _image(inputs, layers, source)
     shape = _picture_shape(image, layers, source.input_size)
     assert shape
@@ -79,35 +104,72 @@ def image_input(model: Any, layers: Iterable[Any], source: Source) -> ImageInput
     assert channels
     size, numbers, pictures = input_size(width, height, source), {}, {}
     for fixed in source.inputs:
-        one = inputs[fixed.name]
+        declared = inputs[fixed.name]
         if not fixed.picture:
-            numbers[one.name] = _shaped(fixed, one)
-        elif one.shape == image.shape:
+            numbers[declared.name] = _shaped(fixed, declared)
+        elif declared.shape == image.shape:
             # Noise stands in while the model is measured, as the scaling is settled only then.
             noise = np.random.default_rng(1).random((1, *size[::-1], channels), np.float32)
-            pictures[one.name] = noise
+            pictures[declared.name] = noise
         else:
             raise CnnvizError(
-                f"--input {one.name} is a picture, but {one} is not shaped like the image, "
-                f"{image}. Give numbers or a .npy file."
+                f"--input {declared.name} is a picture, but {declared} is not shaped like the "
+                f"image, {image}. Give numbers or a .npy file."
             )
     axis = 1 if channels_first else 3 if len(shape) == 3 else None
     is_flat = len(image.shape) == 1
     return ImageInput(size, channels, axis, is_flat, structure, image, numbers, pictures)
 
 
-def _image(inputs: dict[str, Declared], layers: Sequence[Any], source: Source) -> Declared:
-    """The one input that `--input` leaves free."""
+def _declared_inputs(model: Any, source: Source) -> Any:
+    """Return the model's inputs, in the list or dict that it wants them in, if any."""
+    if inputs := getattr(model, "inputs", None):
+        # A Sequential takes its input bare, and a Keras 2 subclass may keep a list.
+        structure = inputs[0] if hasattr(model, "add") else getattr(model, "input", inputs[0])
+        if isinstance(structure, dict) and not any(map(tf.nest.is_nested, structure.values())):
+            return {key: _of_tensor(tensor, key) for key, tensor in structure.items()}
+        return tf.nest.map_structure(lambda tensor: _of_tensor(tensor, tensor.name), structure)
+    # A subclassed model knows only the shapes of its first call.
+    config = model.get_build_config() or {}
+    shapes = config.get("input_shape")
+    if shapes is None and not source.input_size:
+        raise CnnvizError(
+            f"{source.name} does not say what input it takes. Give the size of its RGB pictures "
+            "with --input-size, or start it with keras.Input((height, width, channels))."
+        )
+    numbers = count(1)
+
+    def of_shapes(shapes: Any, name: str | None = None) -> Any:
+        if isinstance(shapes, dict):
+            return {key: of_shapes(inner, key) for key, inner in shapes.items()}
+        if not all(side is None or isinstance(side, int) for side in shapes):
+            return [of_shapes(inner) for inner in shapes]
+        shape = tuple(shapes[1:])
+        if source.input_size and len(shape) == 3:  # that call's size need not be the only one
+            shape = tuple(side if side in (1, 3) else None for side in shape)
+        return DeclaredInput(name or f"input_{next(numbers)}", shape, tf.float32)
+
+    return of_shapes((None, None, None, 3) if shapes is None else shapes)
+
+
+def _of_tensor(tensor: Any, name: str) -> DeclaredInput:
+    return DeclaredInput(name.partition(":")[0], tuple(tensor.shape[1:]), tf.as_dtype(tensor.dtype))
+
+
+def _image(
+    inputs: dict[str, DeclaredInput], layers: Sequence[Any], source: Source
+) -> DeclaredInput:
+    """Return the input that gets the pictures. `--input` must fix all the others."""
     listed = ", ".join(map(str, inputs.values()))
-    given = [one.name for one in source.inputs]
+    given = [item.name for item in source.inputs]
     if unknown := [name for name in given if name not in inputs]:
         raise CnnvizError(
             f"{source.name} has no input '{unknown[0]}'.{did_you_mean(unknown[0], inputs)} "
             f"It takes {listed}."
         )
-    pictures = [one for one in inputs.values() if _picture_shape(one, layers, source.input_size)]
-    if not any(len(one.shape) == 3 for one in pictures) and any(
-        len(one.shape) > 3 for one in inputs.values()
+    pictures = [item for item in inputs.values() if _picture_shape(item, layers, source.input_size)]
+    if not any(len(item.shape) == 3 for item in pictures) and any(
+        len(item.shape) > 3 for item in inputs.values()
     ):
         raise CnnvizError(
             f"{source.name} takes volumes or video, {listed}, and cnnviz explains only models of "
@@ -118,19 +180,21 @@ def _image(inputs: dict[str, Declared], layers: Sequence[Any], source: Source) -
             f"{source.name} takes no image: it takes {listed}, and cnnviz needs (height, width, "
             "channels). If that is a flattened picture, give its size with --input-size WxH."
         )
-    rank = max(len(one.shape) for one in pictures)
-    pictures = [one for one in pictures if len(one.shape) == rank]
-    pictures.sort(key=lambda one: {1, 3}.isdisjoint(one.shape))
-    image = next((one for one in pictures if one.name not in given), None)
+    rank = max(len(item.shape) for item in pictures)
+    pictures = [item for item in pictures if len(item.shape) == rank]
+    pictures.sort(key=lambda item: {1, 3}.isdisjoint(item.shape))
+    image = next((item for item in pictures if item.name not in given), None)
     if image is None:
         raise CnnvizError(
             f"--input leaves {source.name} no input for the pictures. Leave out "
             f"--input {pictures[0].name}."
         )
-    if missing := [one for one in inputs.values() if one is not image and one.name not in given]:
+    if missing := [
+        item for item in inputs.values() if item is not image and item.name not in given
+    ]:
         options = " ".join(
-            f"--input {one.name}={'PICTURE' if one.shape == image.shape else 'NUMBERS'}"
-            for one in missing
+            f"--input {item.name}={'PICTURE' if item.shape == image.shape else 'NUMBERS'}"
+            for item in missing
         )
         raise CnnvizError(
             f"{source.name} takes {len(inputs)} inputs: {listed}. The pictures go to "
@@ -139,10 +203,12 @@ def _image(inputs: dict[str, Declared], layers: Sequence[Any], source: Source) -
     return image
 
 
-def _picture_shape(one: Declared, layers: Sequence[Any], size: Size | None) -> Shape | None:
-    """Before any flattening. None if the input is no picture."""
-    shape = one.shape
-    if not (one.dtype.is_floating or one.dtype.is_integer):
+def _picture_shape(
+    declared: DeclaredInput, layers: Sequence[Any], size: Size | None
+) -> Shape | None:
+    """Return an input's shape before any flattening, or None if it cannot be a picture."""
+    shape = declared.shape
+    if not (declared.dtype.is_floating or declared.dtype.is_integer):
         return None
     if len(shape) == 1 and shape[0]:
         return _unflattened(shape[0], layers, size)
@@ -153,39 +219,40 @@ def _picture_shape(one: Declared, layers: Sequence[Any], size: Size | None) -> S
     return shape if len(shape) == 3 else None
 
 
-def _unflattened(count: int, layers: Sequence[Any], size: Size | None) -> Shape | None:
-    """As the model's own Reshape has it, or else row by row with the channels last."""
+def _unflattened(length: int, layers: Sequence[Any], size: Size | None) -> Shape | None:
+    """Return a flat input's shape: that of the model's own Reshape, or else a channels-last one."""
     for layer in layers:
         if shape := tuple(getattr(layer, "target_shape", ())):
             known = abs(math.prod(shape))
-            shape = tuple(count // known if side == -1 else side for side in shape)
+            shape = tuple(length // known if side == -1 else side for side in shape)
             is_picture = sum(side > 3 for side in shape) == 2 and len(shape) in (2, 3)
-            if is_picture and math.prod(shape) == count:
+            if is_picture and math.prod(shape) == length:
                 return shape
         if getattr(layer, "trainable_weights", None) and not hasattr(layer, "layers"):
             break  # a later Reshape is of something else
     for channels in (1, 3):
-        side = math.isqrt(count // channels)
+        side = math.isqrt(length // channels)
         width, height = size or (side, side)
-        if width * height * channels == count and (size or side >= SMALLEST_SIDE):
+        if width * height * channels == length and (size or side >= SMALLEST_SIDE):
             return height, width, channels
     return None
 
 
-def _shaped(fixed: FixedInput, one: Declared) -> Floats:
+def _shaped(fixed: FixedInput, declared: DeclaredInput) -> Floats:
+    """Return the numbers of `--input` in the input's shape, or refuse them."""
     values = np.array(fixed.numbers)
     is_array = len(fixed.shape) > 1
     try:
-        values = values.reshape([-1 if side is None else side for side in one.shape])
+        values = values.reshape([-1 if side is None else side for side in declared.shape])
         fits = not is_array or values.squeeze().shape == fixed.shape
     except ValueError:
         fits = False
     if not fits:
         found = f"shape {fixed.shape}" if is_array else f"{values.size} number(s)"
-        raise CnnvizError(f"--input {one.name} has {found}, but the model takes {one}.")
-    is_whole = one.dtype.is_integer or one.dtype.is_bool
-    if not one.dtype.is_floating and not (
-        is_whole and (values.astype(one.dtype.as_numpy_dtype) == values).all()
+        raise CnnvizError(f"--input {declared.name} has {found}, but the model takes {declared}.")
+    is_whole = declared.dtype.is_integer or declared.dtype.is_bool
+    if not declared.dtype.is_floating and not (
+        is_whole and (values.astype(declared.dtype.as_numpy_dtype) == values).all()
     ):
-        raise CnnvizError(f"--input {one.name} has numbers that do not fit {one}.")
+        raise CnnvizError(f"--input {declared.name} has numbers that do not fit {declared}.")
     return values

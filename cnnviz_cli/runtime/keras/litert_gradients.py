@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from cnnviz_cli.runtime.keras.gates import HUGE, UNSATURATED, is_positive, relu, rule
 from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.windows import KerasWindow
+from cnnviz_cli.runtime.keras.nodes import KerasWindow
 
 PORTABLE = dict(UNSATURATED)
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer et al., 2017
@@ -67,7 +67,7 @@ def _batch_norm(op: Any, gradient: Any, *_statistics: Any) -> Any:
 
 @rule(PORTABLE, "MaxPool")
 def _max_pool(op: Any, gradient: Any) -> Any:
-    """Each window's gradient goes to its first maximum, as in TensorFlow."""
+    """Give each window's gradient to its first maximum, as TensorFlow does."""
     window = _window(op)
     stride, channels = window.strides[0], op.inputs[0].shape[3]
     rows, columns = op.outputs[0].shape[1:3]
@@ -117,6 +117,7 @@ def _depthwise(op: Any, gradient: Any) -> Any:
 
 @rule(PORTABLE, "Conv2D")
 def _convolution(op: Any, gradient: Any) -> Any:
+    """The gradient at a convolution's input, in whichever form is quickest for its shape."""
     window = _window(op)
     gradient, kernel = _scale_moved_to_kernel(gradient, op.inputs[1])
     stride, (inputs, outputs) = window.strides[0], kernel.shape[2:]
@@ -144,7 +145,7 @@ def _convolution(op: Any, gradient: Any) -> Any:
 
 
 def _scale_moved_to_kernel(gradient: Any, kernel: Any) -> tuple[Any, Any]:
-    """A batch norm's factor on the gradient costs nothing in the kernel."""
+    """Fold a batch norm's factor on the gradient into the kernel, where it costs nothing."""
     if gradient.op.type == "Mul":
         scaled, factor = gradient.op.inputs
         per_channel = factor.shape.num_elements() == factor.shape[-1:].num_elements()
@@ -154,7 +155,7 @@ def _scale_moved_to_kernel(gradient: Any, kernel: Any) -> tuple[Any, Any]:
 
 
 def _transpose_by_phase(gradient: Any, kernel: Any, window: KerasWindow) -> Any:
-    """A plain convolution for each phase: XNNPACK's transposed one takes three times as long."""
+    """Use one plain convolution for each phase. XNNPACK's transposed one is a third as quick."""
     stride = window.strides[0]
     cells = [math.ceil((window.before[i] + window.input[i]) / stride) for i in (0, 1)]
     phases = []
@@ -170,6 +171,7 @@ def _transpose_by_phase(gradient: Any, kernel: Any, window: KerasWindow) -> Any:
 
 
 def _framed_for_transpose(gradient: Any, window: KerasWindow) -> Any:
+    """Spread and pad a gradient, ready for a plain convolution with the flipped kernel."""
     start = [window.before[i] - window.kernel[i] + 1 for i in (0, 1)]
     size = [window.input[i] + window.kernel[i] - 1 for i in (0, 1)]
     return _reframe(_spread(gradient, window.strides[0]), start, size)
@@ -212,7 +214,7 @@ def _require(condition: bool, op: Any) -> None:
 
 
 def _reframe(maps: Any, start: Any, size: Any, fill: float = 0.0) -> Any:
-    """The window of `size` at `start`, which may reach outside the maps."""
+    """Cut out the window of `size` at `start`, with `fill` where it reaches outside the maps."""
     padding = [(max(-start[i], 0), max(start[i] + size[i] - maps.shape[1 + i], 0)) for i in (0, 1)]
     if any(map(any, padding)):
         maps = tf.pad(maps, ((0, 0), *padding, (0, 0)), constant_values=fill)

@@ -19,7 +19,7 @@ from cnnviz_cli.runtime.keras.backend import KerasBackend
 from cnnviz_cli.runtime.keras.borrowing import borrowed, layers_of, state_kept
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, parts_of
-from cnnviz_cli.runtime.keras.reference import KerasProgram
+from cnnviz_cli.runtime.keras.programs import KerasProgram
 from cnnviz_cli.runtime.keras.startup import import_keras
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Runtime
@@ -31,6 +31,13 @@ NO_SETTING = re.compile("^(_|stop_|compiled)|^(train|train_tf|test|predict)_func
 
 
 def live_source(model: Any, weights: str | None, input_size: Size | None) -> Source:
+    """Return the Source for a Keras model in memory, or say why it cannot be used.
+
+    Args:
+        model: What the caller passed as a model.
+        weights: The `weights` option, which such a model does not take.
+        input_size: The `input_size` option.
+    """
     if isinstance(model, type) or not hasattr(model, "fit") or not hasattr(model, "layers"):
         raise CnnvizError(
             f"A {type(model).__name__} is no model. Give a Keras model, a path or a name."
@@ -47,7 +54,7 @@ def live_source(model: Any, weights: str | None, input_size: Size | None) -> Sou
 
 
 class LiveBackend(KerasBackend):
-    """Its traces read the model's own variables, so new weights need no new trace."""
+    """Runs the caller's model. Its traces read the model's variables, so they follow training."""
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, "tensorflow", notify)
@@ -56,10 +63,11 @@ class LiveBackend(KerasBackend):
         self.refresh()
 
     def refresh(self) -> None:
+        """Trace the model anew if its layers have changed, and digest its present weights."""
         weights = self._model.weights
         settings = [*weights, *_settings(self._model)]
         if list(map(id, settings)) != list(map(id, self._settings)):
-            self._forget("description", "_network", "_reference")
+            self._forget("description", "_network")
             self._programs, self._low_precision_programs = {}, {}
             self._fingerprints = _fingerprinter(weights)
             self._settings, self.digest = settings, ""  # held, so that no id is used again
@@ -67,7 +75,7 @@ class LiveBackend(KerasBackend):
         if self.digest not in ("", digest) and not self._has_learnt:
             # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
             self._has_learnt, before = True, vars(self).get("description")
-            self._forget("description", "_reference")
+            self._forget("description")
             if self.description != before:
                 self._programs, self._low_precision_programs = {}, {}
         self.digest = digest
@@ -98,6 +106,8 @@ class LiveBackend(KerasBackend):
 
 
 class _Borrowed(KerasNetwork):
+    """A network whose every call leaves the caller's layers as they were."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Run:
         with borrowed(self.model):
             return super().__call__(*args, **kwargs)
@@ -105,7 +115,7 @@ class _Borrowed(KerasNetwork):
 
 @dataclass(frozen=True)
 class _Kept:
-    """For a model that changes its own variables even when it is not training."""
+    """A program that restores the variables of a model that changes them even at inference."""
 
     program: Program
     model: Any
@@ -120,6 +130,7 @@ class _Kept:
 
 
 def _may_write(graph: Any) -> bool:
+    """Whether a traced graph does anything to a variable but read it."""
     return any(
         op.type != "ReadVariableOp" and any(tensor.dtype == tf.resource for tensor in op.inputs)
         for op in graph.get_operations()
@@ -127,7 +138,7 @@ def _may_write(graph: Any) -> bool:
 
 
 def _settings(model: Any) -> list[Any]:
-    """What a trace takes as fixed, such as an activation or the mean that `adapt` found."""
+    """The values that a trace takes as fixed, such as an activation or the mean from `adapt`."""
     kinds: Any = (float, int, str, tuple, np.ndarray, tf.__internal__.EagerTensor, Callable)
     found = []
     for layer in layers_of(model):
@@ -137,7 +148,7 @@ def _settings(model: Any) -> list[Any]:
 
 
 def _fingerprinter(weights: Sequence[Any]) -> Any:
-    """FarmHash, since SHA-256 of the weights would take longer than a Grad-CAM."""
+    """Return a function that hashes the weights. SHA-256 would take longer than a Grad-CAM."""
 
     def fingerprints() -> Any:
         rows = [tf.reshape(tf.convert_to_tensor(weight), (1, -1)) for weight in weights]

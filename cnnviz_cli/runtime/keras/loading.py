@@ -1,4 +1,4 @@
-"""From a Source to a live Keras model."""
+"""Loading or building the Keras model that a Source names."""
 
 import importlib
 import json
@@ -16,11 +16,10 @@ import keras
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
-from cnnviz_cli.models.keras_objects import keras_objects
 from cnnviz_cli.models.source import KERAS_FOLDER_FILES, Source, is_saved_model
 from cnnviz_cli.runtime.keras.applications import build_application
 from cnnviz_cli.runtime.keras.borrowing import fresh_keras
-from cnnviz_cli.runtime.keras.configs import repaired
+from cnnviz_cli.runtime.keras.configs import keras_objects, repaired
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import KerasNetwork, parts_of
 from cnnviz_cli.runtime.keras.own_objects import OwnObjects, own_objects
@@ -38,6 +37,7 @@ UNKNOWN_OBJECT = re.compile(
 
 
 def load(source: Source) -> KerasNetwork:
+    """Return the model, ready to be called. Unsafe and damaged files are refused."""
     # Layers without a name are numbered, and must come out the same in every process.
     with fresh_keras():
         model, loss = (_build(source.entry, source), None) if source.entry else _open(source)
@@ -45,7 +45,7 @@ def load(source: Source) -> KerasNetwork:
 
 
 def _open(source: Source) -> tuple[Any, Any]:
-    """The model, and the loss that it was compiled with, if its file says."""
+    """Return the model in a file, and the loss that it was compiled with, if the file says."""
     assert source.path
     builds = any(code.builder for code in source.code)
     if is_saved_model(source.path):
@@ -68,6 +68,7 @@ def _open(source: Source) -> tuple[Any, Any]:
 
 
 def _load_whole(source: Source, file: ModelFile, library: Any, own: OwnObjects) -> Any:
+    """Load a file that holds a whole model, and turn Keras's errors into plain messages."""
     # Keras 2 would import whatever module the file names.
     if custom := custom_classes(file.config, own.custom):
         raise _needs_custom_code(source, custom[0])
@@ -83,6 +84,7 @@ def _load_whole(source: Source, file: ModelFile, library: Any, own: OwnObjects) 
 
 
 def _build(entry: CatalogueEntry, source: Source) -> Any:
+    """Build a named model."""
     size = source.input_size or Size(entry.side, entry.side)
     keras.config.set_image_data_format("channels_last")
     if source.is_random:
@@ -116,7 +118,7 @@ def _load_file(source: Source, file: ModelFile, library: Any, own: OwnObjects) -
 
 
 def _lambdas_seeing(names: dict[str, Any], is_keras2: bool) -> Any:
-    """A trusted lambda comes back without the imports of the script that made it."""
+    """Give trusted lambdas these global names, since their script's imports are not saved."""
     module = "tf_keras.src.utils.generic_utils" if is_keras2 else "keras.src.utils.python_utils"
     original = importlib.import_module(module).func_load
 
@@ -127,7 +129,7 @@ def _lambdas_seeing(names: dict[str, Any], is_keras2: bool) -> Any:
 
 
 def _copy(path: Path, copy: Path, config: str) -> Path:
-    """Of a model's file or folder, with another config."""
+    """Copy a model's file or folder with another config, and return the copy's path."""
     if copy.suffix == ".h5":
         with h5py.File(shutil.copyfile(path, copy), "r+") as file:
             file.attrs["model_config"] = config
@@ -146,8 +148,8 @@ def _needs_custom_code(source: Source, name: str) -> CnnvizError:
             f"{source.name} has bare arithmetic ({name}), which Keras 3 cannot read back from "
             "an .h5 file. Save it with model.save('model.keras')."
         )
+    searched = "file or in --code" if source.code else "file"
     return CnnvizError(
         f"{source.name} uses the custom layer or function '{name}', whose code is not in the "
-        f"file{' or in --code' * bool(source.code)}. "
-        "Give the file that defines it with --code FILE.py."
+        f"{searched}. Give the file that defines it with --code FILE.py."
     )

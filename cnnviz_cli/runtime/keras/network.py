@@ -55,7 +55,7 @@ full_precision = SharedOverride(_without_tf32)
 
 @dataclass
 class Run:
-    """What one call gave, by name and in the order of execution."""
+    """What one call gave: each layer, its output, and the model's outputs, in running order."""
 
     layers: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)
@@ -63,11 +63,13 @@ class Run:
 
 
 class _Reached(BaseException):
-    """Ends a call at a layer. Keras would rewrap an Exception."""
+    """Ends a call at a layer. It is no Exception, because Keras would wrap one in its own."""
 
 
 @dataclass(frozen=True)
 class KerasNetwork:
+    """A Keras model with the way to feed it."""
+
     model: Any
     name: str
     input: ImageInput
@@ -80,10 +82,13 @@ class KerasNetwork:
         until: str | None = None,
         keep: bool = True,
     ) -> Run:
-        """In inference mode, eagerly or in a trace. `images` have channels last and any size.
+        """Run the model in inference mode, eagerly or in a trace. One thread may do so at a time.
 
-        Keeping every layer's output takes hundreds of megabytes, and the time to get them.
-        The model is as it was afterwards, but only one thread may be in here at a time.
+        Args:
+            images: A batch with channels last, of any size.
+            hook: Given a layer's name and output, returns what the rest of the model gets.
+            until: The name of a layer after which to stop.
+            keep: Whether to keep every layer's output, which can take hundreds of megabytes.
         """
         run = Run()
         path: list[str] = []
@@ -103,7 +108,8 @@ class KerasNetwork:
                 if len(flat) != 1 or not tf.is_tensor(flat[0]) or not flat[0].dtype.is_floating:
                     return output
                 calls[name] += 1
-                name += f"#{calls[name]}" * (calls[name] > 1)
+                if calls[name] > 1:
+                    name += f"#{calls[name]}"
                 passed_on = hook(name, flat[0])
                 if keep:
                     run.layers[name], run.tensors[name] = layer, passed_on
@@ -140,6 +146,7 @@ class KerasNetwork:
         return run
 
     def _names(self, result: Any) -> list[str]:
+        """Name the model's outputs, in the order of `tf.nest.flatten`."""
         count = len(tf.nest.flatten(result))
         if isinstance(result, dict) and len(result) == count:
             return sorted(result)  # the order of tf.nest.flatten
@@ -152,11 +159,12 @@ class KerasNetwork:
 
 
 def is_group(layer: Any) -> bool:
+    """Whether a layer is a nested model."""
     return hasattr(layer, "layers")
 
 
 def parts_of(model: Any) -> Iterator[Any]:
-    """Every layer and bare operation, at any depth, and inside the user's own layers too."""
+    """Yield every layer and bare operation at any depth, those inside custom layers included."""
     parts = getattr(model, "operations", None) or getattr(model, "layers", ())
     if hasattr(model, "_flatten_layers") and not KERAS_MODULE.fullmatch(type(model).__module__):
         inner = model._flatten_layers(include_self=False, recursive=False)

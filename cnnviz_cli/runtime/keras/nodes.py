@@ -1,11 +1,11 @@
-"""A traced Keras call, in the survey's terms."""
+"""Presenting a traced Keras call as the framework-free Graph that the survey reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cnnviz_cli.runtime.keras import graph as traced
-from cnnviz_cli.runtime.keras.windows import KerasWindow
 from cnnviz_cli.runtime.survey.graph import Graph, Node, by_operation
+from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.support.arrays import Floats
 
 KINDS = by_operation(
@@ -38,7 +38,37 @@ KINDS = by_operation(
 )
 
 
+class KerasWindow(Window):
+    """The geometry of a TensorFlow convolution or pooling."""
+
+    def __init__(self, op: Any, source: Sequence[int], result: Sequence[int]) -> None:
+        """Read the geometry from an operation.
+
+        Args:
+            op: The convolution or pooling.
+            source: The shape of its input.
+            result: The shape of its output.
+        """
+        channel_axis = 1 if op.get_attr("data_format") == b"NCHW" else 3
+
+        def spatial(attribute: str, step: int = 1) -> list[int]:
+            return [op.get_attr(attribute)[step * a] for a in (1, 2, 3) if a != channel_axis]
+
+        is_pooling = op.type.endswith("Pool")
+        super().__init__(
+            (source, result),
+            channel_axis,
+            spatial("ksize") if is_pooling else op.inputs[1].shape[:2],
+            spatial("strides"),
+            [1, 1] if is_pooling else spatial("dilations"),
+            spatial("explicit_paddings", 2) if op.get_attr("padding") == b"EXPLICIT" else None,
+            transposed=op.type == "Conv2DBackpropInput",
+        )
+
+
 class KerasGraph(Graph):
+    """The tensors of a trace that depend on the image."""
+
     def __init__(self, trace: traced.Trace) -> None:
         self._trace, self._tensors = trace, trace.dependent
         self.input = trace.input.name

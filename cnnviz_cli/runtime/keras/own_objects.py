@@ -1,4 +1,4 @@
-"""Running the user's `--code`, and what it gives Keras."""
+"""Running the user's `--code`, and collecting the classes and functions that it defines."""
 
 import builtins
 import importlib
@@ -30,12 +30,14 @@ RUN_NAME = "cnnviz_code"  # not __main__, so that a script does not start traini
 
 @dataclass(frozen=True)
 class OwnObjects:
+    """What the user's code gives Keras."""
+
     custom: dict[str, Any]  # classes and functions, by each name that a file may know them under
     names: dict[str, Any]  # what a stored lambda may refer to
     builder: Callable[[], Any] | None
 
     def as_named_in(self, config: dict[str, Any]) -> "OwnObjects":
-        """The code need not register them, or not under the package that the file has."""
+        """Return a copy that also knows each object by the `package>name` in this config."""
         saved = (
             value
             for node in config_nodes(config)
@@ -49,7 +51,12 @@ class OwnObjects:
 
 @contextmanager
 def own_objects(codes: Sequence[Code], library: Any) -> Iterator[OwnObjects]:
-    """`library` is the Keras that saved the file. Its registry is as it was afterwards."""
+    """Run the user's code and yield what it defines. Keras's registry is afterwards as it was.
+
+    Args:
+        codes: The files and modules of `--code`.
+        library: The Keras that saved the model, `keras` or `tf_keras`.
+    """
     files = {file for code in codes for file in code.files}
     own_tf = tf if library.__name__ == "keras" else _tensorflow_with(library)
     names = {"tf": own_tf, "tensorflow": own_tf, "np": np, "keras": library}
@@ -62,7 +69,9 @@ def own_objects(codes: Sequence[Code], library: Any) -> Iterator[OwnObjects]:
     with (
         patch.dict(registry),
         _numbering_afresh(library),
-        patch.object(sys, "path", [*(one for code in codes for one in code.folders), *sys.path]),
+        patch.object(
+            sys, "path", [*(folder for code in codes for folder in code.folders), *sys.path]
+        ),
         patch.object(sys, "argv", [RUN_NAME]),
         patch.object(sys, "dont_write_bytecode", True),
         patch.object(builtins, "__import__", _importer(files, own_tf, library)),
@@ -99,7 +108,7 @@ def own_objects(codes: Sequence[Code], library: Any) -> Iterator[OwnObjects]:
 
 
 def _numbering_afresh(library: Any) -> Any:
-    """Layers that code makes without a name are numbered, and must come out the same each time."""
+    """Restart the numbering of unnamed layers, so that their names are the same in every run."""
     if library.__name__ == "keras":
         state = global_state.GLOBAL_STATE_TRACKER
         return patch.object(state, "object_name_uids", defaultdict(int), create=True)
@@ -107,6 +116,7 @@ def _numbering_afresh(library: Any) -> Any:
 
 
 def _run(code: Code) -> dict[str, Any]:
+    """Run one file or import one module, and return its global names."""
     target = code.target
     try:
         if isinstance(target, str):
@@ -128,7 +138,7 @@ def _builder(name: str, names: dict[str, Any]) -> Any:
 
 
 def _module_files() -> dict[str, Path]:
-    """Of what has been imported, but for cnnviz itself and the likes of __main__."""
+    """The files of all imported modules, except cnnviz's own and those like __main__."""
     return {
         name: Path(file)
         for name, module in list(sys.modules.items())
@@ -138,6 +148,7 @@ def _module_files() -> dict[str, Path]:
 
 
 def _modules_in(files: set[Path]) -> dict[str, ModuleType]:
+    """The imported modules that come from these files."""
     names = {file.name for file in files}
     return {
         name: sys.modules[name]
@@ -147,7 +158,7 @@ def _modules_in(files: set[Path]) -> dict[str, ModuleType]:
 
 
 def _is_own(value: Any, modules: dict[str, ModuleType]) -> bool:
-    """A file may call what it names, so a function that the code only imports does not count."""
+    """Whether a model's file may name this value. A function that the code only imports may not."""
     if inspect.isclass(value) and hasattr(value, "from_config"):
         return not KERAS_MODULE.fullmatch(value.__module__)
     if not callable(value) or not isinstance(getattr(value, "__name__", None), str):
@@ -157,13 +168,14 @@ def _is_own(value: Any, modules: dict[str, ModuleType]) -> bool:
 
 
 def _tensorflow_with(keras2: Any) -> Any:
+    """A copy of the tensorflow module whose `keras` is Keras 2."""
     stand_in = ModuleType("tensorflow")
     vars(stand_in).update(vars(tf), keras=keras2)
     return stand_in
 
 
 def _importer(files: set[Path], own_tf: Any, library: Any) -> Callable[..., Any]:
-    """Code that was written beside a Keras 2 file means Keras 2 by `keras` and `tf.keras`."""
+    """Return an `__import__` that gives the user's files `library` for `keras` and `tf.keras`."""
     original = builtins.__import__
 
     def find(

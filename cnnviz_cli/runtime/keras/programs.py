@@ -1,4 +1,4 @@
-"""Each job as a function of the live model. A compiled program is traced from the same function."""
+"""Each job as a TensorFlow function of the live model. LiteRT programs are converted from these."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +36,8 @@ class _NoGradientError(Exception):
 
 @dataclass(frozen=True)
 class KerasProgram:
+    """A traced job that runs on TensorFlow."""
+
     function: Any
     batches: bool
 
@@ -52,11 +54,14 @@ class KerasProgram:
 
 
 @dataclass(frozen=True)
-class Reference:
+class JobTracer:
+    """Traces jobs on one model."""
+
     network: KerasNetwork
     description: Description
 
     def program(self, job: Job) -> KerasProgram:
+        """Return the job as a program, or say why the model cannot do it."""
         if isinstance(job, PixelGradient) and job.size != self.description.input_size:
             self._require_size(job)
         batches = self.description.batches
@@ -69,7 +74,13 @@ class Reference:
             ) from error
 
     def trace(self, job: Job, batch: int | None, rules: Mapping[str, str] = {}) -> Any:
-        """`rules` give types of operation another registered gradient."""
+        """Return the job as a concrete function.
+
+        Args:
+            job: What to compute.
+            batch: The number of images, or None for any.
+            rules: The names of registered gradients to use, by type of operation.
+        """
         head = job.of if isinstance(job, PixelGradient) else job.head
         if isinstance(job, PixelGradient):
             rules = {**rules, **GATES[job.gates]}
@@ -114,7 +125,7 @@ class Reference:
         return tf.function(function, autograph=False).get_concrete_function(*specs)
 
     def input_shapes(self, job: Job) -> list[tuple[int, ...]]:
-        """For one image."""
+        """The shapes of the job's inputs for one image."""
         layer, channels = self.description.layer, self.description.channels
         if isinstance(job, PixelGradient):
             scores = (layer(job.of).channels,) if isinstance(job.of, str) else job.of.shape
@@ -152,13 +163,15 @@ class Reference:
         logits = logits_of(job.head, self.network(images))
         feeding = upstream([logits])
         made = [op.outputs[0] for op in images.graph.get_operations() if op.type == "Softmax"]
-        blocks = [one for one in made if one.name in feeding and is_attention(one.shape)]
+        blocks = [
+            tensor for tensor in made if tensor.name in feeding and is_attention(tensor.shape)
+        ]
         gradients = tf.gradients(logits, blocks, weights) if blocks else [None]
         if any(gradient is None for gradient in gradients):
             raise _NoGradientError("its attention has no gradient")
         shape = (tf.shape(images)[0], -1, *blocks[0].shape[-2:])
         weighted = (a * g for a, g in zip(blocks, gradients, strict=True))
-        return [tf.stack([tf.reduce_mean(tf.reshape(one, shape), 1) for one in weighted], 1)]
+        return [tf.stack([tf.reduce_mean(tf.reshape(tensor, shape), 1) for tensor in weighted], 1)]
 
     def _pixel_gradient(
         self, job: PixelGradient, differentiate: Differentiate, images: Any, weights: Any
@@ -176,7 +189,7 @@ class Reference:
         return [sum(differentiate(climbed, self._floats(images), weights)), *scores]
 
     def _floats(self, images: Any) -> list[Any]:
-        """Bytes have no gradient, so it is taken where the model turns them into floats."""
+        """Where to take a pixel gradient. Bytes have none, so there it is their casts to float."""
         if self.network.input.dtype.is_floating:
             return [images]
         casts = [op for op in images.graph.get_operations() if op.type == "Cast"]
@@ -190,7 +203,7 @@ class Reference:
         return self.description.layer(layer).maps(maps, tf.experimental.numpy)
 
     def _require_size(self, job: PixelGradient) -> None:
-        """Refuses a size that leaves nothing, or that a fixed Reshape folds into the batch."""
+        """Refuse a size that leaves no cells, or that a fixed Reshape would fold into the batch."""
         layer = job.of if isinstance(job.of, str) else None
         try:
             run = self.network(tf.zeros(self.network.input.shape(1, job.size)), until=layer)

@@ -19,6 +19,13 @@ ARCHITECTURES = {
 
 
 def build_resnet(name: str, size: Size, weights: Path | None) -> Any:
+    """Build one of timm's ResNets.
+
+    Args:
+        name: A key of `ARCHITECTURES`.
+        size: The size of its input.
+        weights: timm's safetensors file, or None for random weights.
+    """
     tensors = load_file(weights) if weights else None
     # Drawing 25 million random numbers only to overwrite them costs seconds.
     initializer = "zeros" if tensors else "glorot_uniform"
@@ -63,6 +70,7 @@ def _block(
     convolutions: tuple[tuple[int, int], ...],
     conv_bn: Callable[..., Any],
 ) -> Any:
+    """Apply one residual block."""
     shortcut = x
     strided = [kernel for kernel, _ in convolutions].index(3) + 1
     for n, (kernel, multiple) in enumerate(convolutions, 1):
@@ -77,6 +85,7 @@ def _block(
 
 
 def _fill(model: Any, tensors: dict[str, Floats]) -> None:
+    """Copy PyTorch's tensors into the layers of the same names."""
     for layer in model.layers:
         if isinstance(layer, layers.Conv2D):
             layer.set_weights([np.transpose(tensors[f"{layer.name}.weight"], (2, 3, 1, 0))])

@@ -30,11 +30,15 @@ SKIPPED = ("NoOp", "Assert", "PrintV2", "StringFormat", "DisableCopyOnRead")
 
 
 class UnlistedOperationError(Exception):
+    """The graph holds an operation that is not known only to compute."""
+
     pass
 
 
 @dataclass(eq=False)
 class Step:
+    """One operation of the flattened graph. A model's input has no node."""
+
     name: str
     node: Any
     inputs: list["Value"] = field(default_factory=list)
@@ -45,10 +49,12 @@ Value = tuple[Step, int]  # one of a step's outputs
 
 
 class SavedGraph:
+    """Flattens a SavedModel's graph, checks each operation, and reads the weights that it uses."""
+
     def __init__(self, meta_graph: Any, checkpoint: Path, trusted: bool) -> None:
         graph = meta_graph.graph_def
         self._nodes, self._trusted = graph.node, trusted
-        self._functions = {one.signature.name: one for one in graph.library.function}
+        self._functions = {function.signature.name: function for function in graph.library.function}
         self._checkpoint, self._writes = checkpoint, False
         # By a variable's node. The part of the graph that restores them is read, not run.
         self._keys: dict[str, str] = {}
@@ -57,7 +63,12 @@ class SavedGraph:
         self.variables: dict[str, Any] = {}
 
     def values(self, given: Sequence[str], wanted: Sequence[str]) -> list[Value]:
-        """The given tensors and then the wanted, by their names in a signature."""
+        """Return the values of the given tensors and then of the wanted ones.
+
+        Args:
+            given: The names of a signature's inputs.
+            wanted: The names of its outputs.
+        """
         fed = {name.partition(":")[0]: (Step(name, None), 0) for name in given}
         values = [*fed.values(), *self._inline(self._nodes, fed, wanted, "", self._admit)]
         if self._writes and not self._trusted:
@@ -71,6 +82,7 @@ class SavedGraph:
         return read_checkpoint(self._checkpoint)
 
     def _note_key(self, step: Step) -> None:
+        """If the step restores a variable, note the variable's key in the checkpoint."""
         if step.node.op in (WRITE, "Assign"):
             (variable, _), (restore, index) = step.inputs
             if restore.node.op == "RestoreV2":
@@ -78,6 +90,7 @@ class SavedGraph:
                 self._keys[variable.name] = keys[index].decode()
 
     def _admit(self, step: Step) -> None:
+        """Refuse a step that is not allowed, and load the value of one that is a variable."""
         kind = step.node.op
         if kind in VARIABLES:
             if step.name in self._keys and step.name not in self.variables:
@@ -88,7 +101,8 @@ class SavedGraph:
         elif kind == WRITE:  # most likely of a seed, so what draws from it is the better cause
             self._writes = True
         elif kind not in (*SKIPPED, *CHOICES, *allowed("tensorflow_operations")) and (
-            not self._trusted or any(one.HasField("func") for one in step.node.attr.values())
+            not self._trusted
+            or any(attribute.HasField("func") for attribute in step.node.attr.values())
         ):
             raise UnlistedOperationError(kind)
 
@@ -100,6 +114,15 @@ class SavedGraph:
         scope: str,
         visit: Callable[[Step], None],
     ) -> list[Value]:
+        """Turn the nodes that `wanted` needs into steps, with every function call written out.
+
+        Args:
+            nodes: Those of the graph, or of one function.
+            given: The values of the nodes that are inputs.
+            wanted: References to nodes. One that starts with `^` is only a side effect.
+            scope: Goes before each step's name.
+            visit: Called with each new step.
+        """
         by_name = {node.name: node for node in nodes}
         needs: dict[str, list[str]] = {}
         waiting = list(map(_node_name, wanted))
@@ -114,16 +137,18 @@ class SavedGraph:
             index = int(place[-1]) if place else 0
             if len(place) == 2:  # in a function: the name of an output, and a place in that
                 outputs = op_def_registry.get(by_name[name].op).output_arg
-                ahead = outputs[: [one.name for one in outputs].index(place[0])]
-                index += sum(_length(one, by_name[name]) or 1 for one in ahead)
+                ahead = outputs[: [output.name for output in outputs].index(place[0])]
+                index += sum(_length(output, by_name[name]) or 1 for output in ahead)
             found = made[name]
             return found[index] if isinstance(found, list) else (found, index)
 
         def call(node: Any, key: str, arguments: list[Value]) -> list[Value]:
             function = self._functions[node.attr[key].func.name]
             signature = function.signature
-            bound = dict(zip((one.name for one in signature.input_arg), arguments, strict=True))
-            results = [function.ret[one.name] for one in signature.output_arg]
+            bound = dict(
+                zip((argument.name for argument in signature.input_arg), arguments, strict=True)
+            )
+            results = [function.ret[argument.name] for argument in signature.output_arg]
             results += [f"^{name}" for name in function.control_ret.values()]
             inner = scope + "".join(node.name.rpartition("/")[:2])
             return self._inline(function.node_def, bound, results, inner, visit)
@@ -132,7 +157,7 @@ class SavedGraph:
             if name in given:
                 continue
             node = by_name[name]
-            inputs = [value(one) for one in node.input if not one.startswith("^")]
+            inputs = [value(reference) for reference in node.input if not reference.startswith("^")]
             if node.op in PASSED_ON:
                 made[name] = inputs
             elif node.op in CALLS:
@@ -144,7 +169,7 @@ class SavedGraph:
                         call(node, f"{k}_branch", inputs[1:]) for k in ("then", "else")
                     ]
                 visit(step)
-        return [value(one) for one in wanted if not one.startswith("^")]
+        return [value(reference) for reference in wanted if not reference.startswith("^")]
 
 
 def read_checkpoint(prefix: Path) -> Any:
@@ -168,7 +193,7 @@ def _refuse_skipped(wanted: Sequence[Value], seen: set[Step]) -> None:
 
 
 def in_order(wanted: Sequence[Value], done: Any = ()) -> Iterator[Step]:
-    """The steps that lead to these values, each after its inputs, and branch by branch."""
+    """Yield the steps that lead to these values, each after its inputs, except those in `done`."""
     seen, waiting = set(done), [(step, False) for step, _ in reversed(wanted)]
     while waiting:
         step, is_ready = waiting.pop()
@@ -185,7 +210,14 @@ def run(
     variables: dict[str, Any],
     after: dict[Step, Any],
 ) -> list[Any]:
-    """`results` has those of the inputs. A step's output goes through its layer in `after`."""
+    """Run the steps that lead to these values, and return the values.
+
+    Args:
+        wanted: The values to compute.
+        results: The outputs known so far, at first those of the inputs. It is added to.
+        variables: The weights, by the names of their steps.
+        after: For the last step of each layer, the layer that its output goes through.
+    """
     for step in in_order(wanted, results):
         inputs = [results[source][index] for source, index in step.inputs]
         if step.node.op in VARIABLES:
@@ -205,6 +237,7 @@ def run(
 
 
 def _apply(node: Any, inputs: list[Any]) -> list[Any]:
+    """Run one operation on these inputs."""
     if node.op == "Const":
         return [tf.constant(tf.make_ndarray(node.attr["value"].tensor))]
     if node.op == "ResourceGather":  # its variable has been read already
@@ -213,14 +246,14 @@ def _apply(node: Any, inputs: list[Any]) -> list[Any]:
     function, parameters = _raw_operation(node.op)
     arguments, inferred = {}, set()
     # Python has other names for some inputs, and for one setting.
-    for one, name in zip(definition.input_arg, parameters, strict=False):
-        length = _length(one, node)
+    for slot, name in zip(definition.input_arg, parameters, strict=False):
+        length = _length(slot, node)
         value = [next(waiting) for _ in range(length)] if length else next(waiting)
-        arguments[one.name if one.name in parameters else name] = value
-        inferred |= {one.type_attr, one.number_attr, one.type_list_attr}
-    for one in definition.attr:
-        if one.name in node.attr and one.name not in inferred:
-            arguments[one.name.replace("squeeze_dims", "axis")] = _setting(node.attr[one.name])
+        arguments[slot.name if slot.name in parameters else name] = value
+        inferred |= {slot.type_attr, slot.number_attr, slot.type_list_attr}
+    for slot in definition.attr:
+        if slot.name in node.attr and slot.name not in inferred:
+            arguments[slot.name.replace("squeeze_dims", "axis")] = _setting(node.attr[slot.name])
     return list(tf.nest.flatten(function(**arguments)))
 
 
@@ -231,6 +264,7 @@ def _raw_operation(kind: str) -> tuple[Any, list[str]]:
 
 
 def _setting(attribute: Any) -> Any:
+    """An operation's attribute as a Python value."""
     kind = attribute.WhichOneof("value")
     if kind == "list":
         return [item for _, items in attribute.list.ListFields() for item in items]
@@ -238,7 +272,7 @@ def _setting(attribute: Any) -> Any:
 
 
 def _length(argument: Any, node: Any) -> int | None:
-    """Of an input or output that is a list."""
+    """The length of an input or output that is a list, or None for a single tensor."""
     if argument.type_list_attr:
         return len(node.attr[argument.type_list_attr].list.type)
     return node.attr[argument.number_attr].i if argument.number_attr else None

@@ -44,7 +44,7 @@ LOOPS_AND_PROGRAMS = re.compile(r"(Stateless)?(While|Case)|TensorList.*|XlaCallM
 
 
 class _Layer:
-    """Passes its scope's last tensor on, for a KerasNetwork to read."""
+    """Stands for a name scope. It passes the scope's last tensor on, for a KerasNetwork to read."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -54,11 +54,15 @@ class _Layer:
 
 
 class GraphModel:
+    """One signature of a SavedModel, with as much of a Keras model's interface as cnnviz uses."""
+
     input_spec = None
 
     def __init__(self, graph: SavedGraph, signature: Any, folder: Path) -> None:
-        given, wanted = (dict(sorted(one.items())) for one in (signature.inputs, signature.outputs))
-        values = graph.values(*([t.name for t in one.values()] for one in (given, wanted)))
+        given, wanted = (
+            dict(sorted(group.items())) for group in (signature.inputs, signature.outputs)
+        )
+        values = graph.values(*([t.name for t in group.values()] for group in (given, wanted)))
         self._given = dict(zip(given, (step for step, _ in values), strict=False))
         self._wanted = dict(zip(wanted, values[len(given) :], strict=True))
         self._variables = graph.variables
@@ -70,7 +74,7 @@ class GraphModel:
             for name, tensor in given.items()
         }
         self.inputs = list(self.input.values())
-        if any(one.shape.rank is None for one in self.inputs):
+        if any(spec.shape.rank is None for spec in self.inputs):
             raise CnnvizError(
                 f"{folder} does not say what shape its input has. Export it with one."
             )
@@ -82,11 +86,20 @@ class GraphModel:
 
 
 def open_saved_model(folder: Path, trusted: bool) -> GraphModel:
+    """Read a SavedModel without running any of it.
+
+    Args:
+        folder: Holds saved_model.pb.
+        trusted: Whether operations that are not known only to compute may run.
+    """
     try:
         graphs = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
         if not graphs:
             raise ValueError("saved_model.pb holds no graph")
-        graph = next((one for one in graphs if "serve" in one.meta_info_def.tags), graphs[0])
+        graph = next(
+            (candidate for candidate in graphs if "serve" in candidate.meta_info_def.tags),
+            graphs[0],
+        )
         with tempfile.TemporaryDirectory() as scratch:
             weights = folder.absolute() / "variables"
             if glob.has_magic(str(weights)):  # TensorFlow would take the path for a pattern
@@ -122,6 +135,7 @@ def open_saved_model(folder: Path, trusted: bool) -> GraphModel:
 
 
 def _signature(graph: Any, folder: Path) -> Any:
+    """Return the serving signature, or the only one."""
     names = sorted(name for name in graph.signature_def if not name.startswith("__"))
     usual = [name for name in ("serving_default", "serve") if name in names]
     if not usual and len(names) != 1:
@@ -133,16 +147,16 @@ def _signature(graph: Any, folder: Path) -> Any:
 
 
 def _keras_metadata(folder: Path) -> tuple[dict[str, str], Any]:
-    """Keras 2 lists each layer's type by its name, and the loss. Nothing is built from them."""
+    """Return each layer's type by its name, and the loss, if Keras 2 saved them."""
     path = folder / "keras_metadata.pb"
     nodes = SavedMetadata.FromString(path.read_bytes()).nodes if path.exists() else []
     found = {node.node_path: json.loads(node.metadata) for node in nodes}
     loss = (found.get("root", {}).get("training_config") or {}).get("loss")
-    return {one["name"]: one["class_name"] for one in found.values() if "name" in one}, loss
+    return {entry["name"]: entry["class_name"] for entry in found.values() if "name" in entry}, loss
 
 
 def _layers(steps: Sequence[Step], types: dict[str, str]) -> Iterator[tuple[Step, _Layer]]:
-    """Each layer with its last step. An operation between layers is a layer by itself."""
+    """Yield each layer's last step with the layer. An operation between layers counts as one."""
     dependent = dict.fromkeys(step for step in steps if step.node is None)
     for step in steps:
         if any(source in dependent for source, _ in step.inputs) and step.node.op != "Shape":
@@ -153,11 +167,12 @@ def _layers(steps: Sequence[Step], types: dict[str, str]) -> Iterator[tuple[Step
     roots = {scope[:1] for scope in scopes if scope}
     skipped = int(len(roots) == 1 and roots <= groups)  # the model's own name
     # Some releases of Keras 3 open each scope twice, and TensorFlow numbers the second.
-    is_numbered = not types and all(re.search(r"_\d+$", part) for one in scopes for part in one)
+    is_numbered = not types and all(re.search(r"_\d+$", part) for scope in scopes for part in scope)
     members: dict[str, list[Step]] = {}
     for step, (*scope, own) in paths.items():
         parts = [re.sub(r"_\d+$", "", part) if is_numbered else part for part in scope[skipped:]]
-        parts += [own or step.node.op] * (tuple(scope) in groups)
+        if tuple(scope) in groups:
+            parts.append(own or step.node.op)
         members.setdefault("/".join(parts), []).append(step)
     for name, inside in members.items():
         kinds = [TYPES[step.node.op] for step in inside if step.node.op in TYPES]

@@ -22,6 +22,13 @@ TRAINING_STATE = re.compile("optimizer|metric")
 
 
 def built_with_weights(builder: Callable[[], Any], source: Source, file: ModelFile) -> Any:
+    """Build a model with the user's function, and load a file's weights into it.
+
+    Args:
+        builder: The function or class of `--code FILE.py:FUNCTION`.
+        source: Names the file.
+        file: What the file was found to be.
+    """
     assert source.path
     name = f"{builder.__name__}()"
     try:
@@ -45,6 +52,7 @@ def built_with_weights(builder: Callable[[], Any], source: Source, file: ModelFi
 
 
 def _fill(model: Any, path: Path, file: ModelFile) -> None:
+    """Load the weights, and refuse a file that has more of them than the model."""
     if file.format == "checkpoint":
         prefix = path.absolute().with_suffix("")
         saved = read_checkpoint(prefix).get_variable_to_shape_map()
@@ -64,7 +72,9 @@ def _fill(model: Any, path: Path, file: ModelFile) -> None:
             model.load_weights(str(named))
     # Keras says nothing where the file has layers that the model lacks.
     sizes = [
-        math.prod(one) for name, one in shapes.items() if one and not TRAINING_STATE.search(name)
+        math.prod(shape)
+        for name, shape in shapes.items()
+        if shape and not TRAINING_STATE.search(name)
     ]
     if sum(sizes) > sum(math.prod(variable.shape) for variable in model.variables):
         raise ValueError("it holds more weights than the model has")

@@ -1,1 +1,1 @@
-"""LiteRT programs: only ever a faster copy of the live model."""
+"""Running LiteRT programs, which needs no TensorFlow."""

@@ -1,4 +1,4 @@
-"""A compiled program in bfloat16, which LiteRT lacks. OpenVINO runs the same file."""
+"""Running a LiteRT file in bfloat16 with OpenVINO, since LiteRT cannot."""
 
 import threading
 from collections.abc import Sequence
@@ -41,14 +41,20 @@ def _converter_on_demand(name: str) -> Any:
 
 
 def is_available() -> bool:
-    """Whether the CPU has the instructions. OpenVINO is installed only on x86-64."""
+    """Whether OpenVINO is installed and the CPU has bfloat16 instructions."""
     with suppress(ImportError):
         return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return False
 
 
 def in_bfloat16(exact: Program, sample: Sequence[Floats], threads: int) -> Program | None:
-    """None if OpenVINO cannot run the program, or strays further than rounding explains."""
+    """Return the program in bfloat16, or None if it fails or strays more than rounding explains.
+
+    Args:
+        exact: The program in float32.
+        sample: Inputs on which the two are compared.
+        threads: How many threads one call may use.
+    """
     if not isinstance(exact, CompiledProgram) or isinstance(exact.flatbuffer, bytes):
         return None
     with suppress(RuntimeError):

@@ -1,4 +1,4 @@
-"""Running a converted program, without TensorFlow."""
+"""Running a LiteRT file from any number of threads."""
 
 import os
 import queue
@@ -13,7 +13,7 @@ from cnnviz_cli.support.arrays import Floats
 
 
 class CompiledProgram:
-    """An interpreter serves one thread at a time, so it keeps as many as were needed."""
+    """Keeps a pool of interpreters, because each serves only one thread at a time."""
 
     batches = False
 
@@ -36,6 +36,7 @@ class CompiledProgram:
             self._idle.put(interpreter)
 
     def _take(self) -> Any:
+        """Return an idle interpreter, or a new one."""
         with suppress(queue.Empty):
             return self._idle.get_nowait()
         with suppress(ValueError):  # another process has dropped the file from the cache
