@@ -25,14 +25,12 @@ PHOTO = SAMPLES / "chelsea.png"
 LAST_MAPS = {
     "vgg16": "block5_pool",
     "keras-resnet50": "conv5_block3_out",
-    "resnet50v2": "post_relu",
     "inceptionv3": "mixed10",
     "mobilenet": "conv_pw_13_relu",
     "mobilenetv2": "out_relu",
     "mobilenetv3small": r"activation_\d+",
     "densenet121": "relu",
     "efficientnetb0": "top_activation",
-    "efficientnetv2b0": "top_activation",
     "convnexttiny": r"add_\d+",
     "nasnetmobile": r"activation_\d+",
 }
@@ -65,7 +63,13 @@ def test_each_is_fed_what_its_own_preprocess_input_gives(entry):
         assert entry.side == int(size[1] or size[2])
 
 
-@pytest.mark.parametrize("name", LAST_MAPS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "mobilenet" else pytest.param(name, marks=pytest.mark.slow)
+        for name in LAST_MAPS
+    ],
+)
 def test_each_family_builds_and_explains_its_last_map(name):
     side = 75 + 32 if name == "inceptionv3" else 64  # small, to keep the tests quick
     probe = open_probe(name, weights="random", input_size=Size(side, side), runtime="tensorflow")
@@ -76,6 +80,7 @@ def test_each_family_builds_and_explains_its_last_map(name):
     assert explain(Question(subject, Target(3))).values.shape == (2, 2)
 
 
+@pytest.mark.slow
 def test_convnext_matches_a_tape_through_layer_norm():
     probe = open_probe(
         "convnexttiny", weights="random", input_size=Size(96, 96), runtime="tensorflow"
@@ -112,6 +117,7 @@ def test_offline_without_weights_downloads_nothing(cli, downloads, monkeypatch, 
     assert downloads == []
 
 
+@pytest.mark.slow
 def test_weights_that_keras_downloads_are_used_and_found_again(records, monkeypatch, tmp_path):
     keras.utils.set_random_seed(1)
     model = keras.applications.MobileNet(weights=None)

@@ -99,6 +99,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.slow
 def test_each_awkward_form_gives_the_clean_prediction(records):
     CLEAN.save("clean.png")
     for name, write in AWKWARD.items():
@@ -258,6 +259,7 @@ def test_too_large_is_refused_from_the_header(side):
         decode(Path("huge.png"))
 
 
+@pytest.mark.slow
 def test_more_than_pillow_allows_by_default_is_read():
     write_png("large.png", [bytes(1700)] * 13600, 13600, 1, 0)
     assert decode(Path("large.png")).size == (13600, 13600)

@@ -17,6 +17,7 @@ def on_bfloat16(monkeypatch):
     monkeypatch.setattr(bfloat16, "is_available", lambda: True)
 
 
+@pytest.mark.slow
 def test_a_large_model_is_compiled_when_it_comes_back(own_cache, cli, monkeypatch):
     monkeypatch.setattr(backend, "SMALL_MODEL_BYTES", 0)
     runs = [cli(*GRADCAM, "--json") for _ in range(3)]

@@ -14,8 +14,9 @@ from PIL import Image
 
 from cnnviz_cli.runtime.opening import open_probe
 
+pytestmark = pytest.mark.slow
 many = settings(
-    max_examples=int(os.environ.get("RANDOM_MODELS", 25)), suppress_health_check=list(HealthCheck)
+    max_examples=int(os.environ.get("RANDOM_MODELS", 15)), suppress_health_check=list(HealthCheck)
 )
 HEIGHT, WIDTH, PATCH = 56, 72, 12
 

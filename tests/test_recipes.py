@@ -9,11 +9,13 @@ from PIL import Image
 from support import SAMPLES, pixels, taped_gradcam, tile_of
 
 from cnnviz_cli.images.find import find_images
+from cnnviz_cli.options.looking import ActivationsOptions, FiltersOptions, GradcamOptions
 from cnnviz_cli.output.sheet import LABEL, MARGIN, TITLE
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.workflows import activations, filters, gradcam
 from cnnviz_cli.workflows.session import Session
 
+pytestmark = pytest.mark.slow
 PHOTO = SAMPLES / "chelsea.png"
 BATCH = (
     np.float32(Image.open(PHOTO).convert("RGB").resize((299, 299), Image.Resampling.BICUBIC))[None]
@@ -49,8 +51,8 @@ def as_bytes(values):
 
 
 def test_gradcam(xception, session, tmp_path):
-    request = gradcam.Request(classes=["260"])
-    (record,) = gradcam.gradcam(session, find_images([str(PHOTO)]), request, tmp_path)
+    options = GradcamOptions(target=["260"], out=tmp_path)
+    (record,) = gradcam.gradcam(session, find_images([str(PHOTO)]), options)
     head = keras.Sequential(xception.layers[-2:])
     expected = taped_gradcam(up_to(xception, "block14_sepconv2_act"), head, BATCH, 260)
     assert record["layer"] == "block14_sepconv2_act"
@@ -73,8 +75,8 @@ def test_gradcam(xception, session, tmp_path):
 
 
 def test_activation_tiles(xception, session, tmp_path):
-    request = activations.Request(layers=["block2_sepconv1"], channels="0-17")
-    (record,) = activations.activations(session, find_images([str(PHOTO)]), request, tmp_path)
+    options = ActivationsOptions(out=tmp_path, layer=["block2_sepconv1"], channels="0-17")
+    (record,) = activations.activations(session, find_images([str(PHOTO)]), options)
     maps = up_to(xception, "block2_sepconv1")(BATCH).numpy()[0]
     grid, side = pixels(record["outputs"][0]).astype(int), 147
     for channel in (0, 15, 17):
@@ -88,8 +90,8 @@ def test_activation_tiles(xception, session, tmp_path):
 
 
 def test_filter_pattern(xception, session, tmp_path):
-    request = filters.Request(method="pixel", filters="2,5", steps=3)
-    (record,) = filters.filters(session, request, tmp_path)
+    options = FiltersOptions(out=tmp_path, method="pixel", filters="2,5", steps=3)
+    (record,) = filters.filters(session, options)
     assert record["layer"] == "block3_sepconv1"
     headless = keras.applications.Xception(weights=None, include_top=False)
     headless.set_weights(xception.get_weights()[:-2])

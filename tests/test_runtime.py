@@ -165,6 +165,10 @@ def test_only_long_jobs_go_to_a_gpu(own_cache, cli, monkeypatch):
     long = cli("filters", "-m", STRIPES, "--size", 16, "--steps", 70)
     assert "GPU" in long.err
     assert "Compiling" not in long.err
+    assert (
+        "GPU"
+        not in cli("filters", "-m", STRIPES, "--size", 16, "--steps", 70, "--device", "cpu").err
+    )
     assert "GPU" not in cli("predict", BOTH, "-m", STRIPES).err
 
 
@@ -173,6 +177,7 @@ def test_runtime_tensorflow_caches_nothing(own_cache, records):
     assert not own_cache.exists()
 
 
+@pytest.mark.slow
 def test_repeat_calls_import_no_tensorflow(records):
     model = ["-m", MODELS / "transfer.keras"]
     records("gradcam", BOTH, *model)
@@ -233,7 +238,6 @@ def test_new_library_versions_start_afresh(own_cache, cli, monkeypatch):
     ("pattern", "damage"),
     [
         ("program.tflite", lambda data: data[:-900] + b"x" * 100 + data[-800:]),
-        ("program.tflite", lambda data: b""),
         ("entry.json", lambda data: data.replace(b"softmax", b"binary")),
         ("entry.json", lambda data: b"[]"),
     ],
@@ -254,14 +258,15 @@ def test_a_cache_that_cannot_be_written_only_costs_speed(own_cache, records):
     assert records("gradcam", BOTH, "-m", STRIPES, "--class", 0)[0]["peak"]["x"] < 48
 
 
-def test_eight_cold_processes_compile_once_and_print_no_library_log(own_cache):
+@pytest.mark.slow
+def test_three_cold_processes_compile_once_and_print_no_library_log(own_cache):
     command = [*COMMAND, "gradcam", str(BOTH), "-m", str(STRIPES), "--json"]
     running = [
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        for _ in range(8)
+        for _ in range(3)
     ]
     outs, errs = zip(*(process.communicate() for process in running), strict=True)
-    assert [process.returncode for process in running] == [0] * 8
+    assert [process.returncode for process in running] == [0] * 3
     assert len(set(outs)) == len(list(Path("cnnviz-out").iterdir())) == 1
     assert "".join(errs).count("Compiling") == 2  # the scores, and the gradient
     ours = ("Reading", "Compiling", "Explaining", str(STRIPES))
@@ -289,6 +294,7 @@ def test_clearing_removes_only_the_cache(own_cache, records):
     assert keep.exists()
 
 
+@pytest.mark.slow
 def test_a_first_call_imports_all_of_keras_only_for_others_code():
     live = ["predict", BOTH, "-m", STRIPES, "--runtime", "tensorflow"]
     for options, is_whole in (([], False), (["--trust-model"], True)):

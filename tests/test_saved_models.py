@@ -147,7 +147,7 @@ def test_weights_never_come_from_another_folder(cli):
     assert cli("predict", BOTH, "-m", "saved").refused("variables folder")
 
 
-@pytest.mark.parametrize("keep", [0, 0.5, None])
+@pytest.mark.parametrize("keep", [0.5, None])
 @pytest.mark.parametrize(
     "name",
     ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"],

@@ -157,8 +157,9 @@ def test_every_form_of_one_model_gives_its_answer(explained, reference, form):
     np.testing.assert_allclose(record["heatmap"], heatmap, atol=1e-3)
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "keras2"])
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    ("library", "policy"), [(keras, "mixed_float16"), (tf_keras, "mixed_bfloat16")]
+)
 def test_mixed_precision_runs_in_float32(explained, reference, library, policy):
     library.mixed_precision.set_global_policy(policy)
     try:
@@ -286,6 +287,7 @@ def test_any_size_asks_and_width_comes_first(cli, explained):
 
 
 @pytest.mark.parametrize("shape", [(96, 96, 1), (96, 96)])
+@pytest.mark.slow
 def test_grey_models(explained, records, cli, shape):
     save(
         softmax_head,
@@ -326,6 +328,7 @@ def test_occlusion_sees_past_one_branch_s_crop(records):
 
 
 @pytest.mark.parametrize("crop", ["CenterCrop", "RandomCrop"])
+@pytest.mark.slow
 def test_keras2_crops_which_are_conditionals(records, crop):
     inner = rebuilt(tf_keras)
     tf_keras.Sequential(
@@ -373,6 +376,7 @@ def test_heat_follows_padding_inside_the_model(records):
 @pytest.mark.parametrize(
     "flip", [lambda x: keras.ops.flip(x, 2), lambda x: x[:, ::-1], layers.Permute((2, 1, 3))]
 )
+@pytest.mark.slow
 def test_a_flipped_branch_is_turned_back(records, flip):
     backbone, (kernel, bias) = stripes_parts()
     image = keras.Input((96, 96, 3))

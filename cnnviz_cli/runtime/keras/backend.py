@@ -60,7 +60,8 @@ class KerasBackend(Backend):
     def plan(self, workers: int, passes: int) -> None:
         super().plan(workers, passes)
         self.compiles_at_once |= passes >= PASSES_THAT_PAY
-        if self._compiles and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
+        may_move = self._compiles and self._chosen_device != "cpu"
+        if may_move and passes >= LONG_JOB_PASSES and machine.may_have_gpu():
             self._import_keras()
             from cnnviz_cli.runtime.keras.network import has_gpu
 
@@ -76,9 +77,16 @@ class KerasBackend(Backend):
 
     def _describe(self) -> Description:
         network = self._network
+        from cnnviz_cli.runtime.keras.network import placed
         from cnnviz_cli.runtime.keras.survey import survey
 
-        return survey(network)
+        with placed(self._stays_on_cpu):
+            return survey(network)
+
+    @property
+    def _stays_on_cpu(self) -> bool:
+        """A model in the caller's process runs wherever the caller put it."""
+        return self._chosen_device == "cpu" and self.source.live is None
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         compiled = self._compiled(job, preprocess) if self._compiles and self._pays(job) else None
@@ -129,15 +137,17 @@ class KerasBackend(Backend):
         fed = self._network.input.with_pictures(self._pictures)
         from cnnviz_cli.runtime.keras.programs import JobTracer
 
-        return JobTracer(replace(self._network, input=fed), self.description)
+        return JobTracer(replace(self._network, input=fed), self.description, self._stays_on_cpu)
 
     @cached_property
     def _network(self) -> "KerasNetwork":
         """The loaded model."""
         self._import_keras()
         from cnnviz_cli.runtime.keras.loading import load
+        from cnnviz_cli.runtime.keras.network import placed
 
-        network = load(self.source)
+        with placed(self._stays_on_cpu):
+            network = load(self.source)
         # Training may still be writing checkpoints over this path.
         if self.source.digest(file_digest) != self._files_digest:
             raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")

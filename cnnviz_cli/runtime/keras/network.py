@@ -7,7 +7,7 @@ building a second model on `layer.output` fails inside a nested backbone.
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,11 @@ Hook = Callable[[str, Any], Any]
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
+
+
+def placed(on_cpu: bool) -> Any:
+    """A context in which TensorFlow keeps to the CPU, or else chooses as usual."""
+    return tf.device("CPU") if on_cpu else nullcontext()
 
 
 @contextmanager

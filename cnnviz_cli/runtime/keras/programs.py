@@ -20,7 +20,7 @@ from cnnviz_cli.runtime.jobs import (
 from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
 from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
 from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.network import KerasNetwork, full_precision
+from cnnviz_cli.runtime.keras.network import KerasNetwork, full_precision, placed
 from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
@@ -40,10 +40,11 @@ class KerasProgram:
 
     function: Any
     batches: bool
+    on_cpu: bool
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         try:
-            with full_precision:
+            with full_precision, placed(self.on_cpu):
                 return [output.numpy() for output in self.function(*map(tf.constant, inputs))]
         except tf.errors.ResourceExhaustedError as error:
             raise MemoryError from error
@@ -59,6 +60,7 @@ class JobTracer:
 
     network: KerasNetwork
     description: Description
+    on_cpu: bool = False
 
     def program(self, job: Job) -> KerasProgram:
         """Return the job as a program, or say why the model cannot do it."""
@@ -66,7 +68,7 @@ class JobTracer:
             self._require_size(job)
         batches = self.description.batches
         try:
-            return KerasProgram(self.trace(job, None if batches else 1), batches)
+            return KerasProgram(self.trace(job, None if batches else 1), batches, self.on_cpu)
         except (LookupError, _NoGradientError) as error:
             raise CnnvizError(
                 f"The model cannot be differentiated: {brief(error)}. "
