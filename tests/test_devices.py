@@ -149,11 +149,15 @@ def test_numbers_are_true_float32_and_the_callers_settings_come_back(device):
 
 @pytest.mark.parametrize("change", ["negate", "swap"])
 def test_a_change_that_keeps_the_norm_of_the_weights_is_seen(device, change):
+    from cnnviz_cli.runtime.torch.live import _sums
+
     lens = cnnviz.load(module := network(device), **OPTIONS)
     before, weight = lens.session.model.digest, module[3].weight.data
     assert before == cnnviz.load(network(), **OPTIONS).session.model.digest
+    sums = _sums(list(module.parameters()))  # what decides on a GPU
     weight.copy_(-weight if change == "negate" else weight.flip(0))
     assert lens.session.model.digest != before
+    assert _sums(list(module.parameters())) != sums
 
 
 @pytest.fixture

@@ -37,6 +37,8 @@ def subjects_with_cams(
             Subject(probe, images[row], layers, Pass(images[row], tuple(layers), [], own, own))
             for row, own in zip(rows, logits, strict=True)
         ]
+        for subject, own in zip(subjects, targets, strict=True):
+            subject.targets = own
         for turn in range(max(map(len, targets))):
             # A picture with fewer targets repeats its last.
             now = [own[min(turn, len(own) - 1)] for own in targets]

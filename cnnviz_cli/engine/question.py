@@ -34,6 +34,7 @@ class Subject:
         self.forward = forward or probe.forward(pixels, layers)
         self._last_gradients: tuple[object, list[Floats]] | None = None
         # Maps that were made with a batch, by their method, target and branch.
+        self.targets: Sequence[Target] = ()  # those that the batch chose
         self.cams: dict[tuple[str, Target, int], Cam] = {}
         self._shared_logits: dict[object, Floats] = {}
 

@@ -4,12 +4,13 @@ Coordinates are continuous: a picture's first pixel spans 0 to 1.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.support.arrays import Floats, Size, interpolated
+from cnnviz_cli.support.arrays import Floats, Mask, Size, interpolated
 
 
 class Box(NamedTuple):
@@ -70,9 +71,13 @@ class Placement(NamedTuple):
 
     def inside(self, outer: "Placement") -> "Placement":
         """From fractions of a grid, such as the model's input, to where that grid lies."""
-        corners = outer.matrix[:2] @ [self.view[::2], self.view[1::2], (1, 1)]
-        view = Box(*corners.min(axis=1).tolist(), *corners.max(axis=1).tolist())
-        return Placement(tuple((outer.matrix @ self.matrix)[:2].ravel().tolist()), view)
+        # In plain Python, since NumPy is slow on so few numbers and every map needs this.
+        (a, b, c, d, e, f), (p, q, r, s, t, u) = map(float, outer.affine), self.affine
+        corners = (self.view[:2], self.view[2:])
+        xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
+        across = (a * p + b * s, a * q + b * t, a * r + b * u + c)
+        down = (d * p + e * s, d * q + e * t, d * r + e * u + f)
+        return Placement((*across, *down), Box(min(xs), min(ys), max(xs), max(ys)))
 
     def rescaled(self, old: Size, new: Size) -> "Placement":
         """The same place on a resized picture."""
@@ -118,13 +123,19 @@ def averaged(cells: Floats, size: Size) -> Floats:
 
 def peak(cells: Floats, placement: Placement, size: Size) -> tuple[int, int]:
     """The pixel at the centre of the hottest cell that touches the picture."""
-    points = placement.points(cells.shape).reshape(2, -1).T
-    low, high = np.reshape(placement.view.pixels_within(size), (2, 2))
-    reach = placement.cell_size(cells.shape) / 2
-    touches = ((points + reach > low) & (points - reach < high)).all(axis=1)
+    points, touches = _cell_centres(cells.shape, placement, size)
     heat = np.where(touches, cells.ravel(), -np.inf)
     hottest = points[heat == heat.max()]
-    # A plateau peaks in its middle, not at whichever corner comes first.
-    middle = hottest[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()]
-    x, y = np.clip(middle, low, high - 1)
-    return int(x), int(y)
+    if len(hottest) > 1:  # a plateau peaks in its middle, not at whichever corner comes first
+        hottest = hottest[[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()]]
+    (x, y), (left, top, right, bottom) = hottest[0].tolist(), placement.view.pixels_within(size)
+    return int(min(max(x, left), right - 1)), int(min(max(y, top), bottom - 1))
+
+
+@lru_cache(maxsize=16)  # a batch's pictures often have one size
+def _cell_centres(shape: tuple[int, ...], placement: Placement, size: Size) -> tuple[Floats, Mask]:
+    """The x and y of each cell's centre, and whether the cell touches the picture."""
+    points = placement.points(shape).reshape(2, -1).T
+    low, high = np.reshape(placement.view.pixels_within(size), (2, 2))
+    reach = placement.cell_size(shape) / 2
+    return points, np.asarray(((points + reach > low) & (points - reach < high)).all(axis=1))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Placement
@@ -95,4 +95,4 @@ def _levels(values: Floats) -> Bytes:
 
 
 def _dimmed(picture: Image.Image, brightness: float) -> Image.Image:
-    return picture.point(lambda level: round(level * brightness))
+    return ImageEnhance.Brightness(picture).enhance(brightness)

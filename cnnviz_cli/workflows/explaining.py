@@ -135,7 +135,8 @@ class Explainer:
             None if self.versus is None else prediction(self._model, forward.logits, self.versus)
         )
         explanations, records = [], []
-        for target in self.targets(forward.raw, on_input(self.options.region, photo)):
+        region = on_input(self.options.region, photo)
+        for target in subject.targets or self.targets(forward.raw, region):
             said = task.prediction(forward.raw, target)
             question = Question(
                 subject, target, self.options.scorecam_channels, self.options.integrate_from
