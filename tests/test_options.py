@@ -14,6 +14,7 @@ import cnnviz
 from cnnviz_cli.cli.app import app
 from cnnviz_cli.options.looking import FiltersOptions, GradcamOptions
 from cnnviz_cli.options.model import ModelOptions
+from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.options.settings import read_settings
 
 COMMANDS = typer.main.get_command(app).commands
@@ -75,17 +76,33 @@ def test_flags_beat_the_environment_which_beats_the_file(project, cli, monkeypat
     def labels(*flags):
         result = cli("predict", BOTH, "--json", *flags)
         assert "from cnnviz.toml" in result.err
-        return sorted(one["label"] for one in result.records[0]["predictions"])
+        return sorted(entry["label"] for entry in result.records[0]["predictions"])
 
     monkeypatch.chdir("project")
     assert labels() == ["a", "b"]
-    assert sorted(one.label for one in cnnviz.load().predict(BOTH)) == ["a", "b"]
+    assert sorted(entry.label for entry in cnnviz.load().predict(BOTH)) == ["a", "b"]
     for name in "xy":
         Path(f"{name}.txt").write_text(f"{name}0\n{name}1\n{name}2\n")
     monkeypatch.setenv("CNNVIZ_LABELS", "x.txt")
     assert labels() == ["x0", "x1"]
     assert labels("--labels", "y.txt", "--top", 3) == ["y0", "y1", "y2"]
     assert cnnviz.load(STRIPES, config=False).labels[0] == "class 0"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "flags", "kept"),
+    [
+        ('preprocess = "unit"', ModelOptions, {"mean": 0.1, "std": 0.3}, {}),
+        ("mean = 0.1\nstd = 0.5", ModelOptions, {"preprocess": "unit"}, {}),
+        ("mean = 0.1\nstd = 0.5", ModelOptions, {"mean": 0.2}, {"std": (0.5,)}),
+        ("crop = 0.9", ModelOptions, {"fit": "pad"}, {}),
+        ("top = 3", GradcamOptions, {"target": "cat"}, {}),
+        ('truth = "a.csv"\ntruth-column = "y"', CheckOptions, {"expect": "cat"}, {}),
+    ],
+)
+def test_a_flag_beats_the_file_s_other_way_of_saying_it(text, kind, flags, kept):
+    Path("cnnviz.toml").write_text(text)
+    assert read_settings(None).defaults(kind, flags) == kept
 
 
 def test_paths_are_relative_to_the_file(project, records):
@@ -114,7 +131,9 @@ def test_a_general_key_does_not_reach_a_command_that_means_something_else_by_it(
         ('[check]\npreprocess = "unit"', ["above the first table"]),
         ("min-accuracy = 90", ["between 0 and 1"]),
         ('fast = "yes"', ["true or false"]),
-        ("model = my.keras", ["line 1"]),
+        ("model = my.keras", ["line 1", 'key = "text"']),
+        ('model = "C:\\Users\\my.keras"', ["single quotes"]),
+        ("[cnnviz]\nfast = true", ["no [cnnviz] heading"]),
         ('code = "layers.py"', ["runs code", "--config"]),
         ("trust-model = true", ["runs code", "--config"]),
         ('out = "../elsewhere"', ["outside its own folder"]),

@@ -12,6 +12,7 @@ from nbclient import NotebookClient
 from support import ROOT, SAMPLES, stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["docs/python.md", "README.md"])
 def test_examples_print_what_their_comments_say(page, capfd):
     code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
@@ -22,6 +23,7 @@ def test_examples_print_what_their_comments_say(page, capfd):
     assert capfd.readouterr().out.splitlines() == expected
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_from_an_installed_wheel(tmp_path):
     def pip(*arguments):
         quick = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
@@ -37,7 +39,7 @@ def test_the_notebook_runs_from_an_installed_wheel(tmp_path):
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     assert printed.splitlines() == [
         "The peak is on the stripes: True",
-        str(tmp_path / "site" / "cnnviz_cli" / "__init__.py"),
+        str(tmp_path / "site" / "cnnviz" / "__init__.py"),
     ]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 4
     assert stored("vertical.png")["class"]["probability"] > 0.9

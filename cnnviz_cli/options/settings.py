@@ -26,6 +26,13 @@ COMMANDS: dict[str, type[Options]] = {
 }
 # A path may stand between a name and a function, as in `facts=a.npy` and `layers.py:build`.
 PATH_INSIDE = re.compile(r"(\w+=)?(.+?)(:\w+)?")
+# Different ways to say one thing. An option of one way beats the file's options of the others.
+ALTERNATIVES = (
+    ({"preprocess"}, {"mean", "std"}),
+    ({"fit"}, {"crop"}),
+    ({"target"}, {"top"}),
+    ({"expect"}, {"expect_folders"}, {"truth", "truth_column", "path_column"}),
+)
 
 
 @dataclass(frozen=True)
@@ -37,16 +44,16 @@ class Settings:
     is_trusted: bool = False  # the user named the file
 
     def defaults(self, options: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the file's values for those of the options that are not in `given`."""
+        """Returns the file's values for those of the options that `given` leaves open."""
         command = next((name for name, kind in COMMANDS.items() if kind is options), "")
         own_table = self.table[command] if self._is_table(command) else {}
-        found = {}
+        found, decided = {}, _decided(given)
         for name, declared in fields_of(options).items():
             is_general = not declared.option.own_meaning and not self._is_table(declared.key)
             value = own_table.get(
                 declared.key, self.table.get(declared.key) if is_general else None
             )
-            if value is not None and given.get(name) is None:
+            if value is not None and name not in decided:
                 found[name] = self._value(declared, value)
         return found
 
@@ -112,7 +119,13 @@ def read_settings(named: str | os.PathLike[str] | None) -> Settings:
             return Settings()
         import tomllib
 
-        table = tomllib.loads(text)
+        try:
+            table = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise CnnvizError(
+                f'{path} is not valid TOML: {brief(error)}. Each line is like key = "text" or '
+                "key = 160. A path with backslashes goes in single quotes."
+            ) from error
     except UnicodeDecodeError as error:
         raise CnnvizError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
@@ -123,6 +136,17 @@ def read_settings(named: str | os.PathLike[str] | None) -> Settings:
         raise CnnvizError(f"{path} has no [tool.cnnviz] table.")
     _require_known_keys(path, table)
     return Settings(path, table, bool(named))
+
+
+def _decided(given: Mapping[str, Any]) -> set[str]:
+    """Returns the options that were given, and those that are other ways to say the same."""
+    named = {name for name, value in given.items() if value is not None}
+    decided = set(named)
+    for ways in ALTERNATIVES:
+        for way in ways:
+            if named & way:
+                decided.update(*(other for other in ways if other != way))
+    return decided
 
 
 def _require_known_keys(path: Path, table: Mapping[str, Any]) -> None:
@@ -137,6 +161,8 @@ def _require_known_keys(path: Path, table: Mapping[str, Any]) -> None:
                 raise CnnvizError(
                     f"{path}: [{key}] has no setting '{inner}'.{hint or did_you_mean(inner, own)}"
                 )
+        elif key == "cnnviz":
+            raise CnnvizError(f"{path} needs no [cnnviz] heading. Remove that line.")
         elif key not in general:
             near = did_you_mean(key, [*sorted(general), *COMMANDS])
             raise CnnvizError(f"{path}: there is no setting '{key}'.{near}")
