@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from keras import layers
 from PIL import Image, ImageFilter
 from support import BOTH, HORIZONTAL, PATCHES, STRIPES, inside, pixels
@@ -19,6 +21,7 @@ from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.normalization import NORMALIZATIONS
+from cnnviz_cli.models.predictions import top_indices
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.runtime.probe import Pass
@@ -265,3 +268,9 @@ def test_several_methods_make_a_panel_and_scores_a_verdict(cli):
     assert list(scores) == ["insertion", "deletion", "centre_insertion", "centre_deletion"]
     assert scores["insertion"] > scores["deletion"]
     assert "the centre" in cli(*arguments).out
+
+
+@given(st.lists(st.integers(-3, 3), min_size=1, max_size=30), st.integers(1, 40))
+def test_the_top_classes_are_those_of_a_full_stable_sort(logits, count):
+    ranked = sorted(range(len(logits)), key=lambda index: -logits[index])
+    assert top_indices(np.float32(logits), count) == ranked[:count]

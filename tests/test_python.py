@@ -454,6 +454,8 @@ def test_watch_draws_each_epoch_and_changes_no_weight():
 
 
 def test_watch_refuses_before_training_and_only_warns_during_it():
+    with pytest.raises(TypeError, match="Did you mean input_size"):
+        cnnviz.Watch(BOTH, inputsize=16)
     with pytest.raises(cnnviz.CnnvizError, match="no layer 'c3'"):
         train(cnnviz.Watch(BOTH, layer="c3"))
     copy(BOTH, "run/epoch-002/01-both.png")

@@ -21,6 +21,7 @@ from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.api.lens import File, Lens, load
 from cnnviz_cli.options.common import DEFAULT_OUT
 from cnnviz_cli.options.looking import GradcamOptions
+from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.output.figure import INCH, Map, Row, lay_out
 from cnnviz_cli.output.figure_files import require_writable, write_figure
 from cnnviz_cli.output.folder import write_file
@@ -35,6 +36,7 @@ from cnnviz_cli.workflows.gradcam import GradcamWriter
 
 SHEET = "epochs.png"
 MOST_COLUMNS = 12
+LOAD_ONLY = {"config", "debug", "notify", "progress"}  # the keywords of `load` that are no options
 COLUMN_WIDTH, DPI, PICTURE_SIDE = 1.2 * INCH, 180, 512
 
 
@@ -102,6 +104,8 @@ class Watch:
         self._options = GradcamOptions.of(
             layer=layer, method=method, style=style, max_size=PICTURE_SIDE
         )
+        # In a loop of your own, the model comes only after an epoch, which a typo would waste.
+        ModelOptions.of(**{name: options[name] for name in options.keys() - LOAD_ONLY})
         self._lens: Lens | None = None
         self._opened: Any = None  # the model that the lens is on
         self._rows: list[_Watched] = []

@@ -36,13 +36,32 @@ class Prediction:
 
 def prediction(model: Model, logits: Floats, index: int) -> Prediction:
     """Returns one class's label and scores, rounded as records store them."""
-    probabilities = model.head.probabilities(logits)
-    if probabilities is not None and len(model.head.grid) == 2:
-        probabilities = probabilities.round(9)  # a share of the pixels may be exactly 0
-    probability = None if probabilities is None else float(f"{probabilities[index]:.6g}")
-    return Prediction(index, model.labels.names[index], probability, float(f"{logits[index]:.7g}"))
+    return _predictions(model, logits, [index])[0]
 
 
 def best(model: Model, logits: Floats, count: int) -> list[Prediction]:
     """Returns the `count` classes with the highest logits, best first."""
-    return [prediction(model, logits, int(i)) for i in np.argsort(-logits, kind="stable")[:count]]
+    return _predictions(model, logits, top_indices(logits, count))
+
+
+def top_indices(logits: Floats, count: int) -> list[int]:
+    """Returns the indices of the `count` highest logits. Of equal ones, the earlier comes first."""
+    # Sorting only the leaders is several times quicker for a thousand classes.
+    last = min(count, len(logits)) - 1
+    leaders = np.flatnonzero(~(-logits > np.partition(-logits, last)[last]))
+    return list(leaders[np.argsort(-logits[leaders], kind="stable")][:count].tolist())
+
+
+def _predictions(model: Model, logits: Floats, indices: list[int]) -> list[Prediction]:
+    probabilities, names = model.head.probabilities(logits), model.labels.names
+    if probabilities is not None and len(model.head.grid) == 2:
+        probabilities = probabilities.round(9)  # a share of the pixels may be exactly 0
+    return [
+        Prediction(
+            index,
+            names[index],
+            None if probabilities is None else float(f"{probabilities[index]:.6g}"),
+            float(f"{logits[index]:.7g}"),
+        )
+        for index in indices
+    ]
