@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cnnviz_cli.checks import feeding, marks
+from cnnviz_cli.checks import duplicates, feeding, labels, leaks, marks
 from cnnviz_cli.checks.context import Context
 from cnnviz_cli.checks.finding import Finding
+from cnnviz_cli.checks.fingerprints import fingerprints
 from cnnviz_cli.checks.store import PictureCache
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.output.audit.record import CheckSummary
@@ -49,7 +50,18 @@ class Check:
 INPUT = Check("input", "Are the pictures fed as in training?", feeding.run)
 CHECKS = [
     INPUT,
+    Check(
+        "leaks",
+        "Were any of these pictures trained on?",
+        leaks.run,
+        "leaks",
+        must_clear=True,
+        uses_model=False,
+        prepare=fingerprints,
+    ),
+    Check("duplicates", "Do pictures repeat each other?", duplicates.run, uses_model=False),
     Check("marks", "Does a stamp or border decide a class?", marks.run, "shortcuts", True),
+    Check("labels", "Are any labels wrong?", labels.run),
 ]
 
 

@@ -22,6 +22,7 @@ from cnnviz_cli.models.safety import (
     unknown_objects,
 )
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.files import refuse_lfs_pointer
 
 WEIGHTS_ONLY = (
     "holds only weights, not a model. Name the function that builds the model with "
@@ -112,8 +113,7 @@ def _read(path: Path) -> ModelFile | str:
     if start.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             return _from_members(set(archive.namelist()), zipfile.Path(archive))
-    if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the model. Run `git lfs pull`"
+    refuse_lfs_pointer(start, str(path))
     if start.startswith(b"\x80"):
         return PYTORCH
     if not start:

@@ -20,6 +20,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.files import changed_while_read
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.keras.network import KerasNetwork
@@ -150,5 +151,5 @@ class KerasBackend(Backend):
             network = load(self.source)
         # Training may still be writing checkpoints over this path.
         if self.source.digest(file_digest) != self._files_digest:
-            raise CnnvizError(f"{self.source.path} changed while it was being read. Run again.")
+            raise changed_while_read(str(self.source.path))
         return network

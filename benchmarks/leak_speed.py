@@ -1,0 +1,92 @@
+"""The time and memory that finding leaks takes, against decoding the same pictures.
+
+    python benchmarks/leak_speed.py PICTURES WORK [--training 100000]
+
+It writes that many distinct 500×375 collages of PICTURES to WORK, once, and a tenth as many held-out
+ones, of which every hundredth is a turned copy. It then times the `leaks` check's own steps.
+"""
+
+import argparse
+import resource
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import cnnviz_cli
+from cnnviz_cli.checks.fingerprints import fingerprints, search
+from cnnviz_cli.checks.store import PictureCache
+from cnnviz_cli.images.decode import decode
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.support import machine
+
+MODEL = Path(__file__).parents[1] / "tests/data/model-forms/stripes.onnx"  # it is never run
+
+
+def collage(sources, seed, size):
+    """Three by three tiles, each cut from anywhere in any picture."""
+    rng, picture = np.random.default_rng(seed), Image.new("RGB", size)
+    width, height = -(-size[0] // 3), -(-size[1] // 3)
+    for row, column in np.ndindex(3, 3):
+        source = sources[rng.integers(len(sources))]
+        left, top = rng.integers(source.width - width), rng.integers(source.height - height)
+        tile = source.crop((left, top, left + width, top + height))
+        picture.paste(tile, (column * width, row * height))
+    return picture
+
+
+def timed(name, step):
+    wall, cpu = time.perf_counter(), time.process_time()
+    result = step()
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"{name:16}{wall:7.1f} s, {cpu:7.1f} s of CPU")
+    return result, np.array([wall, cpu])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pictures", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--training", type=int, default=100_000)
+    parser.add_argument("--size", type=int, nargs=2, default=(500, 375))
+    options = parser.parse_args()
+    size = tuple(options.size)
+    paths = sorted(options.pictures.rglob("*.[jJ][pP][gG]"))[:200]
+    sources = [Image.open(path).convert("RGB").resize(size) for path in paths]
+    options.work.mkdir(parents=True, exist_ok=True)
+
+    def write(split, number):
+        path = options.work / f"{split}-{number}.jpg"
+        if not path.exists():
+            is_copy = split == "val" and number % 100 == 0
+            picture = collage(sources, [number, split == "val" and not is_copy], size)
+            (picture.rotate(10) if is_copy else picture).save(path, quality=90)
+        return Found(str(path), path.name)
+
+    with ThreadPoolExecutor(machine.cores()) as pool:
+        training = list(pool.map(lambda n: write("train", n), range(options.training)))
+        held_out = list(pool.map(lambda n: write("val", n), range(options.training // 10)))
+        sources.clear()
+        both = [*training, *held_out]
+        _, decoding = timed("decoding", lambda: list(pool.map(lambda f: decode(f.path).size, both)))
+    shutil.rmtree(options.work / "out", ignore_errors=True)
+    cache = PictureCache(cnnviz_cli.load(MODEL, preprocess="unit").session, options.work / "out")
+    stacks, reading = timed(
+        "fingerprinting",
+        lambda: [fingerprints(cache, part).values for part in (held_out, training)],
+    )
+    matches, searching = timed("searching", lambda: search(cache, *stacks))
+    right = {match.query for match in matches if match.query == match.original}
+    print(
+        f"{len(right)} of {len(held_out[::100])} copies found, {len(matches) - len(right)} others."
+    )
+    wall, cpu = (reading + searching) / decoding
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{wall:.2f} times decoding ({cpu:.2f} in CPU time), and {peak:.2f} GB at most.")
+
+
+if __name__ == "__main__":
+    main()

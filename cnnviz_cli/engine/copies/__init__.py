@@ -1,0 +1,1 @@
+"""Finding pictures that are edited copies of one another, from small grey thumbnails."""
