@@ -70,9 +70,7 @@ def main():
         suspects = finder(saved, labels)
         right, named = right + np.isin(suspects, rows).sum(), named + len(suspects)
     print(f"The model is {np.mean(saved['logits'].argmax(1) == truth):.1%} right on {count:,}.")
-    print(
-        f"Found {right / (flips * TRIALS):.0%}; {right / max(named, 1):.0%} of those named were flipped."
-    )
+    print(f"Recall {right / (flips * TRIALS):.0%}, precision {right / max(named, 1):.0%}.")
     print(f"With no flips, {len(finder(saved, truth)):,} are named.")
 
 

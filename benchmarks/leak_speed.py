@@ -2,7 +2,7 @@
 
     python benchmarks/leak_speed.py PICTURES WORK [--training 100000]
 
-It writes that many distinct 500×375 collages of PICTURES to WORK, once, and a tenth as many held-out
+It writes that many 500×375 collages of PICTURES to WORK, once, and a tenth as many held-out
 ones, of which every hundredth is a turned copy. It then times the `leaks` check's own steps.
 """
 
