@@ -1,7 +1,7 @@
 """`labels`: which labels are probably wrong?"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,7 @@ from cnnviz_cli.models.predictions import ClassRecord, prediction
 from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.exhibits import Figure, Strip
 from cnnviz_cli.support.arrays import Floats
-from cnnviz_cli.support.digests import digest_of
-from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
-from cnnviz_cli.workflows.publisher import input_settings
 
 SAMPLE, SAMPLE_OF_A_CLASS = 2000, 10  # pictures that serve as neighbours: whichever is more
 # The share of the control's flipped labels that must be found, to name any label or to clear all.
@@ -67,7 +64,7 @@ def run(context: Context) -> Finding:
         summary = f"It needs {LEAST_IN_CLASS} different pictures in each of two classes."
         return Finding("not_run", summary, "Add pictures.", nothing)
 
-    features, doubts, shares = _features(context, rows), [], []
+    features, doubts, shares = _features(scored, rows), [], []
     for choice in choices:
         own = np.array([features[row] for row in choice.rows.tolist()])
         near = label_errors.nearest_neighbours(own, choice.logits, choice.sampled)
@@ -109,25 +106,19 @@ def _choices(scored: Scored, rows: Indices, sampled: int) -> Iterator[Choice]:
             yield Choice(classes, rows[usable], fair, logits, labels)
 
 
-def _features(context: Context, rows: Indices) -> dict[int, Floats]:
+def _features(scored: Scored, rows: Indices) -> dict[int, Floats]:
     """Return for each row the mean of each channel in the default layers, or else its logits."""
-    scored, session = context.scored, context.scored.session
-    model = session.model
+    session, model = scored.session, scored.session.model
     layers = [model.description.layer(name) for name in model.head.default_layers]
     if not layers:
         return {row: scored.logits[row] for row in rows.tolist()}
-    row_of = {scored.images[row]: row for row in rows.tolist()}
 
-    def means(image: Found) -> Floats:
-        maps = session.probe.forward(scored.photo(row_of[image]).pixels, layers).maps
+    def means(row: int) -> Floats:
+        maps = session.probe.forward(scored.photo(row).pixels, layers).maps
         return np.concatenate([values.mean((0, 1), np.float32) for values in maps])
 
-    key = digest_of(model.digest, model.head.default_layers, input_settings(session))
-    cache = replace(context.cache, session=session)
-    found = cache.compute(f"features.{key[:16]}", list(row_of), means, "comparing labels")
-    if found.problems:
-        raise CnnvizError(f"{found.problems[0].image.given}: {found.problems[0].message}")
-    return dict(zip(row_of.values(), found.values, strict=True))
+    found = session.map("comparing labels", means, rows.tolist(), len(rows))
+    return dict(zip(rows.tolist(), found, strict=True))
 
 
 def _finding(scored: Scored, doubts: list[Doubt], share_found: float) -> Finding:
