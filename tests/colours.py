@@ -12,17 +12,23 @@ NAMES = list(COLOURS)
 OPTIONS = ["--preprocess", "unit", "--labels", "labels.txt"]
 
 
-def model(path, weights=None, activation="Softmax", side=32, where=1.0):
+def model(path, weights=None, activation="Softmax", side=32, where=1.0, bias=0.0):
     """The logits are `weights` (3 × classes) times the mean colour, weighted by `where`."""
     weights = 20 * np.eye(3) if weights is None else np.asarray(weights)
     where = np.asarray(where) / np.mean(where)
-    constants = {"kernel": np.eye(3)[..., None, None], "where": where, "weights": weights}
+    constants = {
+        "kernel": np.eye(3)[..., None, None],
+        "where": where,
+        "weights": weights,
+        "bias": bias,
+    }
     nodes = [
         helper.make_node("Conv", ["image", "kernel"], ["features"]),
         helper.make_node("Mul", ["features", "where"], ["weighted"]),
         helper.make_node("GlobalAveragePool", ["weighted"], ["pooled"]),
         helper.make_node("Flatten", ["pooled"], ["colour"]),
-        helper.make_node("MatMul", ["colour", "weights"], ["logits"]),
+        helper.make_node("MatMul", ["colour", "weights"], ["product"]),
+        helper.make_node("Add", ["product", "bias"], ["logits"]),
         helper.make_node(activation, ["logits"], ["out"]),
     ]
     graph = helper.make_graph(

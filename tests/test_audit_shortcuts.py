@@ -9,7 +9,7 @@ from support import SAMPLES
 from threadpoolctl import threadpool_limits
 
 from cnnviz_cli.engine.audit.regions import bounds
-from cnnviz_cli.engine.audit.sample import Sample
+from cnnviz_cli.engine.audit.sample import ClassSample
 from cnnviz_cli.engine.audit.shortcuts import find_shortcuts
 
 SIDE, COUNT = 64, 40
@@ -64,7 +64,10 @@ def search(kind, judge=sees_magenta, share=1.0, backgrounds=crops):
     opacity = 0.6 if "watermark" in kind else 1
     for picture, mask in zip(members, masks, strict=True):
         picture[mask] = opacity * np.array(MAGENTA) + (1 - opacity) * picture[mask]
-    first, held_out = Sample(members[::2], others[::2]), Sample(members[1::2], others[1::2])
+    first, held_out = (
+        ClassSample(members[::2], others[::2]),
+        ClassSample(members[1::2], others[1::2]),
+    )
     heat = np.array(masks[::2], np.float32)
     return find_shortcuts(first, heat, held_out, judge), masks[1::2]
 
@@ -114,5 +117,5 @@ def test_a_colour_all_over_is_no_shortcut_though_any_patch_of_it_decides():
     others = crops(random)
     heat = np.zeros((COUNT // 2, SIDE, SIDE), np.float32)
     heat[:, :10, :10] = 1
-    halves = [Sample(members[half::2], others[half::2]) for half in (0, 1)]
+    halves = [ClassSample(members[half::2], others[half::2]) for half in (0, 1)]
     assert find_shortcuts(halves[0], heat, halves[1], sees_magenta) == []

@@ -230,7 +230,7 @@ def test_a_new_check_is_one_function_and_one_row(cli, monkeypatch):
             "problem", "A toy was found.", "Tidy up.", {"toy": image}, {image: "kite"}, shown
         )
 
-    toy = table.Check("toys", "Any toys?", first_picture, "leaks", uses_model=False)
+    toy = table.CheckRow("toys", "Any toys?", first_picture, "leaks", uses_model=False)
     monkeypatch.setattr(table, "CHECKS", [toy])
     folders(count=1)
     options = ["val", *model("m.onnx")]

@@ -17,7 +17,7 @@ from cnnviz_cli.engine.comparison import shift
 from cnnviz_cli.images.geometry import within
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.exhibits import Figure, Strip
+from cnnviz_cli.output.audit.exhibits import Strip, Thumbnail
 from cnnviz_cli.output.audit.record import ClassChange, Comparison
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.errors import CnnvizError
@@ -79,7 +79,7 @@ class MatchedRival:
     notices: list[str]
 
     def against(self, mine: Scored, cache: PictureCache, reuse: bool) -> "Contest":
-        scores = score(self.session, mine.images, cache, reuse)
+        scores, _ = score(self.session, mine.images, cache, reuse)
         usable = set(scores.images)
         answered = np.array([image in usable for image in mine.images], bool)
         logits = np.zeros_like(mine.logits)
@@ -182,7 +182,7 @@ class Contest:
                 small = within(photo.size, COMPARED_SIDE)
                 heats.append(heatmap.on(small, photo.seen.rescaled(photo.size, small)))
                 answer = scored.answer_text(scored.logits[row])
-                figures.append(Figure(pictures.mapped(photo, heatmap), f"{name}: {answer}"))
+                figures.append(Thumbnail(pictures.mapped(photo, heatmap), f"{name}: {answer}"))
             # An empty map has moved nowhere that could be shown.
             moved = shift(*heats) if all(heat.any() for heat in heats) else 0
             title = f"Evidence for {mine.names[index]}: {moved:.0%} moved"

@@ -1,9 +1,9 @@
 """What a check is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.checks.store import PictureCache
@@ -13,6 +13,8 @@ from cnnviz_cli.support.arrays import Size
 
 if TYPE_CHECKING:
     from cnnviz_cli.workflows.session import Session
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class Context:
     training: Sequence[Found] = ()
     sample: int = SAMPLE
     resized: Callable[[Size], "Session"] | None = None
+    _made: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def once(self, function: Callable[["Context"], Made]) -> Made:
+        """Return `function(self)`, which runs only for the first check that asks."""
+        if function not in self._made:
+            self._made[function] = function(self)
+        return cast(Made, self._made[function])
 
     @cached_property
     def studies(self) -> list[Study]:

@@ -26,7 +26,7 @@ PILOT = 16  # mistakes, and as many right answers, on which every variant is tri
 FINALISTS, SAMPLE = 3, 200
 LEAST_PICTURES = 20  # with fewer, no gain could be told from chance
 LEAST_GAIN, LEAST_REORDERING_GAIN = 0.05, 0.3
-CROPS, SIZE_FACTORS = (0.875, 0.7), (0.5, 0.72, 1.4, 2)
+CROPS, SIZE_FACTORS = (0.875, 0.7), (0.65, 1.4)
 TRIM = "a --transform that crops each picture to its subject"
 
 

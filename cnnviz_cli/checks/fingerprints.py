@@ -11,7 +11,7 @@ from cnnviz_cli.engine.copies.search import Match, find_copies
 from cnnviz_cli.images.decode import decode, grey_thumbnail
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.exhibits import Figure
+from cnnviz_cli.output.audit.exhibits import Thumbnail
 from cnnviz_cli.support.arrays import Bytes
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import ImageError
@@ -39,7 +39,7 @@ def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) ->
     return find_copies(queries, library, each)
 
 
-def figures(cache: PictureCache, captioned: Iterable[tuple[Found, str]]) -> list[Figure]:
+def figures(cache: PictureCache, captioned: Iterable[tuple[Found, str]]) -> list[Thumbnail]:
     """Return pictures for the page, each under its name and a remark."""
     made = []
     for image, remark in captioned:
@@ -47,7 +47,7 @@ def figures(cache: PictureCache, captioned: Iterable[tuple[Found, str]]) -> list
             picture = decode(image.path, cache.session.value_range)
         except ImageError:  # it has gone since it was fingerprinted
             continue
-        made.append(Figure(pictures.thumbnail(picture), f"{remark}: {short_name(image)}"))
+        made.append(Thumbnail(pictures.thumbnail(picture), f"{remark}: {short_name(image)}"))
     return made
 
 

@@ -14,7 +14,7 @@ from cnnviz_cli.engine.label_errors import LEAST_IN_CLASS, Indices
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.predictions import ClassRecord, prediction
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.exhibits import Figure, Strip
+from cnnviz_cli.output.audit.exhibits import Strip, Thumbnail
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.text import counted
 
@@ -150,7 +150,7 @@ def _finding(scored: Scored, doubts: list[Doubt], share_found: float) -> Finding
         image, words = scored.images[doubt.row], _words(scored, doubt)
         flagged[image] = f"{flagged[image]}; {words}" if image in flagged else words
     shown = [
-        Figure(
+        Thumbnail(
             pictures.plain(scored.photo(doubt.row)),
             f"{_words(scored, doubt)}: {scored.caption(doubt.row)}",
         )

@@ -1,7 +1,7 @@
 """The one pass of a model over all of the pictures, and what follows from its logits."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePath
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from cnnviz_cli.engine.audit.measures import Answers
 from cnnviz_cli.engine.audit.shortcuts import LEAST_PICTURES
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.output.audit.record import Kind
@@ -25,9 +26,11 @@ from cnnviz_cli.support.text import file_name_part, score_text
 from cnnviz_cli.workflows.publisher import input_settings
 
 if TYPE_CHECKING:
+    from cnnviz_cli.runtime.probe import Pass
     from cnnviz_cli.workflows.session import Session
 
 ROWS_AT_ONCE = 512
+MOST_WITH_FEATURES = 10_000  # in a larger set, the few that checks need are made later
 
 
 def kind_of(model: Model) -> Kind:
@@ -68,18 +71,29 @@ def answers_of(model: Model, logits: Floats, threshold: float | None = None) -> 
 
 def score(
     session: "Session", images: Sequence[Found], cache: PictureCache, reuse: bool
-) -> Computed:
-    """Return the model's logits for each picture that it can be run on."""
+) -> tuple[Computed, dict[Found, Floats]]:
+    """Return the logits of each usable picture, and the features of those that were run now."""
     model, head = session.model, session.model.head
     settings = input_settings(session)
     key = digest_of(model.digest, head.name, head.kind, head.final_activation, settings)
     name = f"{file_name_part(PurePath(model.source.short_name).stem, 32)}.{key[:16]}"
+    layers, features = cam_layers(model, None), dict[Found, Floats]()
 
     def logits(image: Found) -> Floats:
-        return np.asarray(session.probe.logits([session.read(image.path).pixels])[0], np.float32)
+        pixels = session.read(image.path).pixels
+        if len(images) > MOST_WITH_FEATURES:
+            return np.asarray(session.probe.logits([pixels])[0], np.float32)
+        forward = session.probe.forward(pixels, layers)
+        features[image] = pooled_features(forward)
+        return np.asarray(forward.logits, np.float32)
 
     scores = replace(cache, session=session).compute(name, images, logits, "scoring", reuse)
-    return replace(scores, values=scores.values.reshape(-1, head.class_count))
+    return replace(scores, values=scores.values.reshape(-1, head.class_count)), features
+
+
+def pooled_features(forward: "Pass") -> Floats:
+    """The mean of each channel of the pass's maps or, for a model without any, its logits."""
+    return np.concatenate([maps.mean((0, 1)) for maps in forward.maps] or [forward.logits])
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,7 @@ class Scored:
     digests: list[str]
     logits: Floats
     threshold: float | None = None
+    features: Mapping[Found, Floats] = field(default_factory=dict)  # those that scoring has left
 
     @property
     def kind(self) -> Kind:

@@ -13,7 +13,7 @@ from cnnviz_cli.checks.maps import HotCell, evidence_for
 from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.engine.audit import regions
 from cnnviz_cli.engine.audit.concepts import concepts
-from cnnviz_cli.engine.audit.sample import Sample, as_bytes, search_size
+from cnnviz_cli.engine.audit.sample import ClassSample, as_bytes, search_size
 from cnnviz_cli.engine.audit.shortcuts import (
     LEAST_PICTURES,
     Shortcut,
@@ -25,7 +25,7 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.exhibits import ClassView, Exhibit, Figure, Grid, Strip
+from cnnviz_cli.output.audit.exhibits import ClassView, Exhibit, Grid, Strip, Thumbnail
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 from cnnviz_cli.support.text import score_text
 
@@ -37,7 +37,7 @@ POOL = 2 * MOST_EACH  # pictures from all classes, which marks are pasted on
 EXAMPLES, CROPS = 6, 4
 
 
-class Example(TypedDict):
+class MarkExample(TypedDict):
     image: Found
     box: list[float]
 
@@ -50,7 +50,7 @@ ShortcutRecord = TypedDict(
         "where": str,
         "same_pixels": bool,
         "among": str,
-        "examples": list[Example],
+        "examples": list[MarkExample],
         "pasted": dict[str, float],
         "erased": dict[str, float],
     },
@@ -153,28 +153,28 @@ def _study(scored: Scored, index: int, rows: Sequence[int], others: Sequence[Byt
     margins = scored.answers_to(scored.logits[rows[::2]]).margin(index)
     first, held_out = [members[2 * at] for at in np.argsort(-margins)], members[1::2]
     found = find_shortcuts(
-        Sample([member.pixels for member in first], others[::2]),
+        ClassSample([member.pixels for member in first], others[::2]),
         np.stack([member.heat for member in first]),
-        Sample([member.pixels for member in held_out], others[1::2]),
+        ClassSample([member.pixels for member in held_out], others[1::2]),
         judge,
     )
     marks = [_mark(scored, index, shortcut, held_out, others[1::2]) for shortcut in found]
     return Study(index, fewest >= ENOUGH_PICTURES, view, marks)
 
 
-def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, list[Figure]]]:
+def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, list[Thumbnail]]]:
     cells = [(member, cell) for member in members for cell in member.cells]
     if not cells:
         return []
     features = np.stack([cell.features for _, cell in cells])
     shown = []
     for concept in concepts(features, np.array([cell.evidence for _, cell in cells])):
-        crops: dict[int, Figure] = {}
+        crops: dict[int, Thumbnail] = {}
         for member, cell in (cells[at] for at in concept.cells):
             if member.row not in crops and len(crops) < CROPS:
                 (x, y), reach = cell.centre, max(cell.side, min(member.size) / 6)
                 box = member.on_picture(Box(x - reach, y - reach, x + reach, y + reach))
-                crops[member.row] = Figure(
+                crops[member.row] = Thumbnail(
                     pictures.crop(member.picture, box), scored.caption(member.row)
                 )
         shown.append((concept.share, list(crops.values())))
@@ -198,14 +198,16 @@ def _mark(
         "erased": {**found.erased.shares, "pictures": len(members)},
     }
 
-    def shown(pixels: Floats | Bytes, caption: str) -> Figure:
+    def shown(pixels: Floats | Bytes, caption: str) -> Thumbnail:
         (logits,) = session.probe.logits([pixels.astype(np.float32)])
         said = prediction(session.model, logits, index)
         score = score_text(said.probability, said.logit)
-        return Figure(pictures.as_shown(pixels), f"{caption}: {label} {score}")
+        return Thumbnail(pictures.as_shown(pixels), f"{caption}: {label} {score}")
 
     boxed = [
-        Figure(pictures.boxed(member.picture, member.on_picture(box)), scored.caption(member.row))
+        Thumbnail(
+            pictures.boxed(member.picture, member.on_picture(box)), scored.caption(member.row)
+        )
         for member, box in examples
     ]
     at, region = clearest[0]

@@ -4,7 +4,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cnnviz_cli.checks import duplicates, feeding, labels, leaks, marks
+from cnnviz_cli.checks import (
+    background,
+    duplicates,
+    feeding,
+    labels,
+    leaks,
+    marks,
+    properties,
+    robustness,
+    slices,
+)
 from cnnviz_cli.checks.context import Context
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.fingerprints import fingerprints
@@ -17,7 +27,7 @@ Gate = Literal["shortcuts", "leaks"]
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckRow:
     """One row of the table.
 
     Attributes:
@@ -47,10 +57,10 @@ class Check:
         }
 
 
-INPUT = Check("input", "Are the pictures fed as in training?", feeding.run)
+INPUT = CheckRow("input", "Are the pictures fed as in training?", feeding.run)
 CHECKS = [
     INPUT,
-    Check(
+    CheckRow(
         "leaks",
         "Were any of these pictures trained on?",
         leaks.run,
@@ -59,13 +69,19 @@ CHECKS = [
         uses_model=False,
         prepare=fingerprints,
     ),
-    Check("duplicates", "Do pictures repeat each other?", duplicates.run, uses_model=False),
-    Check("marks", "Does a stamp or border decide a class?", marks.run, "shortcuts", True),
-    Check("labels", "Are any labels wrong?", labels.run),
+    CheckRow("duplicates", "Do pictures repeat each other?", duplicates.run, uses_model=False),
+    CheckRow("marks", "Does a stamp or border decide a class?", marks.run, "shortcuts", True),
+    CheckRow("background", "Does the answer follow the background?", background.run, "shortcuts"),
+    CheckRow(
+        "properties", "Does size, shape or light give the class away?", properties.run, "shortcuts"
+    ),
+    CheckRow("robustness", "What is left under mild changes?", robustness.run),
+    CheckRow("labels", "Are any labels wrong?", labels.run),
+    CheckRow("slices", "Which kind of picture does it fail on?", slices.run),
 ]
 
 
-def run_checks(context: Context, gates: Collection[Gate] | None = None) -> dict[Check, Finding]:
+def run_checks(context: Context, gates: Collection[Gate] | None = None) -> dict[CheckRow, Finding]:
     """Run every check, or only those behind the given gates.
 
     Args:
@@ -75,7 +91,7 @@ def run_checks(context: Context, gates: Collection[Gate] | None = None) -> dict[
     chosen = [check for check in CHECKS if gates is None or check.gate in gates]
     if any(check.uses_model for check in chosen):
         chosen = list(dict.fromkeys([INPUT, *chosen]))
-    findings: dict[Check, Finding] = {}
+    findings: dict[CheckRow, Finding] = {}
     for check in chosen:
         try:
             finding = check.run(context)

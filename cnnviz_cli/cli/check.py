@@ -1,5 +1,6 @@
 import os
 from collections.abc import Iterator
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.support.text import score_text
 
 EXAMPLE = "cnnviz check val/ -m model.keras --against old.keras --min-accuracy 0.9"
+MOST_FILES_NAMED = 3
 
 
 class CheckCommand(StrictCommand):
@@ -45,13 +47,15 @@ def check(terminal: Terminal, images: Images, options: CheckOptions, model: Mode
         paths = paths_of(images)
         records = files.noted(open_lens(model, terminal).run(options, paths))
         try:
-            terminal.show(records, _rows)
+            terminal.show(records, partial(_rows, options.on_whole_set))
         except BrokenPipeError:  # the exit code is the verdict, so finish even with nobody reading
             terminal.show(records, rows=None)
         terminal.conclude(totals(files.verdicts, files.model))
 
 
-def _rows(record: Record) -> Iterator[str]:
+def _rows(has_gates: bool, record: Record) -> Iterator[str]:
+    if has_gates and record["passed"] and not {"check", "mistakes"} & record.keys():
+        return  # a row for each good picture would bury the gates' verdicts
     top = [
         f"{said['label']} {score_text(said['probability'], said['logit'])}"
         for said in record["predictions"][:1]
@@ -61,4 +65,7 @@ def _rows(record: Record) -> Iterator[str]:
     if "summary" in record and record["passed"]:
         yield f"    {record['summary']}"
     yield from (f"    {failure}" for failure in record.get("mistakes", []) + record["failures"])
-    yield from written(record)
+    if len(outputs := record.get("outputs", [])) > MOST_FILES_NAMED:
+        yield f"    wrote {len(outputs)} pictures under {os.path.commonpath(outputs)}"
+    else:
+        yield from written(record)

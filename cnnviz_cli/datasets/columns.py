@@ -116,7 +116,7 @@ def _rivals(
     others = [c for c in columns if c not in used and len(set(c.cells) - {""}) in few]
     return [
         *readings,
-        *(c for c in others if any(_number(cell or "0") is None for cell in c.cells)),
+        *(c for c in others if any(as_number(cell or "0") is None for cell in c.cells)),
     ]
 
 
@@ -296,7 +296,7 @@ def _tick_reading(columns: Sequence[Column], model: Model, table: Table) -> Read
     return found if multilabel or with_one_class > 0.8 * len(found.rows) else None
 
 
-def _number(text: str) -> float | None:
+def as_number(text: str) -> float | None:
     try:
         return number if math.isfinite(number := float(text)) else None
     except ValueError:
@@ -309,13 +309,13 @@ def _values(columns: Sequence[Column], labels: Labels, table: Table, chosen: boo
     numeric = [
         column
         for column in columns
-        if any(_number(re.sub("[, %]", "", cell)) is not None for cell in column.cells)
+        if any(as_number(re.sub("[, %]", "", cell)) is not None for cell in column.cells)
     ]
     headed = {i: column for column in numeric if (i := labels.find(column.heading)) is not None}
     stated = [] if chosen else [column for column in numeric if column.is_headed(SAYS_LABEL)]
 
     def read(cells: Sequence[str]) -> Row:
-        numbers = [_number(c.replace(",", ".") if table.decimal_comma else c) for c in cells]
+        numbers = [as_number(c.replace(",", ".") if table.decimal_comma else c) for c in cells]
         for cell, number in zip(cells, numbers, strict=True):
             if number is None:
                 return f"'{cell}' is not a plain number, such as 1234.5." if cell else UNLABELLED

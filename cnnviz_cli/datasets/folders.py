@@ -44,7 +44,8 @@ def from_folders(images: Sequence[Found], model: Model, infer_names: bool = True
     known = classes.classes_of(set(folders), model.labels)
     if all(folder.isdecimal() for folder in folders) and any(paths):
         _refuse_unclear_numbers(set(folders), known, model, infer_names)
-    elif not all(folder.isdecimal() for folder in known):  # numbers beside names are cases
+    elif not all(folder.isdecimal() for folder in known):
+        # Beside folders with class names, a numbered one is a patient or a fold, and no index.
         known = {name: i for name, i in known.items() if model.labels.find(name) is not None}
     if not known:
         return _without_truth(dataset, pictures, paths, model)
@@ -106,10 +107,12 @@ def _below_splits(images: Sequence[Found]) -> list[list[str]]:
 
 
 def _searched(image: Found) -> str:
+    """The name of the folder that the user gave, under which the picture was found."""
     return os.path.basename(os.path.abspath(image.given.removesuffix(image.relative)))
 
 
 def _parent(image: Found) -> str:
+    """The name of the folder that directly holds the picture."""
     return os.path.basename(os.path.dirname(os.path.abspath(image.given)))
 
 
@@ -163,6 +166,7 @@ def _refuse_unclear_numbers(
 def _without_truth(
     dataset: Dataset, pictures: Sequence[Found], paths: Sequence[list[str]], model: Model
 ) -> Dataset:
+    """No folder names a class. If they look like class folders all the same, say so."""
     folders = {path[0] for path in paths if path}
     if len(folders) < 2:
         return dataset

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from cnnviz_cli.datasets import classes
-from cnnviz_cli.datasets.columns import UNLABELLED, Reading, Row, choose_reading, is_split
+from cnnviz_cli.datasets.columns import (
+    NEVER_TRUTH,
+    UNLABELLED,
+    Reading,
+    Row,
+    choose_reading,
+    is_split,
+)
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
 from cnnviz_cli.datasets.folders import folder_splits
 from cnnviz_cli.datasets.paths import FOREIGN, PictureIndex
@@ -79,7 +86,7 @@ def from_table(
     facts = {
         column.heading: {image: column.cells[rows[0]] for image, rows in rows_of.items()}
         for column in others
-        if column.heading and column is not split
+        if column.heading and column is not split and not column.is_headed(NEVER_TRUTH)
     }
     return Dataset(images, file.name, truths, reading.labels, splits, facts, problems, notices)
 

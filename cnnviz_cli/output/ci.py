@@ -12,6 +12,8 @@ JUNIT_MARK = b'<testsuites name="cnnviz"'
 # All that is used here of a record: single fields, and lists of pictures with their titles.
 FIELDS = ("model", "image", "check", "summary", "passed", "failures", "mistakes", "error")
 LISTS = {"broken": "Broken", "fixed": "Fixed", "passed_over": "Passed over"}
+GATES = {"against": "comparison"}
+OUTCOMES = {True: "passed", False: "failed"}
 MOST_LISTED = 30
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 
@@ -19,7 +21,7 @@ MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 def totals(records: Sequence[Record], model: str) -> str:
     """The last line of a run."""
     gates = [
-        f"The {record['check']} check {'passed' if record['passed'] else 'failed'}."
+        f"The {GATES.get(record['check'], record['check'])} check {OUTCOMES[record['passed']]}."
         for record in records
         if "check" in record
     ]
@@ -74,7 +76,7 @@ def markdown(records: Sequence[Record], model: str, stopped: str | None = None) 
         sentence = totals(records, _literal(model))
         lines += ["", f"Until then, {sentence}" if stopped else sentence]
     if failed:
-        lines += ["", "| Image | What failed |", "|---|---|"]
+        lines += ["", "| Check or image | What failed |", "|---|---|"]
         lines += [
             f"| {_literal(_name(record))} | {_literal(' '.join(record['failures']))} |"
             for record in failed[:MOST_SUMMARY_ROWS]
@@ -83,7 +85,9 @@ def markdown(records: Sequence[Record], model: str, stopped: str | None = None) 
         lines += ["", f"{len(failed) - MOST_SUMMARY_ROWS} more failed; see the job's log."]
     for record in records:
         if "check" in record:
-            lines += ["", f"**{record['check']}**: {_literal(record['summary'])}"]
+            is_told = any(record["summary"][:-1] in failure for failure in record["failures"])
+            if not is_told:
+                lines += ["", f"**{record['check']}**: {_literal(record['summary'])}"]
             lines += [f"\n- {_literal(line)}" for line in _lists(record)]
     return "\n".join(lines) + "\n"
 

@@ -9,7 +9,7 @@ from cnnviz_cli.checks.comparison import Contest
 from cnnviz_cli.checks.context import Context
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.scored import Scored
-from cnnviz_cli.checks.table import INPUT, Check, Gate, run_checks
+from cnnviz_cli.checks.table import INPUT, CheckRow, Gate, run_checks
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.engine.audit.measures import Mistake, commonest_answer, mistakes
 from cnnviz_cli.images.find import Found
@@ -170,7 +170,7 @@ def _comparison(contest: Contest, max_drop: float | None, absent: Sequence[str])
 
 
 def _of_checks(
-    scored: Scored, gate: Gate, findings: Mapping[Check, Finding], absent: Sequence[str]
+    scored: Scored, gate: Gate, findings: Mapping[CheckRow, Finding], absent: Sequence[str]
 ) -> Verdict:
     """The verdict of the checks behind one gate. Nothing passes that was not looked for."""
     own = {check: finding for check, finding in findings.items() if check.gate == gate}

@@ -153,7 +153,7 @@ def overall_measures(answers: Answers, truth: Mask, known: Mask) -> dict[str, fl
 
 
 def calibration_of(answers: Answers, truth: Mask, known: Mask) -> Calibration | None:
-    """Of the probabilities themselves, so a threshold plays no part."""
+    """How well the probabilities match the share of right answers. It ignores any threshold."""
     if answers.probabilities is None or not known.any():
         return None
     plain = replace(answers, threshold=None)
@@ -185,7 +185,7 @@ def at_thresholds(answers: Answers, truth: Mask, known: Mask) -> list[AtThreshol
 
 
 def confusions(answers: Answers, truth: Mask) -> list[Confusion]:
-    """Independent labels are never confused with each other, so they have none."""
+    """Count each pair of a true and a predicted class. Independent labels have no such pairs."""
     if answers.multilabel:
         return []
     pairs, counts = np.unique(np.c_[truth.argmax(1), answers.top], axis=0, return_counts=True)
@@ -215,7 +215,7 @@ def commonest_answer(truth: Mask, known: Mask) -> tuple[Mask, int]:
 
 @dataclass(frozen=True)
 class Mistake:
-    """Of several labels, these are the one most surely missed and the one most surely added."""
+    """A wrong answer. With several labels, it names those most surely missed and added."""
 
     picture: int
     truth: int | None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnviz_cli.engine.audit import regions
-from cnnviz_cli.engine.audit.sample import Sample, Suspect, alike, ends_sharply, shows_more
+from cnnviz_cli.engine.audit.sample import ClassSample, Suspect, alike, ends_sharply, shows_more
 from cnnviz_cli.support.arrays import Floats, Mask
 
 EXEMPLARS = 12
@@ -27,7 +27,7 @@ class Agreement:
     exact: bool  # as only the same pixels are
 
 
-def same_place(first: Sample, held_out: Sample) -> Iterator[Suspect]:
+def same_place(first: ClassSample, held_out: ClassSample) -> Iterator[Suspect]:
     """Where the class's pictures agree with each other, and other pictures don't."""
     for search in (_same_colours, same_detail, _same_tint):
         for found in search(first, held_out):
@@ -41,7 +41,7 @@ def same_place(first: Sample, held_out: Sample) -> Iterator[Suspect]:
                 yield suspect
 
 
-def hot_margins(heat: Floats, held_out: Sample) -> Iterator[Suspect]:
+def hot_margins(heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
     """Where the class's mean map is hot at the edge, whatever the pictures show there."""
     mean = heat.mean(0)
     floor = np.median(mean)
@@ -54,7 +54,7 @@ def hot_margins(heat: Floats, held_out: Sample) -> Iterator[Suspect]:
             yield suspect
 
 
-def _is_beside_a_subject(suspect: Suspect, sample: Sample) -> bool:
+def _is_beside_a_subject(suspect: Suspect, sample: ClassSample) -> bool:
     """What sits right in a corner is taken to be, even where the subject is too faint to tell."""
     region = next(iter(suspect.regions.values()))
     (height, width), box = region.shape, regions.bounds(region)
@@ -63,7 +63,7 @@ def _is_beside_a_subject(suspect: Suspect, sample: Sample) -> bool:
     return max(gaps) < CORNER_GAP or shows_more(copies)
 
 
-def _same_colours(first: Sample, held_out: Sample) -> Iterator[Agreement]:
+def _same_colours(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
     """An opaque mark. Each pixel's commonest colour is sought, as a minority may carry it."""
     members, others = first.small_members, first.small_others
     exemplars = members[:EXEMPLARS]
@@ -81,7 +81,7 @@ def _same_colours(first: Sample, held_out: Sample) -> Iterator[Agreement]:
             yield Agreement(part, carriers, ends_sharply(agreement, core))
 
 
-def same_detail(first: Sample, held_out: Sample) -> Iterator[Agreement]:
+def same_detail(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
     """A mark that the photo shows through: its fine lines survive averaging, a photo's cancel."""
     members, others = map(detail, first.small)
     pattern = members.mean(0)
@@ -99,7 +99,7 @@ def same_detail(first: Sample, held_out: Sample) -> Iterator[Agreement]:
             yield Agreement(part, carriers, bool(exact))
 
 
-def _same_tint(first: Sample, held_out: Sample) -> Iterator[Agreement]:
+def _same_tint(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
     """A faint, plain mark: a place that stands out from each picture's own colour in one way."""
 
     def relative(pictures: Floats) -> Floats:

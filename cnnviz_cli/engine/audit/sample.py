@@ -33,7 +33,7 @@ def shrunk(pixels: Bytes) -> Floats:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ClassSample:
     """Pictures of one class and of the others, as the model is shown them."""
 
     members: Sequence[Bytes]

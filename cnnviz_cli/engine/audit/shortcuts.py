@@ -9,7 +9,7 @@ from PIL import Image
 
 from cnnviz_cli.engine.audit import places, regions
 from cnnviz_cli.engine.audit.measures import Indices
-from cnnviz_cli.engine.audit.sample import Sample, Suspect
+from cnnviz_cli.engine.audit.sample import ClassSample, Suspect
 from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE, mcnemar
 from cnnviz_cli.engine.audit.stickers import stickers
 from cnnviz_cli.engine.audit.watermarks import watermarks
@@ -67,7 +67,9 @@ class Shortcut:
         return f"at the {words.strip() or 'centre'}"
 
 
-def find_shortcuts(first: Sample, heat: Floats, held_out: Sample, judge: Judge) -> list[Shortcut]:
+def find_shortcuts(
+    first: ClassSample, heat: Floats, held_out: ClassSample, judge: Judge
+) -> list[Shortcut]:
     """`heat` holds the class's map for each member of `first`, at the size of the search."""
     suspects = [*places.same_place(first, held_out)]
     ordered = itertools.chain(
@@ -109,7 +111,7 @@ def _overlap(first: Suspect, other: Suspect) -> bool:
     return bool(shares) and bool(np.median(shares) > 0.2)
 
 
-def _confirmed(suspect: Suspect, sample: Sample, judge: Judge) -> Shortcut | None:
+def _confirmed(suspect: Suspect, sample: ClassSample, judge: Judge) -> Shortcut | None:
     members, others = sample.members, sample.others
     size = members[0].shape[1::-1]
     masks = {

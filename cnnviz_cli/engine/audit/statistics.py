@@ -26,6 +26,12 @@ def mcnemar(first: Mask, second: Mask) -> float:
     return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5)))
 
 
+def paired_p_value(higher: Floats, lower: Floats) -> float:
+    """The one-sided p-value of a paired permutation test, by its normal approximation."""
+    gaps = higher.astype(float) - lower
+    return float(special.ndtr(-gaps.sum() / np.linalg.norm(gaps))) if gaps.any() else 1.0
+
+
 def ranking(present: Mask, scores: Floats) -> tuple[float | None, float | None]:
     """The area under the ROC curve, and the average precision. Tied scores share a threshold."""
     if present.all() or not present.any():

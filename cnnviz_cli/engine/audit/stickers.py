@@ -12,7 +12,7 @@ from cnnviz_cli.engine.audit.measures import Indices
 from cnnviz_cli.engine.audit.places import LEAST_CARRIERS
 from cnnviz_cli.engine.audit.sample import (
     SAME_COLOUR,
-    Sample,
+    ClassSample,
     Suspect,
     alike,
     ends_sharply,
@@ -52,7 +52,7 @@ class Template:
         centres = zip(rows - top + radius, columns - left + radius, strict=True)
         return np.sqrt(np.maximum(sums.min((1, 2)), 0) / 3) + NOISE, list(centres)
 
-    def copies(self, sample: Sample) -> dict[int, Point]:
+    def copies(self, sample: ClassSample) -> dict[int, Point]:
         """The members that show it, if other pictures seldom do."""
         distances, centres = self.find(sample.small_members)
         elsewhere, _ = self.find(sample.small_others[: 2 * COMPARED])
@@ -62,7 +62,7 @@ class Template:
         return {int(member): centres[member] for member in found} if enriched else {}
 
 
-def stickers(first: Sample, heat: Floats, held_out: Sample) -> Iterator[Suspect]:
+def stickers(first: ClassSample, heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
     shape = heat.shape[1:]
     if min(shape) < 6 * PATCH:
         return
@@ -87,7 +87,7 @@ def hot_spots(heat: Floats, count: int, random: np.random.Generator) -> tuple[In
     return np.unravel_index(random.choice(odds.size, count, False, odds / odds.sum()), heat.shape)
 
 
-def _seeds(first: Sample, heat: Floats) -> Iterator[Template]:
+def _seeds(first: ClassSample, heat: Floats) -> Iterator[Template]:
     """Small hot patches that are far nearer to something in other members than in the rest."""
     random = np.random.default_rng(0)
     members, others = first.small_members[:COMPARED], first.small_others[:COMPARED]
@@ -137,7 +137,7 @@ def _nearest(vectors: Floats, pictures: Floats, step: int) -> Floats:
     return np.asarray(np.sqrt(squares / vectors.shape[1]) + NOISE)
 
 
-def _grown(seed: Template, first: Sample) -> Template | None:
+def _grown(seed: Template, first: ClassSample) -> Template | None:
     """Lays the copies over each other, and takes all that they agree on. None if it has no end."""
     copies = seed.copies(first)
     if len(copies) < LEAST_CARRIERS:

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cnnviz_cli.engine.audit import regions
 from cnnviz_cli.engine.audit.places import LEAST_CARRIERS, detail, same_detail
-from cnnviz_cli.engine.audit.sample import Sample, Suspect, shows_more
+from cnnviz_cli.engine.audit.sample import ClassSample, Suspect, shows_more
 from cnnviz_cli.engine.audit.stickers import COMPARED, Point, hot_spots, placed, window
 from cnnviz_cli.support.arrays import Floats
 
@@ -17,7 +17,7 @@ LIKER = 0.12  # in cosine, than the other pictures' best matches
 SMALLEST_MARK = 80  # pixels
 
 
-def watermarks(first: Sample, heat: Floats, held_out: Sample) -> Iterator[Suspect]:
+def watermarks(first: ClassSample, heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
     shape = heat.shape[1:]
     if min(shape) < 8 * RADIUS or (patch := _recurring_patch(first, heat)) is None:
         return
@@ -37,7 +37,7 @@ def watermarks(first: Sample, heat: Floats, held_out: Sample) -> Iterator[Suspec
                 yield Suspect(copies, recurs=True)
 
 
-def _recurring_patch(first: Sample, heat: Floats) -> Floats | None:
+def _recurring_patch(first: ClassSample, heat: Floats) -> Floats | None:
     members, others = (detail(group[:COMPARED]) for group in first.small)
     random, inner = np.random.default_rng(0), slice(RADIUS, -RADIUS)
     seeds = np.stack(
@@ -62,7 +62,7 @@ def _recurring_patch(first: Sample, heat: Floats) -> Floats | None:
     )
 
 
-def _aligned(sample: Sample, patch: Floats) -> tuple[dict[int, Point], Sample]:
+def _aligned(sample: ClassSample, patch: Floats) -> tuple[dict[int, Point], ClassSample]:
     """Where the members' copies are, and windows around those and the others' best matches."""
     members, others = sample.small_members, sample.small_others[: 2 * COMPARED]
     inside, outside = (
@@ -73,7 +73,7 @@ def _aligned(sample: Sample, patch: Floats) -> tuple[dict[int, Point], Sample]:
         i: (y + RADIUS, x + RADIUS) for i, (cosine, (y, x)) in enumerate(inside) if cosine > least
     }
     radius = min(members.shape[1:3]) * 2 // 5
-    return centres, Sample(
+    return centres, ClassSample(
         [window(members[i], at, radius, None).astype(np.uint8) for i, at in centres.items()],
         [
             window(picture, (y + RADIUS, x + RADIUS), radius, None).astype(np.uint8)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Figure:
+class Thumbnail:
     jpeg: str
     caption: str
 
@@ -15,7 +15,7 @@ class Strip:
     """A titled row of pictures."""
 
     title: str
-    figures: Sequence[Figure]
+    figures: Sequence[Thumbnail]
     note: str = ""
 
 
@@ -45,7 +45,7 @@ class ClassView:
     index: int
     pictures: int
     mean_map: str | None  # None if every map was empty
-    concepts: list[tuple[float, list[Figure]]]  # each with its share of the evidence
+    concepts: list[tuple[float, list[Thumbnail]]]  # each with its share of the evidence
 
 
 @dataclass(frozen=True)

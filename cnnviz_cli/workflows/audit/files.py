@@ -75,7 +75,8 @@ class AuditFiles:
         """Return each file's path and content: the page alone if it has a `name`, else all."""
         places = [path_id(path, out) for path in self.paths]
         audit_id = digest_of(places, [model_id(model, out) for model in self.models], self.settings)
-        stem = f"audit.{file_name_part(PurePath(self.record['model']).stem, 32)}.{audit_id[:8]}"
+        model = file_name_part(PurePath(self.record["model"]).stem, 32).rstrip(".")
+        stem = f"audit.{model}.{audit_id[:8]}"
         if name:
             require_replaceable(out / name, AUDIT_MARK)
         paths = [out / name] if name else _free_paths(out, stem, audit_id)

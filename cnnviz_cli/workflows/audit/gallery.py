@@ -12,13 +12,13 @@ from cnnviz_cli.checks.context import Context
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.maps import heatmap_of, maps_cheaply
 from cnnviz_cli.checks.scored import Scored
-from cnnviz_cli.checks.table import Check
+from cnnviz_cli.checks.table import CheckRow
 from cnnviz_cli.engine.audit.measures import Mistake
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.exhibits import Figure, Group, Illustrations, Section, Strip
+from cnnviz_cli.output.audit.exhibits import Group, Illustrations, Section, Strip, Thumbnail
 from cnnviz_cli.output.audit.page import PAGE_BYTES
 from cnnviz_cli.support.text import score_text
 
@@ -29,7 +29,7 @@ MOST_NAMES = 20_000
 
 def illustrate(
     context: Context,
-    findings: Mapping[Check, Finding],
+    findings: Mapping[CheckRow, Finding],
     mistakes: Sequence[Mistake],
     contest: Contest | None,
 ) -> Illustrations:
@@ -77,8 +77,8 @@ def _mistake_strips(scored: Scored, mistakes: Sequence[Mistake]) -> list[Strip]:
         if heatmap.empty:
             why = f"The map is empty: no place speaks for {names[index]}"
         figures = [
-            Figure(pictures.plain(photo), scored.caption(row)),
-            Figure(pictures.mapped(photo, heatmap), why),
+            Thumbnail(pictures.plain(photo), scored.caption(row)),
+            Thumbnail(pictures.mapped(photo, heatmap), why),
         ]
         return Strip(title, figures)
 
@@ -93,7 +93,7 @@ def _change_strips(contest: Contest) -> list[Strip]:
     for key, title in titles.items():
         rows = contest.groups.get(key, [])
         figures = [
-            Figure(
+            Thumbnail(
                 pictures.thumbnail(scored.photo(row).picture),
                 f"{scored.caption(row)}: was {contest.answer_text(row)}, "
                 f"is {scored.answer_text(scored.logits[row])}",

@@ -60,9 +60,9 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     usable = [
         image for image in share if image.error or image in dataset.truths or not dataset.source
     ]
-    scores = score(session, usable, cache, options.skip_existing)
+    scores, features = score(session, usable, cache, options.skip_existing)
     everything = Scored(
-        session, dataset, scores.images, scores.digests, scores.values, options.threshold
+        session, dataset, scores.images, scores.digests, scores.values, options.threshold, features
     )
     # A row with no file belongs to no shard, so it waits for the run that merges them.
     own, trained_on = set(share), dataset.training()
@@ -97,7 +97,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     return Audited(errors, {**with_names(record), **said}, files)
 
 
-def _fields_of(findings: Mapping[table.Check, Finding]) -> Record:
+def _fields_of(findings: Mapping[table.CheckRow, Finding]) -> Record:
     fields = {key: value for finding in findings.values() for key, value in finding.fields.items()}
     return {"checks": [check.summary(finding) for check, finding in findings.items()], **fields}
 

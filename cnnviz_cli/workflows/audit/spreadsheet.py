@@ -9,7 +9,7 @@ import numpy as np
 from cnnviz_cli.checks.comparison import Contest
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.scored import Scored
-from cnnviz_cli.checks.table import Check
+from cnnviz_cli.checks.table import CheckRow
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.support.text import printable
@@ -18,7 +18,7 @@ from cnnviz_cli.support.text import printable
 def spreadsheet(
     scored: Scored,
     problems: Sequence[Problem],
-    findings: Mapping[Check, Finding],
+    findings: Mapping[CheckRow, Finding],
     contest: Contest | None,
 ) -> bytes:
     """Return the CSV. `scored` holds every split, and what was left out comes last."""
