@@ -12,6 +12,7 @@ from support import BOTH, FORMS
 import cnnviz_cli as cnnviz
 from cnnviz_cli.engine import cams
 from cnnviz_cli.options.looking import GradcamOptions, PredictOptions
+from cnnviz_cli.runtime.torch.backend import TorchBackend
 from cnnviz_cli.runtime.torch.queue import DeviceQueue
 from cnnviz_cli.workflows.parallel import Waiting, batched_map
 
@@ -168,11 +169,11 @@ def checkpoint():
     return ["-m", "best.pth", "--arch", "net.py:build", *(word for pair in flags for word in pair)]
 
 
-def test_a_baseline_from_the_cpu_passes_on_the_device(records, checkpoint, device):
+def test_a_baseline_from_the_cpu_passes_on_a_gpu(records, checkpoint, gpu):
     folder = folder_of(ARRAYS[:9])
     methods = ["--method", "gradcam", "--method", "guided", "--method", "scorecam"]
     records("gradcam", folder, *checkpoint, *methods, "--device", "cpu", "-o", "base")
-    found = records("check", folder, *checkpoint, "--baseline", "base", "--device", device)
+    found = records("check", folder, *checkpoint, "--baseline", "base", "--device", "cuda")
     assert found
     assert all(record["passed"] for record in found)
 
@@ -200,14 +201,43 @@ def test_a_device_that_cannot_be_used_is_refused(cli, checkpoint):
         cnnviz.load(network(), device="cuda", **OPTIONS)
 
 
-def test_auto_takes_a_gpu_only_for_a_job_that_repays_it(checkpoint, monkeypatch):
+@pytest.fixture
+def gpu(monkeypatch):
+    """Without a GPU, a model takes a GPU's path through cnnviz with its weights on the CPU."""
+    if not HAS_GPU:
+        monkeypatch.setattr("cnnviz_cli.support.machine.may_have_gpu", lambda: True)
+        monkeypatch.setattr(TorchBackend, "_sees_gpu", lambda self: True)
+        monkeypatch.setattr(TorchBackend, "_move_to", lambda self, device: device)
+
+
+def test_every_kind_of_job_gives_on_a_gpu_what_it_gives_on_the_cpu(checkpoint, gpu):
+    folder, found = folder_of(ARRAYS[:6]), []
+    for device in ("cpu", "cuda"):
+        lens = cnnviz.load("best.pth", arch="net.py:build", device=device, **OPTIONS)
+        maps = lens.gradcam(folder, 1, method=["gradcam", "occlusion", "guided"])
+        layers = lens.activations(folder, "0.3")
+        found.append(
+            [
+                *(result.heatmap for picture in maps for result in picture.maps),
+                *(result.maps["0.3"] for result in layers),
+                lens.filters("0.0", range(3), method="pixel", steps=2, size=16).patterns / 2550,
+            ]
+        )
+    for on_cpu, on_gpu in zip(*found, strict=True):
+        np.testing.assert_allclose(on_gpu, on_cpu, atol=2e-3)
+
+
+def test_fast_on_a_gpu_is_recorded(records, checkpoint, gpu):
+    (record,) = records("predict", BOTH, *checkpoint, "--fast")
+    assert record["fast"]
+    assert any("TF32" in notice for notice in record["notices"])
+    assert "fast" not in records("predict", BOTH, *checkpoint, "--fast", "--device", "cpu")[0]
+
+
+def test_auto_takes_a_gpu_only_for_a_job_that_repays_it(checkpoint, gpu):
     said = []
     lens = cnnviz.load("best.pth", arch="net.py:build", notify=said.append, **OPTIONS)
     backend = lens.session.probe.backend
-    if not HAS_GPU:
-        monkeypatch.setattr("cnnviz_cli.support.machine.may_have_gpu", lambda: True)
-        monkeypatch.setattr(backend, "_sees_gpu", lambda: True)
-        monkeypatch.setattr(backend, "_move_to", str)
     lens.predict(ARRAYS)
     assert backend.device == "cpu"
     backend.expect(10**7)
