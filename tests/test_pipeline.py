@@ -138,3 +138,16 @@ def test_a_mistake_gets_the_way_out(cli, options, cause):
     faults += "import numpy\nscales = lambda p: numpy.asarray(p) / 127.5 - 1\n"
     Path("steps.py").write_text(TRIM + faults)
     assert cli("predict", BOTH, "-m", ONNX, *options).refused(cause)
+
+
+def test_a_loaders_batch_is_fed_as_it_is_and_the_transform_gives_the_size():
+    torch = pytest.importorskip("torch")
+    chain = [steps.Resize(40), steps.CenterCrop(32), steps.ToTensor(), steps.Normalize(MEAN, STD)]
+    whole = steps.Compose(chain)
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 32), torch.nn.Flatten())
+    batch = torch.stack([whole(CAT), whole(ImageOps.mirror(CAT))])
+    lens = cnnviz.load(module, transform=whole, output="logits")
+    found = [result[0].logit for result in (*lens.predict(batch), lens.predict(CAT))]
+    np.testing.assert_allclose(found, module(batch[[0, 1, 0]]).amax(1).detach(), atol=1e-4)
+    with pytest.raises(cnnviz.ImageError, match="mean= and std="):
+        lens.predict(batch * 0.7)

@@ -14,6 +14,7 @@ from cnnviz_cli.api import inputs
 from cnnviz_cli.api.each import Done, Job, Step, Written, for_each, results_of, share
 from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.options.looking import (
     ActivationsOptions,
     FigureOptions,
@@ -91,7 +92,7 @@ def gradcam(
     from cnnviz_cli.workflows.explaining import Explainer
     from cnnviz_cli.workflows.gradcam import GradcamWriter
 
-    gathered, is_several = inputs.gather_photos(images, session)
+    gathered, is_several = inputs.gather(images, session)
     targets = inputs.classes_of_each(target, len(gathered), is_several)
     explainers = {
         classes: Explainer(session, replace(options, target=classes or options.target))
@@ -200,7 +201,13 @@ def figure(lens: "Lens", images: Any, options: FigureOptions) -> "Figure":
     }
     if not rows:
         raise ImageError("A figure needs pictures, and the list is empty.")
-    drawing = draw(sessions, list(rows), options, lambda own, key: inputs.photo(rows[key], own))
+
+    def photo_of(session: Session, key: Found) -> Photo:
+        image = rows[key]
+        is_fitted = isinstance(image, Photo) and session is sessions[0]
+        return inputs.read(image, session).photo if is_fitted else inputs.photo(image, session)
+
+    drawing = draw(sessions, list(rows), options, photo_of)
     if drawing.failures:
         raise ImageError(drawing.failures[0]["error"])
     result = Figure([drawing.record], drawing)

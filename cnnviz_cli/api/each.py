@@ -40,7 +40,7 @@ def for_each(
     session: Session, images: Any, job: Job, shard: tuple[int, int] | None, may_skip: bool = False
 ) -> Any:
     """The job's result for an image, or a list of them for several."""
-    gathered, is_several = inputs.gather_photos(images, session)
+    gathered, is_several = inputs.gather(images, session)
     results = results_of(session, share([(image, ()) for image in gathered], shard), job)
     return results if is_several or shard or may_skip else results[0]
 

@@ -1,7 +1,7 @@
 """From whatever a caller has as images to photos that remember where they came from."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from cnnviz_cli.images.arrays import from_array, from_pillow
+from cnnviz_cli.images.arrays import as_batch, from_array, from_pillow
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.fit import Photo, fit_photo
 from cnnviz_cli.options.values import as_list, class_names
 from cnnviz_cli.output.folder import path_id
 from cnnviz_cli.support.digests import digest_of
@@ -23,10 +24,13 @@ from cnnviz_cli.workflows.publisher import Origin
 from cnnviz_cli.workflows.session import Session, find_inputs
 
 UNNAMED = "image"
+Gathered = Found | Image.Image | Photo  # a file, a picture, or one that is fitted already
 
 
 @dataclass(frozen=True)
 class Input:
+    """A photo, and the file that it came from, if any."""
+
     image: Found
     photo: Photo
     path: Path | None  # absolute, as the caller may change folder before saving
@@ -45,8 +49,8 @@ class Input:
         return [Found(str(self.path), self.image.relative)] if self.path else []
 
 
-def gather(images: Any, session: Session) -> tuple[list[Found | Image.Image], bool]:
-    """Files are not read yet. Also says whether this was several images rather than one."""
+def gather(images: Any, session: Session) -> tuple[list[Gathered], bool]:
+    """Each of the images, and whether they were several rather than one. Files are not read yet."""
     if isinstance(images, str | os.PathLike):
         return [*find_inputs([os.fspath(images)])], os.path.isdir(images)
     if isinstance(images, list | tuple | Iterator):
@@ -54,30 +58,36 @@ def gather(images: Any, session: Session) -> tuple[list[Found | Image.Image], bo
     with blamed(UNNAMED):
         if isinstance(images, Image.Image):
             return [from_pillow(images, session.value_range)], False
-        if hasattr(images, "detach"):  # PyTorch
+        if hasattr(images, "detach"):  # PyTorch, whose bfloat16 NumPy lacks
             images = images.detach().cpu()
-            images = (
-                images.float() if images.is_floating_point() else images
-            )  # NumPy lacks bfloat16
+            images = images.float() if images.is_floating_point() else images
         values = np.asarray(images if hasattr(images, "__array__") else None)
         if values.ndim == 1 and values.dtype.kind in "UO":  # a table's column of paths
             return gather(values.tolist(), session)
-        grey_model = session.model.description.channels == 1
-        pictures, is_batch = from_array(values, session.value_range, grey_model)
+        return _from_values(values, session)
+
+
+def _from_values(values: NDArray[Any], session: Session) -> tuple[list[Gathered], bool]:
+    model = session.model
+    size, channels = model.description.input_size, model.description.channels
+    shape = (size.height, size.width, channels)
+    has_shape = values.size > 0 and shape in (values.shape, values.shape[1:])
+    if values.dtype == np.uint8 and has_shape and not session.crops_or_transforms:
+        batch = np.array(values, ndmin=4, order="C")  # a copy, since the caller may reuse theirs
+        return [*map(Photo.of_levels, batch)], values.ndim == 4
+    try:
+        pictures, is_batch = from_array(values, session.value_range, channels == 1)
+    except ImageError:
+        if values.dtype.kind != "f" or values.ndim not in (2, 3, 4) or not values.size:
+            raise
+        # A data loader's batch has been through the whole pipeline, so it is not cropped again.
+        batch, is_batch = as_batch(values, channels == 1)
+        levels = model.normalization.undo(batch) if batch.shape[3] == channels else None
+        if levels is None:
+            raise
+        undone, _ = from_array(levels, None, channels == 1)
+        return [fit_photo(x, size, channels, "stretch", model.resampling) for x in undone], is_batch
     return [*pictures], is_batch
-
-
-def gather_photos(
-    images: Any, session: Session
-) -> tuple[Sequence[Found | Image.Image | Photo], bool]:
-    """As `gather`, but bytes that have the model's shape already are taken as they are."""
-    description = session.model.description
-    shape = (*description.input_size[::-1], description.channels)
-    is_bytes = isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.size > 0
-    if not (is_bytes and shape in (images.shape, images.shape[1:]) and session.keeps_fitting):
-        return gather(images, session)
-    batch = np.array(images, ndmin=4, order="C")  # a copy, since the caller may reuse the array
-    return list(map(Photo.of_levels, batch)), images.ndim == 4
 
 
 def classes_of_each(
@@ -97,15 +107,18 @@ def classes_of_each(
     return entries if len(entries) == count else entries * count
 
 
-def photo(image: Found | Image.Image, session: Session) -> Photo:
-    return session.fitted(image) if isinstance(image, Image.Image) else session.read(image.path)
+def photo(image: Gathered, session: Session) -> Photo:
+    """The image as this session's model is shown it. It may have been gathered for another."""
+    if isinstance(image, Found):
+        return session.read(image.path)
+    return session.fitted(image.picture if isinstance(image, Photo) else image)
 
 
-def read(image: Found | Image.Image | Photo, session: Session) -> Input:
-    if isinstance(image, Photo):
-        return Input(Found(UNNAMED, UNNAMED), image, None, None)
-    if isinstance(image, Image.Image):
-        return Input(Found(UNNAMED, UNNAMED), session.fitted(image), None, None)
+def read(image: Gathered, session: Session) -> Input:
+    """The image as the model is shown it, together with where it came from."""
+    if not isinstance(image, Found):
+        fitted = image if isinstance(image, Photo) else session.fitted(image)
+        return Input(Found(UNNAMED, UNNAMED), fitted, None, None)
     with blamed(image.given):
         if image.error:
             raise ImageError(image.error)
@@ -115,6 +128,7 @@ def read(image: Found | Image.Image | Photo, session: Session) -> Input:
 
 @contextmanager
 def blamed(name: str) -> Iterator[None]:
+    """Put the image's name in front of any ImageError that is raised inside."""
     try:
         yield
     except ImageError as error:

@@ -37,7 +37,7 @@ def from_array(
             "or numbers of height × width × channels. Of a data set, pass one batch's images "
             "without their labels."
         )
-    batch, is_batch = _as_batch(values, grey_model)
+    batch, is_batch = as_batch(values, grey_model)
     if batch.dtype != np.uint8:
         if not np.isfinite(batch).all():
             raise ImageError("it holds NaN or infinity.")
@@ -46,7 +46,8 @@ def from_array(
     return [on_white(Image.fromarray(levels)) for levels in squeezed], is_batch
 
 
-def _as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
+def as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
+    """The values as pictures × height × width × channels, and whether they came as a batch."""
     shape = values.shape
     if values.ndim == 2:
         return values[None, :, :, None], False
@@ -79,5 +80,6 @@ def _range_of(values: NDArray[Any]) -> ValueRange:
     raise ImageError(
         f"its {values.dtype} values run from {lowest:g} to {highest:g}, so its range is unclear. "
         "Pass the picture before any preprocessing, as uint8 from 0 to 255, or say which values "
-        "are black and white with range=(LOW, HIGH) in `load`."
+        "are black and white with range=(LOW, HIGH) in `load`. For normalised tensors, give "
+        "`load` their mean= and std=."
     )

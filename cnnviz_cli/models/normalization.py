@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Bytes, Floats
 from cnnviz_cli.support.choices import Preprocess
+
+OVERSHOOT = 13  # in grey levels: bicubic resizing takes floats past black and white
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,20 @@ class Normalization:
     def apply(self, pixels: Floats) -> Floats:
         scaled = (_rows(pixels) - _tiled(self.mean, pixels)) / _tiled(self.std, pixels)
         return np.ascontiguousarray(self._in_order(scaled.reshape(pixels.shape)), np.float32)
+
+    def undo(self, values: Floats) -> Bytes | None:
+        """The pixels that `apply` made these values of, or None if they were scaled otherwise.
+
+        Undoing the right scaling gives whole grey levels or, if the picture was resized afterwards,
+        at least a range from about black to about white.
+        """
+        pixels = self._in_order(values) * np.array(self.std, "f4") + np.array(self.mean, "f4")
+        levels, darkest, brightest = pixels.round(), pixels.min(), pixels.max()
+        is_whole = np.abs(pixels - levels).max() < 0.01
+        spans_range = darkest < 0.15 * 255 and brightest > 0.85 * 255
+        if darkest > -OVERSHOOT and brightest < 255 + OVERSHOOT and (is_whole or spans_range):
+            return np.asarray(levels.clip(0, 255), np.uint8)
+        return None
 
     def pull_back(self, gradient: Floats) -> Floats:
         """Turn a gradient at the network's input into one at the pixels."""

@@ -79,19 +79,28 @@ class Transform:
         A function can depend on anything, so the digest covers its results on two test pictures.
         """
         code = getattr(self._function, "__code__", None)
-        results = [self._result_on(shape) for shape in ((301, 403), (523, 257))]
         source = self._code_digest or (code and code.co_code.hex())
-        return {"name": self.name, "digest": digest_of(source, results)}
+        return {"name": self.name, "digest": digest_of(source, self._trials)}
 
-    def _result_on(self, shape: tuple[int, int]) -> str:
-        """A digest of the result on a bright, noisy patch in a dark frame."""
-        values = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
-        framed = np.pad(values, ((20, 40), (50, 10), (0, 0)))
-        try:
-            result = self(Image.fromarray(framed))
-        except ImageError as error:  # it may need the user's own kind of picture
-            return str(error)
-        return digest_of(result.size, sha256(result.tobytes()).hexdigest())
+    @property
+    def fixed_size(self) -> tuple[int, int] | None:
+        """The width and height of its results, if they do not depend on the picture."""
+        (first, _), (second, _) = self._trials
+        return first if first == second else None
+
+    @cached_property
+    def _trials(self) -> list[tuple[tuple[int, int] | None, str]]:
+        """The size and digest of its result on a wide and on a tall patch of noise in a frame."""
+        trials: list[tuple[tuple[int, int] | None, str]] = []
+        for shape in ((301, 403), (523, 257)):
+            values = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+            try:
+                result = self(Image.fromarray(np.pad(values, ((20, 40), (50, 10), (0, 0)))))
+            except ImageError as error:  # it may need the user's own kind of picture
+                trials.append((None, str(error)))
+            else:
+                trials.append((result.size, sha256(result.tobytes()).hexdigest()))
+        return trials
 
 
 def _final_scaling(function: Any) -> MeanStd | None:

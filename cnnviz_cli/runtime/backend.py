@@ -35,6 +35,9 @@ GPU_START_SECONDS = 2
 # On one core, per value that the layers put out or per byte of weights, whichever gives more.
 SECONDS_PER_VALUE, SECONDS_PER_WEIGHT_BYTE = 2e-9, 5e-10
 
+# An audit opens a model again at other sizes, and need not say so each time.
+_announced: set[tuple[str, str]] = set()
+
 
 class Backend(ABC):
     """Runs one model. A subclass describes it, and makes a program for each job."""
@@ -60,7 +63,9 @@ class Backend(ABC):
     @cached_property
     def description(self) -> Description:
         def entry() -> CacheEntry:
-            self._notify(f"Reading {self.source.name}; this happens once per model.")
+            if (model := (self.source.name, self.digest)) not in _announced:
+                _announced.add(model)
+                self._notify(f"Reading {self.source.name}; this happens once per model.")
             return CacheEntry(asdict(self._describe()))
 
         found = self._cached("description", entry)

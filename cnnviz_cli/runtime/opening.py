@@ -37,7 +37,7 @@ def open_probe(
         raise CnnvizError(f"--crop and --fit {options.fit} disagree. Give one of them.")
     transform = None if options.transform is None else Transform(options.transform)
     mean_std = _mean_std(options, transform)
-    source, kind = torch_model(options, notify) or _other_model(options, notify)
+    source, kind = torch_model(options, transform, notify) or _other_model(options, notify)
     backend = kind(source, options.runtime, notify)
     backend.use(options.device, options.fast)
     chosen = Model(

@@ -36,7 +36,7 @@ from cnnviz_cli.workflows.parallel import (
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
 DECODED_BYTES = 40 << 20  # that photo alone
-# Runs the network once for several items, and returns what it found for each.
+# A function that runs the network once for several waiting items, and returns a result for each.
 Batch = Callable[[list[Any]], Sequence[Any]]
 
 
@@ -53,7 +53,7 @@ def _ignore(*arguments: object) -> None:
 
 
 def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found]:
-    """Folders are searched for pictures that cnnviz did not draw itself, and not in `but`."""
+    """The pictures in these files and folders, without cnnviz's own results or the file `but`."""
     skipped = but and but.resolve()
 
     def ignore(path: Path) -> bool:
@@ -99,14 +99,14 @@ class Session:
 
     @property
     def loader(self) -> Loader | None:
-        """Teachable Machine always crops, so asking for another fit sets its loader aside."""
+        """The loader in force: `--loader`, or Teachable Machine's for its exports if they crop."""
         if self.model.chosen_loader or not self.model.is_teachable_machine:
             return self.model.chosen_loader
         return "teachable-machine" if self.chosen_fit in (None, "crop") else None
 
     @property
     def fit(self) -> AnyFit:
-        """A loader stands for the user's own pipeline, and so sets the model's aside."""
+        """The fit in force: the user's, else the loader's, else the model's own, else stretch."""
         if self.chosen_fit:
             return self.chosen_fit
         if self.model.chosen_crop:
@@ -116,9 +116,9 @@ class Session:
         return "config" if self.model.description.config.framing else "stretch"
 
     @property
-    def keeps_fitting(self) -> bool:
-        """Whether a picture that has the model's size is fed as it is."""
-        return self.fit != "config" and not (self.model.transform or self.model.chosen_crop)
+    def crops_or_transforms(self) -> bool:
+        """Whether even a picture that has the model's size may be changed on its way in."""
+        return self.fit == "config" or bool(self.model.transform or self.model.chosen_crop)
 
     def with_choices(self, **choices: Any) -> "Session":
         """The same network, with other fields of `Model`."""
@@ -131,7 +131,10 @@ class Session:
         return record | {"fast": True} if self.probe.fast else record
 
     def announce(self, head: bool = True) -> list[str]:
-        """Settles the head, labels and scaling before any work, and gives the run's notices."""
+        """Check the model's settings before any work, say what was assumed, and return the notices.
+
+        With `head=False`, for a command that reads only layers, the model needs no classifier.
+        """
         model = self.model
         notices = [*model.head_notices, *self.probe.task.notices] if head and model.labels else []
         is_told = model.source.entry or model.chosen_preprocess or model.description.config.mean
@@ -206,7 +209,12 @@ class Session:
     ) -> Iterator[Record]:
         """Writes each image's files, then yields its records. A bad image costs one record.
 
-        `passes` is for one image, and `batch` is as for `map`.
+        Args:
+            command: Its name, for the records and the progress bar.
+            images: The pictures.
+            work: Gives one image's records and files, or a `Waiting` for `batch` to run.
+            passes: About how many times each image goes through the network.
+            batch: Runs the network once for several waiting images.
         """
 
         def guarded(image: Found, step: Callable[[Any], Any], given: Any) -> Any:
@@ -234,7 +242,7 @@ class Session:
                 yield self.about(command, image, record)
 
     def about(self, command: str, image: Found, record: Mapping[str, Any]) -> Record:
-        """The whole record, from a command's own fields. Its notices are said."""
+        """Add the command, model and image to a record's fields, and say its notices once."""
         for notice in record.get("notices", ()):
             self.say_once(notice)
         return {**self.new_record(command), "image": image.given, **record}

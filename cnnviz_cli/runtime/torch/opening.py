@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cnnviz_cli.models.catalogue import find_entry
 from cnnviz_cli.models.hub_folders import CONFIG, WEIGHTS, hub_name, is_hub_folder, snapshot
@@ -16,16 +17,24 @@ from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.extras import require_extra
 
+if TYPE_CHECKING:
+    from cnnviz_cli.models.transform import Transform
+
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pt.tar")
 NOT_CHECKPOINTS = (".keras", ".h5", ".hdf5", ".onnx", ".tflite")
 
 
 def torch_model(
-    options: ModelOptions, notify: Callable[[str], None]
+    options: ModelOptions, transform: "Transform | None", notify: Callable[[str], None]
 ) -> tuple[Source, type[TorchBackend]] | None:
     """The model's source and the backend that runs it, or None if it is not PyTorch's."""
     model, size = options.model, Size(*options.input_size) if options.input_size else None
-    if is_checkpoint(model, options.arch):
+    is_module = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+    is_file = is_checkpoint(model, options.arch)
+    # Neither says what size it was trained at, and the user's own pipeline may.
+    if (is_module or is_file) and not (size or options.crop) and transform and transform.fixed_size:
+        size = Size(*transform.fixed_size)
+    if is_file:
         return _checkpoint(options, size), CheckpointBackend
     if options.arch:
         if isinstance(model, str) and Path(model).suffix and not os.path.lexists(model):
@@ -35,7 +44,7 @@ def torch_model(
             f"--arch is for a PyTorch checkpoint, and {name} is not one. "
             "Give the checkpoint with --model FILE."
         )
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+    if is_module:
         from cnnviz_cli.runtime.torch.live import LiveTorchBackend
 
         _refuse_extras(options, name := type(model).__name__)
