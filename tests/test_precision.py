@@ -56,3 +56,10 @@ def test_openvino_s_telemetry_is_never_loaded(records):
     records(*GRADCAM)
     modules, code = imported_by(*GRADCAM, "--fast")
     assert (code, [name for name in modules if "telemetry" in name]) == (0, [])
+
+
+def test_fast_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setattr(backend, "find_spec", lambda name: name != "openvino")
+    monkeypatch.setattr(bfloat16, "is_available", lambda: False)
+    result = cli(*GRADCAM, "--fast")
+    assert (result.code, ".[fast]" in result.err) == (0, True)

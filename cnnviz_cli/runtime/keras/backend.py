@@ -1,20 +1,24 @@
 """The backend for Keras files. A job runs as a cached LiteRT program, or else on TensorFlow.
 
-TensorFlow is imported only when the cache cannot answer.
+TensorFlow is imported only when the cache cannot answer. The named ResNets need it only for
+gradients before their last map.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.resnets import ARCHITECTURES, description_path
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
-from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
+from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, Program
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
@@ -46,6 +50,20 @@ class KerasBackend(Backend):
 
             self.digest = digest_of(self.digest, fingerprint(network))
 
+    @cached_property
+    def description(self) -> Description:
+        if self._stock_weights and self.source.input_size is None:
+            return Description.from_json(
+                json.loads(description_path(self.source.name).read_bytes())
+            )
+        return super().description
+
+    @property
+    def _stock_weights(self) -> Path | None:
+        """The weights' file, if this is a named ResNet whose programs can be made from it alone."""
+        is_stock = self.source.stock and self.source.name in ARCHITECTURES
+        return self.source.path if is_stock and self._compiles else None
+
     @property
     def batches(self) -> bool:
         return not self._compiles
@@ -57,6 +75,14 @@ class KerasBackend(Backend):
         from cnnviz_cli.runtime.litert import bfloat16
 
         return bfloat16.is_available()
+
+    def use(self, device: str, fast: bool) -> None:
+        super().use(device, fast)
+        if fast and self._compiles and not find_spec("openvino"):
+            self._notify(
+                "--fast needs OpenVINO for this model, and a CPU with bfloat16. "
+                'In your clone of cnnviz, run: pip install ".[fast]"'
+            )
 
     def plan(self, workers: int, passes: int) -> None:
         super().plan(workers, passes)
@@ -90,8 +116,30 @@ class KerasBackend(Backend):
         return self._chosen_device == "cpu" and self.source.live is None
 
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
+        if (weights := self._stock_weights) and (direct := self._direct(job, weights)):
+            return direct
         compiled = self._compiled(job, preprocess) if self._compiles and self._pays(job) else None
         return compiled or self._tracer.program(job)
+
+    def _direct(self, job: Job, weights: Path) -> Program | None:
+        """Return a named ResNet's program without TensorFlow, or None if this job needs it."""
+        from cnnviz_cli.runtime.litert import resnet
+        from cnnviz_cli.runtime.litert.program import CompiledProgram
+
+        if isinstance(job, LayerGradient) and job.layers == job.head.default_layers:
+            return resnet.PooledGradient(weights)
+        if not isinstance(job, Forward):
+            return None
+        outputs = [*job.layers, "fc"] if job.head else job.layers
+
+        def write() -> bytes:
+            return resnet.forward_program(self.source.name, weights, self.description, outputs)
+
+        entry = self._cached(job, lambda: CacheEntry({}, write()))
+        if entry and entry.program:
+            with suppress(ValueError):  # another process has just cleared the cache
+                return CompiledProgram(entry.program, lambda: self._threads)
+        return CompiledProgram(write(), lambda: self._threads)
 
     def _pays(self, job: Job) -> bool:
         """Whether compiling is worth its time: the job is long, small, or has been seen before."""

@@ -1,6 +1,5 @@
 """timm's ResNets as Keras models, with timm's layer names."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,79 +8,51 @@ import numpy as np
 from keras import layers
 from safetensors.numpy import load_file
 
+from cnnviz_cli.models.resnets import EPSILON, INPUT, ResNetLayer, resnet_layers
 from cnnviz_cli.support.arrays import Floats, Size
-
-# Blocks per stage, and each convolution of a block as (kernel, multiple of the stage's width).
-ARCHITECTURES = {
-    "resnet18": ((2, 2, 2, 2), ((3, 1), (3, 1))),
-    "resnet50": ((3, 4, 6, 3), ((1, 1), (3, 1), (1, 4))),
-}
 
 
 def build_resnet(name: str, size: Size, weights: Path | None) -> Any:
     """Build one of timm's ResNets.
 
     Args:
-        name: A key of `ARCHITECTURES`.
+        name: Its name in the catalogue.
         size: The size of its input.
         weights: timm's safetensors file, or None for random weights.
     """
     tensors = load_file(weights) if weights else None
     # Drawing 25 million random numbers only to overwrite them costs seconds.
     initializer = "zeros" if tensors else "glorot_uniform"
-
-    def conv_bn(x: Any, conv: str, bn: str, filters: int, kernel: int, stride: int) -> Any:
-        # "same" pads a strided convolution on one side only; PyTorch pads both.
-        if stride > 1 and kernel > 1:
-            x = layers.ZeroPadding2D(kernel // 2, name=f"{conv}.pad")(x)
-        padding = "same" if stride == 1 else "valid"
-        x = layers.Conv2D(
-            filters,
-            kernel,
-            stride,
-            padding,
-            use_bias=False,
-            kernel_initializer=initializer,
-            name=conv,
-        )(x)
-        return layers.BatchNormalization(epsilon=1e-5, name=bn)(x)
-
-    depths, convolutions = ARCHITECTURES[name]
-    image = keras.Input((size.height, size.width, 3))
-    x = layers.ReLU(name="act1")(conv_bn(image, "conv1", "bn1", 64, 7, 2))
-    x = layers.MaxPooling2D(3, 2, name="maxpool")(layers.ZeroPadding2D(1, name="maxpool.pad")(x))
-    for stage, depth in enumerate(depths):
-        for block in range(depth):
-            stride = 2 if stage and not block else 1
-            x = _block(x, f"layer{stage + 1}.{block}", 64 << stage, stride, convolutions, conv_bn)
-    x = layers.GlobalAveragePooling2D(name="global_pool")(x)
     classes = len(tensors["fc.bias"]) if tensors else 1000
-    model = keras.Model(image, layers.Dense(classes, "softmax", name="fc")(x), name=name)
+    made = {INPUT: keras.Input((size.height, size.width, 3))}
+    for layer in resnet_layers(name):
+        inputs = [made[source] for source in layer.inputs]
+        built = _keras_layer(layer, initializer, classes)
+        made[layer.name] = built(inputs if layer.kind == "add" else inputs[0])
+    model = keras.Model(made[INPUT], made["fc"], name=name)
     if tensors:
         _fill(model, tensors)
     return model
 
 
-def _block(
-    x: Any,
-    name: str,
-    width: int,
-    stride: int,
-    convolutions: tuple[tuple[int, int], ...],
-    conv_bn: Callable[..., Any],
-) -> Any:
-    """Apply one residual block."""
-    shortcut = x
-    strided = [kernel for kernel, _ in convolutions].index(3) + 1
-    for n, (kernel, multiple) in enumerate(convolutions, 1):
-        step = stride if n == strided else 1
-        x = conv_bn(x, f"{name}.conv{n}", f"{name}.bn{n}", width * multiple, kernel, step)
-        if n < len(convolutions):
-            x = layers.ReLU(name=f"{name}.act{n}")(x)
-    if stride > 1 or shortcut.shape[-1] != x.shape[-1]:
-        down = f"{name}.downsample"
-        shortcut = conv_bn(shortcut, f"{down}.0", f"{down}.1", x.shape[-1], 1, stride)
-    return layers.ReLU(name=name)(layers.Add(name=f"{name}.add")([x, shortcut]))
+def _keras_layer(layer: ResNetLayer, initializer: str, classes: int) -> Any:
+    name = layer.name
+    match layer.kind:
+        case "pad":
+            return layers.ZeroPadding2D(layer.size, name=name)
+        case "convolution":
+            window = layer.size, layer.stride, "same" if layer.stride == 1 else "valid"
+            return layers.Conv2D(
+                layer.filters, *window, use_bias=False, kernel_initializer=initializer, name=name
+            )
+        case "norm":
+            return layers.BatchNormalization(epsilon=EPSILON, name=name)
+        case "max":
+            return layers.MaxPooling2D(layer.size, layer.stride, name=name)
+        case "dense":
+            return layers.Dense(classes, "softmax", name=name)
+    plain = {"relu": layers.ReLU, "add": layers.Add, "mean": layers.GlobalAveragePooling2D}
+    return plain[layer.kind](name=name)
 
 
 def _fill(model: Any, tensors: dict[str, Floats]) -> None:
