@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnviz_cli.checks.context import Context
+from cnnviz_cli.checks.features import features_of
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.engine import label_errors
@@ -64,7 +65,9 @@ def run(context: Context) -> Finding:
         summary = f"It needs {LEAST_IN_CLASS} different pictures in each of two classes."
         return Finding("not_run", summary, "Add pictures.", nothing)
 
-    features, doubts, shares = _features(scored, rows), [], []
+    has_maps = bool(scored.session.model.head.default_layers)
+    found = features_of(context, rows.tolist()) if has_maps else scored.logits[rows]
+    features, doubts, shares = dict(zip(rows.tolist(), found, strict=True)), [], []
     for choice in choices:
         own = np.array([features[row] for row in choice.rows.tolist()])
         near = label_errors.nearest_neighbours(own, choice.logits, choice.sampled)
@@ -104,21 +107,6 @@ def _choices(scored: Scored, rows: Indices, sampled: int) -> Iterator[Choice]:
         fair = int(usable[:sampled].sum())
         if np.count_nonzero(np.bincount(labels[:fair]) >= LEAST_IN_CLASS) >= 2:
             yield Choice(classes, rows[usable], fair, logits, labels)
-
-
-def _features(scored: Scored, rows: Indices) -> dict[int, Floats]:
-    """Return for each row the mean of each channel in the default layers, or else its logits."""
-    session, model = scored.session, scored.session.model
-    layers = [model.description.layer(name) for name in model.head.default_layers]
-    if not layers:
-        return {row: scored.logits[row] for row in rows.tolist()}
-
-    def means(row: int) -> Floats:
-        maps = session.probe.forward(scored.photo(row).pixels, layers).maps
-        return np.concatenate([values.mean((0, 1), np.float32) for values in maps])
-
-    found = session.map("comparing labels", means, rows.tolist(), len(rows))
-    return dict(zip(rows.tolist(), found, strict=True))
 
 
 def _finding(scored: Scored, doubts: list[Doubt], share_found: float) -> Finding:
