@@ -3,6 +3,7 @@
 import os
 import shutil
 import tracemalloc
+from functools import cache
 from pathlib import Path
 
 import keras
@@ -38,12 +39,19 @@ def as_first_released(record):
     return {k: v for k, v in record.items() if k not in ("revision", "folders", "dropped")}
 
 
-def retrain(layer="features"):
+@cache
+def _retrained_file(layer, name):
+    """Each is made once, since a file with the same bytes is not compiled again."""
+    retrained("made.keras", lambda kernel, bias: [kernel[:, [1, 0, 2]], bias[[1, 0, 2]]])
+    model = keras.models.load_model("made.keras")
+    model.get_layer("features").name, model.name = layer, name
+    model.save("made.keras")
+    return Path("made.keras").read_bytes()
+
+
+def retrain(layer, name="retrained"):
     """Swaps two classes, and perhaps renames the layer as a second run in a notebook does."""
-    retrained("model.keras", lambda kernel, bias: [kernel[:, [1, 0, 2]], bias[[1, 0, 2]]])
-    model = keras.models.load_model("model.keras")
-    model.get_layer("features").name = layer
-    model.save("model.keras")
+    Path("model.keras").write_bytes(_retrained_file(layer, name))
 
 
 def failed(result):
@@ -73,9 +81,7 @@ def test_a_renewed_baseline_means_only_its_newest_results(cli, records, first, l
     assert old.keys() <= snapshot().keys()
     for path in old:  # a checkout writes files in any order
         os.utime(path, (2**32, 2**32))
-    model = keras.models.load_model("model.keras")
-    model.name = "saved_again"
-    model.save("model.keras")
+    retrain(layer, "saved_again")
     assert cli(*CHECK, "val").code == 0
     copy(STRIPES, "model.keras")
     assert failed(cli(*CHECK, "val", "--json")) == list(PICTURES)
@@ -204,6 +210,7 @@ def test_integrated_gradients_keep_the_start_that_they_were_made_with(cli, recor
     assert cli("check", BOTH, "-m", STRIPES, *exactly).code == 0
 
 
+@pytest.mark.slow
 def test_a_first_release_s_result_is_compared_at_its_own_branch_after_training(cli, records):
     copy(FORMS / "two_backbones.keras", "model.keras")
     *_, last = (one["name"] for one in records("layers", *MODEL) if one["default"])

@@ -97,7 +97,13 @@ RUNTIMES = {
 }
 
 
-@pytest.fixture(params=RUNTIMES)
+# These two differ from "tensorflow" only in how the model is loaded.
+SLOW = ("own code", "saved model")
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in RUNTIMES]
+)
 def runtime(request):
     return RUNTIMES[request.param]
 
@@ -221,7 +227,7 @@ UNLISTED = {"image_and_facts.keras": [[0.8808, 0.1192]], "segmenter.keras": []}
 BARE = {"bare_box.keras", "class_and_box.keras"}
 
 
-@pytest.mark.parametrize("runner", ["auto", "tensorflow"])
+@pytest.mark.parametrize("runner", [pytest.param("auto", marks=pytest.mark.slow), "tensorflow"])
 @pytest.mark.parametrize("name", sorted(EXPECTED.keys() | {p.name for p in FORMS.glob("*.keras")}))
 def test_each_form_gives_its_own_numbers_and_its_patches(records, name, runner):
     options = ["-m", FORMS / name, *NEEDS.get(name, ()), "--runtime", runner]

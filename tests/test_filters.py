@@ -75,9 +75,11 @@ def test_warps_by_hand():
     "model",
     [
         [STRIPES],
-        [MODELS / "sigmoid.keras"],
-        [MODELS / "transfer.keras"],
-        [MODELS / "keras2_twice_nested.h5", "--preprocess", "signed"],
+        pytest.param([MODELS / "sigmoid.keras"], marks=pytest.mark.slow),
+        pytest.param([MODELS / "transfer.keras"], marks=pytest.mark.slow),
+        pytest.param(
+            [MODELS / "keras2_twice_nested.h5", "--preprocess", "signed"], marks=pytest.mark.slow
+        ),
     ],
     ids=lambda model: model[0].name,
 )
@@ -91,6 +93,7 @@ def test_classes_are_stripes_in_the_right_direction(records, model):
         assert across_stripes > 2 * along
 
 
+@pytest.mark.slow
 def test_examples_land_on_the_patch(records, cli, tmp_path):
     Path("photos").mkdir()
     shutil.copy(BOTH, "photos")

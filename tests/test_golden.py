@@ -1,6 +1,7 @@
 """The real ImageNet weights, against numbers from timm and pytorch-grad-cam."""
 
 import json
+import os
 from functools import cache
 
 import numpy as np
@@ -22,7 +23,10 @@ probe_for = cache(lambda model, runtime: open_probe(model, runtime=runtime))
 
 
 @pytest.mark.parametrize(
-    "case", CASES, ids=lambda c: f"{c['model']}-{c['layer']}-{c['image']}-{c['class']}"
+    "case",
+    # Each other layer compiles a network of its own. The default one serves the later tests too.
+    [c if c["layer"] == "layer4.2" else pytest.param(c, marks=pytest.mark.slow) for c in CASES],
+    ids=lambda c: f"{c['model']}-{c['layer']}-{c['image']}-{c['class']}",
 )
 def test_both_runtimes_match_the_reference_and_each_other(case):
     answers = []
@@ -57,6 +61,7 @@ def test_cat_is_on_the_left_and_coffee_on_the_right(records):
     np.testing.assert_allclose(cat["transform"], expected, atol=0.01)
 
 
+@pytest.mark.slow
 def test_refined_tells_the_cat_from_the_cup_and_beats_gradcam(records):
     image = SAMPLES / "cat_and_coffee.png"
     options = ["--class", 285, "--class", 967, "--method", "gradcam", "--method", "refined"]
@@ -96,7 +101,7 @@ def test_weights_on_disk_need_no_network(records, monkeypatch):
 
     for _ in range(2):  # the second call compiles
         records("predict", SAMPLES / "coffee.png")
-    monkeypatch.setenv("PYTHONPATH", ".")
+    monkeypatch.setenv("PYTHONPATH", ".", prepend=os.pathsep)
     assert predict_without("socket.") == ""
     # A first call reads the weights. It imports urllib3, which opens a socket to test for IPv6.
     monkeypatch.setenv("CNNVIZ_CACHE_DIR", "cold")

@@ -220,7 +220,14 @@ def scrambled(tmp_path_factory):
     return sorted(folder.iterdir())
 
 
-@pytest.mark.parametrize("method", [m for m in METHODS if "attention" not in METHODS[m].needs])
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(name, marks=pytest.mark.slow if "pixel gradient" in method.needs else ())
+        for name, method in METHODS.items()
+        if "attention" not in method.needs
+    ],
+)
 def test_heat_is_on_the_patch_and_depends_on_the_head(records, scrambled, method):
     picture = np.array(pixels(BOTH))
     picture[54:90, 52:88] = picture[54:90, 4:40]  # leaves only the horizontal patch

@@ -363,6 +363,7 @@ for n, name in enumerate(sys.argv[1:]):
 
 
 @pytest.mark.skipif(not find_spec("timm"), reason="needs the torch extra")
+@pytest.mark.slow
 def test_hub_models_match_the_reference_after_export():
     from cnnviz_cli.engine.explain import explain
     from cnnviz_cli.engine.question import Question, Subject

@@ -47,6 +47,7 @@ def small(*extra, library=keras):
     )
 
 
+@pytest.mark.slow
 def test_only_notify_is_heard_in_a_new_process(own_cache):
     script = (
         "import sys, cnnviz_cli as c; say = lambda m: print(m.split()[0], file=sys.stderr)\n"
@@ -168,6 +169,7 @@ def test_results_can_be_pickled_and_then_saved():
         assert again.save(f"a/{name}").read_bytes() == found.save(f"b/{name}").read_bytes()
 
 
+@pytest.mark.slow
 def test_watch_serves_a_pytorch_loop_without_tensorflow():
     pytest.importorskip("torch")
     script = f"""

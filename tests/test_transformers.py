@@ -63,7 +63,10 @@ def rollout_by_hand(model, index, class_token):
     return (heat.clip(0) / heat.max()).reshape(4, 6)
 
 
-@pytest.mark.parametrize(("class_token", "default"), [(True, "norm1"), (False, "block1")])
+@pytest.mark.parametrize(
+    ("class_token", "default"),
+    [pytest.param(True, "norm1", marks=pytest.mark.slow), (False, "block1")],
+)
 def test_a_keras_vit_is_explained_by_rollout(cli, records, class_token, default):
     model = save_vit(class_token)
     runtime = "auto" if class_token else "tensorflow"

@@ -53,8 +53,7 @@ class Terminal:
                 continue
             if self._as_json:
                 self._result(json.dumps(record, ensure_ascii=False, allow_nan=False))
-            elif not failed:
-                lines = [*filter(None, [heading]), *rows(record)]
+            elif not failed and (lines := [*filter(None, [heading]), *rows(record)]):
                 self._result("\n".join(printable(line).rstrip() for line in lines))
                 heading = None
 
