@@ -225,7 +225,7 @@ def scrambled(tmp_path_factory):
     [
         pytest.param(name, marks=pytest.mark.slow if "pixel gradient" in method.needs else ())
         for name, method in METHODS.items()
-        if "attention" not in method.needs
+        if {"attention", "boxes"}.isdisjoint(method.needs)
     ],
 )
 def test_heat_is_on_the_patch_and_depends_on_the_head(records, scrambled, method):

@@ -319,7 +319,6 @@ def test_weights_are_never_read_from_another_folder(cli, location):
         (f"{BODY} {HEAD}", "float[1,4,96,96] x", "4 channels"),
         (f"{BODY} {HEAD}", "float[1,3,96,96] x, float[1,2] facts", "2 inputs"),
         ("y = Softmax(x)", "float[1,5] x", "no image"),
-        ("y = NonMaxSuppression(x, x)", "float[1,3,96,96] x", "detection"),
         (f"{BODY} {LOGITS} y = Unheard(s)", "float[1,3,96,96] x", "Unheard"),
         (f"{BODY} {LOGITS} r = RandomUniformLike(s) y = Add(r, s)", "float[1,3,96,96] x", "pure"),
     ],

@@ -18,6 +18,7 @@ class Mixture:
 
     matrix: np.ndarray
     notice: str = "The votes are pooled."
+    box, is_blank = None, False
 
     def weights(self, class_weights):
         return class_weights @ self.matrix.T

@@ -77,7 +77,8 @@ def predict(session: Session, images: Any, options: PredictOptions) -> Any:
     def work(image: Input, _: Sequence[str]) -> Step:
         def finish(logits: Any) -> Done:
             record = predict_record(session, image.photo, options.top, notices, logits)
-            classes = tuple(Prediction(**fields) for fields in record["predictions"])
+            listed = record["detections" if "detections" in record else "predictions"]
+            classes = tuple(map(Prediction.of_record, listed))
             return Predictions([session.about("predict", image.image, record)], classes), []
 
         return Waiting(image.photo, finish)

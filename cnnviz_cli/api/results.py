@@ -65,7 +65,7 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Predictions(Result, Sequence[Prediction]):
-    """An image's likeliest classes, best first."""
+    """An image's likeliest classes or, from a detector, its boxes. The best come first."""
 
     classes: tuple[Prediction, ...]
 
@@ -147,7 +147,7 @@ class GradcamMap:
     ) -> "GradcamMap":
         heatmap, photo, peak = explanation.heatmap, painter.photo, record["peak"]
         return cls(
-            explanation.prediction,
+            Prediction.of_record(record.get("detection") or record["class"]),
             explanation.method,
             record["layer"],
             (peak["x"], peak["y"]) if peak else None,

@@ -26,7 +26,7 @@ from cnnviz_cli.support.text import counted
 def predict(
     terminal: Terminal, images: Images, options: PredictOptions, model: ModelOptions
 ) -> None:
-    """Name the likeliest classes of each image."""
+    """Name the likeliest classes of each image, or list its boxes."""
     paths = paths_of(images)
     terminal.show(open_lens(model, terminal).run(options, paths), _prediction_rows)
 
@@ -74,7 +74,18 @@ def report(
 
 def _prediction_rows(record: Record) -> Iterator[str]:
     yield record["image"]
-    yield from map(class_cells, record["predictions"])
+    if "detections" not in record:
+        yield from map(class_cells, record["predictions"])
+    elif not record["detections"]:
+        yield "  no box"
+    for number, found in enumerate(record.get("detections", ()), 1):
+        yield f"{class_cells(found)}  {_box_text(found, number)}"
+
+
+def _box_text(detection: Record, number: int | None) -> str:
+    """Gives the edges as `--region` takes them."""
+    edges = ",".join(str(round(edge)) for edge in detection["box"])
+    return f"box {number}: {edges}" if number else f"candidate {edges}"
 
 
 def _map_rows(record: Record) -> Iterator[str]:
@@ -86,6 +97,10 @@ def _map_rows(record: Record) -> Iterator[str]:
     how = " at ".join(filter(None, [record["method"], record["layer"]]))
     if "versus" in record:
         how = f"versus {record['versus']['label']}, {how}"
+    if found := record.get("detection"):
+        how = f"{_box_text(found, record.get('box_number'))}  {how}"
+    elif "detection" in record:
+        where = "no box to explain"
     yield f"{class_cells(record['class'])}  {how}, {where}"
     if "faithfulness" in record:
         yield f"    {verdict(record['faithfulness'])}"

@@ -10,7 +10,7 @@ import numpy as np
 from cnnviz_cli.engine.branches import summed
 from cnnviz_cli.engine.methods import METHODS, Need
 from cnnviz_cli.engine.question import Question
-from cnnviz_cli.images.geometry import Placement, averaged, enlarge, peak, within
+from cnnviz_cli.images.geometry import Box, Placement, averaged, enlarge, peak, within
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import is_bypassed, joined_name, stops_short
 from cnnviz_cli.models.model import Model
@@ -25,8 +25,10 @@ LARGEST_SUMMARY = 32
 LACKS: dict[Need, str] = {
     "map": "feature map with a place on the picture",
     "relu": "ReLU",
+    "boxes": "boxes",
     "channel gradient": "gradients",
     "cell gradient": "gradients",
+    "box gradient": "gradients",
     "layer gradient": "gradient for each cell of this layer",
     "pixel gradient": "gradients at the pixels",
     "attention": "attention among all of a picture's tokens",
@@ -45,6 +47,7 @@ class Heatmap:
     is_fine: bool = False  # a value per pixel
     notices: tuple[str, ...] = ()
     strength: float = 1  # the method's own value where the map is 1
+    box: Box | None = None  # the detection that it explains, in fractions of the input
 
     @property
     def empty(self) -> bool:
@@ -88,6 +91,8 @@ def default_method(
         fall_back: Whether to take the first method that can run, where Grad-CAM cannot.
     """
     usable = usable_methods(model, layers)
+    if model.head.detector:
+        return "odam" if "odam" in usable else "drise"
     if "rollout" in usable and not layer_chosen:
         return "rollout"
     if "hirescam" in usable and model.head.keeps_places:
@@ -108,8 +113,10 @@ def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
     """Names the first thing that the method needs and the model lacks, or returns None."""
     features = {"map": layers, "relu": model.head.has_relu, "attention": model.head.attending}
     has = {*model.description.calls, *(need for need, present in features.items() if present)}
+    if model.head.detector:  # these methods alter the picture, and the box may then be another's
+        has = has - {"pixel gradient"} | {"boxes"}
     if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in layers)):
-        has |= {"channel gradient", "cell gradient", "layer gradient"}
+        has |= {"channel gradient", "cell gradient", "box gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
 
 
@@ -119,6 +126,9 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     method = method or default_method(model, layers)
     check_method(model, layers, method)
     question, cells = replace(question, notices=[]), METHODS[method].cells
+    focus = question.subject.probe.focus
+    if focus and focus.is_blank:
+        return Heatmap(np.zeros((1, 1), np.float32), notices=(focus.notice or "",), strength=0)
     function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
     evidence, placement = (
         summed(function, question) if cells == "layer" else (function(question), Placement())
@@ -129,11 +139,12 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     strength = float(evidence.max()) if values.any() else 0
     if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
         values, strength = np.minimum(values / ceiling, 1), strength * float(ceiling)
-    if (focus := question.subject.probe.focus) and focus.notice:
+    if focus and focus.notice:
         question.notices.append(focus.notice)
     if "map" in METHODS[method].needs:
         question.notices.extend(_layer_notices(model, layers))
-    return Heatmap(values, placement, cells == "pixels", tuple(question.notices), strength)
+    notices, box = tuple(question.notices), focus.box if focus else None
+    return Heatmap(values, placement, cells == "pixels", notices, strength, box)
 
 
 def _layer_notices(model: Model, layers: Sequence[LayerInfo]) -> Iterator[str]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.question import Question
+from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.support.arrays import Floats, blurred, tied_ranks
 
 STEPS = 10
@@ -43,8 +44,16 @@ def map_curves(question: Question, heatmap: Heatmap) -> Curves:
 
 
 def centre_curves(question: Question) -> Curves:
-    """Measures the curves of a baseline map, which ranks pixels by nearness to the centre."""
-    xs, ys = ((np.arange(side) + 0.5) / side - 0.5 for side in question.subject.size)
+    """Measures the curves of a baseline map, which ranks pixels by nearness to the centre.
+
+    For a detector that is the middle of the box, and the map has the box's proportions.
+    """
+    focus = question.subject.probe.focus
+    box = (focus and focus.box) or Box(0, 0, 1, 1)
+    xs, ys = (
+        ((np.arange(side) + 0.5) / side - (start + end) / 2) / max(end - start, 1 / side)
+        for side, start, end in zip(question.subject.size, box[:2], box[2:], strict=True)
+    )
     return _curves(question, -np.add.outer(ys**2, xs**2), shared_as="centre")
 
 

@@ -10,8 +10,10 @@ Need = Literal[
     "map",
     "relu",
     "attention",
+    "boxes",
     "channel gradient",
     "cell gradient",
+    "box gradient",
     "layer gradient",
     "pixel gradient",
 ]
@@ -29,6 +31,7 @@ class Method:
 
 
 SCORECAM_CHANNELS = 64
+DRISE_MASKS = 1000
 
 METHODS = {
     "gradcam": Method("cams:gradcam", needs=("map", "channel gradient")),
@@ -49,4 +52,6 @@ METHODS = {
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
     "refined": Method("refined:refined", "grid", 124, ("map", "pixel gradient", "layer gradient")),
     "rollout": Method("attention:rollout", "tokens", 1, ("pixel gradient", "attention")),
+    "odam": Method("boxes:odam", needs=("boxes", "map", "box gradient")),
+    "drise": Method("boxes:drise", "grid", DRISE_MASKS, ("boxes",)),
 }

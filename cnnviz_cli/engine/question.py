@@ -29,7 +29,7 @@ class Subject:
         self, probe: Probe, pixels: Floats, layers: Sequence[LayerInfo], forward: Pass | None = None
     ) -> None:
         self.probe = probe
-        self.pixels = pixels
+        self.pixels, self.layers = pixels, layers
         self.size = Size(pixels.shape[1], pixels.shape[0])
         self.forward = forward or probe.forward(pixels, layers)
         self._last_gradients: tuple[object, list[Floats]] | None = None
@@ -37,6 +37,7 @@ class Subject:
         self.targets: Sequence[Target] = ()  # those that the batch chose
         self.cams: dict[tuple[str, Target, int], Cam] = {}
         self._shared_logits: dict[object, Floats] = {}
+        self.shared: dict[str, Any] = {}  # what a method keeps for all of the image's targets
 
     def gradients(self, target: Target, per_cell: bool = False) -> list[Floats]:
         """The target's gradient at each layer. Those that were asked for last are kept."""
@@ -48,7 +49,7 @@ class Subject:
     def logits_of(self, variants: Iterable[Floats], shared_as: object = None) -> Floats:
         """Of altered copies of the image. A named set is run once, whichever target asks."""
         if shared_as is None or shared_as not in self._shared_logits:
-            self._shared_logits[shared_as] = self.probe.logits(variants, self.forward.layers)
+            self._shared_logits[shared_as] = self.probe.logits(variants, self.layers)
         return self._shared_logits[shared_as]
 
     def over(self, target: Target) -> "Subject":
@@ -58,7 +59,9 @@ class Subject:
         if focus is None:
             return self
         forward = replace(self.forward, logits=focus.scores(raw[None])[0])
-        return Subject(self.probe.focused(focus), self.pixels, forward.layers, forward)
+        focused = Subject(self.probe.focused(focus), self.pixels, self.layers, forward)
+        focused.shared = self.shared
+        return focused
 
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
         return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)

@@ -20,8 +20,12 @@ from cnnviz_cli.support.errors import ImageError
 #   stretch   it becomes exactly that size
 #   crop      it is not resized, only cropped
 #   keep      it is neither resized nor cropped, so it must have the model's size already
-Rule = Literal["shortest", "cover", "contain", "stretch", "crop", "keep"]
+# The last two are for detectors that take any size. `size` holds the shorter side and a limit on
+# the longer, and the whole picture is fed. They round as transformers and torchvision do:
+#   within, scaled
+Rule = Literal["shortest", "cover", "contain", "stretch", "crop", "keep", "within", "scaled"]
 MOST_RESIZED_PIXELS = 64_000_000
+SHORTEST_SIDE = 16  # of an input that keeps its picture's proportions
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,16 @@ class Framing:
         tuples: dict[str, Any] = {"size": Size(*data["size"]), "fill": tuple(data["fill"])}
         return cls(**data | tuples)
 
+    @property
+    def keeps_shape(self) -> bool:
+        """Whether the model is shown the whole picture in its own proportions, with no padding."""
+        return self.rule in ("within", "scaled")
+
     def crops(self, size: Size) -> bool:
         """Whether a model with this input size may be shown less than the whole picture."""
         if self.rule in ("stretch", "contain"):
             return self.size != size
-        return self.rule != "keep"
+        return self.rule != "keep" and not self.keeps_shape
 
     def resized(self, picture: Size) -> Size:
         """The size that a picture has before it is cropped."""
@@ -57,6 +66,8 @@ class Framing:
             return picture
         if self.rule == "stretch":
             return self.size
+        if self.keeps_shape:
+            return self._bounded(picture)
         if self.rule == "shortest":
             return Size(*(int(self.size.width * side / min(picture)) for side in picture))
         ratios = (picture.width / self.size.width, picture.height / self.size.height)
@@ -74,6 +85,10 @@ class Framing:
             )
         if resized != original and resized.width * resized.height > MOST_RESIZED_PIXELS:
             raise ImageError(f"{original} is too long and thin to crop. Pass --fit stretch.")
+        if self.keeps_shape:
+            size = resized
+            if min(size) < SHORTEST_SIDE:
+                raise ImageError(f"{original} is too long and thin. Pass --fit pad.")
         resize = RESIZERS[self.resampling]
         values = resize(with_channels(picture, channels), Box.around(original), resized)
         left = self._margin(resized.width - size.width)
@@ -83,6 +98,18 @@ class Framing:
         pixels[max(-top, 0) :, max(-left, 0) :][: kept.shape[0], : kept.shape[1]] = kept
         box = Box(left, top, left + size.width, top + size.height)
         return Photo(picture, pixels, Placement.over(box.rescaled(resized, original)))
+
+    def _bounded(self, picture: Size) -> Size:
+        (shortest, longest), short, long = self.size, min(picture), max(picture)
+        if self.rule == "scaled":
+            scale = min(shortest / short, longest / long)
+            return Size(*(int(side * scale) for side in picture))
+        exact = longest * short / long if long / short * shortest > longest else shortest
+        if round(exact) == short:
+            return picture
+        return Size(
+            *(round(exact) if side == short else int(exact * long / short) for side in picture)
+        )
 
     def _margin(self, excess: int) -> int:
         """Where the crop starts along one axis. It is negative where the picture is padded."""

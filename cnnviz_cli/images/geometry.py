@@ -99,6 +99,17 @@ class Placement(NamedTuple):
         return np.asarray(np.abs(self.centres(shape)[:, :2]).sum(axis=1))
 
 
+def overlap(boxes: Floats, others: Floats) -> Floats:
+    """Returns the intersection over union of boxes, whose four edges lie along the last axis."""
+    starts, ends = (
+        np.maximum(boxes[..., :2], others[..., :2]),
+        np.minimum(boxes[..., 2:], others[..., 2:]),
+    )
+    shared = (ends - starts).clip(min=0).prod(axis=-1)
+    areas = sum((x[..., 2:] - x[..., :2]).clip(min=0).prod(axis=-1) for x in (boxes, others))
+    return np.asarray(shared / np.where(shared > 0, areas - shared, 1))
+
+
 def enlarge(cells: Floats, placement: Placement, size: Size) -> Floats:
     """Bilinear between the cells' centres, level from there to the edge of the view, else 0."""
     (a, b, x), (d, e, y) = placement.centres(cells.shape)

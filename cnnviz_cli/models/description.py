@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Resampling
@@ -18,8 +19,11 @@ Role = Literal["convolution", "pooling", "block", "group", "other"]
 
 # What a runtime may be able to do besides a forward pass.
 # A channel gradient is the mean of the layer gradient over the cells. A cell gradient is the part
-# of it along each cell's own values, which is all that HiResCAM needs.
-Call = Literal["channel gradient", "cell gradient", "layer gradient", "pixel gradient"]
+# of it along each cell's own values, which is all that HiResCAM needs. A box gradient is
+# as much of it as ODAM needs, for one box of a detector.
+Call = Literal[
+    "channel gradient", "cell gradient", "box gradient", "layer gradient", "pixel gradient"
+]
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,24 @@ class LayerInfo:
                 maps = library.concatenate([own[:, : grid.start], maps, own[:, grid.stop :]], 1)
         return library.moveaxis(maps, (0, -1), (self.batch_axis, self.channel_axis))
 
+    def resized(self, old: Size, new: Size, grid: Sequence[int]) -> "LayerInfo":
+        """The layer on an input of another size, where its cells keep their size in pixels."""
+        if not self.placement:
+            return replace(self, shape=(*grid, self.channels))
+        (a, b, c, d, e, f), (x, y) = self.placement.affine, np.divide(old, new).tolist()
+        down, across = np.divide(grid, self.shape[:2]).tolist()
+        affine = (a * x * across, b * x * down, c * x, d * y * across, e * y * down, f * y)
+        return replace(self, shape=(*grid, self.channels), placement=Placement(affine))
+
+    def token_grid(self, old: Size, new: Size, count: int) -> tuple[int, int] | None:
+        """The rows and columns of its `count` tokens on an input of another size, if any fit."""
+        assert self.set_aside
+        cells = np.divide(new[::-1], np.round(np.divide(old[::-1], self.shape[:2])))
+        for rows, columns in np.array([np.ceil(cells), np.floor(cells)], int).tolist():
+            if rows * columns + sum(self.set_aside) == count:
+                return rows, columns
+        return None
+
     def grid_of(self, per_token: Floats) -> Floats:
         return per_token[self._grid].reshape(self.shape[:2])
 
@@ -122,6 +144,11 @@ class Description:
     calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
     config: ModelConfig = ModelConfig()
 
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether each picture keeps its proportions, so that the layers' shapes are examples."""
+        return bool(self.config.framing and self.config.framing.keeps_shape)
+
     def layer(self, name: str) -> LayerInfo:
         return next(layer for layer in self.layers if layer.name == name)
 
@@ -130,6 +157,8 @@ class Description:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             if place := fields.get("placement"):
                 fields = {**fields, "placement": Placement(tuple(place[0]), Box(*place[1]))}
+            if detector := fields.get("detector"):
+                fields = {**fields, "detector": Detector.from_json(detector)}
             if framing := fields.get("framing"):
                 fields = {**fields, "framing": Framing.from_json(framing)}
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}

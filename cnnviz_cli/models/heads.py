@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.models.detectors import FIRST_SCORE, Detector
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.choices import Output
 from cnnviz_cli.support.errors import CnnvizError
@@ -18,7 +19,10 @@ HeadKind = Literal["softmax", "binary", "multilabel", "regression", "features", 
 FinalActivation = Literal["softmax", "log-softmax", "sigmoid", "probabilities", "bare"]
 # They keep the logarithm finite at a probability of 0, and at one that has rounded to 1.
 TINY, ROUNDING = 1e-30, 3e-7
-DETECTION = "is a detection model. cnnviz explains classifiers and segmenters, not lists of boxes."
+SUPPRESSES = (
+    "is a detector that suppresses its own boxes in a way that cnnviz cannot follow. "
+    "Export it without non-maximum suppression, or with a fixed number of boxes."
+)
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,19 @@ class Head:
     grid: tuple[int, ...] = ()
     channel_axis: int = 3
     placement: Placement | None = None
+    detector: Detector | None = None  # then the grid is the number of its candidates
+
+    @classmethod
+    def of_detector(cls, name: str, detector: Detector, candidates: int, classes: int) -> "Head":
+        """Returns the head of a detector, whose classes each have a probability of their own."""
+        return cls(
+            name, "multilabel", classes, "probabilities", grid=(candidates,), detector=detector
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of one image's logits."""
-        return (*self.grid, self.class_count)
+        """The shape of one image's raw output."""
+        return (*self.grid, self.class_count + (FIRST_SCORE if self.detector else 0))
 
     @property
     def class_count(self) -> int:
@@ -82,6 +94,8 @@ class Head:
 
     def read_as(self, output: Output) -> "Head":
         """Returns a copy that is read as `--output` says, unless the model contradicts that."""
+        if self.detector or output in ("boxes", "objectness-boxes"):
+            return self._with_layout(output)
         if output == "values":
             return replace(self, kind="regression")
         activation = self.final_activation
@@ -101,6 +115,17 @@ class Head:
                 "apply that twice. Leave that out."
             )
         return replace(self, kind=kind_of(self.units, output == "logits"))
+
+    def _with_layout(self, output: Output) -> "Head":
+        detector = self.detector
+        if not detector or detector.layout not in ("scores", "objectness", "undecided"):
+            raise CnnvizError(f"--output {output} does not fit '{self.name}'. Leave it out.")
+        fields = self.units + (detector.layout == "objectness")
+        if output == "boxes":
+            return replace(self, units=fields, detector=replace(detector, layout="scores"))
+        if output != "objectness-boxes" or fields == 1:
+            raise CnnvizError(f"'{self.name}' holds boxes, so --output {output} does not fit it.")
+        return replace(self, units=fields - 1, detector=replace(detector, layout="objectness"))
 
 
 def kind_of(units: int, exclusive: bool) -> HeadKind:

@@ -137,8 +137,14 @@ def _files(model: str, fetch: Fetch) -> list[Path]:
         raise CnnvizError(f"The {CONFIG} of {model} is neither timm's nor that of transformers.")
     kind, processors = architecture(config), list(filter(None, map(fetch, PROCESSORS)))
     is_backbone = kind and kind.endswith("Model") and processors
-    if kind and "ForImageClassification" not in kind and not is_backbone:
-        raise CnnvizError(f"{model} is a {kind}. From the hub, cnnviz takes image classifiers.")
+    if (
+        kind
+        and not re.search("ForImageClassification|ForObjectDetection", kind)
+        and not is_backbone
+    ):
+        raise CnnvizError(
+            f"{model} is a {kind}. From the hub, cnnviz takes image classifiers and detectors."
+        )
     return [path, *processors, *_weights(model, fetch)]
 
 

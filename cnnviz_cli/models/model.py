@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Literal
 
 from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head, only_classifier
 from cnnviz_cli.models.labels import Labels, config_labels, imagenet_labels
 from cnnviz_cli.models.normalization import NORMALIZATIONS, MeanStd, Normalization, name_of
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.transform import Transform
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.choices import Loader, Output, Preprocess, Resampling
+from cnnviz_cli.support.choices import MIN_SCORE, Loader, Output, Preprocess, Resampling
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 from cnnviz_cli.support.text import counted
 
@@ -33,6 +34,8 @@ class Model:
     chosen_mean_std: MeanStd | None = None  # `chosen_preprocess` wins over it
     chosen_crop: float | None = None
     transform: Transform | None = None
+    min_score: float = MIN_SCORE
+    chosen_iou: float | None = None
 
     @property
     def name(self) -> str:
@@ -63,9 +66,12 @@ class Model:
             return head.read_as(self.chosen_output)
         if head is None:
             raise CnnvizError(
-                f"{self.name} has no classifier head: it puts out features or, as detection models "
-                "do, boxes, which cnnviz does not explain. `activations` and `filters` work."
+                f"{self.name} has no classifier head: it puts out features, or boxes in a layout "
+                "that cnnviz does not know, such as a detection model's before they are decoded. "
+                "`activations` and `filters` work."
             )
+        if head.detector:
+            return self._decided(head) if head.detector.layout == "undecided" else head
         if head.kind == "features":
             where = ", for each pixel" if head.grid else ""
             raise CnnvizError(
@@ -80,6 +86,26 @@ class Model:
         if self._is_lone_sigmoid and not (labels and len(labels.names) == 1):
             return replace(head, kind="binary")
         return head
+
+    @cached_property
+    def detector(self) -> Detector:
+        """How a detector's boxes are picked, with `--iou` applied."""
+        detector = self.head.detector
+        assert detector
+        return detector if self.chosen_iou is None else replace(detector, iou=self.chosen_iou)
+
+    def _decided(self, head: Head) -> Head:
+        """Settles by the number of labels whether a box's first probability is its objectness."""
+        count = len(
+            self.chosen_labels.names if self.chosen_labels else self.description.config.labels
+        )
+        if count in (head.units, head.units - 1):
+            return head.read_as("boxes" if count == head.units else "objectness-boxes")
+        raise CnnvizError(
+            f"Two layouts fit the boxes of {self.name}. Give the classes' names with --labels, or "
+            f"pass --output boxes for {head.units} classes, or --output objectness-boxes for an "
+            f"objectness and {head.units - 1}."
+        )
 
     @property
     def head_notices(self) -> list[str]:
@@ -139,23 +165,24 @@ class Model:
         """Whether the classes have names without `--labels`."""
         count = self.head.class_count
         is_imagenet = self.source.entry is not None and count == 1000
-        return is_imagenet or len(self.description.config.labels) == count
+        return is_imagenet or len(self._fitted(self.description.config.labels)) == count
 
     @cached_property
     def labels(self) -> Labels:
         count = self.head.class_count
         if self.chosen_labels:
-            if len(self.chosen_labels.names) != count:
+            names = self._fitted(self.chosen_labels.names)
+            if len(names) != count:
                 raise CnnvizError(
                     f"--labels has {counted(len(self.chosen_labels.names), 'label')}, "
                     f"but {self.name} has {count} {'class' if count == 1 else 'classes'}. "
                     "Give one for each, such as one a line."
                 )
-            return self.chosen_labels
+            return replace(self.chosen_labels, names=names)
         if self.source.entry and count == 1000:
             return imagenet_labels()
-        if len(self.description.config.labels) == count:
-            return config_labels(self.description.config.labels)
+        if len(names := self._fitted(self.description.config.labels)) == count:
+            return config_labels(names)
         word = "class" if self.head.has_probabilities else "output"
         return Labels(tuple(f"{word} {index}" for index in range(count)))
 
@@ -187,6 +214,8 @@ class Model:
         choices = "".join(
             f"\n  {name:9}{normalization.meaning}" for name, normalization in NORMALIZATIONS.items()
         )
+        if any(head.detector and head.detector.clips for head in self.description.heads):
+            choices += "\nMost detectors with this layout take unit."
         raise CnnvizError(
             f"{self.name} does not scale 0-255 pixels itself, and a guess would give plausible "
             f"but wrong results. Say how they were scaled in training, with --mean and --std "
@@ -221,6 +250,10 @@ class Model:
         """A generous bound on the memory that one image's forward and backward pass take."""
         values = sum(math.prod(layer.shape) for layer in self.description.layers)
         return math.ceil(8 * values * math.prod(size) / math.prod(self.description.input_size)) + 1
+
+    def _fitted(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        detector = self.head.detector
+        return detector.fitted_names(names, self.head.class_count) if detector else names
 
     @property
     def _is_lone_sigmoid(self) -> bool:

@@ -1,10 +1,11 @@
 """Turns logits into named classes with probabilities."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.arrays import Floats
 
@@ -16,6 +17,7 @@ class ClassRecord(TypedDict):
     label: str
     probability: float | None
     logit: float
+    box: NotRequired[list[float]]
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,22 @@ class Prediction:
     label: str
     probability: float | None  # None for a head of values
     logit: float
+    box: Box | None = None  # a detection's, in pixels of the upright picture
+
+    @classmethod
+    def of_record(cls, record: ClassRecord) -> "Prediction":
+        box = Box(*record["box"]) if "box" in record else None
+        return cls(record["index"], record["label"], record["probability"], record["logit"], box)
+
+    def __repr__(self) -> str:
+        return f"Prediction({', '.join(f'{key}={value!r}' for key, value in self.record.items())})"
 
     @property
     def record(self) -> ClassRecord:
-        return ClassRecord(
+        record = ClassRecord(
             index=self.index, label=self.label, probability=self.probability, logit=self.logit
         )
+        return record | {"box": list(self.box)} if self.box else record
 
 
 def prediction(model: Model, logits: Floats, index: int) -> Prediction:

@@ -6,7 +6,7 @@ import numpy as np
 
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, sigmoid
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,10 @@ class Target:
     index: int
     versus: int | None = None
     layer: str | None = None
-    region: Box | None = None  # of a segmenter's input, in fractions; else the class's own pixels
+    region: Box | None = None  # in fractions of the input, for a segmenter or a detector
+    candidate: int | None = (
+        None  # a detector's row; else its best box of the class, or in the region
+    )
 
     def weights(self, count: int) -> Floats:
         """Returns `count` weights: 1 for this class or channel, −1 for `versus`, else 0."""
@@ -38,5 +41,4 @@ class Target:
             return None
         if self.versus is None:
             return probabilities[..., self.index]
-        share: Floats = np.exp(-np.logaddexp(0, -self.score(logits)))
-        return share
+        return sigmoid(self.score(logits))

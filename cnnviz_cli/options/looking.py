@@ -18,6 +18,10 @@ _classes = partial(Option, metavar="C", flag="class", convert=values.class_names
 _file = partial(Option, metavar="FILE", short="-o", writes=True, own_meaning=True)
 
 Methods = Annotated[Sequence[str], Option(f"{', '.join(METHODS)}. Else the model's best.", "M")]
+Boxes = Annotated[
+    Sequence[int],
+    Option("For a detector: a box by its rank; else the five best.", "K", convert=values.ranks),
+]
 StyleName = Annotated[
     Look,
     Option("classic tints the whole photo; clear leaves its cold parts untouched.", panel=PICTURE),
@@ -43,6 +47,7 @@ class GradcamOptions(Options):
         Sequence[str], _classes("Index, label or WordNet id; else the top class.")
     ] = ()
     top: Annotated[int | None, Option("Explain the N likeliest classes.", between=(1, 1000))] = None
+    box: Boxes = ()
     versus: Annotated[
         str | None,
         Option("Show why that class rather than this one.", "C", convert=values.class_name),
@@ -52,7 +57,9 @@ class GradcamOptions(Options):
     score: Annotated[bool, Option("Measure how faithful each map is.")] = False
     region: Annotated[
         tuple[int, ...] | None,
-        Option("For a segmenter: explain this box of pixels.", "L,T,R,B", convert=values.region),
+        Option(
+            "Explain this part of a mask, or a box missed here.", "L,T,R,B", convert=values.region
+        ),
     ] = None
     scorecam_channels: Annotated[
         int, Option("How many of the strongest channels scorecam tries.", between=(1, 10**5))
@@ -131,6 +138,7 @@ class FigureOptions(Options):
     method: Methods = ()
     layer: Annotated[Sequence[str], Option("A column each.", "L")] = ()
     target: Annotated[Sequence[str], _classes("A column each; else the top class.")] = ()
+    box: Boxes = ()
     row_label: Annotated[Sequence[str], Option("One for each image.", "TEXT")] = ()
     column_label: Annotated[Sequence[str], Option("One for each column of maps.", "TEXT")] = ()
     no_captions: Annotated[bool, Option("Leave out each class and its probability.")] = False

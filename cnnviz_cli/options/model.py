@@ -12,7 +12,7 @@ from typing import Annotated, Any, get_args
 from cnnviz_cli.options import values
 from cnnviz_cli.options.common import IMAGES
 from cnnviz_cli.options.declaration import Option, Options
-from cnnviz_cli.support.choices import Fit, Loader, Output, Preprocess, Runtime
+from cnnviz_cli.support.choices import MIN_SCORE, Fit, Loader, Output, Preprocess, Runtime
 from cnnviz_cli.support.errors import CnnvizError
 
 LARGEST_STD = 8  # any more is surely of 0-255 pixels
@@ -108,7 +108,14 @@ class ModelOptions(Options):
     head: Annotated[str | None, _model("Which of several outputs.", "NAME")] = None
     output: Annotated[
         Output | None,
-        _model("What its numbers are: logits, multilabel-logits, probabilities or values."),
+        _model(f"What its numbers are: {', '.join(get_args(Output))}."),
+    ] = None
+    min_score: Annotated[
+        float, _model("For a detector: the weakest box to keep.", between=(0, 1))
+    ] = MIN_SCORE
+    iou: Annotated[
+        float | None,
+        _model("The overlap that suppresses a box. Default: its own, else 0.45.", between=(0, 1)),
     ] = None
     input_size: Annotated[
         tuple[int, int] | None,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Set
 from numbers import Real
 from pathlib import Path
@@ -53,6 +54,14 @@ def class_name(value: Any) -> str:
 
 def class_names(value: Any) -> tuple[str, ...]:
     return tuple(map(class_name, as_list(value)))
+
+
+def ranks(value: Any) -> tuple[int, ...]:
+    """Reads `--box`: whole numbers from 1, each kept once."""
+    texts = [str(item).strip() for item in as_list(value)]
+    if wrong := [text for text in texts if not re.fullmatch(r"[1-9][0-9]{0,5}", text)]:
+        raise CnnvizError(f"--box counts from 1, as `predict` lists them; not '{wrong[0]}'.")
+    return tuple(dict.fromkeys(map(int, texts)))
 
 
 def indices(value: Any) -> str:

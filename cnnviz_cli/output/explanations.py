@@ -53,6 +53,8 @@ class Painter:
 
         If `comparing`, each method's maps share one scale, which its strongest fills.
         """
+        # A box's evidence is spread over its area, so a large box would always look weak.
+        comparing &= not any(shown.heatmap.box for shown in explanations)
         picture = cell_picture(self.photo.picture)
         methods = len({shown.method for shown in explanations})
         row_per_class = 1 < methods < MOST_COLUMNS

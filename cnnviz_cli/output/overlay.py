@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance
 
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.images.geometry import Placement
@@ -12,6 +12,7 @@ from cnnviz_cli.support.arrays import Bytes, Floats, Size
 from cnnviz_cli.support.choices import Look
 
 UNSEEN_BRIGHTNESS = 0.35
+BOX_LINE = 1 / 800  # of the longer side
 BACKDROP_BRIGHTNESS = 0.5
 # In the clear style, heat up to the first leaves the photo alone, and the second has full strength.
 COLD, WARM = 0.15, 0.6
@@ -53,8 +54,22 @@ def key(style: Style, length: int) -> Image.Image:
 
 def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
     """`seen` is the part of `picture` that the model was shown; the rest is only dimmed."""
-    if heatmap.empty:
-        return picture
+    drawn = picture if heatmap.empty else _heated(picture, heatmap, seen, style)
+    if heatmap.box is None:
+        return drawn
+    drawn = drawn.copy()
+    left, top, right, bottom = (
+        Placement.over(heatmap.box).inside(seen).view.pixels_within(Size(*drawn.size))
+    )
+    line = max(1, round(max(drawn.size) * BOX_LINE))
+    # White between black shows on any colour.
+    for colour, out, width in (("black", 2 * line, 4 * line), ("white", line, 2 * line)):
+        edges = (left - out, top - out, right - 1 + out, bottom - 1 + out)
+        ImageDraw.Draw(drawn).rectangle(edges, outline=colour, width=width)
+    return drawn
+
+
+def _heated(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
     size = Size(*picture.size)
     # Enlarged first and coloured after, so that every colour is on the scale.
     heat = heatmap.on(size, seen)

@@ -42,6 +42,9 @@ class GradcamRecord(_OfClass, PredictRecord):
     strength: float
     further_predictions: NotRequired[list[ClassRecord]]
     versus: NotRequired[ClassRecord]
+    detection: NotRequired[ClassRecord | None]
+    box_number: NotRequired[int]
+    reason: NotRequired[str]
     faithfulness: NotRequired[Faithfulness]
 
 

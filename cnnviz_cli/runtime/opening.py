@@ -52,6 +52,8 @@ def open_probe(
         chosen_mean_std=mean_std,
         chosen_crop=options.crop,
         transform=transform,
+        min_score=options.min_score,
+        chosen_iou=options.iou,
     )
     return Probe(chosen, backend, options.fast)
 

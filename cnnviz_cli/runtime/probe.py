@@ -83,6 +83,9 @@ class Probe:
     def forward(self, pixels: Floats, layers: Sequence[LayerInfo]) -> Pass:
         outputs = self._run(Forward(self.model.head, _names(layers)), [[pixels]])
         *maps, raw, logits = (batch[0] for batch in outputs)
+        old, new = self.model.description.input_size, Size(*pixels.shape[1::-1])
+        if new != old:
+            layers = [x.resized(old, new, m.shape[:2]) for x, m in zip(layers, maps, strict=True)]
         return Pass(pixels, tuple(layers), maps, logits, raw)
 
     def logits(self, images: Iterable[Floats], layers: Sequence[LayerInfo] | None = None) -> Floats:

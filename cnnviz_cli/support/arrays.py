@@ -20,6 +20,11 @@ class Size(NamedTuple):
         return f"{self.width}×{self.height}"
 
 
+def sigmoid(logits: Floats) -> Floats:
+    """Turns log-odds into probabilities, without overflow."""
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
 def interpolated(values: NDArray[Any], positions: Floats, axis: int) -> Floats:
     """Interpolates linearly at fractional indices along an axis, and extrapolates past its ends."""
     last = values.shape[axis] - 1

@@ -2,8 +2,12 @@
 
 from typing import Literal
 
+MIN_SCORE = 0.25  # of a detector's boxes
+
 Preprocess = Literal["raw", "unit", "signed", "imagenet", "caffe"]
-Output = Literal["logits", "multilabel-logits", "probabilities", "values"]
+Output = Literal[
+    "logits", "multilabel-logits", "probabilities", "values", "boxes", "objectness-boxes"
+]
 Runtime = Literal["auto", "tensorflow"]
 IntegrateFrom = Literal["blur", "black"]
 Fit = Literal["stretch", "crop", "pad"]

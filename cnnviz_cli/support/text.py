@@ -21,9 +21,9 @@ def file_name_part(text: str, most_bytes: int) -> str:
     return name.encode()[:most_bytes].decode(errors="ignore") or "_"
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str, plural: str = "") -> str:
     """Returns a count with its noun, such as "1 image" or "2,000 images"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def score_text(probability: float | None, logit: float) -> str:

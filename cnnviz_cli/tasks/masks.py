@@ -16,7 +16,7 @@ from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.tasks.regions import overlaps
-from cnnviz_cli.tasks.task import Selection, Task
+from cnnviz_cli.tasks.task import Task
 
 NO_SHARE = 1e-12  # keeps the logarithm finite
 
@@ -27,6 +27,7 @@ class Cells:
 
     mask: Mask
     notice: str | None = None
+    box, is_blank = None, False
 
     def weights(self, class_weights: Floats) -> Floats:
         return np.asarray(class_weights[:, None, None] * self._shares[..., None], np.float32)
@@ -41,7 +42,7 @@ class Cells:
         return np.asarray(self.mask / max(self.mask.sum(), 1))
 
 
-class Masks(Task):
+class Segmentation(Task):
     """A class's probability is its share of the pixels."""
 
     def __init__(self, model: Model) -> None:
@@ -92,9 +93,6 @@ class Masks(Task):
         return bool(prediction(self.model, logits, index).probability) or super().gives(
             logits, index
         )
-
-    def require(self, selection: Selection) -> None:
-        """Everything can be asked of a segmenter."""
 
     def _cells_in(self, region: Box) -> Mask:
         """Those whose centres the region holds or, if it is too small for any, the nearest."""

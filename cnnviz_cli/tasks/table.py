@@ -1,12 +1,13 @@
 """The table of tasks. A new kind of output is one subclass of `Task`, and one row here."""
 
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.tasks.boxes import Boxes
 from cnnviz_cli.tasks.classes import Classes, Values
-from cnnviz_cli.tasks.masks import Masks
+from cnnviz_cli.tasks.masks import Segmentation
 from cnnviz_cli.tasks.task import Task
 
 # The first that fits is taken. `Task` itself serves independent sigmoids and bare scores.
-TASKS: list[type[Task]] = [Masks, Classes, Values, Task]
+TASKS: list[type[Task]] = [Boxes, Segmentation, Classes, Values, Task]
 
 
 def task_of(model: Model) -> Task:

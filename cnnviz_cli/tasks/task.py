@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.models.predictions import Prediction, best, prediction
+from cnnviz_cli.models.predictions import Prediction, best, prediction, top_indices
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
@@ -25,6 +23,14 @@ class Focus(Protocol):
     @property
     def notice(self) -> str | None:
         """What the user should know about it."""
+
+    @property
+    def box(self) -> Box | None:
+        """The box that is drawn on its map, in fractions of the input."""
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the picture has no such part, so that no method need run."""
 
     def weights(self, class_weights: Floats) -> Floats:
         """Spreads a batch of weights on the classes over the raw output."""
@@ -44,12 +50,15 @@ class Selection:
     top: int | None = None
     versus: int | None = None
     region: Box | None = None  # in fractions of the model's input
+    boxes: Sequence[int] = ()  # a detector's, by their ranks from 1
+    one_each: bool = False  # exactly one target for each choice, as a figure's columns need
 
 
 class Task:
     """Decodes one kind of raw output, which has the shape `head.shape` for each picture."""
 
     has_rivals = False  # its classes exclude one another
+    count_varies = False  # a picture may have fewer targets than there are choices
     score_suffix = ""  # follows a class's probability in a caption
 
     def __init__(self, model: Model) -> None:
@@ -104,9 +113,12 @@ class Task:
 
     def require(self, selection: Selection) -> None:
         """Refuses what cannot be explained for this kind of output."""
-        if selection.region:
+        if selection.boxes:
+            raise CnnvizError(f"--box is for detectors, and {self.model.name} gives no boxes.")
+        if selection.region and not self.head.grid:
             raise CnnvizError(
-                f"--region is for segmenters, and {self.model.name} scores the picture as a whole."
+                f"--region is for segmenters and detectors, and {self.model.name} scores the "
+                "picture as a whole."
             )
 
     def targets(self, raw: Floats, selection: Selection) -> list[Target]:
@@ -117,10 +129,14 @@ class Task:
                 self.focus(raw, Target(0, region=selection.region)) if selection.region else None
             )
             logits = (there or self).logits(raw[None])[0]
-            ranked = np.argsort(-logits, kind="stable").tolist()
+            ranked = top_indices(logits, (selection.top or 1) + 1)
             classes = [index for index in ranked if index != selection.versus][: selection.top or 1]
         return [Target(index, selection.versus, region=selection.region) for index in classes]
 
     def prediction(self, raw: Floats, target: Target) -> Prediction:
         """The target's class, with the model's score for it."""
         return prediction(self.model, self.logits(raw[None])[0], target.index)
+
+    def target_fields(self, raw: Floats, target: Target, photo: Photo) -> dict[str, Any]:
+        """What a map's record says of its target, besides the class."""
+        return {}

@@ -103,7 +103,7 @@ class Viewer:
             layer, count = LayerMaps(info.name, maps, options.scale), self.page_count(info)
             record: ActivationsRecord = {
                 "layer": info.name,
-                "shape": list(info.shape),
+                "shape": list(maps.shape),
                 "channels": strongest(maps, channels, options.top) if options.top else channels,
                 "dead_channels": sorted(layer.silent),
                 "notices": self._notices,

@@ -14,7 +14,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers
-from cnnviz_cli.models.predictions import Prediction, best, prediction
+from cnnviz_cli.models.predictions import Prediction, best
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation
 from cnnviz_cli.output.stored import Record
@@ -139,20 +139,23 @@ class Baseline:
         index = model.labels.resolve(f"index:{result['class']['index']}")
         rival = result.get("versus")
         versus = model.labels.resolve(f"index:{rival['index']}") if rival else None
-        target = Target(index, versus, region=on_input(result.get("region"), photo))
+        # A detector's box is found again by its place.
+        place = result.get("region") or (result.get("detection") or {}).get("box")
+        target = Target(index, versus, region=on_input(place, photo))
         settings = {"integrate_from": "black", **result["settings"]}  # all that 0.1 had
         question = Question(
             subject, target, settings["scorecam_channels"], settings["integrate_from"]
         )
         now = explain(question, method)
         # Rounded as the stored one was.
-        then = now = Heatmap(now.summary.round(4), now.placement)
+        then = now = Heatmap(now.summary.round(4), now.placement, box=now.box)
         if result["heatmap"]:
             cells = np.array(result["heatmap"], np.float32)
             then = Heatmap(cells, _stored_placement(result, photo, now))
+        said = subject.probe.task.prediction(subject.forward.raw, target)
         return (
             Explanation(Prediction(**result["class"]), f"baseline, {method}", then),
-            Explanation(prediction(model, subject.forward.logits, index), f"now, {method}", now),
+            Explanation(said, f"now, {method}", now),
         )
 
     def _changes(
@@ -164,7 +167,16 @@ class Baseline:
             result["predictions"][0],
             best(self._session.model, subject.forward.logits, 1),
         )
-        if old_top["index"] != top.index:
+        if "detection" in result:  # the class is one box's, and the others are the picture's
+            then, now = before.prediction, after.prediction
+            if abs((then.probability or 0) - (now.probability or 0)) > self._probability_tolerance:
+                changes.append(
+                    f"The score of a box of {now.label} moved from {then.probability:.3f} to "
+                    f"{now.probability:.3f}; --probability-tolerance allows "
+                    f"{self._probability_tolerance:g}."
+                )
+            result = {**result, "class": old_top}
+        elif old_top["index"] != top.index:
             changes.append(
                 f"The top class changed from {old_top['label']} ({old_top['index']}) "
                 f"to {top.label} ({top.index})."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from cnnviz_cli.engine import cams, faithfulness
 from cnnviz_cli.engine.batches import subjects_with_cams
@@ -44,6 +45,8 @@ def choose_layers(
     layers = cam_layers(session.model, typed, last)
     if typed is None and layers and not head.attending:  # rollout reads no layer
         listed = " and ".join(f"{x.name} ({'×'.join(map(str, x.shape))})" for x in layers)
+        if session.model.description.takes_any_size:
+            listed = " and ".join(layer.name for layer in layers)
         what = f"layer {listed}" if len(layers) == 1 else f"the sum of layers {listed}"
         session.notify(f"Explaining {what}; choose another with --layer.")
     if head.keeps_places and not methods:
@@ -54,7 +57,7 @@ def choose_layers(
 class Explainer:
     """Checks the options against the model once, and then makes the maps of any photo."""
 
-    def __init__(self, session: Session, options: GradcamOptions) -> None:
+    def __init__(self, session: Session, options: GradcamOptions, one_each: bool = False) -> None:
         self.session, self.options = session, options
         self.style = Style.of(options.style, options.alpha, options.colormap)
         model = self._model = session.model
@@ -62,7 +65,9 @@ class Explainer:
         self.versus = None if options.versus is None else model.labels.resolve(options.versus)
         # In pixels, until there is a photo.
         region = Box(*options.region) if options.region else None
-        self._selection = Selection(classes, options.top, self.versus, region)
+        self._selection = Selection(
+            classes, options.top, self.versus, region, options.box, one_each
+        )
         self.choices = session.probe.task.choices(self._selection)
         named = [require_choice("--method", name, METHODS) for name in options.method]
         typed: Sequence[str | None] = options.layer or [None]
@@ -78,7 +83,7 @@ class Explainer:
 
     @property
     def passes(self) -> int:
-        scored = len(self.methods) * len(self.choices) + 1 if self.options.score else 0
+        scored = len(self.methods) * self._usual_count + 1 if self.options.score else 0
         each = 1 + sum(METHODS[m].passes for m in self.methods) + scored * faithfulness.PASSES
         return each * len(self.layers)
 
@@ -108,6 +113,15 @@ class Explainer:
         options = self.options
         return Painter(photo, self.style, options.max_size, self._model.source.is_random)
 
+    @property
+    def _usual_count(self) -> int:
+        """About how many targets a picture has."""
+        return (
+            min(len(self.choices), TOP)
+            if self.session.probe.task.count_varies
+            else len(self.choices)
+        )
+
     def _refuse_the_impossible(self) -> None:
         options = self.options
         for method in self.methods:
@@ -122,7 +136,7 @@ class Explainer:
             )
         if options.score:
             self._model.require_probabilities("--score")
-        if "panel" in self.products and len(self.choices) * len(self.methods) > MOST_PANEL_CELLS:
+        if "panel" in self.products and self._usual_count * len(self.methods) > MOST_PANEL_CELLS:
             raise CnnvizError(
                 f"A panel holds at most {MOST_PANEL_CELLS} maps. Ask for fewer classes."
             )
@@ -141,7 +155,10 @@ class Explainer:
             question = Question(
                 subject, target, self.options.scorecam_channels, self.options.integrate_from
             )
-            centre = faithfulness.centre_curves(question) if self.options.score else None
+            focus = question.subject.probe.focus
+            is_scored = self.options.score and not (focus and focus.is_blank)
+            centre = faithfulness.centre_curves(question) if is_scored else None
+            about: Any = task.target_fields(forward.raw, target, photo)
             for method in self.methods:
                 heatmap = explain(question, method)
                 curves = (
@@ -151,7 +168,7 @@ class Explainer:
                 )
                 explanation = Explanation(said, method, heatmap, curves, centre, versus)
                 explanations.append(explanation)
-                records.append(self._record(explanation, photo, subject))
+                records.append(self._record(explanation, photo, subject) | about)
         return explanations, records
 
     def _record(self, explanation: Explanation, photo: Photo, subject: Subject) -> GradcamRecord:

@@ -25,7 +25,7 @@ from cnnviz_cli.workflows.explaining import Explainer
 from cnnviz_cli.workflows.session import Outcome, Session
 
 MOST_ROWS = 40
-MAP_OPTIONS = ("target", "layer", "method", "style", "alpha", "colormap")
+MAP_OPTIONS = ("target", "box", "layer", "method", "style", "alpha", "colormap")
 MODEL_SUFFIX = re.compile(r"\.(keras|h5|hdf5|onnx|tflite)$")
 PHOTO = "Image"
 TITLES = {
@@ -39,6 +39,8 @@ TITLES = {
     "integrated-gradients": "Integrated Gradients",
     "refined": "Refined Grad-CAM",
     "rollout": "Attention rollout",
+    "odam": "ODAM",
+    "drise": "D-RISE",
 }
 
 
@@ -103,7 +105,9 @@ def draw(
     sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
     sessions = _only_where_lacking(sessions, "chosen_labels", lambda model: model.has_own_labels)
     shared = {name: getattr(options, name) for name in MAP_OPTIONS}
-    explainers = [Explainer(session, GradcamOptions(**shared)) for session in sessions]
+    explainers = [
+        Explainer(session, GradcamOptions(**shared), one_each=True) for session in sessions
+    ]
     columns = sum(explainer.count for explainer in explainers)
     _refuse_the_impossible(options, len(images), columns)
     longest = round(TALLEST * cell_width(width, columns + 1) * options.dpi / INCH)
@@ -210,7 +214,9 @@ def _headings(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
     methods = [TITLES.get(m := cell.explanation.method, m.capitalize()) for cell in cells]
     layers = [cell.record["layer"] or "" for cell in cells] if len(options.layer) > 1 else []
     classes = [cell.explanation.prediction.label for cell in cells] if options.target else []
-    varying = [words for words in (names, layers, classes, methods) if len(set(words)) > 1]
+    boxes = [f"Box {number}" for number in options.box for _ in set(methods)]
+    boxes *= len(cells) // len(boxes) if boxes and len(cells) % len(boxes) == 0 else 0
+    varying = [words for words in (names, layers, classes, boxes, methods) if len(set(words)) > 1]
     return list(map("\n".join, zip(*(varying or [methods]), strict=True)))
 
 

@@ -11,7 +11,7 @@ from cnnviz_cli.models.layers import joined_name
 from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.records import GradcamRecord
-from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, results_in
+from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, read_record, results_in
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.workflows.explaining import Explained, Explainer
@@ -61,7 +61,11 @@ class GradcamWriter:
 
     def skipped(self, origin: Origin) -> Outcome | None:
         """The stored records, if the folder already has all of this image's files."""
-        plans, everything, marks = self._plans(origin)
+        count = len(self._explainer.choices)
+        if self._explainer.session.probe.task.count_varies:
+            first = read_record(self._plans(origin, 1)[1][0].path) or {}
+            count = first.get("target_count", 1)
+        plans, everything, marks = self._plans(origin, count)
         if stored := self._publisher.already_made(origin, everything, marks):
             numbered = (pair for planned in plans for pair in enumerate(planned))
             return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in numbered])
@@ -69,7 +73,7 @@ class GradcamWriter:
 
     def outcome(self, origin: Origin, photo: Photo, explained: Explained) -> Outcome:
         """The image's records, and the content of its files."""
-        plans, _, marks = self._plans(origin)
+        plans, _, marks = self._plans(origin, len(explained[0][0]) // len(self._explainer.methods))
         painter, name = self._explainer.painter(photo), origin.image.path.name
         listed, files = [], {}
         for (explanations, records), planned in zip(explained, plans, strict=True):
@@ -94,22 +98,28 @@ class GradcamWriter:
         return Outcome(listed, list(files.items()))
 
     def _plans(
-        self, origin: Origin
+        self, origin: Origin, count: int
     ) -> tuple[list[list[list[Destination]]], list[Destination], Record]:
         """The files by layer and map, the same as one list, and the revision marks for them."""
-        plans = [self._plan(origin, joined_name(layers)) for layers in self._explainer.layers]
+        plans = [
+            self._plan(origin, joined_name(layers), count) for layers in self._explainer.layers
+        ]
         everything = list(dict.fromkeys(t for planned in plans for plan in planned for t in plan))
-        return plans, everything, self._revisions.marks(origin, everything)
+        marks = self._revisions.marks(origin, everything)
+        if self._explainer.session.probe.task.count_varies:
+            marks["target_count"] = count
+        return plans, everything, marks
 
-    def _plan(self, origin: Origin, layer: str | None) -> list[list[Destination]]:
+    def _plan(self, origin: Origin, layer: str | None, count: int) -> list[list[Destination]]:
         """The files of each class and method. A panel is shared by all."""
         explainer = self._explainer
 
         def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Destination:
+            several = "boxes" if choices[0].startswith("box") else f"{len(choices)}-classes"
             words = [
                 layer or "input",
                 "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
-                "-".join(choices) if len(choices) < 3 else f"{len(choices)}-classes",
+                "-".join(choices) if len(choices) < 3 else several,
             ]
             versus = [] if explainer.versus is None else [explainer.versus]
             words[-1] += "".join(f"-vs-{index}" for index in versus)
@@ -129,7 +139,7 @@ class GradcamWriter:
                 else target(product, [choice], [method])
                 for product in explainer.products
             ]
-            for choice, method in itertools.product(explainer.choices, explainer.methods)
+            for choice, method in itertools.product(explainer.choices[:count], explainer.methods)
         ]
 
 

@@ -66,7 +66,15 @@ def input_settings(session: Session) -> Record:
         **({"fast": True} if session.probe.fast else {}),
         **({"inputs": session.model.source.stored_inputs} if session.model.source.inputs else {}),
         **_own_pipeline(session),
+        **_picking(session.model),
     }
+
+
+def _picking(model: Model) -> Record:
+    """`--min-score` and `--iou`, for a detector."""
+    if not any(head.detector for head in model.description.heads):
+        return {}
+    return {"min_score": model.min_score, "iou": model.chosen_iou}
 
 
 def _own_pipeline(session: Session) -> Record:

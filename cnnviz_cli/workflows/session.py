@@ -189,7 +189,9 @@ class Session:
         if self.fit == "config":
             if not (framing := model.description.config.framing):
                 raise CnnvizError(f"{model.name} has no config that says how to crop.")
-            if model.transform and picture.size == size:  # it has done the cropping itself
+            if (
+                model.transform and picture.size == size and not framing.keeps_shape
+            ):  # it has done the cropping itself
                 return fit_photo(picture, size, channels, "stretch", resampling)
             return framing.apply(picture, size, channels)
         if self.fit == "crop" and model.chosen_crop:

@@ -13,6 +13,8 @@ from cnnviz_cli.models.description import Description, LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
+from cnnviz_cli.runtime.candidates import candidates
+from cnnviz_cli.runtime.exported import box_differences
 from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after, logits_of
 from cnnviz_cli.runtime.exported.inputs import Feed
 from cnnviz_cli.runtime.exported.network import ExportedNetwork, blamed
@@ -42,6 +44,8 @@ class ForwardProgram:
         maps = [
             np.moveaxis(values[n], layer.channel_axis, 3) for n, layer in enumerate(self.layers)
         ]
+        if self.head and self.head.detector:
+            return [*maps, candidates(self.head, values[len(maps) :])]
         return [*maps, logits_of(self.head, values[-1])] if self.head else maps
 
 
@@ -71,14 +75,18 @@ class ExportedBackend(Backend):
         if isinstance(job, Forward):
 
             def wanted() -> list[str]:
-                scores = [scores_node(self._graph, head)] if head else []
+                if head and head.detector:
+                    scores = [self._graph.outputs[name] for name in head.detector.outputs]
+                else:
+                    scores = [scores_node(self._graph, head)] if head else []
                 return [*(self._graph.layers[name] for name in job.layers), *scores]
 
             return ForwardProgram(self._fetch(job, wanted, preprocess), head, layers)
 
         def build() -> CacheEntry:
             with blamed(f"{self.source.name} cannot be cut for {job}; try --method scorecam"):
-                cut, file = cut_after(self._graph, job.head, layers)
+                cutter = box_differences.cut_after if job.head.detector else cut_after
+                cut, file = cutter(self._graph, job.head, layers)
             return CacheEntry(cut._asdict(), file)
 
         entry, program = self._built(replace(job, per_cell=False), build)
@@ -92,6 +100,8 @@ class ExportedBackend(Backend):
             if cut.around
             else lambda image: []
         )
+        if job.head.detector:
+            return box_differences.BoxDifferences(job.head, layers, cut, program, around)
         return Differences(job, layers, cut, program, around)
 
     def _fetch(

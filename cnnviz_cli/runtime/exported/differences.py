@@ -73,6 +73,19 @@ def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
     )
 
 
+def tail_of(
+    graph: "ExportedGraph", starts: Sequence[str], ends: Sequence[str]
+) -> tuple[int, list[str]]:
+    """Returns how many values lie between these nodes, and the other nodes that feed them."""
+    moved = set(starts)
+    for name, node in graph.nodes.items():
+        if moved.intersection(node.sources):
+            moved.add(name)
+    tail = graph.upstream(ends, lambda node: node.name in starts or node.name not in moved)
+    values = sum(math.prod(graph.shape(name)) for name in tail)
+    return values, [name for name in tail if name not in moved]
+
+
 def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -> tuple[Cut, bytes]:
     """Builds the network from these layers to the head's scores, and tests how it can be run.
 
@@ -83,12 +96,8 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
         (layer.averaged and averaged_at(graph, layer)) or graph.layers[layer.name]
         for layer in layers
     ]
-    end, moved = scores_node(graph, head), set(starts)
-    for name, node in graph.nodes.items():
-        if moved.intersection(node.sources):
-            moved.add(name)
-    tail = graph.upstream([end], lambda node: node.name in starts or node.name not in moved)
-    around = [name for name in tail if name not in moved]
+    end = scores_node(graph, head)
+    values, around = tail_of(graph, starts, [end])
     file = graph.build([*starts, *around], [end])
     program, rng = graph.load(file), np.random.default_rng(0)
     pairs = [rng.normal(0, 9, (2, *graph.shape(n))).astype(np.float32) for n in (*starts, *around)]
@@ -100,7 +109,6 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
     tolerance, rows = 1e-4 * np.abs([a, b]).max(), 1
     with suppress(Exception):  # whatever a batch does wrong, one at a time works
         if np.abs(scores(np.concatenate) - np.concatenate([a, b])).max() <= tolerance:
-            values = sum(math.prod(graph.shape(name)) for name in tail)
             rows = max(1, min(MOST_ROWS, MOST_VALUES // values))
     between = scores(lambda pair: 0.3 * pair[0] + 0.7 * pair[1])
     affine = (

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.models.description import Role
-from cnnviz_cli.models.heads import DETECTION
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.inputs import image_input
 from cnnviz_cli.runtime.exported.network import ExportedNetwork
@@ -25,7 +24,6 @@ ROLES: dict[str, Role] = {"convolution": "convolution", "pooling": "pooling"}
 TOKENS_RANK = 3  # a row of tokens is no layer here: its faithful maps need gradients
 RANKINGS = ("ArgMax", "TopK", "ZipMap", "ARG_MAX", "TOPK_V2")
 COMPUTING = ("convolution", "product", "pooling", "reduce")
-SUPPRESSIONS = ("NonMaxSuppression", "NON_MAX_SUPPRESSION", "TFLite_Detection_PostProcess")
 
 
 class ExportedGraph(Graph):
@@ -39,8 +37,6 @@ class ExportedGraph(Graph):
     def __init__(
         self, network: ExportedNetwork, source: Source, load: Callable[[bytes], Program]
     ) -> None:
-        if any(op.type.startswith(SUPPRESSIONS) for op in network.ops):
-            raise CnnvizError(f"{source.name} {DETECTION}")
         self.network, self.load = network, load
         self.feed, self.size, self.channels = image_input(
             network.inputs, network.channel_axis, source

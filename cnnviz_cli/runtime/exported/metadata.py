@@ -18,6 +18,7 @@ class Metadata:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     bgr: bool = False
+    detects: bool = False  # it calls itself a detector, as files that take 0-1 pixels do
 
 
 def label_lists(text: str) -> Iterator[Names]:

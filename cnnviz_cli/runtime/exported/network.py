@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.survey.graph import Kind
@@ -56,6 +57,7 @@ class ExportedNetwork(ABC):
     ops: list[Op]  # in the order of execution
     inputs: list[Port]
     outputs: dict[str, str]  # each one's tensor
+    detector: Head | None = None  # if one of its operations says that it is one
 
     @abstractmethod
     def build(

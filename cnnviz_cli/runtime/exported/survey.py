@@ -34,9 +34,12 @@ def survey(graph: ExportedGraph, name: str) -> Description:
             {output: found[tensor] for output, tensor in graph.outputs.items()},
         )
 
+    takes_pixels, detector = graph.feed.takes_pixels, graph.network.detector
     found = driver.survey(
-        driver.Specimen(name, graph, graph.listed, run, 0, graph.feed.takes_pixels, may_batch=False)
+        driver.Specimen(name, graph, graph.listed, run, 0, takes_pixels, False, detector=detector)
     )
+    if found.heads and (detector := found.heads[0]).detector:
+        return _of_detector(replace(found, weight_bytes=programs[0][2]), graph, detector)
     heads = tuple(head if head.grid else _past_patches(head, graph) for head in found.heads)
     layers = (
         replace(layer, averaged=bool(layer.placement and averaged_at(graph, layer)))
@@ -50,6 +53,27 @@ def survey(graph: ExportedGraph, name: str) -> Description:
         calls=("channel gradient", "cell gradient"),
         config=_config(graph, heads),
     )
+
+
+def _of_detector(found: Description, graph: ExportedGraph, head: Head) -> Description:
+    """Adds what the file says. A model that picks its own boxes is treated as a black box."""
+    assert head.detector
+    metadata, config = graph.network.metadata(), _config(graph, [head])
+    counts = (head.units, head.units - 1) if head.detector.layout == "undecided" else (head.units,)
+    fitting = (
+        names
+        for names in metadata.label_lists
+        if len(head.detector.fitted_names(names, head.units)) in counts
+    )
+    config = replace(config, labels=next(fitting, ()), framing=found.config.framing)
+    if not config.mean and head.detector.layout == "offsets" and graph.feed.dtype == "uint8":
+        config = replace(config, mean=(0,), std=(1,))  # LiteRT's detectors take the bytes
+    elif not config.mean and metadata.detects and not found.stem.scales_pixels:
+        config = replace(config, mean=(0,), std=(255,))
+    if head.detector.is_list:
+        head = replace(head, default_layers=(), last_layers=())
+        return replace(found, heads=(head,), calls=(), config=config)
+    return replace(found, calls=("box gradient",), config=config)
 
 
 def _config(graph: ExportedGraph, heads: Collection[Head]) -> ModelConfig:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
-from cnnviz_cli.models.heads import DETECTION
+from cnnviz_cli.models.heads import SUPPRESSES
 from cnnviz_cli.models.inspection import DAMAGED, TRUST, UNREADABLE
 from cnnviz_cli.runtime.keras.saved_graph import (
     RANDOM,
@@ -110,7 +110,7 @@ def open_saved_model(folder: Path, trusted: bool) -> GraphModel:
             return GraphModel(saved, _signature(graph, folder), folder)
     except UnlistedOperationError as error:
         if "NonMaxSuppression" in str(error):
-            raise CnnvizError(f"{folder} {DETECTION}") from error
+            raise CnnvizError(f"{folder} {SUPPRESSES}") from error
         if RANDOM.search(str(error)):
             raise CnnvizError(
                 f"{folder} draws random numbers at each call, wherever it is served: it was "

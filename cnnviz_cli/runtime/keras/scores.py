@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.candidates import candidates
 from cnnviz_cli.runtime.jobs import PixelGradient
 from cnnviz_cli.runtime.keras.gates import is_positive
 from cnnviz_cli.runtime.keras.graph import COPIES, RESHAPES, before, sources, upstream
@@ -17,6 +18,9 @@ ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "
 
 def logits_of(head: Head, run: Run) -> Any:
     """Returns a head's logits from a traced call, in the shape that `class_scores` gives."""
+    if head.detector:
+        outputs = [tf.cast(run.outputs[name], tf.float32) for name in head.detector.outputs]
+        return candidates(head, outputs, tf.experimental.numpy)
     output = run.outputs[head.name]
     if head.has_logits and head.final_activation != "bare":
         output = sources(before(output, RESHAPES))[0]  # what goes into that activation

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnviz_cli.models.description import Description
-from cnnviz_cli.models.heads import DETECTION, Head
+from cnnviz_cli.models.description import Description, ModelConfig
+from cnnviz_cli.models.heads import SUPPRESSES, Head
+from cnnviz_cli.runtime.survey import boxes
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.flatten import with_places
 from cnnviz_cli.runtime.survey.graph import Graph
@@ -17,6 +18,7 @@ from cnnviz_cli.runtime.survey.inputs import refuse_signals
 from cnnviz_cli.runtime.survey.layers import TracedLayer, propose_layers
 from cnnviz_cli.runtime.survey.layouts import confirmed
 from cnnviz_cli.runtime.survey.masks import read_mask
+from cnnviz_cli.runtime.survey.stages import with_stages
 from cnnviz_cli.runtime.survey.stem import measure_stem
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
@@ -45,6 +47,7 @@ class Specimen:
     takes_bytes: bool = False  # its input is integers from 0 to 255
     may_batch: bool = True
     losses: Mapping[str, str] = field(default_factory=dict)  # by output, as lower-case text
+    detector: Head | None = None  # if the runtime knows that the network is one
 
 
 def noise_image(size: Size, channels: int) -> Floats:
@@ -67,7 +70,7 @@ def survey(specimen: Specimen) -> Description:
         sample = specimen.run(images, kept)
         samples.append(outputs := {name: np.asarray(x) for name, x in sample.outputs.items()})
         if any(output.shape != samples[0][name].shape for name, output in outputs.items()):
-            raise CnnvizError(f"{specimen.name} {DETECTION}")  # a row for each object found
+            raise CnnvizError(f"{specimen.name} {SUPPRESSES}")  # a row for each object found
         return sample.layers
 
     image = 255 * noise if stem.scales_pixels else noise
@@ -79,6 +82,18 @@ def survey(specimen: Specimen) -> Description:
             "time. Save it in evaluation mode, or without its random layer."
         )
     layers = confirmed(layers, image, plain, run)
+    size = Size(width, height)
+    found = Description(size, channels, specimen.weight_bytes, batches, stem, tuple(layers), ())
+    detector = specimen.detector
+    if not detector and boxes.may_list_boxes(graph):
+        for scene in boxes.scenes(size, channels):
+            run(255 * scene if stem.scales_pixels else scene, ())
+        stacked = {
+            name: np.concatenate([np.atleast_1d(x[name]) for x in samples]) for name in samples[0]
+        }
+        detector = boxes.read_detector(stacked, size)
+    if detector:
+        return _of_detector(found, with_stages(detector, graph, layers))
     # Far out of range, where only a true probability stays within 0–1.
     if not stem.scales_pixels:
         run(255 * noise, ())
@@ -91,10 +106,23 @@ def survey(specimen: Specimen) -> Description:
             heads.append(with_places(with_branches(head, graph, layers), graph, layers))
         elif head := read_mask(graph, layers, name, values, loss):
             heads.append(head)
-    size = Size(width, height)
-    return Description(
-        size, channels, specimen.weight_bytes, batches, stem, tuple(layers), tuple(heads)
+    return replace(found, heads=tuple(heads))
+
+
+def _of_detector(found: Description, head: Head) -> Description:
+    """Gives the description its one head, which stands for all the outputs that hold boxes."""
+    assert head.detector
+    outputs = set(head.detector.outputs)
+    layers = (
+        replace(
+            layer,
+            heads=(head.name,) if outputs.intersection(layer.heads) else (),
+            cuts=(head.name,) if outputs.issubset(layer.cuts) else (),
+        )
+        for layer in found.layers
     )
+    config = ModelConfig(framing=boxes.letterbox(head, found.input_size))
+    return replace(found, layers=tuple(layers), heads=(head,), batches=False, config=config)
 
 
 def _finite(samples: list[Floats]) -> Floats:

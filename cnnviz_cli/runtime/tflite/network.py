@@ -21,6 +21,7 @@ from cnnviz_cli.runtime.exported.network import (
 )
 from cnnviz_cli.runtime.survey.graph import by_operation
 from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.runtime.tflite import detection
 from cnnviz_cli.runtime.tflite.metadata import read_metadata
 from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, indices, is_quantised, values_of
 from cnnviz_cli.support.errors import CnnvizError
@@ -80,6 +81,10 @@ class TfliteNetwork(ExportedNetwork):
             signed = [s.outputs for s in model.signatureDefs or () if s.subgraphIndex == 0]
             names = {output.tensorIndex: output.name.decode() for output in (signed or [()])[0]}
             self.outputs = {names.get(n) or self._name(n): str(n) for n in graph.outputs}
+            for op in self.ops:
+                if op.type == detection.OPERATION:
+                    self.detector = detection.read_detection(model, op.body)
+                    self.outputs = dict(zip(detection.OUTPUTS, op.inputs, strict=False))
 
     def build(
         self, ops: Sequence[Op], given: Arrays, wanted: Sequence[str], fixed: Arrays, smooth: bool

@@ -39,6 +39,16 @@ def values_of(model: Any, tensor: Any) -> NDArray[Any] | None:
     return np.frombuffer(data, DTYPES[tensor.type]).reshape(_shape(tensor))
 
 
+def real_values(model: Any, tensor: Any) -> NDArray[Any] | None:
+    """The same, with any quantisation undone."""
+    values = values_of(model, tensor)
+    return (
+        _dequantised(values, tensor.quantization)
+        if values is not None and is_quantised(tensor)
+        else values
+    )
+
+
 class Part:
     """A .tflite file that is being built.
 
@@ -72,6 +82,8 @@ class Part:
             self._append(schema.BuiltinOperator.CAST, inputs, outputs)
         else:
             operator = copy(operator)
+            if self._smooth:
+                self._restore_activation(operator)
             operator.inputs, operator.outputs, operator.intermediates = inputs, outputs, None
             self._graph.operators.append(operator)
 
@@ -90,6 +102,20 @@ class Part:
         builder = _AlignedBuilder()
         builder.Finish(self._model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
+
+    def _restore_activation(self, operator: Any) -> None:
+        """A converter may drop a ReLU where the output's integers cannot go below zero anyway."""
+        functions, options = schema.ActivationFunctionType, operator.builtinOptions
+        if getattr(options, "fusedActivationFunction", None) != functions.NONE:
+            return
+        output = self._whole.subgraphs[0].tensors[operator.outputs[0]]
+        if not is_quantised(output):
+            return
+        levels, integers = output.quantization, np.iinfo(DTYPES[output.type])
+        if levels.zeroPoint[0] == integers.min:
+            is_capped = abs(levels.scale[0] * (integers.max - integers.min) - 6) < 0.05
+            operator.builtinOptions = options = copy(options)
+            options.fusedActivationFunction = functions.RELU6 if is_capped else functions.RELU
 
     def _tensor(self, index: int) -> int:
         """Copies a tensor into the part, the first time that it is asked for."""

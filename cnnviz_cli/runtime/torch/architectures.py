@@ -22,14 +22,21 @@ UNUSUAL_COUNT = 1009  # of classes, by which the layers that depend on it are to
 
 
 def names_in(library: str) -> list[str]:
-    """The classifiers of torchvision or timm."""
+    """The classifiers of timm, or the classifiers and detectors of torchvision."""
     if library == "timm":
         import timm
 
         return list(timm.list_models())
     from torchvision import models
 
-    return list(models.list_models(models))
+    return [*models.list_models(models), *models.list_models(models.detection)]
+
+
+def is_detector(name: str) -> bool:
+    """Whether torchvision's network of this name is a detector."""
+    from torchvision import models
+
+    return name in models.list_models(models.detection)
 
 
 def library_network(arch: str, match: Match, size: Size | None) -> Any:
@@ -38,7 +45,7 @@ def library_network(arch: str, match: Match, size: Size | None) -> Any:
     known = names_in(library)
     # A tag, as in resnet50.a1_in1k, picks the size and scaling of one of timm's models.
     if (name.partition(".")[0] if library == "timm" else name) not in known:
-        raise CnnvizError(f"{library} has no classifier '{name}'.{did_you_mean(name, known)}")
+        raise CnnvizError(f"{library} has no network '{name}'.{did_you_mean(name, known)}")
     return _timm(name, match, size) if library == "timm" else _torchvision(name, match, size)
 
 
@@ -75,6 +82,8 @@ def _built(library: str, name: str, **options: Any) -> Any:
 
     if name in WITH_AUXILIARY_HEADS:
         options["init_weights"] = False
+    if is_detector(name):
+        options["weights_backbone"] = None  # or it would download some
     return models.get_model(name, **options)
 
 
@@ -93,6 +102,10 @@ def _timm(name: str, match: Match, size: Size | None) -> Any:
 
 def _torchvision(name: str, match: Match, size: Size | None) -> Any:
     """People replace these networks' first and last layers by hand, and so does this."""
+    if is_detector(name):
+        default = default_network(f"torchvision/{name}", num_classes=UNUSUAL_COUNT)
+        classes = _class_count(default, match(default), UNUSUAL_COUNT)
+        return _built("torchvision", name, num_classes=classes)
     options: dict[str, Any] = {}
     if size and name.startswith("vit_"):
         options["image_size"] = size.width
@@ -114,13 +127,13 @@ def _torchvision(name: str, match: Match, size: Size | None) -> Any:
 
 
 def _class_count(module: Any, tensors: Tensors, built_with: int) -> int:
-    """The saved length of the last tensor that has a row for each class."""
+    """Reads the class count from the last tensor that has a row, or several, for each class."""
     for name, own in reversed(module.state_dict().items()):
         saved = tensors.get(plain_name(name))
         if saved is None or not saved.ndim or torch.nn.parameter.is_lazy(own):
             continue
-        if own.shape[:1] == (built_with,):
-            return len(saved)
+        if own.ndim and len(own) and len(own) % built_with == 0:
+            return len(saved) // (len(own) // built_with)
     return built_with
 
 

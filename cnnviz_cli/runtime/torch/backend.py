@@ -158,6 +158,8 @@ class TorchBackend(Backend):
         return TorchProgram(on_device, description.batches)
 
     def _is_worth_packing(self) -> bool:
+        if self.description.takes_any_size:  # kernels are packed anew for each size
+            return False
         convolutions = sum(layer.role == "convolution" for layer in self.description.layers)
         return self.device == "cpu" and convolutions > 1 and self._passes >= PASSES_THAT_PAY
 

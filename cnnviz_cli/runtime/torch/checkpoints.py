@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.user_code import named_in, running
 from cnnviz_cli.runtime.torch import architectures, fingerprints
 from cnnviz_cli.runtime.torch.configs import Config, read_config
+from cnnviz_cli.runtime.torch.detectors import candidates_of
 from cnnviz_cli.runtime.torch.weight_sets import (
     WeightSet,
     closest_sets,
@@ -48,7 +49,8 @@ def load_checkpoint(source: Source) -> tuple[Any, Config]:
         module = _filled(weight_sets(states) + weight_sets(saved), source, notices)
     config = read_config(module, source)
     if source.arch and source.arch.startswith("torchvision/"):
-        config = _torchvision_config(module, source, config, notices)
+        complete = _detector_config if candidates_of(module) else _torchvision_config
+        config = complete(module, source, config, notices)
     known = config.model_config
     known = replace(known, labels=_labels_in(saved) or known.labels, notices=tuple(notices))
     return module, replace(config, model_config=known)
@@ -132,6 +134,10 @@ def _filled(sets: list[WeightSet], source: Source, notices: list[str]) -> Any:
             raise CnnvizError(f"Cannot build {source.arch}: {brief(error)}.") from error
     rivals = {found.name: found for found in rivals_for(module)}
     chosen = rivals[_chosen_name(list(rivals), source, notices)]
+    if candidates_of(module):
+        with suppress(RuntimeError):  # torchvision itself knows the names in its older files
+            module.load_state_dict(dict(chosen.tensors))
+            return module
     try:
         fill(module, chosen.tensors, left_beside(chosen, list(rivals.values()), sets))
     except CnnvizError as error:
@@ -194,6 +200,15 @@ def _torchvision_config(module: Any, source: Source, config: Config, notices: li
             f"that on, so if training began with those, build the network with {OWN_NETWORK}."
         )
     return Config(source.input_size or Size(side, side), channels, classes, model_config=known)
+
+
+def _detector_config(module: Any, source: Source, config: Config, notices: list[str]) -> Config:
+    """Adds COCO's names, which are used if the detector has that many classes."""
+    from torchvision.models import get_model_weights
+
+    published = next(iter(get_model_weights(str(source.arch).partition("/")[2])))
+    labels = tuple(published.meta["categories"])
+    return replace(config, model_config=replace(config.model_config, labels=labels))
 
 
 def _labels_in(saved: Any) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from cnnviz_cli.models.description import Description, ModelConfig
 from cnnviz_cli.models.heads import HeadKind, kind_of
 from cnnviz_cli.models.labels import imagenet_labels
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.torch import processors
+from cnnviz_cli.runtime.torch import detectors, processors
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Resampling
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -54,6 +54,8 @@ def read_config(module: Any, source: Source) -> Config:
             config = _timm(module, source)
         elif hasattr(module, "config") and hasattr(module, "main_input_name"):
             config = _transformers(module, source)
+        elif detectors.candidates_of(module):
+            config = _torchvision_detector(module, source)
         else:
             config = Config()
     except CnnvizError:
@@ -166,11 +168,23 @@ def _timm_labels(stated: dict[str, Any], count: int) -> tuple[str, ...]:
     return ()
 
 
+def _torchvision_detector(module: Any, source: Source) -> Config:
+    """It takes pixels from 0 to 1, and knows its size. `--input-size N` stands for `min_size`."""
+    framing, chosen = detectors.torchvision_framing(module), source.input_size
+    if chosen and framing.keeps_shape and chosen.width == chosen.height:
+        framing = replace(framing, size=Size(chosen.width, max(chosen.width, framing.size.height)))
+    elif chosen:
+        framing = Framing("stretch", chosen, framing.resampling)
+    size = Size(framing.size.width, framing.size.width) if framing.keeps_shape else framing.size
+    return Config(size, 3, model_config=ModelConfig(mean=(0,), std=(255,), framing=framing))
+
+
 def _transformers(module: Any, source: Source) -> Config:
     from cnnviz_cli.runtime.torch.loading import load_processor
 
     stated = module.config
-    count = stated.num_labels if "ForImageClassification" in type(module).__name__ else 0
+    has_classes = "ForImageClassification" in type(module).__name__
+    count = stated.num_labels if has_classes or detectors.candidates_of(module) else 0
     # Its loss for one unit is the squared error, unless told otherwise.
     problem = stated.problem_type or ("regression" if count == 1 else None)
     channels, size = getattr(stated, "num_channels", 3), None
@@ -178,11 +192,11 @@ def _transformers(module: Any, source: Source) -> Config:
         size = Size(*map(int, np.broadcast_to(side, 2)[::-1]))
     model_config = ModelConfig(resampling="antialiased")
     if _has_folder(source) and (processor := load_processor(source)):
-        size, model_config = processors.measure(processor, size or Size(224, 224), channels)
+        guess, is_detector = size or Size(224, 224), bool(count) and not has_classes
+        size, model_config = processors.measure(processor, guess, channels, is_detector)
         if source.input_size and (framing := model_config.framing):
             scaled = np.multiply(framing.size, source.input_size) // size
-            model_config = replace(
-                model_config, framing=replace(framing, size=Size(*scaled.tolist()))
-            )
+            framing = replace(framing, size=Size(*scaled.tolist()))
+            model_config = replace(model_config, framing=framing)
     labels = tuple(str(stated.id2label[index]) for index in range(count))
     return Config(size, channels, count, problem, None, replace(model_config, labels=labels))

@@ -4,6 +4,7 @@ Both are built from values that cnnviz has read itself. Given the folder, the li
 its configs to other files, to the network and to remote code.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from cnnviz_cli.runtime.torch.weights import read_weights
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 LARGEST_SIDE = 8192
+# Their older configs give only a name of timm's, and transformers fills in the rest.
+TIMM_BY_DEFAULT = ("detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer")
 
 
 def load(source: Source) -> Any:
@@ -56,9 +59,10 @@ def load_processor(source: Source) -> Any:
     name = name.replace("FeatureExtractor", "ImageProcessor")
     name = name.removesuffix("Fast").removesuffix("Pil")
     # Some processors of other models read files or the network as they start.
-    if not any(_is_self_contained(kind) for kind, own in usual.items() if own == name):
+    kinds = [kind for kind, own in usual.items() if own == name]
+    if not any(_is_self_contained(kind) or kind in _detectors() for kind in kinds):
         raise CnnvizError(
-            f"{source.name} names the processor {name}, which is no image classifier's and may "
+            f"{source.name} names the processor {name}, which is not a plain image model's and may "
             f"read other files. Remove its {hub_folders.PROCESSORS[-1]}, and give --preprocess."
         )
     if max(_sides(saved.get("size")) + _sides(saved.get("crop_size")), default=0) > LARGEST_SIDE:
@@ -79,6 +83,37 @@ def _image_models() -> set[str]:
     classifiers = auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
     backbones = {*auto.MODEL_FOR_IMAGE_MAPPING_NAMES, *auto.MODEL_FOR_BACKBONE_MAPPING_NAMES}
     return {*classifiers, *backbones, "clip_vision_model", "siglip_vision_model"}
+
+
+def _detectors() -> dict[str, str]:
+    """The detectors' classes by model type, less those that find text and give no boxes."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
+
+    names = MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
+    return {kind: name for kind, name in names.items() if not kind.startswith("pp_")}
+
+
+def _with_plain_backbone(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns a detector's config, once it is sure to build its backbone without any download."""
+    import timm
+
+    config, name = saved.get("backbone_config"), saved.get("backbone")
+    if name is not None and config is None and saved.get("use_timm_backbone", True):
+        if extra := saved.get("backbone_kwargs"):  # with these, the name would be sought on the hub
+            config = {**extra, "model_type": "timm_backbone", "backbone": name}
+        elif saved["model_type"] not in TIMM_BY_DEFAULT:
+            config = {"model_type": "timm_backbone", "backbone": name}
+    elif name is not None and config is None:
+        raise ValueError(f"its backbone '{name}' would be read from elsewhere")
+    if config is not None:
+        is_timm = config.get("model_type") == "timm_backbone"
+        name = config.get("backbone") if is_timm else None
+        if not is_timm and not _is_self_contained(str(config.get("model_type"))):
+            raise ValueError("its backbone is not a plain image model")
+        saved = {**saved, "backbone_config": config, "backbone": None, "backbone_kwargs": None}
+    if name is not None and (not timm.is_model(name) or not re.fullmatch(r"[\w.]+", name)):
+        raise ValueError(f"its backbone '{name}' is not one of timm's own")
+    return saved
 
 
 def _is_self_contained(model_type: str) -> bool:
@@ -113,18 +148,21 @@ def _transformers(saved: dict[str, Any], weights: dict[str, Any]) -> Any:
         raise ValueError("its weights are quantised")
     if model_type not in transformers.CONFIG_MAPPING:
         raise ValueError(f"it knows no model type '{model_type}'")
-    if not _is_self_contained(model_type):
+    if model_type in _detectors():
+        saved = _with_plain_backbone(saved)
+    elif not _is_self_contained(model_type):
         raise ValueError(
             f"'{model_type}' is not a plain image model, and its config may name a backbone or "
             "other part to be read from elsewhere"
         )
     name = hub_folders.architecture(saved)
-    kind = getattr(transformers, name or MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES[model_type])
+    usual = {**MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, **_detectors()}
+    kind = getattr(transformers, name or usual[model_type])
     config_kind = transformers.CONFIG_MAPPING[model_type]
     parts = (config_kind, *config_kind.sub_configs.values())
     if getattr(kind, "config_class", None) not in parts:
         raise ValueError(f"{kind.__name__} is not a model of the type '{model_type}'")
-    with _without_progress_bars():
+    with _quietly():
         module, found = kind.from_pretrained(
             None,
             config=config_kind.from_dict(saved),
@@ -143,14 +181,17 @@ def _transformers(saved: dict[str, Any], weights: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
+    """Hides the progress bar and the report on the weights, which cnnviz checks itself."""
     from transformers import logging
 
     def silent(factory: Any, args: Any, kwargs: Any) -> Any:
         return factory(*args, **kwargs | {"disable": True})
 
-    before = logging.set_tqdm_hook(silent)
+    before, verbosity = logging.set_tqdm_hook(silent), logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
         logging.set_tqdm_hook(before)
+        logging.set_verbosity(verbosity)

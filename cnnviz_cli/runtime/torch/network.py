@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnnviz_cli.runtime.torch import detectors
 from cnnviz_cli.runtime.torch.activations import FunctionalActivations, function_in
 from cnnviz_cli.support.errors import CnnvizError
 
@@ -74,6 +75,8 @@ class TorchNetwork:
                     undo.enter_context(part.register_forward_hook(partial(tapped, name)))
             if layers is None or any(map(function_in, layers)):
                 undo.enter_context(activations)
+            if candidates := detectors.candidates_of(self.module):
+                return {detectors.OUTPUT: candidates(self.module, self._fed(images))}
             return _named(self.module(self._fed(images)))
         return {}
 

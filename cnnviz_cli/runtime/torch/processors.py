@@ -18,6 +18,7 @@ from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Resampling
 
 USUAL_CROP = 224 / 256
+UNLIMITED = 8192  # the longer side, where a processor sets no limit
 TORCH_FILTERS: dict[Resampling, Resampling] = {
     "antialiased": "torch-bilinear",
     "bicubic": "torch-bicubic",
@@ -28,13 +29,16 @@ UNKNOWN_FRAMING = (
 )
 
 
-def measure(processor: Any, guess: Size, channels: int) -> tuple[Size, ModelConfig]:
+def measure(
+    processor: Any, guess: Size, channels: int, any_size: bool = False
+) -> tuple[Size, ModelConfig]:
     """The input size that the processor makes, and its scaling, filter and framing.
 
     Args:
         processor: An image processor of transformers.
         guess: The size of the pictures to try, which a processor that does not resize keeps.
         channels: 1 or 3.
+        any_size: Whether the model takes each picture in its own proportions, as detectors may.
     """
     mode = "L" if channels == 1 else "RGB"
     plain = [_run(processor, Image.new(mode, guess, name)) for name in ("black", "white", "red")]
@@ -49,6 +53,7 @@ def measure(processor: Any, guess: Size, channels: int) -> tuple[Size, ModelConf
     if not getattr(processor, "do_resize", True) and not processor.do_center_crop:
         return size, replace(config, framing=Framing("keep", size, resampling))
     framing = _framing(processor, size, channels, config)
+    framing = None if framing and framing.keeps_shape and not any_size else framing
     return size, replace(config, framing=framing, notices=() if framing else (UNKNOWN_FRAMING,))
 
 
@@ -93,6 +98,8 @@ def _candidates(processor: Any, size: Size, resampling: Resampling) -> Iterator[
     stated_size = Size(stated.get("width") or edge or 0, stated.get("height") or edge or 0)
     shares = [1, getattr(processor, "crop_pct", None) or 1, USUAL_CROP]
     yield Framing("stretch", size, resampling)
+    if edge:
+        yield Framing("within", Size(edge, stated.get("longest_edge") or UNLIMITED), resampling)
     yield Framing("crop", size, resampling, rounds_down=True)
     for share in dict.fromkeys(shares) if all(stated_size) else ():
         larger = Size(*(int(side / share) for side in stated_size))

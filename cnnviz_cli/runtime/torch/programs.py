@@ -16,6 +16,7 @@ from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.runtime import scores
+from cnnviz_cli.runtime.candidates import candidates
 from cnnviz_cli.runtime.jobs import (
     AttentionGradient,
     Forward,
@@ -30,7 +31,7 @@ from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.runtime.torch.devices import is_out_of_memory, precision
 from cnnviz_cli.runtime.torch.functions import Watched
 from cnnviz_cli.runtime.torch.network import Hook, Reached, TorchNetwork, as_array
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 Result = TypeVar("Result")
@@ -135,6 +136,7 @@ class Programs:
         """The graph after the layers is kept, since their gradient is usually asked for next."""
         self._last.call = None
         keep = bool(job.head) and len(images) == 1 and images.is_cpu and not self._network.borrowed
+        keep |= bool(job.head and job.head.detector and job.layers)  # for each of its boxes
         with torch.set_grad_enabled(keep):
             maps, logits = self._through(job, images, {})
         if keep:
@@ -160,6 +162,10 @@ class Programs:
         def hold(name: str, output: Tensor) -> Tensor:
             torch.set_grad_enabled(differentiable)  # a model may freeze its backbone with no_grad
             layer = self._description.layer(name)
+            old, new = self._description.input_size, Size(*images.shape[2:0:-1])
+            if layer.set_aside and new != old:
+                grid = layer.token_grid(old, new, output.numel() // layer.channels)
+                layer = layer.resized(old, new, grid or layer.shape[:2])
             values = held[name].to(output) if name in held else layer.maps(output, torch)
             maps[name] = values.detach().clone().requires_grad_(differentiable)
             if not job.head and len(maps) == len(job.layers):
@@ -184,6 +190,8 @@ class Programs:
             outputs = self._network(images, hook, layers)
         if head is None:
             return []
+        if head.detector:
+            return [candidates(head, [outputs[x].float() for x in head.detector.outputs], torch)]
         values = outputs[head.name]
         if squashed and watched and (given := watched.before_activation(values)) is not None:
             values, squashed = given, False

@@ -1,5 +1,6 @@
 """Describes a PyTorch model."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -7,16 +8,20 @@ import torch
 from torch import nn
 
 from cnnviz_cli.models.description import Description, LayerInfo, Role
+from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey import driver
 from cnnviz_cli.runtime.survey.layers import TracedLayer
+from cnnviz_cli.runtime.survey.stages import with_stages
+from cnnviz_cli.runtime.torch import detectors
 from cnnviz_cli.runtime.torch.activations import function_in
 from cnnviz_cli.runtime.torch.configs import Config
 from cnnviz_cli.runtime.torch.network import TorchNetwork, as_array
 from cnnviz_cli.runtime.torch.trace import TorchGraph
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 
+TRIAL_SIZE = Size(320, 256)  # for a detector that takes any size, since its own is slow
 CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 PASSING = (nn.Identity, nn.Dropout, nn.Dropout2d)
 POOLINGS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d)
@@ -30,16 +35,53 @@ def survey(network: TorchNetwork, config: Config) -> Description:
         outputs = network(torch.tensor(images), lambda n, x: maps.update({n: as_array(x)}), layers)
         return driver.Sample(maps, {name: as_array(output) for name, output in outputs.items()})
 
-    graph = _traced(network, config)
+    framing, detector = config.model_config.framing, detectors.detector_of(network.module)
+    any_size = bool(framing and framing.keeps_shape)
+    graph = _traced(network, replace(config, size=TRIAL_SIZE) if any_size else config)
     weight_bytes = sum(4 * weight.numel() for weight in network.module.parameters())
-    found = driver.survey(
-        driver.Specimen(network.name, graph, _layers(graph, network), run, weight_bytes)
-    )
+    specimen = driver.Specimen(network.name, graph, _layers(graph, network), run, weight_bytes)
+    if detector:
+        _, count, fields = graph.shape(graph.outputs[detectors.OUTPUT])
+        head = Head.of_detector(detectors.OUTPUT, detector, count, fields - FIRST_SCORE)
+        specimen = replace(specimen, may_batch=False, detector=head)
+    found = driver.survey(specimen)
+    specimen_layers = found.layers
+    if found.heads and (head := found.heads[0]).detector:
+        if any_size and config.size:
+            found = _resized(found, config.size, network)
+            head = with_stages(
+                head, graph, [x for x in specimen_layers if found.layer(x.name).placement]
+            )
+        model_config = replace(config.model_config, framing=framing or found.config.framing)
+        return replace(
+            found, heads=(_named_by_stage(head, graph, found.layers),), config=model_config
+        )
     heads = (
         head if head.grid else _named_by_stage(_told(head, config), graph, found.layers)
         for head in found.heads
     )
     return replace(found, heads=tuple(heads), config=config.model_config)
+
+
+def _resized(found: Description, size: Size, network: TorchNetwork) -> Description:
+    """Describes the layers at another size. Tokens that form no grid there are no maps."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    image = torch.zeros(1, *size[::-1], found.channels)
+    network(image, lambda name, output: shapes.update({name: tuple(output.shape)}), None)
+
+    def resized(layer: LayerInfo) -> LayerInfo:
+        shape = shapes.get(layer.name, ())
+        if not layer.is_map or not shape:
+            return layer
+        if not layer.set_aside:
+            sides = [side for axis, side in enumerate(shape) if axis not in (0, layer.channel_axis)]
+            return layer.resized(found.input_size, size, sides)
+        count = math.prod(shape) // layer.channels
+        if grid := layer.token_grid(found.input_size, size, count):
+            return layer.resized(found.input_size, size, grid)
+        return replace(layer, shape=(count, layer.channels), placement=None, set_aside=None)
+
+    return replace(found, input_size=size, layers=tuple(map(resized, found.layers)))
 
 
 def _traced(network: TorchNetwork, config: Config) -> TorchGraph:

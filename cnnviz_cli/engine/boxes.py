@@ -1,0 +1,64 @@
+"""Methods that explain one box of a detector."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cnnviz_cli.engine.methods import DRISE_MASKS
+from cnnviz_cli.engine.question import Question, Subject
+from cnnviz_cli.images.geometry import Box, Placement, averaged, enlarge, overlap
+from cnnviz_cli.models.detectors import FIRST_SCORE
+from cnnviz_cli.support.arrays import Floats, Size, sigmoid
+
+MASK_CELLS, MAP_SIZE = 12, Size(48, 48)
+MOST_KEPT = 200  # of a masked picture's pairs of candidate and class
+
+
+def odam(question: Question) -> Floats:
+    """Zhao and Chan, 2023, "ODAM": Σ relu(G·A) over the channels, for the box's class score.
+
+    The gradient is not averaged over places, so two objects of one class get different maps.
+    """
+    products = question.activation * question.gradient
+    return np.asarray(products.clip(min=0).sum(axis=-1))
+
+
+def drise(question: Question) -> Floats:
+    """Petsiuk et al., 2021, "Black-box Explanation of Object Detectors via Saliency Maps".
+
+    Each random mask is weighed by how well the box outlasts it: the highest product of a
+    candidate's probability and its overlap with the box. The map is the covariance of the masks
+    with those weights, which needs fewer masks than the paper's weighted sum.
+    """
+    subject, focus = question.subject, question.subject.probe.focus
+    assert focus
+    if "drise" not in subject.shared:
+        subject.shared["drise"] = list(_trials(subject))
+    masks, weights = [], []
+    for mask, boxes, labels, chances in subject.shared["drise"]:
+        matches = chances * overlap(boxes, np.array(focus.box))
+        signs = question.target.weights(subject.probe.model.head.class_count)[labels]
+        masks.append(mask)
+        weights.append((matches * (signs > 0)).max() - (matches * (signs < 0)).max())
+    return np.asarray(np.tensordot(np.subtract(weights, np.mean(weights)), masks, 1) / len(masks))
+
+
+def _trials(subject: Subject) -> Iterator[tuple[Floats, ...]]:
+    """Yields each mask, with the boxes, classes and probabilities that are found through it."""
+    for mask in _masks(subject.size):
+        raw = subject.probe.forward(subject.pixels * mask[..., None], subject.layers).raw
+        scores = raw[:, FIRST_SCORE:].ravel()
+        best = np.argpartition(-scores, min(MOST_KEPT, len(scores) - 1))[:MOST_KEPT]
+        rows, labels = np.divmod(best, raw.shape[1] - FIRST_SCORE)
+        yield averaged(mask, MAP_SIZE), raw[rows, :4], labels, sigmoid(scores[best])
+
+
+def _masks(size: Size) -> Iterator[Floats]:
+    """Yields smooth masks from coarse grids that are shifted at random, each with its opposite."""
+    rng, cell = np.random.default_rng(0), np.divide(size, MASK_CELLS)
+    for _ in range(DRISE_MASKS // 2):
+        cells = rng.integers(0, 2, (MASK_CELLS + 1,) * 2).astype(np.float32)
+        start = -rng.random(2) * cell
+        mask = enlarge(cells, Placement.over(Box(*start, *(start + size + cell))), size)
+        yield mask
+        yield 1 - mask
