@@ -14,7 +14,6 @@ from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.jobs import Forward, LayerGradient
-from cnnviz_cli.runtime.litert.program import CompiledProgram
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.workflows.session import Session
 
@@ -38,7 +37,7 @@ def test_both_runtimes_match_the_reference_and_each_other(case):
         for kind in (Forward, LayerGradient):
             job = kind(probe.model.head, (case["layer"],))
             program = probe.backend.program(job, probe.model.normalization.apply)
-            assert isinstance(program, CompiledProgram) == (runtime == "auto")
+            assert (type(program).__name__ == "KerasProgram") == (runtime == "tensorflow")
         logits, question = subject.forward.logits, Question(subject, Target(case["class"]))
         for expected in case["top5"]:
             assert logits[expected["index"]] == pytest.approx(expected["logit"], abs=0.01)
@@ -99,14 +98,13 @@ def test_weights_on_disk_need_no_network(records, monkeypatch):
         assert "espresso" in result.out
         return result.err
 
-    for _ in range(2):  # the second call compiles
-        records("predict", SAMPLES / "coffee.png")
+    records("predict", SAMPLES / "coffee.png")
     monkeypatch.setenv("PYTHONPATH", ".", prepend=os.pathsep)
     assert predict_without("socket.") == ""
     # A first call reads the weights. It imports urllib3, which opens a socket to test for IPv6.
     monkeypatch.setenv("CNNVIZ_CACHE_DIR", "cold")
     reaching_out = ("socket.connect", "socket.send", "socket.getaddrinfo", "socket.gethostby")
-    assert "Reading resnet50" in predict_without(*reaching_out)
+    assert predict_without(*reaching_out) == ""
 
 
 def test_a_deep_model_shows_each_resolution_and_pages_a_wide_layer(records):

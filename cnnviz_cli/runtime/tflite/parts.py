@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
 from cnnviz_cli.runtime.exported.network import Arrays
+from cnnviz_cli.runtime.litert.writing import AlignedBuilder
 
 DTYPES = {
     getattr(schema.TensorType, name.upper()): name
     for name in ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64")
 }
-ALIGNMENT = 16
 
 
 def indices(operator: Any) -> list[list[int]]:
@@ -99,7 +98,7 @@ class Part:
     def packed(self, inputs: Sequence[int], outputs: Sequence[int]) -> bytes:
         """Returns the finished file."""
         self._graph.inputs, self._graph.outputs = list(inputs), list(outputs)
-        builder = _AlignedBuilder()
+        builder = AlignedBuilder()
         builder.Finish(self._model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
@@ -149,14 +148,6 @@ class Part:
         operator.inputs, operator.outputs = inputs, outputs
         self._model.operatorCodes.append(code)
         self._graph.operators.append(operator)
-
-
-class _AlignedBuilder(flatbuffers.Builder):  # type: ignore[misc]
-    """Aligns the weights, which the schema requires but its generated Python code does not do."""
-
-    def CreateNumpyVector(self, values: NDArray[Any]) -> Any:
-        self.Prep(ALIGNMENT, values.nbytes)
-        return super().CreateNumpyVector(values)
 
 
 def _shape(tensor: Any) -> Sequence[int]:
