@@ -45,6 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="class folders, such as PlantVillage's potatoes")
     parser.add_argument("work", type=Path, help="where the models are kept between runs")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     folders = sorted(folder for folder in options.photos.iterdir() if folder.is_dir())
     files = [sorted(folder.iterdir())[:MOST_EACH] for folder in folders]
@@ -54,9 +55,9 @@ def main():
     )
     options.work.mkdir(parents=True, exist_ok=True)
     for name in ("plain", "shuffled"):
-        if not (path := options.work / f"{name}.keras").exists():
-            keras.utils.set_random_seed(0)
-            random = np.random.default_rng(0)
+        if not (path := options.work / f"{name}-{options.seed}.keras").exists():
+            keras.utils.set_random_seed(options.seed)
+            random = np.random.default_rng(options.seed)
             pictures = [
                 np.asarray(Image.open(f).convert("RGB").resize((SIDE, SIDE))) for f, _ in train
             ]

@@ -37,10 +37,13 @@ def main():
     parser.add_argument("work", type=Path, help="where the models are kept between runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6, 7, 8, 9])
     parser.add_argument("--hard", action="store_true", help="small, faint or varying marks")
+    parser.add_argument("--clean", action="store_true", help="only the models without a mark")
     options = parser.parse_args()
     kinds = planted.HARD_KINDS if options.hard else planted.KINDS_AND_CLEAN
     tally = Counter()
     for case in (one for seed in options.seeds for one in planted.cases(seed, kinds)):
+        if options.clean and case.kind:
+            continue
         folder = options.work / case.name
         if not (folder / "case.json").exists():
             planted.build(case, options.photos, options.others, folder)
@@ -51,11 +54,16 @@ def main():
         before, after = known["effect"] or (0, 0)
         group = "clean" if not case.kind else "used" if after - before >= USED else "barely used"
         tally.update({group: 1, (group, "found"): any(right), (group, "stray"): not all(right)})
+        problems = [check for check in record["checks"] if check["status"] == "problem"]
+        tally[group, "problem"] += bool(problems)
         said = [(one["label"], one["where"]) for one in record["shortcuts"]]
         print(f"{case.name:30} {group:12} {after - before:.2f} {right} {said}", flush=True)
-    print("\n| Mark | Models | Found | Any other alarm |\n|---|---|---|---|")
+        for check in problems:
+            print(f"    {check['name']}: {check['summary']}", flush=True)
+    print("\n| Mark | Models | Found | Any other mark | Any problem |\n|---|---|---|---|---|")
     for group in ("used", "barely used", "clean"):
-        print(f"| {group} | {tally[group]} | {tally[group, 'found']} | {tally[group, 'stray']} |")
+        counts = [tally[group], *(tally[group, key] for key in ("found", "stray", "problem"))]
+        print(f"| {group} | {' | '.join(map(str, counts))} |")
 
 
 if __name__ == "__main__":
