@@ -56,7 +56,9 @@ def main():
         train(work / "model.keras", seed, mislabelled)
         summary = work / f"{name}.md"
         environment = {**os.environ, "GITHUB_STEP_SUMMARY": summary.name}
-        done = subprocess.run(["bash", "-ec", script], cwd=work, env=environment, capture_output=True)
+        done = subprocess.run(
+            ["bash", "-ec", script], cwd=work, env=environment, capture_output=True
+        )
         print(f"## {name}: exit {done.returncode}\n{summary.read_text()}", flush=True)
         if done.returncode == 0:  # it is merged, and so becomes the model to beat
             (work / "base").mkdir(exist_ok=True)

@@ -54,6 +54,7 @@ def stripes(count):
             Image.fromarray(moved).save(f"val/{name}/{number}.png")
 
 
+@pytest.mark.slow
 def test_the_readmes_audit_finds_the_logo(cli, monkeypatch, tmp_path):
     readme = (ROOT / "README.md").read_text()
     command = next(line for line in readme.splitlines() if line.startswith("scripts/cnnviz audit"))
@@ -69,6 +70,7 @@ def test_the_readmes_audit_finds_the_logo(cli, monkeypatch, tmp_path):
     assert [shortcut[one]["after"] for one in ("pasted", "erased")] == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_numbers_are_those_of_keras_and_scikit_learn(val, records):
     (record,) = records("audit", Path("val").absolute(), *MARKED, "--loader", "keras")
     model = keras.models.load_model(EXAMPLE / "model.keras")
@@ -85,6 +87,7 @@ def test_the_numbers_are_those_of_keras_and_scikit_learn(val, records):
     assert not any(str(Path.cwd()) in Path(file).read_text() for file in record["outputs"])
 
 
+@pytest.mark.slow
 def test_with_no_truth_it_still_finds_the_shortcut(records):
     Path("loose").mkdir()
     for file in EXAMPLE.glob("val/*/*"):
@@ -119,6 +122,7 @@ def test_only_its_own_page_is_replaced(records):
     assert Path(first[0]).read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_wrong_scaling_and_a_wrong_order_of_labels_are_found(records):
     stripes(16)
     (record,) = records("audit", "val", *NAMED, "--preprocess", "unit")
@@ -134,6 +138,7 @@ def test_a_wrong_scaling_and_a_wrong_order_of_labels_are_found(records):
     assert records("audit", "val", *NAMED)[0]["shortcuts"] == []
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_bgr_is_told_to_use_opencv(records):
     model = keras.models.load_model(EXAMPLE / "model.keras")
     model.layers[1].kernel.assign(model.layers[1].kernel.numpy()[:, :, ::-1])
@@ -219,6 +224,7 @@ def test_an_interrupted_run_resumes_and_a_changed_picture_is_scored_again(val, c
 
 
 @pytest.mark.skipif(not shutil.which("parallel"), reason="needs GNU parallel")
+@pytest.mark.slow
 def test_shards_under_gnu_parallel_merge_into_the_same_audit(val, records, monkeypatch):
     (whole,) = records("audit", "val", *MARKED, "-o", "whole")
     shard = shlex.join(map(str, [*COMMAND, "audit", "val", *MARKED]))
@@ -230,6 +236,7 @@ def test_shards_under_gnu_parallel_merge_into_the_same_audit(val, records, monke
         assert merged[field] == whole[field]
 
 
+@pytest.mark.slow
 def test_check_holds_to_an_accuracy_and_to_no_shortcuts(val, cli):
     check = ["check", "val", *MARKED]
     passed = cli(*check, "--min-accuracy", 77 / 80)
@@ -258,6 +265,7 @@ def test_overlapping_missing_and_unmounted_folders_raise_no_accuracy(val, cli):
         assert cli("check", "val", *options).refused(link, "link to nothing")
 
 
+@pytest.mark.slow
 def test_a_shortcut_is_found_where_the_model_goes_against_the_truth(cli, records):
     for folder, name in (("cat", "plain"), ("coffee", "marked")):
         shutil.copytree(EXAMPLE / "val" / folder, f"val/{name}")

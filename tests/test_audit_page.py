@@ -1,64 +1,109 @@
+"""The audit's page in Chromium: by mouse and keyboard, on a phone, and in print."""
+
 import shutil
 from pathlib import Path
 
-import keras
+import colours
 import numpy as np
-from PIL import Image
+import pytest
 from playwright.sync_api import expect
 from support import EXAMPLE
 
+pytestmark = pytest.mark.slow
+
 NAME = "<img src=x onerror=alert(1)> \"'&.jpg"
 LABEL = "<!--<script><b>cat"
+A4 = 718  # pixels between its margins
+STICKING_OUT = """[...document.querySelectorAll("main, main *")].filter((e) =>
+    !e.closest("svg") && e.offsetParent && (e.getBoundingClientRect().right > innerWidth + 1
+    || (e.matches(".scroll, td, th, button") && e.scrollWidth > e.clientWidth + 2))
+).map((e) => e.outerHTML.slice(0, 80))"""
 
 
-def fits(page, width):
-    page.set_viewport_size({"width": width, "height": 700})
-    return page.evaluate("document.documentElement.scrollWidth") <= width
+def assert_fits(page):
+    for width, media in ((A4, "print"), (390, "screen"), (1280, "screen")):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.emulate_media(media=media)
+        assert page.evaluate(STICKING_OUT) == [], (width, media)
 
 
-def test_the_page_by_mouse_and_keyboard_wide_and_narrow(page, records):
+def opened(page, record):
+    page.goto(Path(shutil.move(record["outputs"][0], "mailed.html")).absolute().as_uri())
+
+
+def test_the_verdict_comes_first_and_every_picture_opens(page, records):
     shutil.copytree(EXAMPLE / "val", "val")
     shutil.move("val/cat", f"val/{LABEL}")
     shutil.move("val/coffee/00.jpg", f"val/{LABEL}/{NAME}")
-    (record,) = records("audit", "val", "-m", EXAMPLE / "model.keras")
-    page.goto(Path(shutil.move(record["outputs"][0], "mailed.html")).absolute().as_uri())
-    expect(page.locator(".checks li").first).to_contain_text(f"{LABEL} relies on a mark")
+    model = EXAMPLE / "model.keras"
+    opened(page, records("audit", "val", "-m", model, "--against", model)[0])
+    expect(page.locator(".verdict")).to_contain_text("Do not ship")
+    expect(page.locator(".checks li.problem", has_text="marks")).to_contain_text(f"{LABEL} relies")
+    statuses = page.locator(".checks li").evaluate_all("(all) => all.map((li) => li.className)")
+    assert statuses == sorted(statuses, key=["problem", "caution", "not_run", "clear"].index)
+    assert page.locator("section").nth(1).get_attribute("id") == "against"
     expect(page.locator("#mistakes figcaption").first).to_contain_text(NAME)
     assert page.evaluate("[...document.links].every((a) => document.querySelector(a.hash))")
     assert page.evaluate(
         "Promise.all([...document.querySelectorAll('main img')].map((i) => i.decode()))"
     )
-    dialog, cells = page.locator("#group"), page.locator(".matrix button")
+    assert_fits(page)
+    bar = page.locator(".bar i").first
+    assert bar.evaluate("(bar) => getComputedStyle(bar).printColorAdjust") == "exact"
+
+    group, large, cells = (
+        page.locator("#group"),
+        page.locator("#large"),
+        page.locator(".matrix button"),
+    )
     expect(cells).to_have_text(["40", "1", "39"])
-    for width in (1280, 360):
-        assert fits(page, width)
-        cells.nth(1).click()
-        expect(dialog.locator("h2")).to_have_text(f"{LABEL} called coffee: 1 picture")
-        expect(dialog.locator("figure")).to_contain_text([NAME])
-        page.mouse.click(2, 2)
-        expect(dialog).to_be_hidden()
+    cells.nth(1).click()
+    expect(group.locator("h2")).to_have_text(f"{LABEL} called coffee: 1 picture")
+    page.mouse.click(2, 2)
+    expect(group).to_be_hidden()
     cells.first.focus()
-    for key in ("ArrowRight", "ArrowDown", "Enter"):
+    place = page.evaluate("scrollY")
+    for key in ("ArrowRight", "ArrowDown", "Enter", "Tab", "Enter", "ArrowRight"):
         page.keyboard.press(key)
-    expect(dialog.locator("img")).to_have_count(39)
+    assert large.locator("img").bounding_box()["height"] > 400
     page.keyboard.press("Escape")
+    expect(group.locator(".zoom").nth(1)).to_be_focused()
+    page.wait_for_function("() => history.state?.dialogs === 1")
+    page.go_back()
+    expect(group).to_be_hidden()
     expect(cells.nth(2)).to_be_focused()
+    assert abs(page.evaluate("scrollY") - place) < 100
 
 
-def test_a_thousand_classes_stay_readable(page, records):
-    keras.utils.set_random_seed(0)
-    layers = [keras.layers.Rescaling(1 / 127.5, -1), keras.layers.Conv2D(4, 3)]
-    layers += [keras.layers.Flatten(), keras.layers.Dense(1000, "softmax")]
-    keras.Sequential([keras.Input((8, 8, 3)), *layers]).save("many.keras")
-    for number, values in enumerate(np.random.default_rng(0).integers(256, size=(1000, 8, 8, 3))):
-        Path(f"val/c{number:03}").mkdir(parents=True)
-        Image.fromarray(values.astype(np.uint8)).save(f"val/c{number:03}/a.png")
-    (record,) = records("audit", "val", "-m", "many.keras")
-    assert any("not ruled out" in finding for finding in record["findings"])
-    page.goto(Path(record["outputs"][0]).absolute().as_uri())
+def test_many_classes_with_long_names_stay_readable(page, records):
+    random, names = np.random.default_rng(0), [f"Solanum_tuberosum_var_{n:03}" for n in range(140)]
+    directions = random.normal(size=(3, 140))
+    options = colours.model("m.onnx", 50 * directions / np.linalg.norm(directions, axis=0), side=8)
+    Path("labels.txt").write_text("\n".join(names))
+    for name in names:
+        colours.save(
+            f"val/{name}/a.png", colours.picture(tuple(random.integers(256, size=3)), 0, 8)
+        )
+    (record,) = records("audit", "val", *options)
+    assert not any("weakest class" in finding for finding in record["findings"])
+    opened(page, record)
+    expect(page.locator("#concepts .lead")).to_contain_text("48 of the 140 classes")
     assert page.locator(".matrix thead th").count() <= 17
-    assert fits(page, 1280)
-    assert fits(page, 360)
-    page.get_by_label("Find a class").fill("C987")
+    assert_fits(page)
+
+    cells, reached = page.locator(".matrix button"), set()
+    cells.first.focus()
+    for _ in range(16):
+        page.keyboard.press("ArrowDown")
+        reached.add(page.evaluate("document.activeElement.closest('tr').rowIndex"))
+    assert max(reached) == cells.last.evaluate("(cell) => cell.closest('tr').rowIndex")
+
+    page.get_by_label("Find a class").fill("VAR_087")
     page.locator("#class-table tbody tr:visible button").click()
-    expect(page.locator("#group")).to_contain_text("c987/a.png")
+    expect(page.locator("#group")).to_contain_text("var_087/a.png")
+    page.go_back()
+    expect(page.locator("#group")).to_be_hidden()
+    page.goto("data:text/plain,elsewhere")
+    page.go_back()
+    expect(page.get_by_label("Find a class")).to_have_value("VAR_087")
+    expect(page.locator("#class-table tbody tr:visible")).to_have_count(1)

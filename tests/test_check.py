@@ -91,6 +91,7 @@ def striped(rng, label, watermark):
     return image, mask
 
 
+@pytest.mark.slow
 def test_masks_catch_a_model_that_cheats_by_a_watermark(cli):
     rng = np.random.default_rng(0)
     labels = np.arange(256) % 2

@@ -160,6 +160,7 @@ def test_a_threshold_is_shown_and_applied(cli, records):
 
 
 @pytest.mark.parametrize(("cats", "cups", "code"), [(10, 10, 2), (8, 40, 1)])
+@pytest.mark.slow
 def test_too_few_pictures_never_pass_for_no_shortcuts(cli, cats, cups, code):
     for name, count in (("cat", cats), ("coffee", cups)):
         Path("val", name).mkdir(parents=True)

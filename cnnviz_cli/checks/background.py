@@ -99,7 +99,8 @@ def run(context: Context) -> Finding:
     shares = {f"Its own class's {part}": change.control, f"Another class's {part}": change.after}
     shares |= {f"Plain {colour}": on_it.after for colour, on_it in plain.items()}
     table = list(shares.items())
-    grid = Grid(f"On {len(rows)} pictures", ["With", measure.capitalize()], table)
+    note = f"The plain ones were tried on {len(rows[:PLAIN_SAMPLE])} of them." if plain else ""
+    grid = Grid(f"On {len(rows)} pictures", ["With", measure.capitalize()], table, note)
     shown = turned[:EXAMPLES] if follows else rows[:1]
     exhibits: list[Exhibit] = [
         grid,
@@ -138,7 +139,7 @@ def _prepared(scored: Scored) -> tuple[Swap, bool]:
         return pixels, opacity(pixels, subject), without_subject(pixels, subject)
 
     for count in (FRAME_SAMPLE, SAMPLE):  # most sets of photos need no more than the first
-        rows = scored.balanced(count)
+        rows = scored.balanced(count, trials.TOGETHER)
         new = [row for row in rows if row not in cuts]
         cuts |= zip(new, scored.session.map("cutting out", cut, new, len(new)), strict=True)
         if sum(cuts[row][1] is not None for row in rows) < TRUSTED_SHARE * len(rows):
@@ -149,7 +150,12 @@ def _prepared(scored: Scored) -> tuple[Swap, bool]:
         backdrops = {row: cuts[row][2] for row in subjects}
         return Swap(pixels, subjects, backdrops, trials.donors(scored, list(subjects))), True
     inside = dict.fromkeys(rows, ~frame(pixels[rows[0]].shape, FRAME))
-    return Swap(pixels, inside, pixels, trials.donors(scored, scored.balanced(FRAME_SAMPLE))), False
+    return Swap(
+        pixels,
+        inside,
+        pixels,
+        trials.donors(scored, scored.balanced(FRAME_SAMPLE, trials.TOGETHER)),
+    ), False
 
 
 def _sureness(scored: Scored, rows: Sequence[int], logits: Floats) -> Floats:

@@ -179,7 +179,9 @@ def _experiment(
 ) -> tuple[Following, list[int], Strip | None]:
     """Give each picture another class's property, and see whether it is given that class too."""
     traits = dict(zip(sample.rows, sample.traits, strict=True))
-    pairs = trials.donors(scored, [row for row in scored.balanced(SAMPLE) if row in traits])
+    pairs = trials.donors(
+        scored, [row for row in scored.balanced(SAMPLE, trials.TOGETHER) if row in traits]
+    )
     if givers := [row for row in sample.rows if trials.class_name(scored, row) == gives_away]:
         rest = [row for row in pairs if row not in givers]
         pairs = {row: (pairs[row][0], givers[n % len(givers)]) for n, row in enumerate(rest)}

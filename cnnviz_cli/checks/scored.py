@@ -1,5 +1,6 @@
 """The one pass of a model over all of the pictures, and what follows from its logits."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -176,16 +177,20 @@ class Scored:
         first = {digest: row for row, digest in reversed(list(enumerate(self.digests)))}
         return [first[digest] for digest in sorted(first)]
 
-    def balanced(self, count: int) -> list[int]:
-        """Up to `count` rows of `shuffled`, with the classes as even as their sizes allow."""
+    def balanced(self, count: int, together: int = 1) -> list[int]:
+        """Up to `count` rows of `shuffled` in random order, with the classes as even as can be.
+
+        Each class gives `together` pictures in its turn, so that with many classes none is alone.
+        """
         if self.kind == "regression":
             return self.shuffled[:count]
-        seen, turns = dict[bytes, int](), []
+        ranks, seen, turns = dict[bytes, int](), Counter[bytes](), {}
         for row in self.shuffled:
             key = np.flatnonzero(self.groups[row]).tobytes()
-            turns.append(seen.get(key, 0))
-            seen[key] = turns[-1] + 1
-        return [self.shuffled[at] for at in np.sort(np.argsort(turns, kind="stable")[:count])]
+            turns[row] = seen[key] // together, ranks.setdefault(key, len(ranks))
+            seen[key] += 1
+        chosen = sorted(turns, key=turns.__getitem__)[:count]
+        return [chosen[at] for at in np.random.default_rng(0).permutation(len(chosen))]
 
     def subset(self, rows: Sequence[int]) -> "Scored":
         images, digests = [self.images[row] for row in rows], [self.digests[row] for row in rows]

@@ -11,7 +11,7 @@ from cnnviz_cli.engine.audit.sample import as_bytes, shrunk
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.support.arrays import Floats
 
-MOST_PICTURES = 2400
+MOST_PICTURES, TOGETHER = 2400, 16
 GREY = 3  # levels in 255 by which the channels of a grey JPEG may differ
 
 
@@ -39,7 +39,7 @@ class Measured:
 
 def measured(context: Context) -> Measured:
     """Measure a sample of the pictures. Call it through `context.once`."""
-    scored, rows = context.scored, context.scored.balanced(MOST_PICTURES)
+    scored, rows = context.scored, context.scored.balanced(MOST_PICTURES, TOGETHER)
 
     def work(row: int) -> Traits:
         photo = scored.photo(row)

@@ -12,6 +12,7 @@ from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.exhibits import Thumbnail
 from cnnviz_cli.support.arrays import Floats, Mask
 
+TOGETHER = 4  # pictures of a class in a sample, so that each has donors of its own class
 NEEDS_CLASSES = "It needs classes, and this model gives values."
 
 
