@@ -79,6 +79,7 @@ def answers_in(rows, names=NAMES, kind="multilabel", **options):
         "id,kind,x1,y1,gt_boxes\na,dog,0,0,1\nb,cat,0,0,1\né c,sea lion,0,0,1\n",
         "id,species,category_id\na,dog,2\nb,cat,1\né c,sea lion,0\n",
         'image,target\na.jpg,"[0, 1, 0]"\nb.jpg,[1. 0. 0.]\né c.jpg,"[0, 0, 1]"\n',
+        'a.jpg 1.000000e+00\nb.jpg 0.000000e+00\n"é c.jpg" 2.000000e+00\n',
         # HAM10000, ISIC, Roboflow and ODIR
         "lesion_id,image_id,dx,age\nH_1,a,dog,2.0\nH_1,b,cat,1.0\nH_2,é c,sea lion,\n",
         "image,cat,dog,sea lion,UNK\na,0.0,1.0,0.0,0.0\nb,1.0,0.0,0.0,0.0\né c,0.0,0.0,1.0,0.0\n",

@@ -64,6 +64,13 @@ def test_normalised_pictures_give_the_same_logits_or_are_refused():
         model.check(PICTURES / 127.5 - 1, truth=TRUTH)
 
 
+def test_a_loaders_pictures_are_not_cropped_or_transformed_again():
+    expected = logits(lens().check(PICTURES, truth=TRUTH))
+    options = {"crop": 0.5, "transform": lambda picture: picture.convert("L").convert("RGB")}
+    model = cnnviz_cli.load("m.onnx", preprocess="unit", labels=colours.NAMES, **options)
+    assert logits(model.check(PICTURES / 255, truth=TRUTH)) == expected
+
+
 @pytest.mark.parametrize(
     ("truth", "cause"),
     [

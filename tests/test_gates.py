@@ -241,6 +241,6 @@ def test_a_new_check_is_one_function_and_one_row(cli, monkeypatch):
     assert "a problem with toys" in record["verdict"]
     assert rows_of(record)["val/cat/0.png"]["toys"] == "kite"
     assert all(text in Path(record["outputs"][0]).read_text() for text in ("Any toys?", "25.0%"))
-    gate = cli("check", *options, "--no-leaks", "--junit", "j.xml", "--json")
+    gate = cli("check", *options, "--no-leaks", "--train", "val", "--junit", "j.xml", "--json")
     assert (gate.code, len(last(gate)["outputs"])) == (1, 1)
     assert ElementTree.parse("j.xml").find(".//failure").text == "A toy was found. Tidy up."

@@ -55,6 +55,14 @@ def test_filtering_sorting_and_enlarging_by_keyboard(page, records):
     expect(page.locator("dialog h2")).to_have_text(names[1])
     page.keyboard.press("Escape")
     expect(cards.nth(1).locator("button")).to_be_focused()
+    assert "gradient" in cards.first.locator(".key i").get_attribute("style")
+    page.wait_for_function("() => !history.state")
+    page.keyboard.press("Enter")
+    page.go_back()
+    expect(page.locator("dialog")).to_be_hidden()
+    page.goto("data:text/plain,elsewhere")
+    page.go_back()
+    expect(cards.first).to_contain_text(names[0])
 
 
 def test_a_thousand_results(page, records):

@@ -105,8 +105,16 @@ def _inputs(
     def resized(size: Size) -> Session:
         return lens.beside(lens.options.model, input_size=tuple(size)).session
 
-    any_size = resized if lens.options.input_size else None
-    return Inputs(session, found, training, open_rival(lens, options), any_size)
+    rival = open_rival(lens, options)
+    if isinstance(found, Dataset) and found.is_fitted:
+        rival = rival and replace(rival, session=_uncropped(rival.session))
+        return Inputs(_uncropped(session), found, training, rival)
+    return Inputs(session, found, training, rival, resized if lens.options.input_size else None)
+
+
+def _uncropped(session: Session) -> Session:
+    """For pictures that have been through the model's whole pipeline, and must not be again."""
+    return replace(session.with_choices(chosen_crop=None, transform=None), chosen_fit="stretch")
 
 
 def _paths(data: Any) -> list[str] | None:

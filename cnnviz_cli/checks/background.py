@@ -93,8 +93,6 @@ def run(context: Context) -> Finding:
     harmed = (
         worst and plain[worst].loss >= LEAST_PLAIN_LOSS and plain[worst].p_value < SIGNIFICANCE / 3
     )
-    if harmed:
-        numbers += f" On plain {worst} it falls to {plain[worst].after:.0%}."
     turned = [row for row, a, b in zip(rows, own, other, strict=True) if a and not b]
     shares = {f"Its own class's {part}": change.control, f"Another class's {part}": change.after}
     shares |= {f"Plain {colour}": on_it.after for colour, on_it in plain.items()}
@@ -116,11 +114,16 @@ def run(context: Context) -> Finding:
         if not harmed:
             return Finding("clear", f"{start}: {numbers}", "", fields, {}, exhibits)
         advice = "Use it only on backgrounds like these, or train it on others too."
-        summary = f"No class's background misleads the model, but a new one does: {numbers}"
+        summary = (
+            f"On a plain {worst} background, {measure} falls from {plain[worst].control:.0%} to "
+            f"{plain[worst].after:.0%}. Another class's background was not seen to mislead it."
+        )
         return Finding("caution", summary, advice, fields, {}, exhibits)
     flagged = {scored.images[row]: f"its answer follows the {part}" for row in turned}
     if is_masked or _outweighs_the_centre(scored, swap, rows, change):
         summary = f"The answer follows the background: {numbers}"
+        if harmed:
+            summary += f" On plain {worst} it falls to {plain[worst].after:.0%}."
         return Finding("problem", summary, ADVICE, fields, flagged, exhibits)
     summary = f"The edges sway the answer, though no more than the centre does: {numbers}"
     advice = f"That is natural if the subject fills the picture. If not: {ADVICE}"

@@ -149,7 +149,9 @@ def run(context: Context) -> Finding:
         for prop, (_, turned, _) in tried.items()
         for row in turned
     }
-    advice = "Unless that is what defines the classes, make it alike in all of them, and retrain."
+    advice = (
+        "Unless that is what defines the classes, collect every class in the same way, and retrain."
+    )
     summary = _summary(found)
     return Finding("problem" if flagged else "caution", summary, advice, fields, flagged, exhibits)
 
@@ -240,14 +242,20 @@ def _summary(found: Sequence[PropertyRow]) -> str:
             f"{followed[0]}, {result['after']:.0%} of pictures get that class, against "
             f"{result['control']:.0%}."
         )
-    return f"{text} The model was not shown to follow {' or '.join(tried)}." if tried else text
+    return (
+        f"{text} Changing {' or '.join(tried)} gave no sign that the model follows it."
+        if tried
+        else text
+    )
 
 
 def _grid(rows: Sequence[PropertyRow], pictures: int) -> Grid:
     def outcome(row: PropertyRow) -> str:
+        if not row["gives_away"]:
+            return "no giveaway"
         if not row["experiment"]:
-            return "not tried here" if row["gives_away"] else "no giveaway"
-        return "yes" if row["experiment"]["followed"] else "not shown"
+            return "see background" if row["property"] == "edge colour" else "not tried"
+        return "yes" if row["experiment"]["followed"] else "no sign of it"
 
     return Grid(
         "The class, guessed from one property",

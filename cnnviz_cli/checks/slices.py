@@ -88,7 +88,10 @@ def run(context: Context) -> Finding:
         s for s in sorted(gaps, key=lambda s: -gaps[s]) if gaps[s] >= LEAST_GAP * (1 + s.is_cluster)
     ]
     if not found:
-        summary = f"None of {len(slices)} kinds of picture was shown to do clearly worse."
+        summary = (
+            f"None of {len(slices)} kinds of picture, such as the dark, blurred or small, was "
+            "shown to do clearly worse."
+        )
         return Finding("clear", summary, fields=nothing)
     sentences = [
         f"On {row['slice']} ({row['pictures']:,}), accuracy is {row['accuracy']:.0%}, against "

@@ -42,6 +42,8 @@ def naming_notice(labels: Labels, source: str) -> str:
 def whole_number(text: str) -> int | None:
     """Read 3, or 3.0 as pandas writes it in a column with gaps."""
     match = re.fullmatch(r"([-+]?[0-9]{1,9})([.,]0+)?", text)
+    if not match and re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE][-+]?0?[0-9]", text):  # NumPy's savetxt
+        return int(number) if (number := float(text)).is_integer() else None
     return int(match[1]) if match else None
 
 

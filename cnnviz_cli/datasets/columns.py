@@ -182,7 +182,7 @@ def _cell_reading(columns: Sequence[Column], model: Model) -> Reading | None:
 
     texts = {text for some in pieces.values() for text in some}
     known, named = classes.classes_of(texts, labels), None
-    is_fraction = any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", text) for text in texts)
+    is_fraction = any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*(e.*)?", text) for text in texts)
     if len(known) < len(texts) and not is_fraction:
         words = {word for text in texts for word in text.split()} if multilabel else texts
         named = classes.as_labels(model, _in_order(texts)) or classes.as_labels(

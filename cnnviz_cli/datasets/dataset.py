@@ -40,6 +40,7 @@ class Dataset:
         labels: Class names that the data gave to a model without any.
         splits: Each picture's split, such as "val", where it has one.
         columns: The table's other columns by heading, with each picture's cell.
+        is_fitted: The pictures came from a data loader, which has resized and cropped them.
     """
 
     images: Sequence[Found]
@@ -50,6 +51,7 @@ class Dataset:
     columns: Mapping[str, Mapping[Found, str]] = field(default_factory=dict)
     problems: Sequence[Problem] = ()
     notices: Sequence[str] = ()
+    is_fitted: bool = False
 
     def training(self) -> set[Found]:
         """The pictures of the training split, if there are others to judge the model by."""

@@ -73,7 +73,11 @@ def from_memory(
         except (ImageError, OSError) as error:
             raise ImageError(f"{name}: {error}") from error
         images.append(Found(name, name, file=str(file)))
-    dataset = Dataset(images, notices=notices)
+    size = model.description.input_size
+    is_fitted = bool(arrays) and all(
+        array.dtype.kind == "f" and array.shape[:2] == (size.height, size.width) for array in arrays
+    )
+    dataset = Dataset(images, notices=notices, is_fitted=is_fitted)
     if truth is None:
         has_labels = any(label is not None for label in labels)
         return _with_truth(dataset, labels, model, _class_names(data)) if has_labels else dataset
@@ -153,11 +157,7 @@ def _scaling(
         return Normalization("0 to 1", std=(255,)), []
     own = model.normalization
     if all(array.shape[-1] == model.description.channels for array in arrays):
-        pixels = [_undone(array, own) for array in arrays]
-        darkest, brightest = min(p.min() for p in pixels), max(p.max() for p in pixels)
-        # Undoing another normalisation overshoots, or leaves neither black nor white.
-        fits = -OVERSHOOT / 4 < darkest / 255 < 0.15 and 0.85 < brightest / 255 < 1 + OVERSHOOT / 4
-        if fits and low < 0 and any(own.mean):
+        if low < 0 and any(own.mean) and own.undo(_every_pixel(arrays)) is not None:
             return own, [
                 "The pictures were already normalised as the model needs; that was undone."
             ]
@@ -168,6 +168,11 @@ def _scaling(
         "model's own scaling. Pass the data set without its normalisation, or say in `load` how it "
         "was scaled, with preprocess= or with mean= and std=."
     )
+
+
+def _every_pixel(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Pictures of any sizes as one row of pixels."""
+    return np.concatenate([array.reshape(1, -1, array.shape[-1]) for array in arrays], axis=1)
 
 
 def _undone(values: NDArray[Any], scaling: Normalization) -> NDArray[Any]:

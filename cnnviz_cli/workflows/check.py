@@ -39,6 +39,11 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     session, dataset = _read(inputs, options)
     expects_class = options.expects_class or (isinstance(inputs.images, Dataset) and dataset.source)
     rival = inputs.rival and inputs.rival.matched_to(session)
+    if options.no_leaks and not inputs.all_training(dataset):
+        raise CnnvizError(
+            "--no-leaks needs the training pictures. Give --train DIR, or a folder with a `train` "
+            "split beside the held-out one."
+        )
     training = dataset.training() if options.on_whole_set else set()
     notices = [*session.announce(), *dataset.notices, *(rival.notices if rival else ())]
     if training:

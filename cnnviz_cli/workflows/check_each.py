@@ -12,7 +12,7 @@ from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import Masks
-from cnnviz_cli.models.layers import joined_name
+from cnnviz_cli.models.layers import cam_layers, joined_name
 from cnnviz_cli.models.predictions import Prediction, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.review import CheckOptions
@@ -42,7 +42,9 @@ class PictureChecker:
             PROBABILITY_TOLERANCE if probability is None else probability,
             HEATMAP_TOLERANCE if heatmap is None else heatmap,
         )
-        self._layers = choose_layers(session, options.layer)
+        self._layers = cam_layers(self._model, options.layer)
+        if options.masks or not (options.on_whole_set or options.baseline):
+            choose_layers(session, options.layer)  # the verdict rests on them, so say which
         self._method = default_method(self._model, self._layers)
         self.pictures = FailurePictures(session, images, self._layers, options.out)
 

@@ -58,17 +58,16 @@ def verdict(record: Record) -> str:
     if problems:
         count = "is a problem" if len(problems) == 1 else "are problems"
         return f"Do not ship this model yet: there {count} with {_listed(problems)}."
-    ran = len(record["checks"]) - len(not_run)
     if not record["truth"]:
         return "This audit cannot say whether to ship: the pictures came with no truth."
-    if 2 * ran < len(record["checks"]):
-        return f"This audit cannot say whether to ship: {_listed(not_run)} could not be checked."
-    skipped = f"; {_listed(not_run)} could not be checked" if not_run else ""
+    ran, skipped = len(record["checks"]) - len(not_run), counted(len(not_run), "check")
+    if ran < len(not_run):
+        return f"This audit cannot say whether to ship: {skipped} could not run."
+    ending = f" {skipped} could not run." if not_run else ""
     if cautions:
-        return f"Before you ship this model, look at {_listed(cautions)}{skipped}."
-    return (
-        f"The {ran} checks that ran found nothing against shipping on pictures like these{skipped}."
-    )
+        read = "the caution" if len(cautions) == 1 else f"the {len(cautions)} cautions"
+        return f"No problem was found, but read {read} before you ship.{ending}"
+    return f"{ran} checks found nothing against shipping, for pictures like these.{ending}"
 
 
 def comparison_text(other: Mapping[str, Any], name: str) -> str:
