@@ -156,11 +156,9 @@ def _scaling(
     if low >= -OVERSHOOT and high <= 1 + OVERSHOOT:
         return Normalization("0 to 1", std=(255,)), []
     own = model.normalization
-    if all(array.shape[-1] == model.description.channels for array in arrays):
-        if low < 0 and any(own.mean) and own.undo(_every_pixel(arrays)) is not None:
-            return own, [
-                "The pictures were already normalised as the model needs; that was undone."
-            ]
+    has_channels = all(array.shape[-1] == model.description.channels for array in arrays)
+    if has_channels and low < 0 and any(own.mean) and own.undo(_every_pixel(arrays)) is not None:
+        return own, ["The pictures were already normalised as the model needs; that was undone."]
     if low >= -255 * OVERSHOOT and SURELY_LEVELS < high <= 255 * (1 + OVERSHOOT):
         return Normalization("0 to 255"), []
     raise ImageError(
