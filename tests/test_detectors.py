@@ -243,7 +243,7 @@ def test_a_box_is_followed_by_its_place_and_not_its_row():
 def test_score_sets_each_map_against_its_own_boxs_middle(records, files, wide):
     found = records("gradcam", wide, "-m", files(), *UNIT, "--score")
     scores = [record["faithfulness"] for record in found]
-    assert all(own["centre_insertion"] > max(0.85, own["centre_deletion"]) for own in scores)
+    assert all(own["centre_insertion"] > own["centre_deletion"] for own in scores)
     assert all(own["insertion"] > own["deletion"] for own in scores)
 
 

@@ -47,6 +47,8 @@ def takes_threshold(model: Model) -> bool:
 
 def require_auditable(model: Model, what: str, threshold: float | None = None) -> None:
     """Refuse a model that gives no single answer for a picture, or that has no threshold."""
+    if model.head.detector:
+        raise CnnvizError(f"{what} is for classifiers, and {model.name} is a detector.")
     if model.head.grid:
         raise CnnvizError(
             f"{what} needs one answer for each picture, and {model.name} gives one for "

@@ -59,13 +59,14 @@ def _wrapped(start: str, text: str) -> list[str]:
 def _class_rows(classes: list[Record]) -> Iterator[str]:
     if not classes:
         return
+    noun = " objects" if "map" in classes[0] else "pictures"
     more = len(classes[MOST_CLASSES:])
     measures = [] if classes[0]["recall"] is None else ["recall", "precision"]
     if more:
         classes = sorted(classes, key=lambda row: (row["recall"] or 0, -row["count"]))
     width = max(5, *(len(row["label"]) for row in classes[:MOST_CLASSES]))
     yield ""
-    yield "  ".join(["", padded("class", width), "pictures", *measures])
+    yield "  ".join(["", padded("class", width), noun, *measures])
     for row in classes[:MOST_CLASSES]:
         shares = [("-" if row[m] is None else f"{row[m]:.1%}").rjust(len(m)) for m in measures]
         yield "  ".join(["", padded(row["label"], width), f"{row['count']:>8,}", *shares])

@@ -3,6 +3,9 @@
 These are the insertion and deletion scores of Petsiuk et al., 2018, "RISE". Pixels are inserted or
 deleted in the map's order, and each score is the area under the probability's curve. A good map has
 high insertion and low deletion. Here a missing pixel comes from a blurred copy, for both.
+
+For a detector, only the box and its margin are changed. A tenth of the whole picture would hide
+most boxes in the first step, whatever the map says.
 """
 
 import math
@@ -14,9 +17,10 @@ import numpy as np
 from cnnviz_cli.engine.explain import Heatmap
 from cnnviz_cli.engine.question import Question
 from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.support.arrays import Floats, blurred, tied_ranks
+from cnnviz_cli.support.arrays import Floats, Size, blurred, tied_ranks
 
 STEPS = 10
+BOX_MARGIN = 0.25  # on each side, as a share of the box
 BLUR_SHARE = 10 / 224
 TIE_LEVELS = 1 << 16  # finer differences are rounding
 PASSES = 2 * (STEPS - 1)
@@ -61,8 +65,11 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
     """Measures both curves for an order of pixels. `shared_as` lets classes share the passes."""
     subject = question.subject
     sharp = subject.pixels
-    blank = blurred(sharp, BLUR_SHARE * math.sqrt(priority.size))
-    shares = list(_changed_shares(priority))
+    part, blank = _changed_part(question), sharp.astype(np.float32)
+    blank[part] = blurred(sharp, BLUR_SHARE * math.sqrt(priority.size))[part]
+    shares = [np.zeros(priority.shape) for _ in range(STEPS - 1)]
+    for share, changed in zip(shares, _changed_shares(priority[part]), strict=True):
+        share[part] = changed
     variants = (
         old + share[..., None] * (new - old)
         for new, old in ((sharp, blank), (blank, sharp))
@@ -80,9 +87,20 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
     )
 
 
+def _changed_part(question: Question) -> tuple[slice, slice]:
+    """Returns the rows and columns in which pixels are inserted and deleted."""
+    focus, size = question.subject.probe.focus, question.subject.size
+    if not (focus and (box := focus.box)):
+        return slice(None), slice(None)
+    x, y = BOX_MARGIN * box.width, BOX_MARGIN * box.height
+    around = Box(box.left - x, box.top - y, box.right + x, box.bottom + y)
+    left, top, right, bottom = around.rescaled(Size(1, 1), size).pixels_within(size)
+    return slice(top, bottom), slice(left, right)
+
+
 def _changed_shares(priority: Floats) -> Iterator[Floats]:
     """Yields how far each pixel has changed at each step. Tied pixels all change equally."""
-    levels = np.round(priority * (TIE_LEVELS / np.abs(priority).max()))
+    levels = np.round(priority * (TIE_LEVELS / (np.abs(priority).max() or 1)))
     ahead, tied = tied_ranks(-levels)
     for step in range(1, STEPS):
         yield np.clip((priority.size * step / STEPS - ahead) / tied, 0, 1)

@@ -33,7 +33,7 @@ class ReviewOptions(Options):
 
     truth: Annotated[
         Path | tuple[Any, ...] | None,
-        Option("A table of each image's path and label.", "FILE", DATA, convert=_path_or_list),
+        Option("A table of paths and labels, or COCO's JSON.", "FILE", DATA, convert=_path_or_list),
     ] = None
     truth_column: Annotated[
         Sequence[str], Option("Its column of labels, if unclear.", "NAME", DATA, convert=_columns)
@@ -90,6 +90,10 @@ class CheckOptions(ReviewOptions):
     min_recall: Annotated[
         float | None, Option("Fail if any class is below this.", panel=SET, between=SHARE)
     ] = None
+    min_map: Annotated[
+        float | None,
+        Option("Fail if a detector's COCO AP is below this.", panel=SET, between=SHARE),
+    ] = None
     no_shortcuts: Annotated[
         bool, Option("Fail if a mark or background decides a class.", panel=SET)
     ] = False
@@ -133,7 +137,7 @@ class CheckOptions(ReviewOptions):
     @property
     def counts_mistakes(self) -> bool:
         """Whether the set as a whole answers for a wrong class, and not each picture."""
-        limits = (self.min_accuracy, self.min_recall, self.against)
+        limits = (self.min_accuracy, self.min_recall, self.min_map, self.against)
         return any(limit is not None for limit in limits)
 
     @property

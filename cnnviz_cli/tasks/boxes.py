@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.geometry import Box, Placement, overlap
+from cnnviz_cli.images.geometry import Box, overlap
 from cnnviz_cli.models.detectors import FIRST_SCORE, NO_SCORE
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.predictions import Prediction, prediction
@@ -70,12 +70,15 @@ class Boxes(Task):
     def gives(self, logits: Floats, index: int) -> bool:
         return bool(logits[index] >= log_odds(self.model.min_score))
 
-    def detections(self, raw: Floats, photo: Photo) -> list[Prediction]:
-        """The picture's boxes, best first."""
-        return [self._detection(raw, candidate, photo) for candidate in self._picked(raw)]
+    def table(self, raw: Floats, photo: Photo, min_score: float) -> Floats:
+        """The picture's boxes, best first, as rows of edges in pixels, score and class."""
+        rows, labels = np.array(picked(raw, self.model.detector, min_score), int).reshape(-1, 2).T
+        scores = sigmoid(raw[rows, FIRST_SCORE + labels].astype(float))
+        scores = np.array([float(f"{score:.6g}") for score in scores])  # as in records
+        return np.column_stack([self._on_picture(raw[rows, :4], photo), scores, labels])
 
     def fields(self, raw: Floats, photo: Photo, top: int = TOP) -> dict[str, Any]:
-        found = [box.record for box in self.detections(raw, photo)]
+        found = [self._detection(raw, box, photo).record for box in self._picked(raw)]
         return {**super().fields(raw, photo, top), "detections": found}
 
     def choices(self, selection: Selection) -> list[str]:
@@ -179,11 +182,16 @@ class Boxes(Task):
     def _detection(self, raw: Floats, candidate: Candidate, photo: Photo) -> Prediction:
         """The candidate's class and score, with its box in pixels of the upright picture."""
         row = raw[candidate.row]
-        edges = np.array(Placement.over(Box(*row[:4].tolist())).inside(photo.seen).view)
-        if self.model.detector.clips:
-            edges = edges.clip(0, [*photo.size, *photo.size])
         said = prediction(self.model, row[FIRST_SCORE:], candidate.label)
-        return replace(said, box=Box(*(edges.round(2) + 0).tolist()))
+        return replace(said, box=Box(*self._on_picture(row[None, :4], photo)[0].tolist()))
+
+    def _on_picture(self, boxes: Floats, photo: Photo) -> Floats:
+        """Moves boxes from fractions of the input to pixels of the upright picture."""
+        matrix = photo.seen.matrix
+        corners = boxes.reshape(-1, 2, 2) @ matrix[:2, :2].T + matrix[:2, 2]
+        if self.model.detector.clips:
+            corners = corners.clip(0, photo.size)
+        return np.asarray(np.hstack([corners.min(axis=1), corners.max(axis=1)]).round(2) + 0)
 
 
 def _best_scores(raw: Floats) -> Floats:

@@ -22,6 +22,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
 from cnnviz_cli.support.text import counted
+from cnnviz_cli.workflows.check_boxes import check_boxes
 from cnnviz_cli.workflows.check_each import PictureChecker
 from cnnviz_cli.workflows.check_whole import verdicts
 from cnnviz_cli.workflows.session import Outcome, Session
@@ -36,6 +37,11 @@ NOT_FINITE = "The model gives scores or gradients that are not finite (NaN or in
 def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     """Yield a record for each picture, and then one for each gate on the whole set."""
     _refuse_idle_options(options)
+    if inputs.session.model.head.detector and (options.on_whole_set or options.truth):
+        yield from check_boxes(inputs, options)
+        return
+    if options.min_map is not None:
+        raise CnnvizError(f"--min-map is for detectors, and {inputs.session.model.name} is none.")
     session, dataset = _read(inputs, options)
     expects_class = options.expects_class or (isinstance(inputs.images, Dataset) and dataset.source)
     rival = inputs.rival and inputs.rival.matched_to(session)

@@ -50,7 +50,7 @@ class FailurePictures:
         said = partial(prediction, self._model, subject.forward.logits)
         maps = [
             Explanation(
-                said(target.index),
+                self._session.probe.task.prediction(subject.forward.raw, target),
                 method,
                 explain(Question(subject, target), method),
                 versus=None if target.versus is None else said(target.versus),

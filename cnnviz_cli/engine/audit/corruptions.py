@@ -8,6 +8,7 @@ from PIL import Image
 from scipy import ndimage
 
 from cnnviz_cli.engine.audit.sample import as_bytes
+from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.support.arrays import Floats
 
 USUAL_SIDE = 224  # one pixel of blur at this size is as mild as less in a smaller input
@@ -71,6 +72,10 @@ CORRUPTIONS: dict[str, Callable[[Floats], Floats]] = {
     "a 4% shift": _shift,
     "a 10% zoom": _zoom,
 }
+
+
+# Where the changed picture lies on the original, for the changes that move things.
+VIEWS = {"a 4% shift": Box(-0.04, -0.04, 0.96, 0.96), "a 10% zoom": Box(0.05, 0.05, 0.95, 0.95)}
 
 
 def corruptions_for(channels: int) -> list[str]:

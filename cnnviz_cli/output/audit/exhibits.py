@@ -64,6 +64,7 @@ class Illustrations:
     changes: Sequence[Strip]  # since the other model
     moved: Sequence[Strip]
     map_cells: tuple[int, ...]  # the rows and columns of the maps
+    measures: Sequence[Exhibit] = ()  # a detector's, in place of the tables of accuracy
     groups: Mapping[str, Group] = field(default_factory=dict)
     # Each row's name, its answer and perhaps its picture.
     listed: Mapping[int, Sequence[str]] = field(default_factory=dict)

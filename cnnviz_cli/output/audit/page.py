@@ -31,7 +31,9 @@ MEASURES = {
 
 def page(record: Record, shown: Illustrations, subject: str) -> bytes:
     """Render the page. `subject` is the name of the folder that was audited."""
-    counts = {(cell["truth"], cell["predicted"]): cell["count"] for cell in record["confusions"]}
+    counts = {
+        (cell["truth"], cell["predicted"]): cell["count"] for cell in record.get("confusions", ())
+    }
     confused_with = defaultdict(list)
     for (true, said), count in Counter(counts).most_common():
         if true != said:

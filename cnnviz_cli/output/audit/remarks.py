@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE, wilson_interval
+from cnnviz_cli.output.audit import box_remarks
 from cnnviz_cli.output.audit.record import CheckSummary, Status
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.text import counted
@@ -35,6 +36,8 @@ def worst_first(checks: Sequence[CheckSummary]) -> list[CheckSummary]:
 
 
 def remarks(record: Record) -> list[Remark]:
+    if record["kind"] == "boxes":
+        return [*_left_out(record), *_boxes(record)]
     parts = (_left_out, _accuracy, _splits, _regression, _against, _weakest, _calibration)
     return [remark for part in parts for remark in part(record)]
 
@@ -152,6 +155,31 @@ def _accuracy(record: Record) -> Iterator[Remark]:
         others = f", or of {counted(len(absent) - 1, 'other')}" if absent[1:] else ""
         text = f"There is no picture of the class {absent[0]}{others}, so that is untested."
         yield Remark("caution", "absent classes", text, "classes")
+
+
+def _boxes(record: Record) -> Iterator[Remark]:
+    if record["map"] is None:
+        ways = "YOLO's labels beside them, or COCO's JSON as --truth"
+        text = f"No object is labelled in these pictures. For errors, give {ways}."
+        yield Remark("caution" if record["truth"] else "note", "the labels", text, "classes")
+        return
+    text, kinds = box_remarks.precision_text(record), record["mistake_kinds"]
+    if record["map_50"] >= LEAST_GAP:
+        yield Remark("note", "average precision", text, "classes")
+    else:
+        is_renumbered = 3 * kinds["wrong_class"] > record["objects"]
+        hint = "Are the classes in the labels' order?" if is_renumbered else "Check --preprocess."
+        yield Remark("problem", "average precision", f"{text} {hint}", "classes")
+    yield Remark("note", "the mistakes", box_remarks.mistakes_text(record), "mistakes")
+    lost = [r for r in record["classes"] if r["count"] >= LEAST_IN_WEAKEST and not r["recall"]]
+    if lost and record["map_50"] >= LEAST_GAP:
+        text = f"No object of {_listed([row['label'] for row in lost[:10]])} is found."
+        yield Remark("caution", "the weakest class", text, "classes")
+    if other := record.get("against"):
+        level: Level = "problem" if box_remarks.is_worse(record["map"], other) else "note"
+        yield Remark(
+            level, "the comparison", box_remarks.comparison_text(record["map"], other), "classes"
+        )
 
 
 def _splits(record: Record) -> Iterator[Remark]:

@@ -3,12 +3,15 @@
 import itertools
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path, PurePath
 
+from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.inputs import Inputs
-from cnnviz_cli.datasets.dataset import Dataset
+from cnnviz_cli.checks.table import CheckRow
+from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.output.audit.exhibits import Illustrations
@@ -86,6 +89,25 @@ class AuditFiles:
         return list(
             zip(paths, [page(record, self.shown, self.subject), data, self.csv], strict=False)
         )
+
+
+@dataclass(frozen=True)
+class Audited:
+    problems: list[Record]  # for each picture or row that could not be used
+    record: Record | None  # None if that was all of them
+    files: AuditFiles | None = None  # a shard has none
+
+
+def fields_of(findings: Mapping[CheckRow, Finding]) -> Record:
+    """Returns the record's list of checks, and each check's own fields."""
+    fields = {key: value for finding in findings.values() for key, value in finding.fields.items()}
+    return {"checks": [check.summary(finding) for check, finding in findings.items()], **fields}
+
+
+def error_record(start: Record, problem: Problem) -> Record:
+    """Returns the record of a picture that was left out."""
+    given = problem.image.given
+    return {**start, "image": given, "error": f"{given}: {problem.message}"}
 
 
 def _free_paths(out: Path, stem: str, audit_id: str) -> list[Path]:

@@ -1,33 +1,25 @@
 """`cnnviz audit`, from the pictures to the record and the page."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from cnnviz_cli.checks import table
 from cnnviz_cli.checks.context import Context
-from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.inputs import Inputs
 from cnnviz_cli.checks.scored import Scored, require_auditable, score
 from cnnviz_cli.checks.store import PictureCache
-from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.output.audit.record import with_names
 from cnnviz_cli.output.audit.remarks import findings_text, verdict
 from cnnviz_cli.output.folder import OutputFolder, write_file
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.audit.files import AuditFiles
+from cnnviz_cli.workflows.audit.boxes import audited_boxes
+from cnnviz_cli.workflows.audit.files import Audited, AuditFiles, error_record, fields_of
 from cnnviz_cli.workflows.audit.gallery import illustrate
 from cnnviz_cli.workflows.audit.spreadsheet import spreadsheet
 from cnnviz_cli.workflows.audit.summary import summarise
-
-
-@dataclass(frozen=True)
-class Audited:
-    problems: list[Record]  # for each picture or row that could not be used
-    record: Record | None  # None if that was all of them
-    files: AuditFiles | None = None  # a shard has none
 
 
 def audit(inputs: Inputs, options: AuditOptions) -> Iterator[Record]:
@@ -44,6 +36,8 @@ def audit(inputs: Inputs, options: AuditOptions) -> Iterator[Record]:
 
 def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     """Run the audit. It writes only scores and fingerprints, to `out` if there is one."""
+    if inputs.session.model.head.detector:
+        return audited_boxes(inputs, options, out)
     require_auditable(inputs.session.model, "audit")
     session, dataset = inputs.read(options)
     require_auditable(session.model, "audit", options.threshold)
@@ -72,7 +66,9 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     scored = everything.subset(held_out) if trained_on else everything
     summary, mistakes = summarise(scored, everything, problems, options.mistakes)
     start = {**session.new_record("audit"), **summary, "notices": notices}
-    errors = [_error(session.new_record("audit"), p) for p in problems if p.cause != "passed over"]
+    errors = [
+        error_record(session.new_record("audit"), p) for p in problems if p.cause != "passed over"
+    ]
     contest = rival.against(scored, cache, options.skip_existing) if rival else None
     if options.shard:
         for check in table.CHECKS:
@@ -84,7 +80,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
 
     context = Context(scored, cache, training, options.sample, inputs.resized)
     findings = table.run_checks(context)
-    record = {**start, **_fields_of(findings), **({"against": contest.record} if contest else {})}
+    record = {**start, **fields_of(findings), **({"against": contest.record} if contest else {})}
     public = with_names(record, lambda image: image.public_name)
     if contest:
         public = {**public, "against": {**public["against"], "model": contest.rival.name}}
@@ -95,13 +91,3 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
         replace(inputs, session=session), options, dataset, {**public, **said}, shown, rows
     )
     return Audited(errors, {**with_names(record), **said}, files)
-
-
-def _fields_of(findings: Mapping[table.CheckRow, Finding]) -> Record:
-    fields = {key: value for finding in findings.values() for key, value in finding.fields.items()}
-    return {"checks": [check.summary(finding) for check, finding in findings.items()], **fields}
-
-
-def _error(start: Record, problem: Problem) -> Record:
-    given = problem.image.given
-    return {**start, "image": given, "error": f"{given}: {problem.message}"}

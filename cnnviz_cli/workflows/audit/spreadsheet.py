@@ -34,14 +34,14 @@ def spreadsheet(
     def about(image: Found) -> dict[str, str]:
         truth = dataset.truths.get(image)
         true = (
-            joined(truth.values) or _text(";".join(names[i] for i in truth.classes))
+            joined(truth.values) or as_text(";".join(names[i] for i in truth.classes))
             if truth
             else ""
         )
         flags = {check.name: finding.flagged.get(image, "") for check, finding in findings.items()}
         texts = {"path": image.public_name, "split": dataset.splits.get(image, ""), **flags}
         change = {"against": changes.get(image, "")} if contest else {}
-        return {"truth": true, **change, **{key: _text(text) for key, text in texts.items()}}
+        return {"truth": true, **change, **{key: as_text(text) for key, text in texts.items()}}
 
     def answer(row: int) -> dict[str, str]:
         if scored.kind == "regression":
@@ -49,7 +49,7 @@ def spreadsheet(
         predicted = np.flatnonzero(answers.predicted[row])
         probabilities = answers.probabilities
         return {
-            "prediction": _text(";".join(names[index] for index in predicted)),
+            "prediction": as_text(";".join(names[index] for index in predicted)),
             "probability": ""
             if probabilities is None
             else joined(probabilities[row, predicted].tolist()),
@@ -62,11 +62,11 @@ def spreadsheet(
     writer = csv.DictWriter(buffer, headings)
     writer.writeheader()
     writer.writerows(about(image) | answer(row) for row, image in enumerate(scored.images))
-    writer.writerows(about(p.image) | {"left_out": _text(p.message)} for p in problems)
+    writer.writerows(about(p.image) | {"left_out": as_text(p.message)} for p in problems)
     return buffer.getvalue().encode()
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not text[1:].isdecimal()
     return printable(f"'{text}" if is_formula else text)

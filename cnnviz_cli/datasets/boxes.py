@@ -1,0 +1,88 @@
+"""Finds a detector's truth, and matches its classes to the model's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from cnnviz_cli.datasets.classes import has_names
+from cnnviz_cli.datasets.coco import find_coco, read_coco
+from cnnviz_cli.datasets.dataset import Dataset, Problem
+from cnnviz_cli.datasets.objects import Annotations, Objects
+from cnnviz_cli.datasets.yolo import read_yolo
+from cnnviz_cli.images.find import Found, distinct
+from cnnviz_cli.models.labels import SPLIT, Labels
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.support.errors import CnnvizError
+
+
+def read_objects(
+    images: Sequence[Found] | Dataset, model: Model, coco: Path | None
+) -> tuple[Dataset, dict[Found, Objects]]:
+    """Returns the pictures, and the objects in each that has usable labels.
+
+    Args:
+        images: Files as they were found.
+        model: The detector.
+        coco: The file given as --truth.
+    """
+    if isinstance(images, Dataset):
+        raise CnnvizError("A detector's truth is read from YOLO's or COCO's files. Give paths.")
+    images = distinct(images)
+    found = read_coco(images, coco) if coco else read_yolo(images)
+    if not found and (coco := find_coco(images)):
+        found = read_coco(images, coco)
+    splits = {image: split for image in images if (split := _split(image))}
+    if not found:
+        return Dataset(images, splits=splits), {}
+    used = {int(number) for own in found.objects.values() for number in own.classes}
+    index_of, labels, notices = _classes(model, found, used)
+    objects, problems = {}, list(found.problems)
+    for image, own in found.objects.items():
+        if unknown := sorted(set(own.classes.tolist()) - index_of.keys()):
+            name = f"'{found.names[unknown[0]]}'" if unknown[0] in found.names else unknown[0]
+            problems.append(Problem("unknown label", image, f"the model has no class {name}."))
+        else:
+            classes = np.array([index_of[number] for number in own.classes.tolist()], np.intp)
+            objects[image] = replace(own, classes=classes)
+    notices = [*found.notices, *notices]
+    return Dataset(images, found.source, {}, labels, splits, {}, problems, notices), objects
+
+
+def _split(image: Found) -> str | None:
+    folders = PurePath(image.relative).parts[:-1]
+    return next((name for name in folders if SPLIT.fullmatch(re.sub(r"\d{4}$", "", name))), None)
+
+
+def _classes(
+    model: Model, found: Annotations, used: set[int]
+) -> tuple[Mapping[int, int], Labels | None, list[str]]:
+    """Returns the model's class for each of the data's, any names that it gains, and notices."""
+    names, first = found.names, int(model.detector.background == "first")
+    if names and has_names(model):
+        by_name = {number: model.labels.find(name) for number, name in names.items()}
+        if known := {number: index for number, index in by_name.items() if index is not None}:
+            return known, None, []
+        raise CnnvizError(
+            f"No class of {model.name} is named as in the {found.source}, such as "
+            f"'{next(iter(names.values()))}'. Give the data's names with --labels."
+        )
+    count, numbers = model.head.class_count, sorted(names or used)
+    if len(numbers) == count - first + 1 and numbers[0] not in used:  # an export's parent class
+        numbers = numbers[1:]
+    if names and (len(numbers) == count - first or model.detector.is_list):
+        index_of = {number: place + first for place, number in enumerate(numbers)}
+    else:
+        shift = first if 0 in numbers else 0
+        index_of = {number: number + shift for number in numbers if number + shift < count}
+    if not names:
+        return index_of, None, []
+    named = {index_of[number]: names[number] for number in index_of}
+    labels = Labels(tuple(named.get(index, f"class {index}") for index in range(count)))
+    notice = (
+        f"The classes are named after the {found.source}, in their order. "
+        "If the model was trained in another order, give --labels."
+    )
+    return index_of, labels, [notice]

@@ -1,0 +1,88 @@
+"""The labelled objects in a picture, which are a detector's truth."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cnnviz_cli.datasets.dataset import Problem
+from cnnviz_cli.engine.audit.measures import Indices
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.orientation import Turn
+from cnnviz_cli.support.arrays import Floats, Mask, Size
+from cnnviz_cli.support.errors import ImageError
+
+SLACK = 0.02  # of a side; labelling tools let a box stick out a little
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Each array has a row for each object.
+
+    Attributes:
+        boxes: Left, top, right and bottom, on a picture of `size`.
+        classes: The data set's numbers at first, and then the model's.
+        crowds: Marks boxes around many objects, in which a detection is neither right nor wrong.
+        areas: What COCO sorts objects into sizes by, which may be the area of an outline.
+        size: 1×1 for shares of the picture, or None if the labels do not say.
+    """
+
+    boxes: Floats
+    classes: Indices
+    crowds: Mask
+    areas: Floats
+    size: Size | None
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[float]], size: Size | None) -> "Objects":
+        """Each row has a box's four edges, its class, whether it is a crowd, and its area."""
+        table = np.array(rows, float).reshape(-1, 7)
+        return cls(table[:, :4], table[:, 4].astype(np.intp), table[:, 5] > 0, table[:, 6], size)
+
+    def on(self, upright: Size, path: Path) -> "Objects":
+        """Returns them in pixels of the upright picture, or raises if they do not fit on it."""
+        size, boxes = self.size or upright, self.boxes
+        if size != Size(1, 1) and not _has_shape(size, upright):
+            if not _has_shape(size, Size(*upright[::-1])) or not (turn := _turn(path)).transposed:
+                raise ImageError(f"its labels are for a picture of {size}, and it is {upright}.")
+            corners = (boxes / [*size, *size]).reshape(-1, 2, 2)
+            matrix = turn.placement(upright).matrix
+            corners = corners @ matrix[:2, :2].T + matrix[:2, 2]
+            boxes = np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+        elif size != upright:
+            boxes = boxes * np.tile(np.divide(upright, size), 2)
+        shares = boxes / [*upright, *upright]
+        if (outside := ((shares < -SLACK) | (shares > 1 + SLACK)).any(axis=1)).any():
+            edges = ",".join(f"{edge:.0f}" for edge in boxes[outside.argmax()])
+            raise ImageError(f"its box at {edges} lies outside the picture, which is {upright}.")
+        areas = self.areas * (np.prod(upright) / np.prod(size))
+        # Rounded, or a box of exactly 32×32 that was given in shares would fall to either side.
+        return replace(self, boxes=boxes.round(6), areas=areas.round(6), size=upright)
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """What a reader found, in the data set's own numbering of the classes.
+
+    Attributes:
+        source: Where they came from, for the page.
+        objects: Those of each picture that has labels, in the order that breaks ties of score.
+        names: The classes' names by number, if the data set has any.
+    """
+
+    source: str
+    objects: Mapping[Found, Objects]
+    names: Mapping[int, str]
+    problems: Sequence[Problem] = ()
+    notices: Sequence[str] = field(default_factory=list)
+
+
+def _has_shape(size: Size, other: Size) -> bool:
+    return abs(size.width * other.height / (size.height * other.width) - 1) < SLACK
+
+
+def _turn(path: Path) -> Turn:
+    with Image.open(path) as picture:
+        return Turn.of(picture)
