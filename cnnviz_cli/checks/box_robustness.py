@@ -48,11 +48,11 @@ def run(detected: Detected) -> Finding:
     if not (worst := next((row for row in rows if row["confirmed"]), None)):
         summary = (
             f"None of {len(names)} mild changes of blur, JPEG, noise, light, shift or scale was "
-            f"shown to lose {LEAST_LOSS:.0%} of the objects."
+            f"shown to lose {LEAST_LOSS:.0%} of the objects that are found."
         )
         return Finding("clear", summary, fields=fields, exhibits=[grid])
     return Finding(
-        "problem" if worst["before"] - worst["after"] >= GRAVE_LOSS else "caution",
+        "problem" if _loss(tried[worst["change"]]) >= 2 * GRAVE_LOSS else "caution",
         f"Under {worst['change']}, the share of objects that are found falls from "
         f"{worst['before']:.0%} to {worst['after']:.0%}.",
         "Add such changes to the training's augmentation, unless they cannot happen in use.",
@@ -87,7 +87,8 @@ def _tried(detected: Detected, rows: Sequence[int], names: Sequence[str]) -> dic
 
 
 def _loss(counts: Floats) -> float:
-    return float((counts[:, 1] - counts[:, 2]).sum() / counts[:, 0].sum())
+    """The share of the objects that were found, and no longer are."""
+    return float((counts[:, 1] - counts[:, 2]).sum() / max(counts[:, 1].sum(), 1))
 
 
 def _is_sure(counts: Floats) -> bool:

@@ -5,7 +5,8 @@ deleted in the map's order, and each score is the area under the probability's c
 high insertion and low deletion. Here a missing pixel comes from a blurred copy, for both.
 
 For a detector, only the box and its margin are changed. A tenth of the whole picture would hide
-most boxes in the first step, whatever the map says.
+most boxes in the first step, whatever the map says. A missing pixel then takes the colour of the
+margin's rim, since a detector still finds a blurred object.
 """
 
 import math
@@ -65,8 +66,7 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
     """Measures both curves for an order of pixels. `shared_as` lets classes share the passes."""
     subject = question.subject
     sharp = subject.pixels
-    part, blank = _changed_part(question), sharp.astype(np.float32)
-    blank[part] = blurred(sharp, BLUR_SHARE * math.sqrt(priority.size))[part]
+    part, blank = _blanked(question)
     shares = [np.zeros(priority.shape) for _ in range(STEPS - 1)]
     for share, changed in zip(shares, _changed_shares(priority[part]), strict=True):
         share[part] = changed
@@ -87,15 +87,22 @@ def _curves(question: Question, priority: Floats, shared_as: str | None = None) 
     )
 
 
-def _changed_part(question: Question) -> tuple[slice, slice]:
-    """Returns the rows and columns in which pixels are inserted and deleted."""
-    focus, size = question.subject.probe.focus, question.subject.size
+def _blanked(question: Question) -> tuple[tuple[slice, slice], Floats]:
+    """Returns the rows and columns that are changed, and the picture with all of them deleted."""
+    focus, size, sharp = (
+        question.subject.probe.focus,
+        question.subject.size,
+        question.subject.pixels,
+    )
     if not (focus and (box := focus.box)):
-        return slice(None), slice(None)
+        return np.s_[:, :], blurred(sharp, BLUR_SHARE * math.sqrt(size.width * size.height))
     x, y = BOX_MARGIN * box.width, BOX_MARGIN * box.height
     around = Box(box.left - x, box.top - y, box.right + x, box.bottom + y)
     left, top, right, bottom = around.rescaled(Size(1, 1), size).pixels_within(size)
-    return slice(top, bottom), slice(left, right)
+    part, blank = np.s_[top:bottom, left:right], sharp.astype(np.float32)
+    rim = np.concatenate([*sharp[part][[0, -1]], *sharp[part].swapaxes(0, 1)[[0, -1]]])
+    blank[part] = np.median(rim, axis=0)
+    return part, blank
 
 
 def _changed_shares(priority: Floats) -> Iterator[Floats]:
