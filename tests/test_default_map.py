@@ -11,6 +11,9 @@ from keras import layers
 from support import BOTH, DATA, STRIPES, copy, pixels
 
 import cnnviz
+from cnnviz_cli.engine.explain import Heatmap
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.support.arrays import Size
 
 RELEASE = DATA / "release-0.2"
 FLATTEN = RELEASE / "flatten.keras"  # maps of 23, 21, 10, 8 and 4 cells a side
@@ -129,3 +132,13 @@ def test_a_baseline_keeps_its_fit_and_names_another_setting_once(cli, records):
         result = cli(*check, flag, value)
         assert result.refused(f"made with {flag} {then}")
         assert (result.err.count(flag), result.out) == (1, "")
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_heat_is_not_drawn_as_a_streak_across_a_wide_margin(mirrored):
+    # Two cells of 2 pixels, centred on pixels 1 and 3 of 8: a margin of 0.5 cells and one of 2.
+    across = (-0.5, 0, 0.9375) if mirrored else (0.5, 0, 0.0625)
+    heatmap, size = Heatmap(np.ones((1, 2)), Placement((*across, 0, 1, 0))), Size(8, 1)
+    seen, expected = Placement.over(Box.around(size)), [1, 1, 1, 1, 0.75, 0.5, 0.25, 0]
+    assert heatmap.drawn(size, seen)[0] == pytest.approx(expected[:: -1 if mirrored else 1])
+    assert heatmap.on(size, seen).min() == 1

@@ -159,3 +159,12 @@ def test_a_named_file_may_run_code_and_write_elsewhere(records):
 def test_another_project_s_file_is_not_read(records):
     Path("pyproject.toml").write_text("not even = TOML =")
     assert records("models")
+
+
+def test_labels_may_be_typed_with_commas_unless_they_look_like_a_path(cli, records):
+    command = ["classes", "-m", STRIPES, "--labels"]
+    assert [r["label"] for r in records(*command, "a, b c,1.5")] == ["a", "b c", "1.5"]
+    for missing in ("a,b,c.txt", "data/a,b,c", "a,,c"):
+        assert cli(*command, missing).refused("No such file")
+    Path("a,b").write_text("x\ny\nz\n")
+    assert [r["label"] for r in records(*command, "a,b")] == ["x", "y", "z"]

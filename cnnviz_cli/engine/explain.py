@@ -63,6 +63,10 @@ class Heatmap:
         """Enlarges the map to a value for each pixel of the picture."""
         return enlarge(self.values, self.placement.inside(seen), size)
 
+    def drawn(self, size: Size, seen: Placement) -> Floats:
+        """As `on`, but for pictures: the heat fades across a wide margin outside the cells."""
+        return enlarge(self.values, self.placement.inside(seen), size, fade=True)
+
     def peak(self, size: Size, seen: Placement) -> tuple[int, int] | None:
         """Returns the x and y of the hottest point on the picture, or None for an empty map."""
         cells = self.summary if self.is_fine else self.values

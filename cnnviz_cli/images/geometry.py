@@ -12,9 +12,12 @@ from PIL import Image
 
 from cnnviz_cli.support.arrays import Floats, Mask, Size, interpolated
 
+# In cells, from a map's outermost centre to the edge. A network that pads leaves at most one.
+WIDE_MARGIN = 1.25
+
 
 class Box(NamedTuple):
-    """Edges. It may reach outside its picture, as padding does."""
+    """A rectangle by its edges. It may reach outside its picture, as padding does."""
 
     left: float
     top: float
@@ -39,12 +42,12 @@ class Box(NamedTuple):
         return self.bottom - self.top
 
     def rescaled(self, old: Size, new: Size) -> "Box":
-        """The same place on a resized picture."""
+        """Returns the same rectangle on a resized picture."""
         x, y = new.width / old.width, new.height / old.height
         return Box(self.left * x, self.top * y, self.right * x, self.bottom * y)
 
     def pixels_within(self, size: Size) -> tuple[int, int, int, int]:
-        """The whole pixels of a picture that it covers; never none."""
+        """Returns the edges of the whole pixels that it covers on a picture, at least one."""
         left = min(max(round(self.left), 0), size.width - 1)
         top = min(max(round(self.top), 0), size.height - 1)
         right = max(min(round(self.right), size.width), left + 1)
@@ -80,22 +83,22 @@ class Placement(NamedTuple):
         return Placement((*across, *down), Box(min(xs), min(ys), max(xs), max(ys)))
 
     def rescaled(self, old: Size, new: Size) -> "Placement":
-        """The same place on a resized picture."""
+        """Returns the same placement on a resized picture."""
         return self.inside(Placement.over(Box(0, 0, 1, 1).rescaled(old, new)))
 
     def centres(self, shape: tuple[int, ...]) -> Floats:
-        """The 2×3 matrix from a cell's (column, row, 1) to the (x, y) of its centre."""
+        """Returns the 2×3 matrix from a cell's (column, row, 1) to the (x, y) of its centre."""
         rows, columns = shape[:2]
         to_grid = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) / [[columns], [rows], [1]]
         return np.asarray(self.matrix[:2] @ to_grid)
 
     def points(self, shape: tuple[int, ...]) -> Floats:
-        """2 × rows × columns: the x and the y of each cell's centre."""
+        """Returns the x and the y of each cell's centre, as 2 × rows × columns."""
         cells = [*np.indices(shape[:2])[::-1], np.ones(shape[:2])]
         return np.tensordot(self.centres(shape), cells, 1)
 
     def cell_size(self, shape: tuple[int, ...]) -> Floats:
-        """Along x and along y."""
+        """Returns a cell's size along x and along y."""
         return np.asarray(np.abs(self.centres(shape)[:, :2]).sum(axis=1))
 
 
@@ -110,30 +113,49 @@ def overlap(boxes: Floats, others: Floats) -> Floats:
     return np.asarray(shared / np.where(shared > 0, areas - shared, 1))
 
 
-def enlarge(cells: Floats, placement: Placement, size: Size) -> Floats:
-    """Bilinear between the cells' centres, level from there to the edge of the view, else 0."""
+def enlarge(cells: Floats, placement: Placement, size: Size, fade: bool = False) -> Floats:
+    """Enlarges a map to a picture's size, bilinearly between the cells' centres.
+
+    The outermost cells keep their value up to the edge of the view, and beyond that the map is 0.
+
+    Args:
+        cells: The map.
+        placement: Where it lies on the picture.
+        size: The picture's size.
+        fade: Whether to fall to 0 across a wide margin, which convolutions without padding leave. A
+            level value would be drawn there as a streak to the picture's edge.
+    """
     (a, b, x), (d, e, y) = placement.centres(cells.shape)
     if abs(b) > abs(a):
         cells, a, e = cells.T, b, d
     left, top, right, bottom = placement.view.pixels_within(size)
     for axis, start, end, first, step in ((1, left, right, x, a), (0, top, bottom, y, e)):
-        positions = (np.arange(start, end) + 0.5 - first) / step
-        cells = interpolated(cells, positions.clip(0, cells.shape[axis] - 1), axis)
+        positions, last = (np.arange(start, end) + 0.5 - first) / step, cells.shape[axis] - 1
+        cells = interpolated(cells, positions.clip(0, last), axis)
+        if fade:
+            cells *= np.expand_dims(_fading(-positions) * _fading(positions - last), 1 - axis)
     return np.pad(cells, ((top, size.height - bottom), (left, size.width - right)))
 
 
+def _fading(beyond: Floats) -> Floats:
+    """Returns a weight for each pixel, from how many cells it lies past the outermost centre."""
+    margin = beyond.max()
+    return 1 - beyond.clip(min=0) / margin if margin > WIDE_MARGIN else np.ones_like(beyond)
+
+
 def within(size: Size, longest: int) -> Size:
-    """`size`, shrunk if need be so that no side passes `longest`."""
+    """Shrinks a size in proportion, if need be, so that no side passes `longest`."""
     factor = min(1, longest / max(size))
     return Size(max(1, round(size.width * factor)), max(1, round(size.height * factor)))
 
 
 def averaged(cells: Floats, size: Size) -> Floats:
+    """Shrinks a map to a size by averaging its cells."""
     return np.asarray(Image.fromarray(cells.astype(np.float32)).resize(size, Image.Resampling.BOX))
 
 
 def peak(cells: Floats, placement: Placement, size: Size) -> tuple[int, int]:
-    """The pixel at the centre of the hottest cell that touches the picture."""
+    """Returns the pixel at the centre of the hottest cell that touches the picture."""
     points, touches = _cell_centres(cells.shape, placement, size)
     heat = np.where(touches, cells.ravel(), -np.inf)
     hottest = points[heat == heat.max()]

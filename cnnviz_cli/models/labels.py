@@ -1,5 +1,6 @@
 """Class names: ImageNet's, a user's file, and finding the class that someone typed."""
 
+import os
 import re
 import unicodedata
 from dataclasses import dataclass, replace
@@ -17,13 +18,15 @@ SPLIT = re.compile(
 
 @dataclass(frozen=True)
 class Labels:
+    """A model's class names, with ImageNet's WordNet ids and synonyms if they are those classes."""
+
     names: tuple[str, ...]
     wordnet_ids: tuple[str, ...] = ()
     synonyms: tuple[tuple[str, ...], ...] = ()
     file: Path | None = None
 
     def resolve(self, typed: str) -> int:
-        """The class meant by an index, a label or a WordNet id."""
+        """Returns the class that an index, a label or a WordNet id means."""
         text = typed.strip()
         if forced := re.fullmatch(r"index:([0-9]{1,9})", text):
             return self._in_range(int(forced[1]))
@@ -41,7 +44,7 @@ class Labels:
         return labelled
 
     def find(self, text: str) -> int | None:
-        """The one class with this name, synonym or WordNet id, or else None."""
+        """Returns the one class with this name, synonym or WordNet id, or else None."""
         matches = self._matches(text)
         return matches[0] if len(matches) == 1 else None
 
@@ -61,6 +64,8 @@ class Labels:
         return matches[0]
 
     def search(self, word: str) -> list[int]:
+        """Lists the classes that have the word in any of their names, or as their index."""
+
         def known_as(index: int) -> list[str]:
             others = [self.wordnet_ids[index], *self.synonyms[index]] if self.wordnet_ids else []
             return [self.names[index], *others]
@@ -118,7 +123,9 @@ def config_labels(names: tuple[str, ...]) -> Labels:
 
 
 def read_labels(path: Path) -> Labels:
-    """From a file, or from a folder of class folders."""
+    """Reads labels from a file, from a folder of class folders, or from `cat,dog` itself."""
+    if _is_list(path):
+        return Labels(tuple(name.strip() for name in path.name.split(",")))
     try:
         names = _subfolders(path) if path.is_dir() else _listed_in(path)
         return replace(config_labels(names), file=path)
@@ -126,6 +133,13 @@ def read_labels(path: Path) -> Labels:
         raise CnnvizError(f"Labels file {path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
         raise CnnvizError(f"Cannot use the labels in {path}: {brief(error)}.") from error
+
+
+def _is_list(path: Path) -> bool:
+    """Whether this is names with commas between them, and cannot be a mistyped path."""
+    names = [name.strip() for name in str(path).split(",")]
+    is_like_path = len(path.parts) > 1 or re.fullmatch(r"\.[a-zA-Z]{2,5}", path.suffix)
+    return len(names) > 1 and all(names) and not (is_like_path or os.path.lexists(path))
 
 
 def _subfolders(folder: Path) -> tuple[str, ...]:
