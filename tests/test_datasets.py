@@ -298,6 +298,25 @@ def test_only_files_that_may_be_pictures_count_as_passed_over():
     assert [(one.cause, one.image.given) for one in problems] == [("passed over", "val/cat/b.dng")]
 
 
+def test_a_row_for_a_file_that_was_passed_over_is_not_lost():
+    problems = truth_of("a.jpg,cat\nb.dng,dog", ["val/a.jpg", "val/b.dng", "val/c.dng"])[2]
+    assert [(one.cause, one.image.given) for one in problems] == [("passed over", "val/b.dng")]
+
+
+@pytest.mark.parametrize("splits", [("train_images", "test_images"), ("train", "march")])
+def test_a_training_split_is_known_beside_any_other(splits):
+    files = [f"val/{split}/{name}/a.jpg" for split in splits for name in NAMES]
+    assert {image.relative.split("/")[0] for image in dataset_of(None, files).training()} == {
+        splits[0]
+    }
+
+
+def test_a_class_may_be_called_like_a_column_that_is_never_the_truth():
+    rows = "id,pear,banana split,\na,1,-1,\nb,-1,1,\nc,1,1,"
+    truths = dataset_of(rows, ABC, ("pear", "banana split"), "multilabel").truths.values()
+    assert [truth[:2] for truth in truths] == [((0,), ()), ((1,), ()), ((0, 1), ())]
+
+
 def test_no_path_of_another_machine_is_kept():
     rows = "a.jpg,cat\nb.jpg,cat\nc.jpg,dog\n/home/ann/gone.jpg,cat\nC:\\Users\\ann\\lost.jpg,cat"
     assert [one.image.given for one in truth_of(rows, ABC)[2]] == ["gone.jpg", "lost.jpg"]

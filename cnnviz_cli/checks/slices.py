@@ -16,7 +16,7 @@ from cnnviz_cli.checks.features import features_of
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.checks.traits import measured
-from cnnviz_cli.datasets.columns import as_number
+from cnnviz_cli.datasets.cells import as_number
 from cnnviz_cli.engine.audit.giveaways import clusters
 from cnnviz_cli.engine.audit.measures import Indices, class_ids
 from cnnviz_cli.engine.audit.regions import unit

@@ -12,11 +12,11 @@ from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.support.arrays import Floats
 
 MOST_PICTURES, TOGETHER = 2400, 16
-GREY = 3  # levels in 255 by which the channels of a grey JPEG may differ
+GREY = 1  # levels in 255 by which the channels of a grey JPEG differ on average
 
 
 class Traits(NamedTuple):
-    """One picture's properties. The last four are of what the model is shown."""
+    """One picture's properties: three of its file, and the rest of what the model is shown."""
 
     size: float  # in pixels
     shape: float  # width over height
@@ -45,13 +45,14 @@ def measured(context: Context) -> Measured:
         photo = scored.photo(row)
         with open_picture(scored.images[row].path, scored.session.value_range) as file:
             kind = "JPEG" if file.format == "MPO" else file.format or "another format"
-        small, (width, height) = shrunk(as_bytes(photo.pixels)), photo.size
+            width, height = file.size if scored.session.model.transform else photo.size
+        small = shrunk(as_bytes(photo.pixels))
         colourfulness = np.abs(np.diff(small, axis=2)).mean()
         return Traits(
             width * height,
             round(width / height, 2),
             kind,
-            bool(colourfulness < GREY / 3),
+            bool(colourfulness < GREY),
             float(small.mean()),
             float(small.std()),
             sharpness(photo.pixels),

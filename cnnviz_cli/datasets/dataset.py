@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.labels import Labels
+from cnnviz_cli.models.labels import SPLIT, Labels
 
 Cause = Literal["unreadable", "unknown label", "no row", "no file", "no truth", "passed over"]
+SPLIT_NAME = re.compile(rf"{SPLIT.pattern}([ _-]?(images?|imgs?|data|dir))?")
 TRAINING = re.compile(r"(?i)(seg_)?train.*")
 
 

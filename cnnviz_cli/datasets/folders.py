@@ -10,12 +10,13 @@ from pathlib import Path
 
 from cnnviz_cli.datasets import classes
 from cnnviz_cli.datasets.classes import NAME_THEM
-from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
+from cnnviz_cli.datasets.dataset import SPLIT_NAME, Dataset, Problem, Truth
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.labels import SPLIT, Labels, read_labels
+from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError
 
+NO_PICTURE = "cnnviz cannot read it as a picture."
 # What data sets and file managers keep beside the pictures.
 COMPANIONS = re.compile(
     r"(?i).*\.(txt|jsonl?|xml|xmp|aae|[ct]sv|md|ya?ml|html?|db|ini|log|py|ipynb|cache|dvc)"
@@ -64,7 +65,7 @@ def from_folders(images: Sequence[Found], model: Model, infer_names: bool = True
             index = known.get(folder, model.labels.find(folder))
             if index is not None:
                 truths[file] = Truth((index,))
-                problems.append(Problem("passed over", file, "cnnviz cannot read it as a picture."))
+                problems.append(Problem("passed over", file, NO_PICTURE))
                 break
     return replace(dataset, source="class folders", truths=truths, problems=problems)
 
@@ -90,7 +91,7 @@ def folder_splits(images: Sequence[Found]) -> dict[Found, str]:
         candidates = [*folders[: len(folders) - len(below)], *below[1:]]
         if below:  # otherwise the folder searched is the class, which may be called `train`
             candidates.append(_searched(image))
-        if split := next(filter(SPLIT.fullmatch, candidates), None):
+        if split := next(filter(SPLIT_NAME.fullmatch, candidates), None):
             splits[image] = split
     return splits
 
@@ -100,8 +101,13 @@ def _below_splits(images: Sequence[Found]) -> list[list[str]]:
     paths = [image.relative.split("/")[:-1] for image in images]
     while True:
         tops = {folders[0] for folders in paths if folders}
-        splits = set(filter(SPLIT.fullmatch, tops))
-        if not splits or len(splits) == 1 < len(tops):  # a lone `train` among classes is one too
+        splits = set(filter(SPLIT_NAME.fullmatch, tops))
+        inside, outside = (
+            {path[1] for path in paths if path[1:] and (path[0] in splits) == wanted}
+            for wanted in (True, False)
+        )
+        # A lone `train` among classes is a class too, unless both sides hold the same folders.
+        if not splits or (len(splits) == 1 < len(tops) and len(inside & outside) < 2):
             return paths
         paths = [path[1:] if path and path[0] in splits else path for path in paths]
 
@@ -125,7 +131,9 @@ def _folders_as_labels(
         with suppress(CnnvizError):  # both libraries count an empty folder too
             on_disk.update(read_labels(Path(root)).names)
     namings = [used, on_disk if used and used <= on_disk else set(), set(map(_parent, pictures))]
-    usable = (names for names in namings if len(names) > 1 and not all(map(SPLIT.fullmatch, names)))
+    usable = (
+        names for names in namings if len(names) > 1 and not all(map(SPLIT_NAME.fullmatch, names))
+    )
     return next(filter(None, (classes.as_labels(model, sorted(names)) for names in usable)), None)
 
 

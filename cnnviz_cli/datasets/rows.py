@@ -7,16 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from cnnviz_cli.datasets import classes
-from cnnviz_cli.datasets.columns import (
-    NEVER_TRUTH,
-    UNLABELLED,
-    Reading,
-    Row,
-    choose_reading,
-    is_split,
-)
+from cnnviz_cli.datasets.cells import UNLABELLED, Reading, Row
+from cnnviz_cli.datasets.columns import NEVER_TRUTH, choose_reading, is_split
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
-from cnnviz_cli.datasets.folders import folder_splits
+from cnnviz_cli.datasets.folders import NO_PICTURE, folder_splits, passed_over
 from cnnviz_cli.datasets.paths import FOREIGN, PictureIndex
 from cnnviz_cli.datasets.table import Column, Table, read_table
 from cnnviz_cli.images.find import Found
@@ -44,7 +38,8 @@ def from_table(
     pictures = [image for image in images if not image.error]
     if not pictures:
         return Dataset(images)
-    index = PictureIndex(pictures, file.parent)
+    unreadable = passed_over(images)
+    index = PictureIndex([*pictures, *unreadable], file.parent)
     table = read_table(file, index, path_column)
     reading = choose_reading(table, model, truth_columns)
     others = [column for column in table.columns if column not in reading.columns]
@@ -55,7 +50,9 @@ def from_table(
         _refuse_denied_labels(table, reading, others, rows_of)
 
     truths, splits = {}, folder_splits(images)
-    for image in pictures:
+    unreadable = [other for other in unreadable if other in rows_of]
+    problems += [Problem("passed over", other, NO_PICTURE) for other in unreadable]
+    for image in [*pictures, *unreadable]:
         if not (rows := rows_of.get(image)):
             problems.append(Problem("no row", image, f"{file.name} has no row for it."))
             continue

@@ -43,7 +43,7 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     if options.min_map is not None:
         raise CnnvizError(f"--min-map is for detectors, and {inputs.session.model.name} is none.")
     session, dataset = _read(inputs, options)
-    expects_class = options.expects_class or (isinstance(inputs.images, Dataset) and dataset.source)
+    expects_class = options.expects_class or bool(dataset.source and not options.on_whole_set)
     rival = inputs.rival and inputs.rival.matched_to(session)
     if options.no_leaks and not inputs.all_training(dataset):
         raise CnnvizError(

@@ -19,7 +19,7 @@ CAUSES = {
     "unknown label": ("picture", "with no usable label"),
     "no row": ("picture", "with no row"),
     "no file": ("row", "with no file"),
-    "passed over": ("file", "in class folders that cnnviz cannot read as pictures"),
+    "passed over": ("file", "with a label that cnnviz cannot read as pictures"),
 }
 
 
