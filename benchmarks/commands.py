@@ -61,9 +61,8 @@ def jobs(photo, large, folder):
         yield name, "ResNet-50", {"model": "resnet50"}, *job
     yield "audit, 102 photos", "small, Keras", SMALL, ["audit", folder], None
     for runtime, options in RUNTIMES.items():
-        method = "scorecam" if "tflite" in runtime else None
         yield "predict", runtime, options, *predict
-        yield method or "its default map", runtime, options, *explaining(method, photo)
+        yield "its default map", runtime, options, *explaining(None, photo)
 
 
 def from_python(options, call, out):
@@ -110,7 +109,8 @@ def main():
                 continue
             target = os.path.join(out, "figure.pdf") if name == "figure" else out
             command = [*CNNVIZ, *words, *(f"--{key}={value}" for key, value in options.items())]
-            command += ["-o", target] * (words[0] != "predict")
+            if words[0] != "predict":
+                command += ["-o", target]
             # A job is compiled by its second run.
             *_, last = (run(*command) for _ in range(1 if "runtime" in options else 3))
             inside = from_python(options, call, out) if call else " | "

@@ -1,9 +1,10 @@
 """The classic Grad-CAM recipe as a notebook runs it, on cnnviz's ResNet-50 weights.
 
-python plain_keras.py OUT IMAGE...
+python plain_keras.py OUT IMAGE... [--model FILE.keras]
+python plain_keras.py --save FILE.keras
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import keras
@@ -23,8 +24,7 @@ def resnet50(side):
     return build_resnet("resnet50", Size(side, side), weights)
 
 
-def gradcam(out, *paths):
-    model = resnet50(224)
+def gradcam(model, out, paths):
     model.layers[-1].activation = None
     both = keras.Model(model.input, [model.get_layer("layer4.2").output, model.output])
     jet = matplotlib.colormaps["jet"](np.arange(256))[:, :3]
@@ -41,6 +41,20 @@ def gradcam(out, *paths):
         keras.utils.array_to_img(mixed).save(Path(out, f"{number}.png"))
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("images", nargs="*")
+    parser.add_argument("--model", help="load this file, and do not build the network")
+    parser.add_argument("--save", action="store_true", help="only save the network to OUT")
+    options = parser.parse_args()
+    model = keras.models.load_model(options.model) if options.model else resnet50(224)
+    if options.save:
+        model.save(options.out)
+    else:
+        options.out.mkdir(parents=True, exist_ok=True)
+        gradcam(model, options.out, options.images)
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    gradcam(*sys.argv[1:])
+    main()

@@ -1,4 +1,7 @@
-"""cnnviz against a plain Keras script and pytorch-grad-cam: whole processes, in turns."""
+"""cnnviz against a plain Keras script and pytorch-grad-cam: whole processes, in turns.
+
+It prints the first table of docs/speed.md, and takes about six minutes on two cores.
+"""
 
 import argparse
 import os
@@ -13,6 +16,16 @@ from timing import CNNVIZ, PLAIN, hardware, photos_in, run
 
 HERE = Path(__file__).parent
 PEER_PACKAGES = ["torch==2.14.1", "torchvision==0.29.1", "timm", "grad-cam"]
+ROWS = [
+    ("The default model's first call", "first", "plain"),
+    ("Its second call", "second", "plain"),
+    ("A repeat call", "repeat", "torch"),
+    ("300 photos", "folder", "torch folder"),
+    ("300 photos with `--fast`", "fast folder", "torch folder"),
+    ("The same network from the hub, a repeat call", "hub repeat", "torch"),
+    ("The same network as a `.keras` file, the first call", "own first", "plain own"),
+    ("Its second call, which compiles", "own second", "plain own"),
+]
 
 
 def peer_python():
@@ -26,45 +39,46 @@ def peer_python():
 
 
 def measure(photos, scratch, peer, rounds):
-    """Each job's runs, by contestant."""
-    many = scratch / "many"
+    """Return the runs of each contestant."""
+    many, out, photo, own = scratch / "many", scratch / "out", photos[0], scratch / "own.keras"
     many.mkdir()
     for number in range(300):
-        photo = photos[number % len(photos)]
-        shutil.copy(photo, many / f"{number:03}{photo.suffix}")
-    out, one = scratch / "out", photos[0]
-    torch = [peer, HERE / "torch_gradcam.py", out]
+        source = photos[number % len(photos)]
+        shutil.copy(source, many / f"{number:03}{source.suffix}")
+    run(*PLAIN, "--save", own)
+    gradcam, torch = [*CNNVIZ, "gradcam", "-o", out], [peer, HERE / "torch_gradcam.py", out]
+    own_model = ["-m", own, "--preprocess", "imagenet"]
 
-    def first(*options):
-        cache = tempfile.mkdtemp(dir=scratch)
-        return run(*CNNVIZ, "gradcam", one, "-o", out, *options, CNNVIZ_CACHE_DIR=cache)
+    def cold(*options):
+        shutil.rmtree(scratch / "cold", ignore_errors=True)
+        return again(*options)
 
-    jobs = {
-        "one": {
-            "repeat": lambda: run(*CNNVIZ, "gradcam", one, "-o", out),
-            "first": first,
-            "first guided": lambda: first("--method", "guided"),
-            "first, another layer": lambda: first("--layer", "layer3.5"),
-            "plain": lambda: run(*PLAIN, out, one),
-            "torch": lambda: run(*torch, one, HF_HUB_OFFLINE="1"),
-        },
-        "folder": {
-            "default": lambda: run(*CNNVIZ, "gradcam", many, "-o", out),
-            "--fast": lambda: run(*CNNVIZ, "gradcam", many, "-o", out, "--fast"),
-            "torch": lambda: run(*torch, *photos_in(many), HF_HUB_OFFLINE="1"),
-        },
+    def again(*options):
+        return run(*gradcam, photo, *options, CNNVIZ_CACHE_DIR=str(scratch / "cold"))
+
+    contestants = {
+        "first": cold,
+        "second": again,
+        "repeat": lambda: run(*gradcam, photo),
+        "own first": lambda: cold(*own_model),
+        "own second": lambda: again(*own_model),
+        "hub repeat": lambda: run(*gradcam, photo, "-m", "timm/resnet50.a1_in1k"),
+        "folder": lambda: run(*gradcam, many),
+        "fast folder": lambda: run(*gradcam, many, "--fast"),
+        "plain": lambda: run(*PLAIN, out, photo),
+        "plain own": lambda: run(*PLAIN, out, photo, "--model", own),
+        "torch": lambda: run(*torch, photo, HF_HUB_OFFLINE="1"),
+        "torch folder": lambda: run(*torch, *photos_in(many), HF_HUB_OFFLINE="1"),
     }
-    for name in ("repeat", "repeat", "torch"):  # untimed: downloads, compiles and warms the disk
-        jobs["one"][name]()
-    runs = {}
-    for job, contestants in jobs.items():
-        for _ in range(rounds):
-            for name, start in contestants.items():
-                runs.setdefault((job, name), []).append(result := start())
-                print(
-                    f"{job}, {name}: {result.seconds:.2f} s, {result.megabytes:.0f} MB",
-                    file=sys.stderr,
-                )
+    # Untimed: these download, compile and warm the disk.
+    for name in ("repeat", "hub repeat", "hub repeat", "hub repeat", "torch"):
+        contestants[name]()
+    runs = {name: [] for name in contestants}
+    for turn in range(rounds):
+        for name, start in contestants.items():
+            if name != "torch folder" or turn == rounds // 2:  # it takes a minute
+                runs[name].append(result := start())
+                print(f"{name}: {result.seconds:.2f} s", file=sys.stderr)
     return runs
 
 
@@ -79,24 +93,17 @@ def main():
         runs = measure(
             photos_in(options.photos), Path(scratch), options.peer or peer_python(), options.rounds
         )
-    seconds = {key: median(one.seconds for one in found) for key, found in runs.items()}
-    memory = {key: median(one.megabytes for one in found) for key, found in runs.items()}
-    print(f"{hardware()}\n\n| Job | cnnviz | Rival | Rival's time ÷ cnnviz's |\n|---|---|---|---|")
-    for ours, name in [
-        (("one", "repeat"), "plain"),
-        (("one", "repeat"), "torch"),
-        (("one", "first"), "plain"),
-        (("one", "first guided"), "plain"),
-        (("one", "first, another layer"), "plain"),
-        (("folder", "default"), "torch"),
-        (("folder", "--fast"), "torch"),
-    ]:
-        job, rival = ", ".join(ours), (ours[0], name)
-        print(
-            f"| {job} | {seconds[ours]:.2f} s, {memory[ours]:.0f} MB "
-            f"| {rival[1]}: {seconds[rival]:.2f} s, {memory[rival]:.0f} MB "
-            f"| {seconds[rival] / seconds[ours]:.2f} |"
-        )
+    seconds = {name: median(done.seconds for done in found) for name, found in runs.items()}
+
+    def cell(name):
+        return f"{seconds[name]:.2f} s, {median(done.megabytes for done in runs[name]):,.0f} MB"
+
+    print(f"{hardware()}\n\n| `gradcam` | cnnviz | Rival | Its time | Times quicker |")
+    print("|---|---|---|---|---|")
+    for title, ours, rival in ROWS:
+        who = "pytorch-grad-cam" if rival.startswith("torch") else "Keras script"
+        ratio = seconds[rival] / seconds[ours]
+        print(f"| {title} | {cell(ours)} | {who} | {cell(rival)} | {ratio:.1f} |")
 
 
 if __name__ == "__main__":

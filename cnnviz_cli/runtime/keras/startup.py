@@ -13,7 +13,7 @@ from cnnviz_cli.support.imports import hidden
 from cnnviz_cli.support.overrides import environment
 
 # Keras imports these for its plots, wrappers and data sets, which can take a third of its start.
-OPTIONAL_IMPORTS = ("matplotlib.pyplot", "scipy", "sklearn", "pandas", "cv2", "IPython", "jax")
+OPTIONAL_IMPORTS = ("matplotlib", "scipy", "sklearn", "pandas", "cv2", "IPython", "jax")
 
 
 def import_keras(lean: bool = False) -> Any:
