@@ -22,7 +22,7 @@ from cnnviz_cli.support.arrays import Floats
 Indices = NDArray[np.intp]
 
 NEIGHBOURS, LEAST_IN_CLASS = 10, 5
-LEAST_PROBABILITY = 0.6  # that a label is wrong, for it to be named
+LEAST_PROBABILITY = 0.5  # that a label is wrong, for it to be named
 # Log-normal priors of a, b and ε. If every logit is far from zero, the labels alone cannot say
 # whether they or the model are wrong, and then the model's own confidence decides.
 USUAL, SPREAD, MOST_NOISE = (0.7, 0.5, 0.02), (1.0, 1.0, 1.5), 0.3
