@@ -122,7 +122,7 @@ class Backend(ABC):
             except CnnvizError as error:
                 self._notify(f"Staying on the CPU. {error}")
             else:
-                self._notify(f"Running on {place}; --device cpu would not.")
+                self._notify(f"Running on {place}; choose another with --device.")
 
     def free_memory(self) -> int:
         """The bytes that are free where the network runs."""
