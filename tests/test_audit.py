@@ -60,7 +60,7 @@ def test_the_readmes_audit_finds_the_logo(cli, monkeypatch, tmp_path):
     command = next(line for line in readme.splitlines() if line.startswith("scripts/cnnviz audit"))
     monkeypatch.chdir(ROOT)
     result = cli(*shlex.split(command)[1:], "-o", tmp_path)
-    assert (result.code, "Do not ship this model yet" in result.out) == (0, True)
+    assert (result.code, "there is a problem with marks." in result.out) == (0, True)
     (file,) = tmp_path.glob("*.json")
     (shortcut,) = json.loads(file.read_text())["shortcuts"]
     assert shortcut["class"] == 0

@@ -181,3 +181,29 @@ def test_too_few_pictures_run_no_experiment():
     for name in ("marks", "background", "properties", "robustness", "slices"):
         assert statuses[name] == ("not_run", "Add pictures.")
     assert "cannot say" in record["verdict"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["multilabel", "no truth", "regression", "one pixel", "one class"])
+def test_every_check_runs_or_says_why_not(kind):
+    random = np.random.default_rng(0)
+    present = random.random((150, 3)) < 0.4
+    side = 1 if kind == "one pixel" else 32
+    pictures = [picture(tuple(30 + 190 * row), number, side) for number, row in enumerate(present)]
+    noisy = present ^ (random.random(present.shape) < 0.05)
+    truth = {
+        "multilabel": noisy,
+        "no truth": None,
+        "regression": 1.0 * noisy,
+        "one class": [0] * 150,
+    }
+    activation = {"multilabel": "Sigmoid", "regression": "Identity"}.get(kind, "Softmax")
+    model("m.onnx", activation=activation, bias=-10.0)
+    output = "values" if kind == "regression" else None
+    lens = cnnviz_cli.load("m.onnx", preprocess="unit", labels=NAMES, output=output)
+    audit = lens.audit(pictures, truth=truth.get(kind, noisy.argmax(1)), against=lens)
+    assert [check["name"] for check in audit.record["checks"]] == [c.name for c in table.CHECKS]
+    assert all(check["summary"] in audit.findings for check in audit.record["checks"])
+    if kind == "multilabel":
+        assert audit.accuracy == (present == noisy).all(1).mean()
+    assert audit.save("out").with_suffix(".csv").read_text().count("\n") == 151

@@ -120,6 +120,10 @@ def run(context: Context) -> Finding:
         )
         return Finding("caution", summary, advice, fields, {}, exhibits)
     flagged = {scored.images[row]: f"its answer follows the {part}" for row in turned}
+    if not is_masked and any(study.marks for study in context.studies):
+        summary = f"The edges sway the answer, perhaps only through the mark: {numbers}"
+        advice = "Deal with the mark, and audit again."
+        return Finding("caution", summary, advice, fields, flagged, exhibits)
     if is_masked or _outweighs_the_centre(scored, swap, rows, change):
         summary = f"The answer follows the background: {numbers}"
         if harmed:

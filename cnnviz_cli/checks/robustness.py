@@ -11,7 +11,6 @@ from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.checks.trials import Change
 from cnnviz_cli.engine.audit.corruptions import corrupted, corruptions_for
-from cnnviz_cli.engine.audit.measures import class_ids
 from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE
 from cnnviz_cli.output.audit.exhibits import Grid, Strip
 from cnnviz_cli.support.arrays import Floats, Mask
@@ -86,7 +85,7 @@ def run(context: Context) -> Finding:
     if others:
         also = " and ".join(f"to {tried[name].after:.0%} under {name}" for name in others)
         summary += f" It also falls {also}."
-    chance = 1 / (class_ids(scored.groups[second]).max() + 1)
+    chance = 1 / len(scored.names)
     is_grave = change.loss >= max(GRAVE_LOSS, (change.control - chance) / 2)
     thumbnails = []
     for row in lost[:EXAMPLES]:

@@ -24,7 +24,6 @@ from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE
 from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.exhibits import Grid, Strip, Thumbnail
 from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.support.text import counted
 
 LEAST_PICTURES, LEAST_MISTAKES, LEAST_IN_SLICE = 60, 8, 10
 FINALISTS, MOST_VALUES, EXAMPLES = 3, 50, 6
@@ -64,7 +63,7 @@ def run(context: Context) -> Finding:
         summary = f"It takes {LEAST_PICTURES} different pictures to compare kinds of picture."
         return Finding("not_run", summary, "Add pictures.", nothing)
     if mistakes < LEAST_MISTAKES:
-        summary = f"With {counted(mistakes, 'mistake')} in all, no kind of picture stands out."
+        summary = "There are too few mistakes for any kind of picture to stand out."
         return Finding("clear", summary, fields=nothing)
     classes, half = class_ids(scored.truth), np.zeros(len(scored.images), int)
     half[scored.shuffled[1::2]] = 1
