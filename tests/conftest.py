@@ -3,6 +3,7 @@ import shutil
 import signal
 import threading
 from http.server import HTTPServer
+from importlib.util import find_spec
 
 import pytest
 from huggingface_hub import constants
@@ -10,7 +11,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 from support import Result
 
-from cnnviz_cli.cli.app import app
+from cnnviz_cli.cli.app import make_app
 from cnnviz_cli.workflows.parallel import workers_joined
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests also run ONNX Runtime by itself
@@ -20,6 +21,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does
+
+
+# These import PyTorch at their top, to train or build their detectors.
+collect_ignore_glob = [] if find_spec("torchvision") else ["test_*detector*.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,7 +61,8 @@ def cli(capfd):
         capfd.readouterr()
         # A real process takes its workers with it when it exits.
         with pytest.raises(SystemExit) as stop, workers_joined():
-            app(list(map(str, arguments)), prog_name="cnnviz")
+            words = list(map(str, arguments))
+            make_app(next(iter(words), None))(words, prog_name="cnnviz")
         return Result(stop.value.code, *capfd.readouterr())
 
     return run

@@ -11,9 +11,9 @@ import pytest
 import typer
 from support import BOTH, COMMAND, MODELS, ROOT, STRIPES, imported_by
 
-from cnnviz_cli.cli.app import app
+from cnnviz_cli.cli.app import make_app
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from support import (
     stored,
 )
 
-from cnnviz_cli.cli.app import app
+from cnnviz_cli.cli.app import make_app
 from cnnviz_cli.engine.methods import METHODS
 
 CLASSES = ["--class", 0, "--class", 1]
@@ -190,7 +190,7 @@ WITHOUT_A_MODEL = {"report", "models", "cache"}
 
 
 @pytest.mark.parametrize(
-    "command", sorted(typer.main.get_command(app).commands.keys() - WITHOUT_A_MODEL)
+    "command", sorted(typer.main.get_command(make_app()).commands.keys() - WITHOUT_A_MODEL)
 )
 def test_each_command(cli, records, runtime, command):
     COMMANDS[command](cli, records, runtime)

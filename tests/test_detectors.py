@@ -194,7 +194,8 @@ def test_literts_ssd_gives_the_boxes_of_its_own_last_operation(records):
             fields[..., :4], tf.sigmoid(fields[..., 4:]), tf.constant(anchors, "float32")
         )[::-1]
 
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([ssd.get_concrete_function()], ssd)
+    tf.saved_model.save(tf.Module(), "ssd", ssd.get_concrete_function())
+    converter = tf.lite.TFLiteConverter.from_saved_model("ssd")
     converter.allow_custom_ops = True
     Path("ssd.tflite").write_bytes(converter.convert())
     pixels = rng.integers(0, 256, (SIDE, SIDE, 3), np.uint8)

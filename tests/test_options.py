@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from support import BOTH, MODELS, STRIPES, copy
 
 import cnnviz
-from cnnviz_cli.cli.app import app
+from cnnviz_cli.cli.app import make_app
 from cnnviz_cli.options.looking import FiltersOptions, GradcamOptions
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.options.settings import read_settings
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 IN_PYTHON = {
     **{
         name: [getattr(cnnviz.Lens, name), cnnviz.load]

@@ -14,16 +14,8 @@ from cnnviz_cli.cli.command import INTERRUPTED, command
 from cnnviz_cli.cli.usage import StrictCommand
 from cnnviz_cli.support import machine
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
-    epilog="Example: cnnviz gradcam img.jpg --class 260",
-)
-cache = typer.Typer(no_args_is_help=True, epilog="Example: cnnviz cache list")
-
-for function, panel, example in (
+# Each command, with its panel in the help and an example.
+COMMANDS: list[tuple[Callable[..., None], str, str]] = [
     (looking.predict, "Look", "cnnviz predict photos/ --top 3"),
     (
         looking.gradcam,
@@ -47,18 +39,40 @@ for function, panel, example in (
     (listings.models, "List", "cnnviz models"),
     (listings.layers, "List", "cnnviz layers -m model.keras"),
     (listings.classes, "List", "cnnviz classes terrier"),
-):
-    kind = check.CheckCommand if function is check.check else StrictCommand
-    app.command(cls=kind, rich_help_panel=panel, epilog=f"Example: {example}")(command(function))
-app.add_typer(
-    cache, name="cache", help="List or clear the compiled models.", rich_help_panel="List"
-)
-cache.command("list", cls=StrictCommand, epilog="Example: cnnviz cache list --json")(
-    command(listings.cache_list)
-)
-cache.command("clear", cls=StrictCommand, epilog="Example: cnnviz cache clear")(
-    command(listings.cache_clear)
-)
+]
+
+
+def make_app(asked: str | None = None) -> typer.Typer:
+    """Builds the application. If `asked` names a command, only that is built, which is quicker."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+        epilog="Example: cnnviz gradcam img.jpg --class 260",
+    )
+    app.callback()(_root)
+    chosen = [row for row in COMMANDS if row[0].__name__ == asked]
+    for function, panel, example in chosen or COMMANDS:
+        kind = check.CheckCommand if function is check.check else StrictCommand
+        app.command(cls=kind, rich_help_panel=panel, epilog=f"Example: {example}")(
+            command(function)
+        )
+    if not chosen:
+        about = "List or clear the compiled models."
+        app.add_typer(_cache_commands(), name="cache", help=about, rich_help_panel="List")
+    return app
+
+
+def _cache_commands() -> typer.Typer:
+    cache = typer.Typer(no_args_is_help=True, epilog="Example: cnnviz cache list")
+    cache.command("list", cls=StrictCommand, epilog="Example: cnnviz cache list --json")(
+        command(listings.cache_list)
+    )
+    cache.command("clear", cls=StrictCommand, epilog="Example: cnnviz cache clear")(
+        command(listings.cache_clear)
+    )
+    return cache
 
 
 def _show_version(asked: bool) -> None:
@@ -67,7 +81,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -85,7 +98,7 @@ def main(when_ready: Callable[[], object] = lambda: None) -> None:
     code = 0
     try:
         when_ready()
-        app(prog_name="cnnviz")
+        make_app(next(iter(sys.argv[1:]), None))(prog_name="cnnviz")
     except SystemExit as stop:
         code = int(stop.code or 0)
     except KeyboardInterrupt:

@@ -68,7 +68,7 @@ class Model:
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, or boxes in a layout "
                 "that cnnviz does not know, such as a detection model's before they are decoded. "
-                "`activations` and `filters` work."
+                "`activations` works without one."
             )
         if head.detector:
             return self._decided(head) if head.detector.layout == "undecided" else head
@@ -76,7 +76,7 @@ class Model:
             where = ", for each pixel" if head.grid else ""
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, not scores. "
-                "`activations` and `filters` work without one. If they are scores after all"
+                "`activations` works without one. If they are scores after all"
                 f"{where}, say which with --output, such as logits."
             )
         labels = self.chosen_labels
@@ -171,10 +171,11 @@ class Model:
     def labels(self) -> Labels:
         count = self.head.class_count
         if self.chosen_labels:
-            names = self._fitted(self.chosen_labels.names)
+            names = self._fitted(given := self.chosen_labels.names)
+            more = ", …" if given[6:] else ""
             if len(names) != count:
                 raise CnnvizError(
-                    f"--labels has {counted(len(self.chosen_labels.names), 'label')}, "
+                    f"--labels has {counted(len(given), 'label')} ({', '.join(given[:6])}{more}), "
                     f"but {self.name} has {count} {'class' if count == 1 else 'classes'}. "
                     "Give one for each, such as one a line."
                 )

@@ -40,7 +40,7 @@ CLEAR = Style(0.7, "plasma", "clear")
 
 
 def bare(heatmap: Heatmap, size: Size, seen: Placement, style: Style) -> Image.Image:
-    return _coloured(heatmap.on(size, seen), style)
+    return _coloured(heatmap.drawn(size, seen), style)
 
 
 def key(style: Style, length: int) -> Image.Image:
@@ -72,7 +72,7 @@ def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Styl
 def _heated(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
     size = Size(*picture.size)
     # Enlarged first and coloured after, so that every colour is on the scale.
-    heat = heatmap.on(size, seen)
+    heat = heatmap.drawn(size, seen)
     if style.look == "clear":
         strength = min(style.alpha / CLEAR.alpha, 1) if heatmap.is_fine else style.alpha
         blended = _covered(picture, _coloured(heat, style), strength * _warmth(heat))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cnnviz_cli.checks import box_table
 from cnnviz_cli.checks.box_comparison import BoxComparison, compare
+from cnnviz_cli.checks.box_summary import clearest, described, summarise, target_of
 from cnnviz_cli.checks.detected import Detected, detect
 from cnnviz_cli.checks.inputs import Inputs
 from cnnviz_cli.checks.store import PictureCache
@@ -14,8 +15,6 @@ from cnnviz_cli.output.audit.box_remarks import comparison_text, is_worse, preci
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
-from cnnviz_cli.workflows.audit.box_gallery import described, target_of
-from cnnviz_cli.workflows.audit.box_summary import clearest, summarise
 from cnnviz_cli.workflows.check_pictures import FailurePictures
 from cnnviz_cli.workflows.check_whole import ROUNDING, Verdict
 

@@ -6,7 +6,7 @@ from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE
 from cnnviz_cli.output.stored import Record
 from cnnviz_cli.support.text import counted
 
-KINDS = {
+KIND_WORDS = {
     "missed": "missed",
     "background": "on the background",
     "wrong_class": "of the wrong class",
@@ -25,7 +25,7 @@ def precision_text(record: Record) -> str:
 
 def mistakes_text(record: Record) -> str:
     counts = ", ".join(
-        f"{record['mistake_kinds'][kind]:,} {words}" for kind, words in KINDS.items()
+        f"{record['mistake_kinds'][kind]:,} {words}" for kind, words in KIND_WORDS.items()
     )
     return f"At --min-score {record['min_score']:g}, the mistakes are: {counts}."
 

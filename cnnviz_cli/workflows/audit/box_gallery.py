@@ -2,23 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
+from cnnviz_cli.checks.box_summary import described, target_of
 from cnnviz_cli.checks.detected import Detected
 from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.table import CheckRow
 from cnnviz_cli.engine.audit.box_mistakes import BoxMistake
-from cnnviz_cli.engine.audit.precision import CLASS, SCORE
 from cnnviz_cli.engine.explain import default_method, explain
 from cnnviz_cli.engine.question import Question, Subject
-from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.layers import cam_layers
-from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
-from cnnviz_cli.output.audit.box_remarks import KINDS
+from cnnviz_cli.output.audit.box_remarks import KIND_WORDS
 from cnnviz_cli.output.audit.exhibits import Grid, Illustrations, Section, Strip, Thumbnail
 from cnnviz_cli.output.stored import Record
-from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.tasks.regions import on_input
 
 MOST_DRAWN = 60
 
@@ -48,31 +44,6 @@ def illustrate(
         map_cells=(),
         measures=_tables(record),
     )
-
-
-def described(detected: Detected, row: int, mistake: BoxMistake) -> str:
-    """A mistake in a few words, such as "dog 81.0%, of the wrong class: it is cat"."""
-    names, truth = detected.session.model.labels.names, detected.truths[row]
-    if mistake.detection is None:
-        return f"{names[truth.classes[mistake.object]]}, missed"
-    found = detected.boxes[row][mistake.detection]
-    text = f"{names[int(found[CLASS])]} {found[SCORE]:.1%}, {KINDS[mistake.kind]}"
-    is_other = mistake.kind == "wrong_class"
-    return f"{text}: it is labelled {names[truth.classes[mistake.object]]}" if is_other else text
-
-
-def target_of(detected: Detected, row: int, mistake: BoxMistake, photo: Photo) -> Target:
-    """The wrong box or, for a miss, the best candidate where the object is."""
-    if mistake.detection is None:
-        truth = detected.truths[row]
-        index, box = truth.classes[mistake.object], truth.boxes[mistake.object]
-    else:
-        found = detected.boxes[row][mistake.detection]
-        index, box = found[CLASS], found[:4]
-    try:
-        return Target(int(index), region=on_input(box.tolist(), photo))
-    except ImageError:  # a box in the padding around the picture
-        return Target(int(index))
 
 
 def _strip(detected: Detected, row: int, mistake: BoxMistake, with_map: bool) -> Strip:
@@ -115,7 +86,10 @@ def _tables(record: Record) -> list[Grid]:
         Grid(
             "Kinds of mistakes",
             ["Kind", "Count"],
-            [(KINDS[kind].capitalize(), count) for kind, count in record["mistake_kinds"].items()],
+            [
+                (KIND_WORDS[kind].capitalize(), count)
+                for kind, count in record["mistake_kinds"].items()
+            ],
         ),
         Grid(
             "By class, the weakest first",

@@ -1,20 +1,28 @@
 """`cnnviz audit` of a detector."""
 
+import csv
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cnnviz_cli.checks import box_table
 from cnnviz_cli.checks.box_comparison import compare
-from cnnviz_cli.checks.detected import detect
+from cnnviz_cli.checks.box_summary import KINDS, clearest, summarise
+from cnnviz_cli.checks.detected import Detected, detect
+from cnnviz_cli.checks.finding import Finding
 from cnnviz_cli.checks.inputs import Inputs
 from cnnviz_cli.checks.store import PictureCache
+from cnnviz_cli.checks.table import CheckRow
+from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.output.audit.record import with_names
 from cnnviz_cli.output.audit.remarks import findings_text, verdict
 from cnnviz_cli.output.folder import OutputFolder
 from cnnviz_cli.workflows.audit.box_gallery import illustrate
-from cnnviz_cli.workflows.audit.box_summary import clearest, spreadsheet, summarise
 from cnnviz_cli.workflows.audit.files import Audited, AuditFiles, error_record, fields_of
+from cnnviz_cli.workflows.audit.spreadsheet import as_text
 
 
 def audited_boxes(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
@@ -50,8 +58,33 @@ def audited_boxes(inputs: Inputs, options: AuditOptions, out: Path | None) -> Au
     public = with_names(record, lambda image: image.public_name)
     said = {"verdict": verdict(public), "findings": findings_text(public)}
     shown = illustrate(detected, public, findings, clearest(detected, options.mistakes))
-    rows = spreadsheet(detected, problems, findings)
+    rows = _spreadsheet(detected, problems, findings)
     files = AuditFiles.of(
         replace(inputs, session=session), options, dataset, public | said, shown, rows
     )
     return Audited(errors, {**with_names(record), **said}, files)
+
+
+def _spreadsheet(
+    detected: Detected, problems: Sequence[Problem], findings: Mapping[CheckRow, Finding]
+) -> bytes:
+    """Returns a CSV with each picture's counts. What was left out comes last."""
+    buffer = io.StringIO()
+    checks = [check.name for check in findings]
+    writer = csv.DictWriter(buffer, ["path", "objects", "boxes", *KINDS, *checks, "left_out"])
+    writer.writeheader()
+    for row, image in enumerate(detected.images):
+        kinds = Counter(mistake.kind for mistake in detected.mistakes[row])
+        counts = {
+            "objects": len(detected.truths[row].boxes),
+            **{kind: kinds[kind] for kind in KINDS},
+        }
+        flags = {
+            check.name: as_text(found.flagged.get(image, "")) for check, found in findings.items()
+        }
+        own = {"path": as_text(image.public_name), "boxes": len(detected.boxes[row])}
+        writer.writerow({**own, **(counts if detected.dataset.source else {}), **flags})
+    writer.writerows(
+        {"path": as_text(p.image.public_name), "left_out": as_text(p.message)} for p in problems
+    )
+    return buffer.getvalue().encode()

@@ -1,7 +1,5 @@
-"""A detector's measures as fields of the audit's record, and as a CSV."""
+"""A detector's measures as fields of the audit's record, and its clearest mistakes."""
 
-import csv
-import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import get_args
@@ -9,14 +7,16 @@ from typing import get_args
 import numpy as np
 
 from cnnviz_cli.checks.detected import Detected
-from cnnviz_cli.checks.finding import Finding
-from cnnviz_cli.checks.table import CheckRow
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.engine.audit.box_mistakes import BoxMistake, MistakeKind
 from cnnviz_cli.engine.audit.measures import share
 from cnnviz_cli.engine.audit.precision import AREAS, CLASS, SCORE, mean_precision
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.output.audit.box_remarks import KIND_WORDS
 from cnnviz_cli.output.stored import Record
-from cnnviz_cli.workflows.audit.spreadsheet import as_text
+from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.tasks.regions import on_input
 
 KINDS = get_args(MistakeKind)
 
@@ -70,6 +70,31 @@ def clearest(detected: Detected, count: int) -> list[tuple[int, BoxMistake]]:
     return sorted(chosen, key=lambda pair: KINDS.index(pair[1].kind))
 
 
+def described(detected: Detected, row: int, mistake: BoxMistake) -> str:
+    """A mistake in a few words, such as "dog 81.0%, of the wrong class: it is cat"."""
+    names, truth = detected.session.model.labels.names, detected.truths[row]
+    if mistake.detection is None:
+        return f"{names[truth.classes[mistake.object]]}, missed"
+    found = detected.boxes[row][mistake.detection]
+    text = f"{names[int(found[CLASS])]} {found[SCORE]:.1%}, {KIND_WORDS[mistake.kind]}"
+    is_other = mistake.kind == "wrong_class"
+    return f"{text}: it is labelled {names[truth.classes[mistake.object]]}" if is_other else text
+
+
+def target_of(detected: Detected, row: int, mistake: BoxMistake, photo: Photo) -> Target:
+    """The wrong box or, for a miss, the best candidate where the object is."""
+    if mistake.detection is None:
+        truth = detected.truths[row]
+        index, box = truth.classes[mistake.object], truth.boxes[mistake.object]
+    else:
+        found = detected.boxes[row][mistake.detection]
+        index, box = found[CLASS], found[:4]
+    try:
+        return Target(int(index), region=on_input(box.tolist(), photo))
+    except ImageError:  # a box in the padding around the picture
+        return Target(int(index))
+
+
 def _classes(detected: Detected, precisions: Mapping[int, list[float]]) -> list[Record]:
     """A row for each class that has an object or a box."""
     objects, boxes, hits = Counter[int](), Counter[int](), Counter[int]()
@@ -112,28 +137,3 @@ def _mistake(detected: Detected, row: int, mistake: BoxMistake) -> Record:
         "truth": None,
         "predicted": None,
     } | fields
-
-
-def spreadsheet(
-    detected: Detected, problems: Sequence[Problem], findings: Mapping[CheckRow, Finding]
-) -> bytes:
-    """Returns a CSV with each picture's counts. What was left out comes last."""
-    buffer = io.StringIO()
-    checks = [check.name for check in findings]
-    writer = csv.DictWriter(buffer, ["path", "objects", "boxes", *KINDS, *checks, "left_out"])
-    writer.writeheader()
-    for row, image in enumerate(detected.images):
-        kinds = Counter(mistake.kind for mistake in detected.mistakes[row])
-        counts = {
-            "objects": len(detected.truths[row].boxes),
-            **{kind: kinds[kind] for kind in KINDS},
-        }
-        flags = {
-            check.name: as_text(found.flagged.get(image, "")) for check, found in findings.items()
-        }
-        own = {"path": as_text(image.public_name), "boxes": len(detected.boxes[row])}
-        writer.writerow({**own, **(counts if detected.dataset.source else {}), **flags})
-    writer.writerows(
-        {"path": as_text(p.image.public_name), "left_out": as_text(p.message)} for p in problems
-    )
-    return buffer.getvalue().encode()
