@@ -58,10 +58,10 @@ def cli(capfd):
     """Runs the command line in this process, which spares importing TensorFlow each time."""
 
     def run(*arguments):
+        words = list(map(str, arguments))
         capfd.readouterr()
         # A real process takes its workers with it when it exits.
         with pytest.raises(SystemExit) as stop, workers_joined():
-            words = list(map(str, arguments))
             make_app(next(iter(words), None))(words, prog_name="cnnviz")
         return Result(stop.value.code, *capfd.readouterr())
 

@@ -30,7 +30,7 @@ TRIAL_FLIPS, MOST_TRIALS = 60, 12
 ROWS_AT_ONCE = 512
 
 
-class Suspect(NamedTuple):
+class SuspectLabel(NamedTuple):
     """A row whose label is probably wrong, its likeliest class, and the chance of that error."""
 
     row: int
@@ -60,7 +60,7 @@ def nearest_neighbours(features: Floats, logits: Floats, known: int) -> Indices:
 
 def suspect_labels(
     logits: Floats, labels: Indices, neighbours: Indices, known: int
-) -> list[Suspect]:
+) -> list[SuspectLabel]:
     """Return the rows whose labels are probably wrong, the likeliest first.
 
     Args:
@@ -102,7 +102,7 @@ def suspect_labels(
     )
     order = np.argsort(log_q[rows, labels], kind="stable")
     return [
-        Suspect(row, int(suggested[row]), float(probability[row]))
+        SuspectLabel(row, int(suggested[row]), float(probability[row]))
         for row in order[is_suspect[order]].tolist()
     ]
 
