@@ -9,6 +9,7 @@ from detectors import SIDE, SQUARES, WIDE, scene
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import ndimage
 from support import inside
 from torchvision.ops import batched_nms, box_convert, box_iou
 
@@ -121,18 +122,27 @@ def taped_odam(path, row, label):
     return [(g * a).relu().sum(1)[0].detach().numpy() for g, a in zip(gradients, maps, strict=True)]
 
 
+def smoothed(cells, sides):
+    """SciPy's Gaussian of the roots, on a grid of quarter cells, read at every half cell."""
+    roots = np.zeros(np.multiply(cells.shape, 4))
+    roots[2::4, 2::4] = np.sqrt(cells)
+    sigmas = 4 * np.maximum(sides[::-1] / 5, 0.55)
+    return ndimage.gaussian_filter(roots, sigmas, mode="constant")[1::2, 1::2] ** 2
+
+
 @pytest.mark.parametrize("form", ["live", "onnx"])
 def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form):
     model = detectors.Export("scores") if form == "live" else files()
     lens = cnnviz.load(model, preprocess="unit", input_size=SIDE)
     scales = lens.gradcam(wide).layer.split("+")
     used = set()
-    for number, (row, label, _, _) in enumerate(reference(wide), 1):
-        for scale, expected in zip(scales, taped_odam(wide, row, label), strict=True):
-            if expected.any():
+    for number, (row, label, _, edges) in enumerate(reference(wide), 1):
+        for scale, cells in zip(scales, taped_odam(wide, row, label), strict=True):
+            if cells.any():
+                expected = smoothed(cells, (edges[2:] - edges[:2]) / WIDE[0] * len(cells))
                 found = lens.gradcam(wide, box=number, layer=scale).heatmap
                 assert np.abs(found - expected / expected.max()).max() < (
-                    0.12 if form == "onnx" else 1e-3
+                    0.06 if form == "onnx" else 2e-3
                 )
                 used.add(scale)
     assert len(used) == 2

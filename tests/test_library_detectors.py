@@ -138,9 +138,9 @@ def test_transformers_detectors_give_their_own_boxes(kind):
     assert_same(lens.predict(CAT), expected, 0.001)
     result = lens.gradcam(CAT, box=1)
     assert not result.empty
-    # The input is 240 by 160, and its cells are 32 pixels apart.
-    assert result.heatmap.shape == (5, 8)
-    assert result.record["transform"][0][0] == pytest.approx(32 * picture.width / 240, 0.01)
+    # The input is 240 by 160, and its cells are 32 pixels apart. The map halves them.
+    assert result.heatmap.shape == (10, 16)
+    assert result.record["transform"][0][0] == pytest.approx(16 * picture.width / 240, 0.01)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from cnnviz_cli.images.geometry import Box, Placement, averaged, enlarge, overla
 from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.support.arrays import Floats, Size, sigmoid
 
+SMOOTHING, LEAST_SIGMA = 0.2, 0.55  # as a share of the box's side, and in cells
 MASK_CELLS, MAP_SIZE = 12, Size(48, 48)
 MOST_KEPT = 200  # of a masked picture's pairs of candidate and class
 
@@ -17,10 +18,24 @@ MOST_KEPT = 200  # of a masked picture's pairs of candidate and class
 def odam(question: Question) -> Floats:
     """Zhao and Chan, 2023, "ODAM": Σ relu(G·A) over the channels, for the box's class score.
 
-    The gradient is not averaged over places, so two objects of one class get different maps.
+    The gradient is not averaged over places, so two objects of one class get different maps. As in
+    the paper, the smoothing grows with the box. Here it is a Gaussian mean of the square roots,
+    squared, so that one stray cell, such as attention uses for storage, cannot take the peak.
     """
-    products = question.activation * question.gradient
-    return np.asarray(products.clip(min=0).sum(axis=-1))
+    roots = np.sqrt((question.activation * question.gradient).clip(min=0).sum(axis=-1))
+    focus, to_input = question.subject.probe.focus, question.placement.centres(roots.shape)
+    assert focus
+    box = focus.box or Box(0, 0, 1, 1)
+    sides = np.abs(np.linalg.inv(to_input[:, :2]) @ (box.width, box.height))  # in cells
+    across, down = map(_gaussian, roots.shape[::-1], np.maximum(SMOOTHING * sides, LEAST_SIGMA))
+    return np.asarray(np.square(down @ roots @ across.T))
+
+
+def _gaussian(count: int, sigma: float) -> Floats:
+    """Returns the weights that smooth a row of cells, and give two values for each."""
+    places = np.arange(2 * count) / 2 - 0.25
+    weights = np.exp(-np.square((places[:, None] - np.arange(count)) / sigma) / 2)
+    return np.asarray(weights / (sigma * np.sqrt(2 * np.pi)))
 
 
 def drise(question: Question) -> Floats:
