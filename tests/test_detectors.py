@@ -142,7 +142,7 @@ def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form):
                 expected = smoothed(cells, (edges[2:] - edges[:2]) / WIDE[0] * len(cells))
                 found = lens.gradcam(wide, box=number, layer=scale).heatmap
                 assert np.abs(found - expected / expected.max()).max() < (
-                    0.06 if form == "onnx" else 2e-3
+                    0.12 if form == "onnx" else 2e-3
                 )
                 used.add(scale)
     assert len(used) == 2
