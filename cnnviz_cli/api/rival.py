@@ -88,6 +88,8 @@ def _unstated(model: "Model", has_scaling: bool, bare_weights: bool) -> list[str
         names += SCALING
     if bare_weights or not (config.framing or model.is_teachable_machine or model.source.stock):
         names += [*FRAMING, "input_size"]
+    elif model.source.entry:  # the catalogue's size is only a default
+        names.append("input_size")
     if len(model.description.heads) > 1:
         names.append("head")
     if head is None or head.kind in ("values", "features"):
