@@ -37,6 +37,7 @@ class Framing:
     resampling: Resampling
     rounds_down: bool = False  # an odd margin; transformers does, and torchvision rounds to even
     fill: tuple[int, ...] = (0,)  # the colour around a picture that is smaller than the input
+    multiple: int = 1  # the sides of a picture that keeps its shape are rounded down to this
 
     @classmethod
     def of_crop(cls, share: float, size: Size, resampling: Resampling) -> "Framing":
@@ -67,7 +68,7 @@ class Framing:
         if self.rule == "stretch":
             return self.size
         if self.keeps_shape:
-            return self._bounded(picture)
+            return Size(*(side - side % self.multiple for side in self._bounded(picture)))
         if self.rule == "shortest":
             return Size(*(int(self.size.width * side / min(picture)) for side in picture))
         ratios = (picture.width / self.size.width, picture.height / self.size.height)

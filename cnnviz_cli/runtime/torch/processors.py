@@ -99,7 +99,9 @@ def _candidates(processor: Any, size: Size, resampling: Resampling) -> Iterator[
     shares = [1, getattr(processor, "crop_pct", None) or 1, USUAL_CROP]
     yield Framing("stretch", size, resampling)
     if edge:
-        yield Framing("within", Size(edge, stated.get("longest_edge") or UNLIMITED), resampling)
+        limits = Size(edge, stated.get("longest_edge") or UNLIMITED)
+        yield Framing("within", limits, resampling)
+        yield Framing("within", limits, resampling, multiple=16)  # whole patches, for YOLOS
     yield Framing("crop", size, resampling, rounds_down=True)
     for share in dict.fromkeys(shares) if all(stated_size) else ():
         larger = Size(*(int(side / share) for side in stated_size))
