@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
+from cnnviz_cli.running.parallel import ordered_map
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.workflows.parallel import ordered_map
-from cnnviz_cli.workflows.session import Session
 
 SIDE, TILE = 224, 16
 

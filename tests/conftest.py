@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from support import Result
 
 from cnnviz_cli.cli.app import make_app
-from cnnviz_cli.workflows.parallel import workers_joined
+from cnnviz_cli.running.parallel import workers_joined
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests also run ONNX Runtime by itself
 

@@ -30,7 +30,7 @@ from support import (
     taped_gradcam,
 )
 
-from cnnviz_cli.workflows.session import Session
+from cnnviz_cli.running.session import Session
 
 MARKED = ["-m", EXAMPLE / "model.keras"]
 NAMED = ["-m", STRIPES, "--labels", MODELS / "labels.txt"]

@@ -26,7 +26,7 @@ from support import (
 )
 
 from cnnviz_cli.output import captions
-from cnnviz_cli.workflows.parallel import ordered_map
+from cnnviz_cli.running.parallel import ordered_map
 
 GRADCAM = ["gradcam", "-m", STRIPES]
 

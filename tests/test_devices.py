@@ -12,9 +12,9 @@ from support import BOTH, FORMS
 import cnnviz_cli as cnnviz
 from cnnviz_cli.engine import cams
 from cnnviz_cli.options.looking import GradcamOptions, PredictOptions
+from cnnviz_cli.running.parallel import Waiting, batched_map
 from cnnviz_cli.runtime.torch.backend import TorchBackend
 from cnnviz_cli.runtime.torch.queue import DeviceQueue
-from cnnviz_cli.workflows.parallel import Waiting, batched_map
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

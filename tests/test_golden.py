@@ -13,9 +13,9 @@ from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.jobs import Forward, LayerGradient
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.workflows.session import Session
 
 CASES = json.loads((DATA / "resnet.json").read_text())
 probe_for = cache(lambda model, runtime: open_probe(model, runtime=runtime))

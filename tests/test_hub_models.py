@@ -12,8 +12,8 @@ from cnnviz_cli.engine.explain import explain
 from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.workflows.session import Session
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")

@@ -19,9 +19,9 @@ from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.fit import fit_photo
 from cnnviz_cli.images.geometry import peak
 from cnnviz_cli.images.loaders import PIPELINES, load_photo
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.workflows.session import Session
 
 PHOTO = Image.open(SAMPLES / "coffee.png").convert("RGB").resize((151, 98))
 SIZE = Size(48, 40)

@@ -19,7 +19,7 @@ from support import BOTH, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy, pixels, s
 
 import cnnviz
 from cnnviz_cli.checks.store import Store
-from cnnviz_cli.workflows.session import Session
+from cnnviz_cli.running.session import Session
 
 NAMES = ["horizontal", "vertical", "plain"]
 MODEL = ["-m", STRIPES, "--labels", MODELS / "labels.txt", "--runtime", "tensorflow"]

@@ -11,9 +11,9 @@ from support import SAMPLES, pixels, taped_gradcam, tile_of
 from cnnviz_cli.images.find import find_images
 from cnnviz_cli.options.looking import ActivationsOptions, FiltersOptions, GradcamOptions
 from cnnviz_cli.output.sheet import LABEL, MARGIN, TITLE
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.workflows import activations, filters, gradcam
-from cnnviz_cli.workflows.session import Session
 
 pytestmark = pytest.mark.slow
 PHOTO = SAMPLES / "chelsea.png"

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from support import BOTH, COMMAND, HORIZONTAL, MODELS, STRIPES, VERTICAL, copy
 
-from cnnviz_cli.workflows.session import Session
+from cnnviz_cli.running.session import Session
 
 MODEL = ["-m", STRIPES]
 CI = ["--junit", "junit.xml", "--summary", "summary.md"]

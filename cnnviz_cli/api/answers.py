@@ -23,9 +23,9 @@ from cnnviz_cli.options.looking import (
     PredictOptions,
 )
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.parallel import Waiting
+from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.workflows.parallel import Waiting
-from cnnviz_cli.workflows.session import Session, find_inputs
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens

@@ -17,9 +17,9 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.options.review import AuditOptions, CheckOptions, ReviewOptions
 from cnnviz_cli.output.ci_files import CiFiles
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.workflows.session import Session, find_inputs
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overl
 
 from cnnviz_cli.images.decode import large_pictures
 from cnnviz_cli.options.declaration import Options, fields_of
+from cnnviz_cli.running.parallel import workers_joined
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.parallel import workers_joined
 
 if TYPE_CHECKING:
     from PIL import Image

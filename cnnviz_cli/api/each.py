@@ -10,8 +10,8 @@ from cnnviz_cli.api import inputs
 from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.output.folder import write_file
-from cnnviz_cli.workflows.parallel import Waiting, finished
-from cnnviz_cli.workflows.session import Batch, Session
+from cnnviz_cli.running.parallel import Waiting, finished
+from cnnviz_cli.running.session import Batch, Session
 
 Answer = TypeVar("Answer")
 Written = list[tuple[Path, bytes]]

@@ -24,11 +24,11 @@ from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import AuditOptions, CheckOptions
 from cnnviz_cli.options.settings import Settings, read_settings
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.hush import audible, hushed
-from cnnviz_cli.workflows.session import Session
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.results import (

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from cnnviz_cli.checks import box_robustness
 from cnnviz_cli.checks.context import Context
@@ -16,13 +15,11 @@ from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.options.review import ReviewOptions
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.errors import CnnvizError
 
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
-
-def read(inputs: Inputs, options: ReviewOptions) -> tuple["Session", Dataset, dict[Found, Objects]]:
+def read(inputs: Inputs, options: ReviewOptions) -> tuple[Session, Dataset, dict[Found, Objects]]:
     """Reads the truth. The session comes back with any class names that the data gave it."""
     session = inputs.session
     if options.threshold is not None or options.truth_column or options.path_column:

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,11 +18,9 @@ from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.audit import pictures
 from cnnviz_cli.output.audit.exhibits import Strip, Thumbnail
 from cnnviz_cli.output.audit.record import ClassChange, Comparison
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.errors import CnnvizError
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 MAPPED, SHOWN = 48, 6
 COMPARED_SIDE = 32
@@ -38,10 +35,10 @@ class Rival:
         notices: Sentences that name those settings.
     """
 
-    session: "Session"
+    session: Session
     notices: tuple[str, ...] = ()
 
-    def matched_to(self, first: "Session") -> "MatchedRival":
+    def matched_to(self, first: Session) -> "MatchedRival":
         """Pair the two models' classes by name, or by position if either has no names."""
         mine, session, notices = first.model, self.session, list(self.notices)
         name = session.model.source.short_name
@@ -73,7 +70,7 @@ class Rival:
 
 @dataclass(frozen=True)
 class MatchedRival:
-    session: "Session"
+    session: Session
     name: str  # safe to publish, and different from the first model's
     order: list[int]  # its index of each of the first model's classes
     notices: list[str]

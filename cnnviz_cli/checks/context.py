@@ -3,16 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from cnnviz_cli.checks.scored import Scored
 from cnnviz_cli.checks.store import PictureCache
 from cnnviz_cli.checks.study import SAMPLE, Study, study_classes
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Size
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 Made = TypeVar("Made")
 
@@ -33,7 +31,7 @@ class Context:
     cache: PictureCache
     training: Sequence[Found] = ()
     sample: int = SAMPLE
-    resized: Callable[[Size], "Session"] | None = None
+    resized: Callable[[Size], Session] | None = None
     _made: dict[object, Any] = field(default_factory=dict, init=False)
 
     def once(self, function: Callable[["Context"], Made]) -> Made:

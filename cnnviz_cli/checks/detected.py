@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,20 +15,18 @@ from cnnviz_cli.engine.audit.box_mistakes import BoxMistake, box_mistakes
 from cnnviz_cli.engine.audit.precision import SCORE, Matches, Ranking, match, mean_precision
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.running.session import Session
+from cnnviz_cli.running.settings import input_settings
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.support.text import file_name_part
 from cnnviz_cli.tasks.boxes import Boxes
-from cnnviz_cli.workflows.publisher import input_settings
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 FAINTEST = 0.001  # the score down to which papers count boxes
 
 
-def detections_in(session: "Session", photo: Photo, min_score: float) -> Floats:
+def detections_in(session: Session, photo: Photo, min_score: float) -> Floats:
     """Returns the boxes in a photo, as engine/audit/precision.py takes them."""
     model = session.model
     layers = list(map(model.description.layer, model.head.default_layers))
@@ -45,7 +42,7 @@ class Detected:
         truths: Its objects in pixels, which are none if the data set has no truth.
     """
 
-    session: "Session"
+    session: Session
     dataset: Dataset
     images: list[Found]
     digests: list[str]
@@ -94,7 +91,7 @@ class Detected:
 
 
 def stored_boxes(
-    session: "Session", images: Sequence[Found], cache: PictureCache, reuse: bool
+    session: Session, images: Sequence[Found], cache: PictureCache, reuse: bool
 ) -> tuple[dict[Found, tuple[str, Size, Floats]], list[Problem]]:
     """Returns each usable picture's digest, size and faint boxes, and a problem for each other."""
     model = session.model
@@ -119,7 +116,7 @@ def stored_boxes(
 
 
 def detect(
-    session: "Session",
+    session: Session,
     dataset: Dataset,
     objects: Mapping[Found, Objects],
     images: Sequence[Found],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypedDict, get_args
+from typing import TypedDict, get_args
 
 import numpy as np
 
@@ -14,13 +14,11 @@ from cnnviz_cli.engine.audit.measures import class_weights, commonest_answer, co
 from cnnviz_cli.engine.audit.statistics import SIGNIFICANCE, mcnemar
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.normalization import NORMALIZATIONS
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.choices import Fit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.support.text import counted
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 PILOT = 16  # mistakes, and as many right answers, on which every variant is tried
 FINALISTS, SAMPLE = 3, 200
@@ -46,7 +44,7 @@ class BetterOrder(TypedDict):
 class Variant:
     """Another way to feed the model. `reframe` makes other pixels from the usual photo."""
 
-    session: "Session"
+    session: Session
     reframe: Callable[[Photo], Floats] | None = None
 
 

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from cnnviz_cli.checks.comparison import Rival
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.reading import read_dataset
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.options.review import ReviewOptions
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Size
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 
 @dataclass(frozen=True)
@@ -28,13 +25,13 @@ class Inputs:
         resized: Opens the model for another input size, if the user had to choose one.
     """
 
-    session: "Session"
+    session: Session
     images: Sequence[Found] | Dataset
     training: Sequence[Found] = ()
     rival: Rival | None = None
-    resized: Callable[[Size], "Session"] | None = None
+    resized: Callable[[Size], Session] | None = None
 
-    def read(self, options: ReviewOptions) -> tuple["Session", Dataset]:
+    def read(self, options: ReviewOptions) -> tuple[Session, Dataset]:
         """Read the truth. The session comes back with any class names that the data gave it."""
         session = self.session
         dataset = read_dataset(

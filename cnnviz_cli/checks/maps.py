@@ -1,7 +1,6 @@
 """The heatmaps that an audit makes."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,18 +11,16 @@ from cnnviz_cli.engine.question import Question, Subject
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import NotFiniteError
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 FEW_CLASSES = 10  # so few that what they all share can outweigh what tells them apart
 HOT, MOST_HOT_CELLS = 0.5, 8
 NO_MAP = Heatmap(np.zeros((1, 1), np.float32))
 
 
-def heatmap_of(session: "Session", photo: Photo, target: Target) -> Heatmap:
+def heatmap_of(session: Session, photo: Photo, target: Target) -> Heatmap:
     """The map of `gradcam`'s default method. It is empty if the gradient is not finite."""
     layers = cam_layers(session.model, None)
     question = Question(Subject(session.probe, photo.pixels, layers), target)
@@ -33,7 +30,7 @@ def heatmap_of(session: "Session", photo: Photo, target: Target) -> Heatmap:
         return NO_MAP
 
 
-def maps_cheaply(session: "Session") -> bool:
+def maps_cheaply(session: Session) -> bool:
     """Without gradients a map takes a hundred passes, too many for a whole sample."""
     return "hirescam" in usable_methods(session.model, cam_layers(session.model, None))
 
@@ -46,7 +43,7 @@ class HotCell:
     side: float
 
 
-def evidence_for(session: "Session", photo: Photo, index: int) -> tuple[Heatmap, list[HotCell]]:
+def evidence_for(session: Session, photo: Photo, index: int) -> tuple[Heatmap, list[HotCell]]:
     """A class's HiResCAM and its hottest cells. Unlike Grad-CAM, it stays true behind Flatten."""
     if not maps_cheaply(session):
         return NO_MAP, []

@@ -20,15 +20,15 @@ from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.output.audit.record import Kind
+from cnnviz_cli.running.settings import input_settings
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.support.text import file_name_part, score_text
-from cnnviz_cli.workflows.publisher import input_settings
 
 if TYPE_CHECKING:
+    from cnnviz_cli.running.session import Session
     from cnnviz_cli.runtime.probe import Pass
-    from cnnviz_cli.workflows.session import Session
 
 ROWS_AT_ONCE = 512
 MOST_WITH_FEATURES = 10_000  # in a larger set, the few that checks need are made later

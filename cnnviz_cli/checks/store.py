@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,9 @@ from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.output.folder import path_id, write_file
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
-
-if TYPE_CHECKING:
-    from cnnviz_cli.workflows.session import Session
 
 FOLDER = "audit-scores"
 FORMAT = 2
@@ -56,7 +54,7 @@ class PictureCache:
         out: The output folder, or None to keep nothing.
     """
 
-    session: "Session"
+    session: Session
     out: Path | None = None
 
     def compute(

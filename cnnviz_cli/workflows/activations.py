@@ -20,9 +20,10 @@ from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.records import ActivationsRecord
 from cnnviz_cli.output.stored import Record, png_bytes
+from cnnviz_cli.running.parallel import ordered_map
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
-from cnnviz_cli.workflows.parallel import ordered_map
 from cnnviz_cli.workflows.publisher import (
     Origin,
     Publisher,
@@ -30,7 +31,6 @@ from cnnviz_cli.workflows.publisher import (
     paths_of,
     skipped_record,
 )
-from cnnviz_cli.workflows.session import Outcome, Session
 
 # A wide layer goes on to further pages: one long strip would be shown too small to read.
 ROWS_PER_PAGE, TILES_PER_PAGE = 16, 256

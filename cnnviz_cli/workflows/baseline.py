@@ -18,15 +18,15 @@ from cnnviz_cli.models.predictions import Prediction, best
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.output.explanations import Explanation
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Session
+from cnnviz_cli.running.settings import input_settings
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.tasks.regions import on_input
 from cnnviz_cli.workflows.baseline_changes import Relabelling, score_changes
 from cnnviz_cli.workflows.baseline_settings import REMEDY, other_scaling, require_comparable
-from cnnviz_cli.workflows.publisher import input_settings
 from cnnviz_cli.workflows.revisions import BaselineIndex
-from cnnviz_cli.workflows.session import Session
 
 # In results without a `transform`, these methods had another formula.
 REVISED = ("gradcam++", "scorecam", "guided")

@@ -18,6 +18,7 @@ from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
@@ -25,7 +26,6 @@ from cnnviz_cli.support.text import counted
 from cnnviz_cli.workflows.check_boxes import check_boxes
 from cnnviz_cli.workflows.check_each import PictureChecker
 from cnnviz_cli.workflows.check_whole import verdicts
-from cnnviz_cli.workflows.session import Outcome, Session
 
 GONE = (
     "The baseline has this picture, but it has gone from the folder. "

@@ -17,13 +17,13 @@ from cnnviz_cli.models.predictions import Prediction, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.text import score_text
 from cnnviz_cli.workflows.baseline import Baseline
 from cnnviz_cli.workflows.check_pictures import FailurePictures
 from cnnviz_cli.workflows.explaining import choose_layers
 from cnnviz_cli.workflows.predict import predictions_record
-from cnnviz_cli.workflows.session import Session
 
 NO_MASK = "There is no mask"
 MIN_FOCUS, PROBABILITY_TOLERANCE, HEATMAP_TOLERANCE = 0.5, 0.1, 0.2

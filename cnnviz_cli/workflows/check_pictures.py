@@ -18,9 +18,9 @@ from cnnviz_cli.output.folder import path_id, write_file
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.panel import CELL
 from cnnviz_cli.output.stored import Record, png_bytes, read_record
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.workflows.publisher import Publisher, model_id
-from cnnviz_cli.workflows.session import Session
 
 DRAWN = re.compile(r"\.(failure|broken|before-after)\.[^.]+\.png$")
 

@@ -18,9 +18,9 @@ from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.output.filter_sheet import EXAMPLES, tile_size
 from cnnviz_cli.output.records import ExampleRecord
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.workflows.session import Outcome, Session
 
 _keeping = threading.Lock()
 

@@ -20,13 +20,13 @@ from cnnviz_cli.output.colours import colormap
 from cnnviz_cli.output.explanations import Explanation, Painter
 from cnnviz_cli.output.overlay import Style
 from cnnviz_cli.output.records import GradcamRecord
+from cnnviz_cli.running.session import Batch, Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.tasks.regions import on_input
 from cnnviz_cli.tasks.task import TOP, Selection
 from cnnviz_cli.workflows.predict import predictions_record
-from cnnviz_cli.workflows.session import Batch, Session
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
 MOST_PANEL_CELLS = 100

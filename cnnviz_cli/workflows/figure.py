@@ -17,12 +17,12 @@ from cnnviz_cli.output.figure import INCH, TALLEST, Map, Page, Row, cell_width, 
 from cnnviz_cli.output.figure_files import picture_of, require_writable, write_figure
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_width
 from cnnviz_cli.support.text import counted, score_text
 from cnnviz_cli.tasks.table import task_of
 from cnnviz_cli.workflows.explaining import Explainer
-from cnnviz_cli.workflows.session import Outcome, Session
 
 MOST_ROWS = 40
 MAP_OPTIONS = ("target", "box", "layer", "method", "style", "alpha", "colormap")

@@ -20,6 +20,7 @@ from cnnviz_cli.output.filter_sheet import filter_sheet
 from cnnviz_cli.output.folder import Destination, path_id, write_file
 from cnnviz_cli.output.records import FiltersRecord, TileRecord
 from cnnviz_cli.output.stored import Record, png_bytes
+from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Size
@@ -27,7 +28,6 @@ from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
 from cnnviz_cli.workflows.examples import ExampleSearch
 from cnnviz_cli.workflows.publisher import Publisher, model_caption
-from cnnviz_cli.workflows.session import Session, find_inputs
 
 PER_SHEET = 64
 GPU_ROUNDS = 2

@@ -12,13 +12,13 @@ from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.output.folder import Destination
 from cnnviz_cli.output.records import GradcamRecord
 from cnnviz_cli.output.stored import Record, npy_bytes, png_bytes, read_record, results_in
+from cnnviz_cli.running.parallel import Waiting
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.workflows.explaining import Explained, Explainer
-from cnnviz_cli.workflows.parallel import Waiting
 from cnnviz_cli.workflows.publisher import Origin, Publisher, paths_of, skipped_record
 from cnnviz_cli.workflows.revisions import Revisions
-from cnnviz_cli.workflows.session import Outcome, Session
 
 
 def gradcam(session: Session, images: Sequence[Found], options: GradcamOptions) -> Iterator[Record]:

@@ -12,11 +12,11 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import best
 from cnnviz_cli.output.records import ClassRecord
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.parallel import Waiting
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.runtime.jobs import OpenPass
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.tasks.task import TOP
-from cnnviz_cli.workflows.parallel import Waiting
-from cnnviz_cli.workflows.session import Outcome, Session
 
 
 def predictions_record(model: Model, logits: Floats, top: int = TOP) -> list[ClassRecord]:

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from cnnviz_cli import __version__
 from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.captions import RANDOM_WEIGHTS
 from cnnviz_cli.output.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.output.stored import Record, is_whole, read_record
+from cnnviz_cli.running.session import Session
+from cnnviz_cli.running.settings import input_settings
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import ImageError, brief
-from cnnviz_cli.workflows.session import Session
 
 
 @dataclass(frozen=True)
@@ -52,41 +52,6 @@ def model_id(model: Model, folder: Path) -> str:
     weights = "stock" if source.stock else path_id(source.path, folder) if source.path else "random"
     kind = source.entry.name if source.entry else "file"
     return ":".join(filter(None, [kind, weights, source.arch, source.weight_set]))
-
-
-def input_settings(session: Session) -> Record:
-    """Everything that shapes a score, except the model and the picture."""
-    return {
-        "version": __version__,
-        "input_size": list(session.model.description.input_size),
-        "preprocess": session.model.preprocess,
-        "fit": session.fit,
-        "loader": session.loader,
-        "range": session.value_range and list(session.value_range),
-        **({"fast": True} if session.probe.fast else {}),
-        **({"inputs": session.model.source.stored_inputs} if session.model.source.inputs else {}),
-        **_own_pipeline(session),
-        **_picking(session.model),
-    }
-
-
-def _picking(model: Model) -> Record:
-    """`--min-score` and `--iou`, for a detector."""
-    if not any(head.detector for head in model.description.heads):
-        return {}
-    return {"min_score": model.min_score, "iou": model.chosen_iou}
-
-
-def _own_pipeline(session: Session) -> Record:
-    """`--mean`, `--std`, `--crop` and `--transform`, as far as they are in force."""
-    model, settings = session.model, Record()
-    if model.preprocess == "custom" and model.chosen_mean_std:
-        settings |= {key: list(values) for key, values in model.chosen_mean_std._asdict().items()}
-    if session.fit == "crop" and model.chosen_crop:
-        settings["crop"] = model.chosen_crop
-    if model.transform:
-        settings["transform"] = model.transform.stored
-    return settings
 
 
 class Publisher:

@@ -9,9 +9,9 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.output.folder import require_replaceable, write_file
 from cnnviz_cli.output.report import REPORT_MARK, Card, card, classes_in, page
 from cnnviz_cli.output.stored import Record, new_record
+from cnnviz_cli.running.parallel import ordered_map
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.workflows.parallel import ordered_map
 from cnnviz_cli.workflows.results import read_again, stored_results
 
 COMMANDS = ("gradcam", "activations", "filters", "check")

@@ -18,9 +18,10 @@ from cnnviz_cli.output.audit.exhibits import Illustrations
 from cnnviz_cli.output.audit.page import page
 from cnnviz_cli.output.folder import path_id, require_replaceable
 from cnnviz_cli.output.stored import Record
+from cnnviz_cli.running.settings import input_settings
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.text import file_name_part
-from cnnviz_cli.workflows.publisher import input_settings, model_id
+from cnnviz_cli.workflows.publisher import model_id
 
 AUDIT_MARK = b'<meta name="cnnviz-audit"'
 

@@ -20,11 +20,7 @@ from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record, new_record, read_record
-from cnnviz_cli.runtime.probe import Probe
-from cnnviz_cli.support import machine
-from cnnviz_cli.support.choices import AnyFit, Loader
-from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.workflows.parallel import (
+from cnnviz_cli.running.parallel import (
     Item,
     Result,
     Waiting,
@@ -33,6 +29,10 @@ from cnnviz_cli.workflows.parallel import (
     give_up_if_stopped,
     ordered_map,
 )
+from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.choices import AnyFit, Loader
+from cnnviz_cli.support.errors import CnnvizError, ImageError
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
 DECODED_BYTES = 40 << 20  # that photo alone

@@ -1,0 +1,1 @@
+"""Runs a model over many pictures: reading them, workers, batches and progress."""
