@@ -118,14 +118,15 @@ class Export(nn.Module):
     def __init__(self, layout):
         super().__init__()
         self.tiny, self.layout = trained(), layout
+        self.sharpness = 5 if layout == "saturated" else 1
 
     def forward(self, images):
         fields = self.tiny(images)
-        boxes, chances = fields[..., :4], fields[..., 4:].sigmoid()
+        boxes, chances = fields[..., :4], (self.sharpness * fields[..., 4:]).sigmoid()
         scores = chances[..., :1] * chances[..., 1:]
         if self.layout == "objectness":
             return torch.cat([boxes, chances], 2)
-        if self.layout == "scores":
+        if self.layout in ("scores", "saturated"):
             return torch.cat([boxes, scores], 2).transpose(1, 2)
         if self.layout == "fractions":
             return torch.cat([boxes / SIDE, scores], 2).transpose(1, 2)

@@ -148,7 +148,9 @@ def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form):
     assert len(used) == 2
 
 
-@pytest.mark.parametrize(("layout", "method"), [("objectness", "odam"), ("list", "drise")])
+@pytest.mark.parametrize(
+    ("layout", "method"), [("objectness", "odam"), ("saturated", "odam"), ("list", "drise")]
+)
 def test_two_objects_of_one_class_get_their_own_maps(records, files, wide, layout, method):
     found = records("gradcam", wide, "-m", files(layout), *UNIT, "--class", 0)
     assert [(record["method"], record["detection"]["index"]) for record in found] == [

@@ -1,6 +1,7 @@
 """Methods that explain one box of a detector."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.support.arrays import Floats, Size, sigmoid
 
 SMOOTHING, LEAST_SIGMA = 0.2, 0.55  # as a share of the box's side, and in cells
+SATURATED, DIMMINGS = 12, (0.6, 0.3, 0.1, 0.03)  # in log-odds, and as shares of the layers
 MASK_CELLS, MAP_SIZE = 12, Size(48, 48)
 MOST_KEPT = 200  # of a masked picture's pairs of candidate and class
 
@@ -22,13 +24,31 @@ def odam(question: Question) -> Floats:
     the paper, the smoothing grows with the box. Here it is a Gaussian mean of the square roots,
     squared, so that one stray cell, such as attention uses for storage, cannot take the peak.
     """
-    roots = np.sqrt((question.activation * question.gradient).clip(min=0).sum(axis=-1))
+    roots = np.sqrt((question.activation * _gradient(question)).clip(min=0).sum(axis=-1))
     focus, to_input = question.subject.probe.focus, question.placement.centres(roots.shape)
     assert focus
     box = focus.box or Box(0, 0, 1, 1)
     sides = np.abs(np.linalg.inv(to_input[:, :2]) @ (box.width, box.height))  # in cells
     across, down = map(_gaussian, roots.shape[::-1], np.maximum(SMOOTHING * sides, LEAST_SIGMA))
     return np.asarray(np.square(down @ roots @ across.T))
+
+
+def _gradient(question: Question) -> Floats:
+    """The gradient at the layer, taken with dimmer layers if the model's own sigmoid saturates.
+
+    A probability that has rounded to 1 moves with nothing, and would give an empty map.
+    """
+    subject, target = question.subject, question.target
+    forward, detector = subject.forward, subject.probe.model.detector
+    if detector.layout == "table" or forward.logits[target.index] < SATURATED:
+        return question.gradient
+    if subject.shared.get("dimmed", [None])[0] != target:
+        for share in DIMMINGS:
+            dimmed = replace(forward, maps=[share * values for values in forward.maps])
+            subject.shared["dimmed"] = target, subject.probe.layer_gradients(dimmed, target)
+            if any(gradient.any() for gradient in subject.shared["dimmed"][1]):
+                break
+    return np.asarray(subject.shared["dimmed"][1][question.branch])
 
 
 def _gaussian(count: int, sigma: float) -> Floats:

@@ -106,7 +106,10 @@ class BoxDifferences:
         image, (weights,), *batches = inputs
         maps, row = [batch[0] for batch in batches], int(np.abs(weights).sum(axis=1).argmax())
         tail = _Tail(self._head, self._program, self._layers, maps, self._around(image))
-        by_channel = [slopes @ weights[row] for slopes in self._channel_slopes(tail, image, row)]
+        by_channel = [slopes @ weights[row] for slopes in self._channel_slopes(tail, row)]
+
+        if not any(slopes.any() for slopes in by_channel):
+            return [np.zeros_like(batch) for batch in batches]
 
         def measured(groups: Sequence[list[Part]]) -> list[tuple[list[Part], float]]:
             slopes = (float(tail.slopes(group, [row])[0] @ weights[row]) for group in groups)
@@ -121,10 +124,10 @@ class BoxDifferences:
                 gradients[layer][at] = maps[layer][at] * (slope / squares)
         return [gradient[None] for gradient in gradients]
 
-    def _channel_slopes(self, tail: _Tail, image: Floats, row: int) -> list[Floats]:
+    def _channel_slopes(self, tail: _Tail, row: int) -> list[Floats]:
         """Returns channels × fields for each layer. They are kept for the image's other boxes."""
-        seen, rows, slopes = getattr(self._last, "found", (image, [], []))
-        if row not in rows or not np.array_equal(seen, image):
+        seen, rows, slopes = getattr(self._last, "found", (tail.maps, [], []))
+        if row not in rows or not all(map(np.array_equal, seen, tail.maps)):
             best = np.argsort(-tail.plain[:, FIRST_SCORE:].max(axis=1))[:SHARED_ROWS]
             rows, everywhere = [row, *best.tolist()], slice(None)
             slopes = [
@@ -136,7 +139,7 @@ class BoxDifferences:
                 )
                 for n, layer in enumerate(self._layers)
             ]
-            self._last.found = image, rows, slopes
+            self._last.found = tail.maps, rows, slopes
         return [values[:, rows.index(row)] for values in slopes]
 
     def _blocks(self, box: Floats, by_channel: Sequence[Floats]) -> list[list[Part]]:
