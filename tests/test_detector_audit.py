@@ -196,6 +196,15 @@ def test_bad_labels_are_named(cli, model, line, words):
     assert words in result.records[0]["error"]
 
 
+def test_numbers_without_names_are_matched_with_a_notice(cli, model):
+    write_set(1)
+    Path("data/labels/00.txt").write_text("1 0.5 0.5 0.2 0.2")
+    command = ["check", "data", *model, "--labels", "a,b", "--min-map", 0]
+    assert "1 is b" in cli(*command).err
+    Path("data/classes.txt").write_text("a\nb\n")
+    assert "no class names" not in cli(*command).err
+
+
 def test_labels_follow_exif_rotation(records, model):
     """COCO's file gives the size that it was labelled at, which tells whether that was upright."""
     exif = Image.Exif()

@@ -77,8 +77,15 @@ def _classes(
     else:
         shift = first if 0 in numbers else 0
         index_of = {number: number + shift for number in numbers if number + shift < count}
-    if not names:
-        return index_of, None, []
+    if not names:  # COCO alone is numbered in two ways, up to 80 and up to 91
+        if not (index_of and has_names(model)):
+            return index_of, None, []
+        last = max(index_of)
+        notice = (
+            "The labels have no class names, so their numbers are taken as the model's: "
+            f"{last} is {model.labels.names[index_of[last]]}. If that is wrong, add a classes.txt."
+        )
+        return index_of, None, [notice]
     named = {index_of[number]: names[number] for number in index_of}
     labels = Labels(tuple(named.get(index, f"class {index}") for index in range(count)))
     notice = (
