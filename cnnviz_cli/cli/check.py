@@ -62,7 +62,9 @@ def _rows(has_gates: bool, record: Record) -> Iterator[str]:
     ]
     verdict = "FAIL" if not record["passed"] else "miss" if "mistakes" in record else "pass"
     yield "  ".join([verdict, record.get("image") or record["check"], *top])
-    if "summary" in record and record["passed"]:
+    if "summary" in record and not any(
+        record["summary"][:-1] in text for text in record["failures"]
+    ):
         yield f"    {record['summary']}"
     yield from (f"    {failure}" for failure in record.get("mistakes", []) + record["failures"])
     if len(outputs := record.get("outputs", [])) > MOST_FILES_NAMED:

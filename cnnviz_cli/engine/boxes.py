@@ -29,7 +29,12 @@ def odam(question: Question) -> Floats:
     assert focus
     box = focus.box or Box(0, 0, 1, 1)
     sides = np.abs(np.linalg.inv(to_input[:, :2]) @ (box.width, box.height))  # in cells
-    across, down = map(_gaussian, roots.shape[::-1], np.maximum(SMOOTHING * sides, LEAST_SIGMA))
+    sigmas, shifts = np.maximum(SMOOTHING * sides, LEAST_SIGMA), np.zeros(2)
+    if question.subject.forward.layers[question.branch].set_aside:
+        # A token is told that it stands for a tile, while padding centres its receptive field on
+        # the tile's corner. On DETR, evidence was measured to lie halfway between the two.
+        shifts = (0.5 - np.linalg.solve(to_input[:, :2], to_input[:, 2])) / 2
+    across, down = map(_gaussian, roots.shape[::-1], sigmas, shifts)
     return np.asarray(np.square(down @ roots @ across.T))
 
 
@@ -51,9 +56,9 @@ def _gradient(question: Question) -> Floats:
     return np.asarray(subject.shared["dimmed"][1][question.branch])
 
 
-def _gaussian(count: int, sigma: float) -> Floats:
-    """Returns the weights that smooth a row of cells, and give two values for each."""
-    places = np.arange(2 * count) / 2 - 0.25
+def _gaussian(count: int, sigma: float, shift: float) -> Floats:
+    """Returns the weights that smooth and shift a row of cells, and give two values for each."""
+    places = np.arange(2 * count) / 2 - 0.25 - shift
     weights = np.exp(-np.square((places[:, None] - np.arange(count)) / sigma) / 2)
     return np.asarray(weights / (sigma * np.sqrt(2 * np.pi)))
 

@@ -33,7 +33,9 @@ def totals(records: Sequence[Record], model: str) -> str:
     others = {"missed": missed, "failed": failed, "could not be used": errors}
     rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
     images = f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
-    return " ".join([images, *gates])
+    if gates and not passed + missed + failed:  # a detector's pictures get no records of their own
+        images = f"{counted(errors, 'image')} could not be used with {model}." if errors else ""
+    return " ".join(filter(None, [images, *gates]))
 
 
 def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> bytes:

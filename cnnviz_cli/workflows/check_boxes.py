@@ -33,6 +33,8 @@ def check_boxes(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
             "These pictures have no labels. Put YOLO's in `labels` beside `images`, "
             "or give COCO's JSON with --truth."
         )
+    if options.no_leaks and not inputs.all_training(dataset):
+        raise CnnvizError("--no-leaks needs the training pictures. Give them with --train DIR.")
     notices = [
         *session.announce(),
         *dataset.notices,
@@ -54,12 +56,14 @@ def check_boxes(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     if not detected.images or (needs_truth and detected.map is None):
         raise CnnvizError("No picture with a labelled object could be checked.")
 
-    verdicts, absent = [], [] if options.allow_absent_classes else _absent_classes(detected)
+    verdicts, gaps = [], [] if options.allow_absent_classes else _absent_classes(detected)
+    if problems:
+        gaps.append(f"{counted(len(problems), 'picture')} could not be used, so this is unsure.")
     if options.min_map is not None:
-        verdicts.append(_precision(detected, options.min_map, absent))
+        verdicts.append(_precision(detected, options.min_map, gaps))
     if inputs.rival:
         other = compare(detected, inputs.rival, cache, reuse=False)
-        verdicts.append(_comparison(detected, other, options.max_drop, absent))
+        verdicts.append(_comparison(detected, other, options.max_drop, gaps))
     if options.no_leaks:
         ((check, found),) = box_table.run_checks(
             detected, cache, inputs.all_training(dataset), ["leaks"]
@@ -72,7 +76,7 @@ def check_boxes(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     to_draw = dict(clearest(detected, MISTAKES_DRAWN))
     for verdict in verdicts:
         drawn = []
-        while to_draw and verdict.check != "leaks" and len(verdict.failures) > len(absent):
+        while to_draw and verdict.check != "leaks" and len(verdict.failures) > len(gaps):
             row, mistake = to_draw.popitem()
             image, photo = detected.images[row], detected.scored.photo(row)
             target, text = (
@@ -115,16 +119,16 @@ def _absent_classes(detected: Detected) -> list[str]:
     ]
 
 
-def _precision(detected: Detected, least: float, absent: Sequence[str]) -> Verdict:
+def _precision(detected: Detected, least: float, gaps: Sequence[str]) -> Verdict:
     record = summarise(detected, [], 0)
     summary = precision_text(record)
     failures = [f"{summary} That is below --min-map {least:g}."] if record["map"] < least else []
     fields = {key: record[key] for key in ("map", "map_50", "images", "objects", "mistake_kinds")}
-    return Verdict("map", summary, [*failures, *absent], fields)
+    return Verdict("map", summary, [*failures, *gaps], fields)
 
 
 def _comparison(
-    detected: Detected, other: BoxComparison, max_drop: float | None, absent: Sequence[str]
+    detected: Detected, other: BoxComparison, max_drop: float | None, gaps: Sequence[str]
 ) -> Verdict:
     if other["unanswered"] == len(detected.images):
         cause = f"{other['model']} gave no usable answer for any picture, so nothing was compared."
@@ -133,6 +137,4 @@ def _comparison(
     failures = [summary] if is_worse(detected.map, dict(other)) else []
     if max_drop is not None and (other["map"] or 0) - (detected.map or 0) > max_drop + ROUNDING:
         failures.append(f"Average precision fell by more than --max-drop {max_drop:g}.")
-    return Verdict(
-        "against", summary, [*failures, *absent], {"map": detected.map, "against": other}
-    )
+    return Verdict("against", summary, [*failures, *gaps], {"map": detected.map, "against": other})
