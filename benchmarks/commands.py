@@ -40,7 +40,11 @@ def jobs(photo, large, folder):
     predict = ["predict", photo], lambda lens, out: lens.predict(photo)
     own = {
         "predict": predict,
-        **{name: explaining(name, photo) for name in METHODS if name != "rollout"},
+        **{
+            name: explaining(name, photo)
+            for name in METHODS
+            if name not in ("rollout", "odam", "drise")
+        },
         "gradcam, 12 megapixels": explaining(None, large),
         "activations": (
             ["activations", photo],

@@ -75,12 +75,8 @@ def joined_name(layers: Sequence[LayerInfo]) -> str | None:
 def stops_short(model: Model, layers: Sequence[LayerInfo]) -> bool:
     """Whether these layers are the default only because later ones mix or shuffle places."""
     head = model.head
-    convolves_later = any(
-        x.role == "convolution" and x.is_spatial and not x.placement and head.name in x.cuts
-        for x in model.description.layers
-    )
     is_default = tuple(layer.name for layer in layers) in (head.default_layers, head.last_layers)
-    return is_default and (convolves_later or head.attends_later)
+    return is_default and (model.convolves_without_places or head.attends_later)
 
 
 def is_bypassed(model: Model, layers: Sequence[LayerInfo]) -> bool:

@@ -247,6 +247,17 @@ class Model:
         """The resizing filter that the weights were trained with, as far as is known."""
         return "bicubic" if self.source.entry else self.description.config.resampling
 
+    @cached_property
+    def convolves_without_places(self) -> bool:
+        """Whether all evidence passes a convolution whose cells have no place on the picture."""
+        return any(
+            x.role == "convolution"
+            and x.is_spatial
+            and not x.placement
+            and self.head.name in x.cuts
+            for x in self.description.layers
+        )
+
     def working_bytes(self, size: Size) -> int:
         """A generous bound on the memory that one image's forward and backward pass take."""
         values = sum(math.prod(layer.shape) for layer in self.description.layers)
