@@ -61,7 +61,6 @@ def seconds(call, repeats):
 
 
 def peer_folder(peer, paths, out, device):
-    out.mkdir(exist_ok=True)
     for start in range(0, len(paths), BATCH):
         photos = [Image.open(path).convert("RGB") for path in paths[start : start + BATCH]]
         small = [np.array(photo.resize((224, 224), Image.Resampling.BILINEAR)) for photo in photos]
@@ -98,36 +97,36 @@ def measure(photos, work, device, count):
     def ours(images):
         return [result.heatmap for result in lens.gradcam(images)]
 
-    one = seconds(lambda: lens.gradcam(arrays[0]).heatmap, 50)
-    batch = seconds(lambda: ours(arrays), 20)
-    bare = seconds(lambda: ours(folder), 3)
-    written = seconds(lambda: lens.gradcam(folder, out=tempfile.mkdtemp(dir=work)), 3)
-    refined = seconds(lambda: lens.gradcam(arrays[0], method="refined"), 3)
-    filters = seconds(lambda: lens.filters(filters=range(8)), 3)
-    enlarged = np.array([result.on_image() for result in lens.gradcam(arrays)])
-
-    with GradCAM(model, [model.layer4[-1]]) as peer:  # with PyTorch's defaults, so with TF32
-        peer_one = seconds(lambda: peer(scaled(arrays[:1], device), None), 50)
-        peer_batch = seconds(lambda: peer(scaled(arrays, device), None), 20)
-        start = time.perf_counter()
-        peer_folder(peer, paths, work / "peer", device)
-        peer_written = time.perf_counter() - start
+    def with_peer(call):
+        with GradCAM(model, [model.layer4[-1]]) as peer:  # with PyTorch's defaults, so with TF32
+            return call(peer)
 
     print("| | cnnviz | pytorch-grad-cam |\n|---|---|---|")
-    row("One array", f"{1000 * one:.1f} ms", f"{1000 * peer_one:.1f} ms")
-    row(f"Batches of {BATCH} arrays", *(f"{BATCH / s:.0f} a second" for s in (batch, peer_batch)))
-    row(f"{count} JPEGs, writing nothing", f"{count / bare:.0f} a second")
-    row(f"{count} JPEGs to PNGs", *(f"{count / s:.0f} a second" for s in (written, peer_written)))
+    one = seconds(lambda: lens.gradcam(arrays[0]).heatmap, 50)
+    theirs = with_peer(lambda peer: seconds(lambda: peer(scaled(arrays[:1], device), None), 50))
+    row("One array", f"{1000 * one:.1f} ms", f"{1000 * theirs:.1f} ms")
+    batch = seconds(lambda: ours(arrays), 20)
+    theirs = with_peer(lambda peer: seconds(lambda: peer(scaled(arrays, device), None), 20))
+    row(f"Batches of {BATCH} arrays", *(f"{BATCH / s:.0f} a second" for s in (batch, theirs)))
+    enlarged = np.array([result.on_image() for result in lens.gradcam(arrays)])
+
+    row(
+        f"{count} JPEGs, writing nothing",
+        f"{count / seconds(lambda: ours(folder), 1):.0f} a second",
+    )
+    written = seconds(lambda: lens.gradcam(folder, out=tempfile.mkdtemp(dir=work)), 1)
+    some = paths[: 2 * BATCH]  # its rate is steady, and it is slow
+    theirs = with_peer(lambda peer: seconds(lambda: peer_folder(peer, some, work, device), 1))
+    rates = (count / written, len(some) / theirs)
+    row(f"{count} JPEGs to PNGs", *(f"{rate:.0f} a second" for rate in rates))
+
+    refined = seconds(lambda: lens.gradcam(arrays[0], method="refined"), 1)
+    filters = seconds(lambda: lens.filters(filters=range(8)), 1)
     row("`refined`; eight filters", f"{refined:.1f} s; {filters:.1f} s")
 
-    # A second copy of the folder costs what the work itself costs, with no start-up in it.
-    again = shutil.copytree(folder, work / "again")
-    command_line(work, device, paths[0])
-    once, twice = (
-        statistics.median(command_line(work, device, *images) for _ in range(3))
-        for images in ([folder], [folder, again])
-    )
-    after = f"{count / (twice - once):.0f} a second after start-up; {once:.1f} s in all"
+    command_line(work, device, paths[0])  # the first call reads the model
+    start_up, whole = (command_line(work, device, images) for images in (paths[0], folder))
+    after = f"{count / (whole - start_up):.0f} a second after {start_up:.1f} s of start-up"
     row("The command line on that folder", after)
 
     on_cpu = cnnviz.load(model.cpu(), **OPTIONS).gradcam(arrays)

@@ -151,6 +151,8 @@ def within(size: Size, longest: int) -> Size:
 
 def averaged(cells: Floats, size: Size) -> Floats:
     """Shrinks a map to a size by averaging its cells."""
+    if cells.shape == size[::-1]:
+        return cells.astype(np.float32)
     return np.asarray(Image.fromarray(cells.astype(np.float32)).resize(size, Image.Resampling.BOX))
 
 

@@ -257,7 +257,9 @@ class Programs:
 def _gradients(output: Tensor, at: Sequence[Any], weights: Tensor) -> list[Tensor]:
     """Of Σ weights × output. No parameter's `grad` is touched."""
     try:
-        return list(torch.autograd.grad(output, at, weights.to(output), retain_graph=True))
+        # Handing over to autograd's own GPU thread costs time, and it warns of a missing context.
+        with torch.autograd.set_multithreading_enabled(False):
+            return list(torch.autograd.grad(output, at, weights.to(output), retain_graph=True))
     except RuntimeError as error:
         is_cut = "allow_unused" in str(error) or "does not require grad" in str(error)
         cause = "it detaches or quantises a value on the way" if is_cut else brief(error)

@@ -1,11 +1,11 @@
-"""One thread that does all of a model's work on a GPU, and joins the calls that wait for it.
+"""One thread that makes the workers' calls on a GPU, and joins those that wait for it.
 
 cuDNN plans each shape anew in every thread, and a GPU runs many pictures as quickly as one.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -38,25 +38,19 @@ class DeviceQueue:
 
     def call(self, function: Callable[[], Result]) -> Result:
         """Run a function on the device's thread."""
-        future = self._thread.submit(function)
-        try:
-            return future.result()
-        finally:
-            # After Ctrl-C, the caller's module must be as it was before the caller goes on.
-            if not future.cancel():
-                wait([future])
+        if _is_main_thread():
+            return function()
+        return self._thread.submit(function).result()
 
     def joined(self, job: Hashable, run: Run, inputs: Sequence[Floats], most: int) -> list[Floats]:
         """`run(inputs)`, in one batch of at most `most` rows with other threads' calls of `job`."""
+        if _is_main_thread():
+            return run(inputs)
         call = _Call((job, *(column.shape[1:] for column in inputs)), run, inputs)
         with self._lock:
             self._waiting.append(call)
-        served = self._thread.submit(self._serve, call, most)
-        try:
-            return call.outputs.result()
-        except KeyboardInterrupt:
-            wait([served])
-            raise
+        self._thread.submit(self._serve, call, most)
+        return call.outputs.result()
 
     def _serve(self, first: _Call, most: int) -> None:
         calls, rows = [], 0
@@ -78,6 +72,11 @@ class DeviceQueue:
         for call in calls:
             call.outputs.set_result([output[start : start + len(call)] for output in outputs])
             start += len(call)
+
+
+def _is_main_thread() -> bool:
+    """It keeps its own plans for good, so it need not pay for handing work to another thread."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _stacked(calls: list[_Call], most: int) -> Sequence[Floats]:
