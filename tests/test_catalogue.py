@@ -73,7 +73,7 @@ def test_each_is_fed_what_its_own_preprocess_input_gives(entry):
 def test_each_family_builds_and_explains_its_last_map(name):
     side = 75 + 32 if name == "inceptionv3" else 64  # small, to keep the tests quick
     probe = open_probe(name, weights="random", input_size=Size(side, side), runtime="tensorflow")
-    (info,) = cam_layers(probe.model, None)
+    (info,) = cam_layers(probe.model, None, last=True)
     assert re.fullmatch(LAST_MAPS[name], info.name)
     assert all(layer.placement for layer in probe.model.description.layers if layer.is_spatial)
     subject = Subject(probe, np.float32(pixels(PHOTO)[:side, :side]), [info])

@@ -137,7 +137,7 @@ def test_a_print_that_poses_as_data_is_refused(cli):
     assert not Path("written").exists()
 
 
-def test_weights_never_come_from_another_folder(cli):
+def test_weights_never_come_from_another_folder(cli, own_cache):
     folder = shutil.copytree(SAVED, Path("saved"), copy_function=shutil.copyfile)
     elsewhere = shutil.copytree(SAVED / "variables", Path("private").absolute())
     (folder / "variables").chmod(0o755)
