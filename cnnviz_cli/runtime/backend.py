@@ -214,9 +214,7 @@ class Backend(ABC):
             if (entry := self._cache.load(key)) is None:
                 entry = build()
                 failure = (
-                    f" (runs on TensorFlow: {entry.data['failure']})"
-                    if "failure" in entry.data
-                    else ""
+                    f" (runs live: {entry.data['failure']})" if "failure" in entry.data else ""
                 )
                 entry = self._cache.store(key, entry, self.source.short_name, f"{subject}{failure}")
             return entry
