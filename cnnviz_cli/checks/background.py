@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypedDict
 
 import numpy as np
-from scipy import special
+import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.checks import trials
 from cnnviz_cli.checks.context import Context
@@ -171,7 +171,7 @@ def _sureness(scored: Scored, rows: Sequence[int], logits: Floats) -> Floats:
     weakest = np.where(truth, logits, np.inf).min(2)
     rival = np.where(truth | ~scored.known[list(rows)], -np.inf, logits).max(2)
     margin = np.minimum(weakest, -rival) if scored.kind == "multilabel" else weakest - rival
-    return np.asarray(special.expit(margin))
+    return np.asarray(scipy.special.expit(margin))
 
 
 def _right(

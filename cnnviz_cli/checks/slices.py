@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 import numpy as np
-from scipy import special
+import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.checks.context import Context
 from cnnviz_cli.checks.features import features_of
@@ -158,7 +158,7 @@ def _excess_p_value(wrong: Mask, inside: Mask, classes: Indices) -> float:
     share = within / np.maximum(total, 1)
     variance = errors * share * (1 - share) * (total - errors) / np.maximum(total - 1, 1)
     excess = (wrong & inside).sum() - errors @ share - 0.5
-    return float(special.ndtr(-excess / np.sqrt(variance.sum()))) if variance.any() else 1.0
+    return float(scipy.special.ndtr(-excess / np.sqrt(variance.sum()))) if variance.any() else 1.0
 
 
 def _row(scored: Scored, part: Slice, classes: Indices) -> SliceRow:

@@ -1,8 +1,8 @@
 """Telling a picture's subject from its background, where that can be done by colour alone."""
 
 import numpy as np
+import scipy  # which loads each part when it is first used
 from PIL import Image
-from scipy import ndimage
 
 from cnnviz_cli.engine.audit import regions
 from cnnviz_cli.engine.audit.sample import shrunk
@@ -23,8 +23,8 @@ def trimmed(picture: Image.Image) -> Image.Image:
     small = within(size, SIDE)
     grey = np.asarray(picture.resize(small, Image.Resampling.BOX).convert("L"), np.float32)
     margin = np.median(np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]]))
-    differs = ndimage.binary_opening(np.abs(grey - margin) > PLAIN_MARGIN)
-    labels, count = ndimage.label(differs)
+    differs = scipy.ndimage.binary_opening(np.abs(grey - margin) > PLAIN_MARGIN)
+    labels, count = scipy.ndimage.label(differs)
     if not count:
         return picture
     largest = labels == np.bincount(labels.ravel())[1:].argmax() + 1
@@ -37,7 +37,7 @@ def subject_of(pixels: Bytes) -> Mask | None:
     The background is whatever has the edge's colours and is joined to the edge. On an ordinary
     photo that would swallow the subject, so the edge must be plain, and the rest one thing.
     """
-    small = ndimage.uniform_filter(shrunk(pixels), (3, 3, 1))
+    small = scipy.ndimage.uniform_filter(shrunk(pixels), (3, 3, 1))
     rim = frame(small.shape[:2], EDGE_SHARE)
     colours = small[rim]
     typical = np.abs(colours - np.median(colours, axis=0)).sum(1)
@@ -46,8 +46,10 @@ def subject_of(pixels: Bytes) -> Mask | None:
         distance, covariance = _distance(small, colours[kept])
         kept = distance[rim] < SAME_COLOUR
     background = regions.connected(distance < SAME_COLOUR, rim)
-    subject = ndimage.binary_fill_holes(regions.closed(ndimage.binary_opening(~background), 2))
-    labels, count = ndimage.label(subject)
+    subject = scipy.ndimage.binary_fill_holes(
+        regions.closed(scipy.ndimage.binary_opening(~background), 2)
+    )
+    labels, count = scipy.ndimage.label(subject)
     if not count:
         return None
     is_plain = kept.mean() > 0.8 and (np.sqrt(np.linalg.eigvalsh(covariance)) < PLAIN_EDGE).all()
@@ -71,10 +73,12 @@ def _distance(pixels: Floats, colours: Floats) -> tuple[Floats, Floats]:
 
 def opacity(pixels: Bytes, subject: Mask) -> Floats:
     """The subject from 0 to 1, without the rim of background that its coarse mask includes."""
-    smooth = ndimage.uniform_filter(pixels.astype(np.float32), (3, 3, 1))
+    smooth = scipy.ndimage.uniform_filter(pixels.astype(np.float32), (3, 3, 1))
     differs = _distance(smooth, smooth[~subject][::7])[0] > SAME_COLOUR
     core = ~regions.dilated(~subject, max(1, 3 * max(subject.shape) // SIDE))
-    return np.asarray(ndimage.uniform_filter((core | subject & differs).astype(np.float32), 3))
+    return np.asarray(
+        scipy.ndimage.uniform_filter((core | subject & differs).astype(np.float32), 3)
+    )
 
 
 def frame(shape: tuple[int, ...], share: float) -> Mask:
@@ -87,7 +91,9 @@ def frame(shape: tuple[int, ...], share: float) -> Mask:
 
 def without_subject(pixels: Bytes, subject: Mask) -> Bytes:
     """The background alone, mirrored inwards over the subject."""
-    nearest = ndimage.distance_transform_edt(subject, return_distances=False, return_indices=True)
+    nearest = scipy.ndimage.distance_transform_edt(
+        subject, return_distances=False, return_indices=True
+    )
     last = np.reshape(subject.shape, (2, 1, 1)) - 1
     mirrored = last - np.abs(last - np.abs(2 * nearest - np.indices(subject.shape)))
     mirrored = mirrored.clip(0, last)

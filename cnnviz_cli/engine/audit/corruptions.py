@@ -4,8 +4,8 @@ import io
 from collections.abc import Callable
 
 import numpy as np
+import scipy  # which loads each part when it is first used
 from PIL import Image
-from scipy import ndimage
 
 from cnnviz_cli.engine.audit.sample import as_bytes
 from cnnviz_cli.images.geometry import Box
@@ -15,7 +15,7 @@ USUAL_SIDE = 224  # one pixel of blur at this size is as mild as less in a small
 
 
 def blurred(pixels: Floats, sigma: float) -> Floats:
-    return np.asarray(ndimage.gaussian_filter(pixels, (sigma, sigma, 0)))
+    return np.asarray(scipy.ndimage.gaussian_filter(pixels, (sigma, sigma, 0)))
 
 
 def as_jpeg(pixels: Floats, quality: int) -> Floats:

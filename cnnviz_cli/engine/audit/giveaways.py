@@ -4,8 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
-from scipy.cluster.vq import kmeans2
+import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.engine.audit.measures import Indices
 from cnnviz_cli.support.arrays import Floats
@@ -45,7 +44,7 @@ def clusters(vectors: Floats, count: int) -> Indices:
     """Seeded k-means."""
     count = min(count, len(np.unique(vectors, axis=0)))
     with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
-        _, labels = kmeans2(vectors.astype(float), count, minit="++", seed=0)
+        _, labels = scipy.cluster.vq.kmeans2(vectors.astype(float), count, minit="++", seed=0)
     return np.asarray(labels, np.intp)
 
 
@@ -67,4 +66,4 @@ def guess(cells: Indices, classes: Indices) -> Guess:
         credit[tested] = (best / best.sum(1, keepdims=True))[cells[tested], classes[tested]]
     accuracy, chance = float(np.mean(np.bincount(classes, credit) / sizes)), 1 / len(sizes)
     spread = np.sqrt(DEPENDENCE * chance * (1 - chance) * (1 / sizes).sum()) / len(sizes)
-    return Guess(accuracy, chance, float(special.ndtr((chance - accuracy) / spread)))
+    return Guess(accuracy, chance, float(scipy.special.ndtr((chance - accuracy) / spread)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import ndimage
+import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.support.arrays import Floats, Mask
@@ -14,13 +14,17 @@ NEIGHBOURS = np.ones((3, 3), bool)
 def box_mean(values: Floats, radius: int) -> Floats:
     """The mean over a square window in the first two axes, of as much as lies inside."""
     side = 2 * radius + 1
-    means = ndimage.uniform_filter(values.astype(np.float32), side, mode="constant", axes=(0, 1))
-    inside = ndimage.uniform_filter(np.ones(values.shape[:2], np.float32), side, mode="constant")
+    means = scipy.ndimage.uniform_filter(
+        values.astype(np.float32), side, mode="constant", axes=(0, 1)
+    )
+    inside = scipy.ndimage.uniform_filter(
+        np.ones(values.shape[:2], np.float32), side, mode="constant"
+    )
     return np.asarray(means / inside.reshape(inside.shape + (1,) * (values.ndim - 2)))
 
 
 def dilated(mask: Mask, radius: int) -> Mask:
-    return np.asarray(ndimage.maximum_filter(mask, 2 * radius + 1, mode="constant"))
+    return np.asarray(scipy.ndimage.maximum_filter(mask, 2 * radius + 1, mode="constant"))
 
 
 def closed(mask: Mask, radius: int) -> Mask:
@@ -31,15 +35,15 @@ def closed(mask: Mask, radius: int) -> Mask:
 
 def connected(mask: Mask, start: Mask) -> Mask:
     """The parts of `mask` that overlap `start`."""
-    labels, _ = ndimage.label(mask, NEIGHBOURS)
+    labels, _ = scipy.ndimage.label(mask, NEIGHBOURS)
     return np.isin(labels, labels[start & mask])
 
 
 def parts(mask: Mask, strength: Floats) -> Iterator[Mask]:
     """The connected parts, in the order of their strongest pixels."""
-    labels, count = ndimage.label(mask, NEIGHBOURS)
+    labels, count = scipy.ndimage.label(mask, NEIGHBOURS)
     if count:
-        strongest = np.asarray(ndimage.maximum(strength, labels, range(1, count + 1)))
+        strongest = np.asarray(scipy.ndimage.maximum(strength, labels, range(1, count + 1)))
         yield from (labels == number + 1 for number in np.argsort(-strongest, kind="stable"))
 
 

@@ -4,7 +4,7 @@ import math
 from typing import TypedDict
 
 import numpy as np
-from scipy import special
+import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.support.arrays import Floats, Mask
 
@@ -14,7 +14,7 @@ CALIBRATION_BINS = 10
 
 def wilson_interval(hits: int, count: int, alpha: float = SIGNIFICANCE) -> tuple[float, float]:
     """Wilson, 1927: an interval for a share, which stays sound near 0 and 1. By default 95%."""
-    z = float(special.ndtri(1 - alpha / 2))
+    z = float(scipy.special.ndtri(1 - alpha / 2))
     centre = (hits + z**2 / 2) / (count + z**2)
     reach = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
     return max(0.0, centre - reach), min(1.0, centre + reach)
@@ -23,13 +23,13 @@ def wilson_interval(hits: int, count: int, alpha: float = SIGNIFICANCE) -> tuple
 def mcnemar(first: Mask, second: Mask) -> float:
     """The exact two-sided p-value that paired outcomes differ only by chance."""
     wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
-    return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5)))
+    return min(1.0, 2 * float(scipy.special.bdtr(min(wins, losses), wins + losses, 0.5)))
 
 
 def paired_p_value(higher: Floats, lower: Floats) -> float:
     """The one-sided p-value of a paired permutation test, by its normal approximation."""
     gaps = higher.astype(float) - lower
-    return float(special.ndtr(-gaps.sum() / np.linalg.norm(gaps))) if gaps.any() else 1.0
+    return float(scipy.special.ndtr(-gaps.sum() / np.linalg.norm(gaps))) if gaps.any() else 1.0
 
 
 def ranking(present: Mask, scores: Floats) -> tuple[float | None, float | None]:
