@@ -148,4 +148,4 @@ def dense(kernel, bias, activation=None, name=None):
 
 
 def conversion_failures():
-    return [entry.content for entry in Cache().listings() if "TensorFlow" in entry.content]
+    return [entry.content for entry in Cache().listings() if "runs live" in entry.content]
