@@ -102,6 +102,7 @@ def conv(name, stride=2):
     ],
 )
 def test_the_default_by_head_and_size(side, pooling, expected):
+    keras.utils.set_random_seed(0)  # with some weights, every ReLU of the last layer is shut
     model = tower(side, conv("a"), conv("b"), conv("c"), pooling(), layers.Dense(2, "softmax"))
     found = cnnviz.load(model).gradcam(BOTH)
     assert (found.method, found.layer) == expected
