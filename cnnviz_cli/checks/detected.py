@@ -84,11 +84,6 @@ class Detected:
         logits = np.zeros((len(self.images), 1), np.float32)
         return Scored(self.session, Dataset(self.images), self.images, self.digests, logits)
 
-    def subset(self, rows: Sequence[int]) -> "Detected":
-        lists = (self.images, self.digests, self.faint, self.truths)
-        images, digests, faint, truths = ([own[row] for row in rows] for own in lists)
-        return Detected(self.session, self.dataset, images, digests, faint, truths)  # type: ignore[arg-type]
-
 
 def stored_boxes(
     session: Session, images: Sequence[Found], cache: PictureCache, reuse: bool

@@ -47,10 +47,7 @@ class Objects:
         if size != Size(1, 1) and not _has_shape(size, upright):
             if not _has_shape(size, Size(*upright[::-1])) or not (turn := _turn(path)).transposed:
                 raise ImageError(f"its labels are for a picture of {size}, and it is {upright}.")
-            corners = (boxes / [*size, *size]).reshape(-1, 2, 2)
-            matrix = turn.placement(upright).matrix
-            corners = corners @ matrix[:2, :2].T + matrix[:2, 2]
-            boxes = np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+            boxes = turn.placement(upright).boxes(boxes / [*size, *size])
         elif size != upright:
             boxes = boxes * np.tile(np.divide(upright, size), 2)
         shares = boxes / [*upright, *upright]

@@ -82,6 +82,12 @@ class Placement(NamedTuple):
         down = (d * p + e * s, d * q + e * t, d * r + e * u + f)
         return Placement((*across, *down), Box(min(xs), min(ys), max(xs), max(ys)))
 
+    def boxes(self, fractions: Floats) -> Floats:
+        """Moves rows of left, top, right and bottom from fractions of the grid to where it lies."""
+        matrix = self.matrix
+        corners = fractions.reshape(-1, 2, 2) @ matrix[:2, :2].T + matrix[:2, 2]
+        return np.hstack([corners.min(axis=1), corners.max(axis=1)])
+
     def rescaled(self, old: Size, new: Size) -> "Placement":
         """Returns the same placement on a resized picture."""
         return self.inside(Placement.over(Box(0, 0, 1, 1).rescaled(old, new)))

@@ -14,12 +14,12 @@ from PIL import Image
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found, find_images
-from cnnviz_cli.images.fit import Photo, fit_photo
-from cnnviz_cli.images.framing import Framing
-from cnnviz_cli.images.loaders import PIPELINES, load_photo
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.loaders import load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.output.stored import Record, new_record, read_record
+from cnnviz_cli.running.fitting import model_input
 from cnnviz_cli.running.parallel import (
     Item,
     Result,
@@ -181,25 +181,7 @@ class Session:
 
     def fitted(self, picture: Image.Image) -> Photo:
         """Make the model's input of a picture: the user's transform, and then the fit."""
-        model = self.model
-        size, channels = model.description.input_size, model.description.channels
-        resampling = PIPELINES[self.loader].resampling if self.loader else model.resampling
-        if model.transform:
-            picture = model.transform(picture)
-        if self.fit == "config":
-            if not (framing := model.description.config.framing):
-                raise CnnvizError(f"{model.name} has no config that says how to crop.")
-            if (
-                model.transform and picture.size == size and not framing.keeps_shape
-            ):  # it has done the cropping itself
-                return fit_photo(picture, size, channels, "stretch", resampling)
-            return framing.apply(picture, size, channels)
-        if self.fit == "crop" and model.chosen_crop:
-            if resampling == "bilinear" and not self.loader:
-                resampling = "antialiased"  # as torchvision's Resize
-            framing = Framing.of_crop(model.chosen_crop, size, resampling)
-            return framing.apply(picture, size, channels)
-        return fit_photo(picture, size, channels, self.fit, resampling)
+        return model_input(picture, self.model, self.fit, self.loader)
 
     def each_image(
         self,

@@ -108,8 +108,9 @@ class Boxes(Task):
         kept = self._picked(raw)
 
         def target(found: Candidate | None, label: int | None = None) -> Target:
-            best = int(_best_scores(raw[None]).argmax()) if label is None else label
-            row, index = found or (NO_BOX, best)
+            row, index = found or (NO_BOX, label)
+            if index is None:
+                index = int(_best_scores(raw[None]).argmax())
             return Target(index, selection.versus, region=selection.region, candidate=row)
 
         if selection.region:
@@ -187,11 +188,10 @@ class Boxes(Task):
 
     def _on_picture(self, boxes: Floats, photo: Photo) -> Floats:
         """Moves boxes from fractions of the input to pixels of the upright picture."""
-        matrix = photo.seen.matrix
-        corners = boxes.reshape(-1, 2, 2) @ matrix[:2, :2].T + matrix[:2, 2]
+        edges = photo.seen.boxes(boxes)
         if self.model.detector.clips:
-            corners = corners.clip(0, photo.size)
-        return np.asarray(np.hstack([corners.min(axis=1), corners.max(axis=1)]).round(2) + 0)
+            edges = edges.clip(0, [*photo.size, *photo.size])
+        return np.asarray(edges.round(2) + 0)
 
 
 def _best_scores(raw: Floats) -> Floats:

@@ -46,6 +46,11 @@ class Node:
     holds: Literal["floats", "integers", "other"] = "floats"
 
 
+def is_weighing(node: Node) -> bool:
+    """Whether the node is a convolution or a matrix product."""
+    return node.kind in ("convolution", "product")
+
+
 class Graph(ABC):
     """A trace of a network's call on one image. Each runtime has a subclass."""
 

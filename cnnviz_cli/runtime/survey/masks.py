@@ -7,7 +7,7 @@ from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.branches import with_branches
-from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
+from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, is_weighing
 from cnnviz_cli.runtime.survey.heads import lists_boxes, read_scores
 from cnnviz_cli.runtime.survey.layouts import fit_layout
 from cnnviz_cli.runtime.survey.places import follow
@@ -49,7 +49,7 @@ def read_mask(
     if head.kind == "regression" or not (is_fine or is_sure):
         return None
     if not head.has_probabilities:
-        if not _is_weighing(graph.before(output, (*RESHAPES, "add", "move", "rearrange"))):
+        if not is_weighing(graph.before(output, (*RESHAPES, "add", "move", "rearrange"))):
             return None
         head = replace(head, kind="features")  # until --output says that they are scores
     head = with_branches(
@@ -71,11 +71,11 @@ def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> Layer
     Vinogradova et al., 2020, advise this: later layers draw the mask itself, whatever the evidence
     for it was.
     """
-    scoring = filter(_is_weighing, graph.upstream([output], _is_weighing).values())
+    scoring = filter(is_weighing, graph.upstream([output], is_weighing).values())
     earlier = graph.upstream(source for node in scoring for source in node.sources)
     pixels: set[str] = set()  # what no weights have worked on yet
     for name, node in graph.nodes.items():
-        if not _is_weighing(node) and pixels.issuperset(node.sources):
+        if not is_weighing(node) and pixels.issuperset(node.sources):
             pixels.add(name)
     maps = [
         layer
@@ -90,8 +90,3 @@ def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> Layer
 
 def _is_grid(shape: tuple[int, ...]) -> bool:
     return len(shape) == 4 and shape[0] == 1
-
-
-def _is_weighing(node: Node) -> bool:
-    """Whether the node is a convolution or a matrix product."""
-    return node.kind in ("convolution", "product")

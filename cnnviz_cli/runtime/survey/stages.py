@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.runtime.survey.graph import Graph, Node
+from cnnviz_cli.runtime.survey.graph import Graph, is_weighing
 
 LARGEST_CELL = 40  # in pixels; a coarser map cannot tell neighbours apart
 FEWEST_WINDOWS = 2  # convolutions of 3×3 or more, between the layer and the scores
@@ -51,7 +51,7 @@ def _backbone(graph: Graph, maps: dict[str, LayerInfo]) -> list[str]:
     found = []
     for name, node in graph.nodes.items():
         fewest[name] = min((fewest[source] for source in node.sources), default=float("inf"))
-        if _is_weighing(node) or weighed.intersection(node.sources):
+        if is_weighing(node) or weighed.intersection(node.sources):
             weighed.add(name)
         is_padding = node.kind == "rearrange"
         if name in maps and not is_padding:
@@ -64,7 +64,7 @@ def _backbone(graph: Graph, maps: dict[str, LayerInfo]) -> list[str]:
 
 def _deep_enough(graph: Graph, outputs: Sequence[str]) -> set[str]:
     """Returns the nodes from which every scoring convolution sees more than a few cells."""
-    scoring = list(filter(_is_weighing, graph.upstream(outputs, _is_weighing).values()))
+    scoring = list(filter(is_weighing, graph.upstream(outputs, is_weighing).values()))
     deep = set(graph.upstream(source for last in scoring for source in last.sources))
     for last in scoring:
         if last.kind != "convolution":
@@ -85,7 +85,3 @@ def _is_gate(graph: Graph, maps: dict[str, LayerInfo], name: str, outputs: Seque
     earlier = graph.upstream(graph.nodes[name].sources)
     grid = maps[name].shape[:2]
     return not any(maps[n].shape[:2] == grid for n in maps if n in earlier and n in around)
-
-
-def _is_weighing(node: Node) -> bool:
-    return node.kind in ("convolution", "product")
