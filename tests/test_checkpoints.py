@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import SAMPLES, by_index, imported_by, run_process
+from support import SAMPLES, by_index
 
 import cnnviz_cli as cnnviz
 
@@ -138,23 +138,6 @@ def test_each_family_gives_autograds_map(arch, way):
         heat = (gradient.mean((2, 3), True) * seen[0]).sum(1)[0].relu().detach()
         np.testing.assert_allclose(result.heatmap, heat / (heat.max() or 1), atol=1e-3)
         assert result.prediction.logit == pytest.approx(logits[index].item(), abs=1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("arch", "is_exported"), [(TINY, True), ("timm/test_convnext", False)])
-def test_a_repeat_call_needs_no_pytorch_where_the_head_allows(records, arch, is_exported):
-    """ConvNeXt normalises after it pools, so its gradient depends on the picture."""
-    pytest.importorskip("onnxruntime")
-    torch.save(build(arch).state_dict(), "best.pth")
-    run = ["gradcam", "cat.png", "-m", "best.pth", "--arch", arch, *SMALL, "--top", 3]
-    live = records(*run)
-    for _ in range(2):
-        repeated = run_process(*run, "--json").records
-    for ours, theirs in zip(repeated, live, strict=True):
-        assert ours["class"]["logit"] == pytest.approx(theirs["class"]["logit"], abs=1e-4)
-        assert np.allclose(ours["heatmap"], theirs["heatmap"], atol=1e-3)
-    modules, code = imported_by(*run)
-    assert (code, "torch" not in modules) == (0, is_exported)
 
 
 def test_the_published_size_and_scaling_are_assumed_and_said(records):

@@ -126,7 +126,7 @@ def smoothed(cells, sides):
     """SciPy's Gaussian of the roots, on a grid of quarter cells, read at every half cell."""
     roots = np.zeros(np.multiply(cells.shape, 4))
     roots[2::4, 2::4] = np.sqrt(cells)
-    sigmas = 4 * np.maximum(sides[::-1] / 4, 0.55)
+    sigmas = 4 * np.maximum(sides[::-1] / 8, 0.75)
     return ndimage.gaussian_filter(roots, sigmas, mode="constant")[1::2, 1::2] ** 2
 
 

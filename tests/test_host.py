@@ -9,7 +9,10 @@ from importlib.util import find_spec
 
 import pytest
 from support import BOTH, FORMS, STRIPES
+from threadpoolctl import threadpool_info, threadpool_limits
 
+import cnnviz_cli as cnnviz
+from cnnviz_cli.support import machine
 from cnnviz_cli.support.overrides import SharedOverride
 
 
@@ -52,6 +55,19 @@ assert not tf.config.functions_run_eagerly()
 assert gen_nn_ops.conv2d.__name__ == "conv2d"
 """
     run_script(script, KERAS_BACKEND="jax")
+
+
+def test_numpys_threads_rest_during_a_call_and_come_back(monkeypatch):
+    def threads():
+        return [x["num_threads"] for x in threadpool_info() if "numpy" in x["filepath"]]
+
+    monkeypatch.setattr(machine, "is_own_process", False)
+    during = []
+    lens = cnnviz.load(STRIPES, progress=lambda label, share: during.extend(threads()))
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        lens.predict(BOTH)
+        assert (set(during), threads()) == ({1} if before else set(), before)
 
 
 @pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is only for x86-64")

@@ -102,7 +102,7 @@ def test_a_detectors_checkpoint_needs_only_its_architecture(cli):
     assert found[0].label == ["background", "ant", "bee"][found[0].index]
 
 
-def tiny_detr(folder, kind="Detr"):
+def tiny_detr(folder, kind="Detr", layers=1):
     torch.manual_seed(0)
     backbone = transformers.ResNetConfig(
         embedding_size=8,
@@ -113,7 +113,7 @@ def tiny_detr(folder, kind="Detr"):
     sizes = {
         f"{part}_{key}": value
         for part in ("encoder", "decoder")
-        for key, value in (("layers", 1), ("ffn_dim", 32), ("attention_heads", 2))
+        for key, value in (("layers", layers), ("ffn_dim", 32), ("attention_heads", 2))
     }
     config = getattr(transformers, f"{kind}Config")(
         backbone_config=backbone, d_model=32, num_queries=40, num_labels=3, init_std=0.3, **sizes
@@ -141,6 +141,11 @@ def test_transformers_detectors_give_their_own_boxes(kind):
     # The input is 240 by 160, and its cells are 32 pixels apart. The map halves them.
     assert result.heatmap.shape == (10, 16)
     assert result.record["transform"][0][0] == pytest.approx(16 * picture.width / 240, 0.01)
+
+
+def test_detr_is_explained_before_its_last_two_attentions():
+    tiny_detr("model", layers=4)
+    assert cnnviz.load("model", min_score=0.001).gradcam(CAT).layer == "model.encoder.layers.1"
 
 
 @pytest.mark.parametrize(

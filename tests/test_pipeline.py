@@ -12,9 +12,12 @@ from support import BOTH, FORMS, PATCHES, SAMPLES, by_index, inside, pixels, sto
 
 import cnnviz_cli as cnnviz
 from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.resizing import RESIZERS
 from cnnviz_cli.support.arrays import Size
 
 onnxruntime = pytest.importorskip("onnxruntime")
+torch = pytest.importorskip("torch")
 steps = pytest.importorskip("torchvision.transforms")
 
 ONNX = FORMS / "stripes.onnx"
@@ -39,6 +42,16 @@ def test_crop_is_torchvisions_resize_and_centre_crop(width, height, side, margin
     photo = Framing.of_crop(side / (side + margin), size, "antialiased").apply(picture, size, 3)
     expected = steps.CenterCrop(side)(steps.Resize(side + margin)(picture))
     np.testing.assert_array_equal(photo.pixels, expected)
+
+
+@given(*[st.integers(1, 300)] * 4, st.sampled_from(["bilinear", "bicubic"]))
+def test_pytorchs_resizing_of_bytes_is_repeated_exactly(width, height, across, down, mode):
+    noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    batch = torch.from_numpy(noise)[None].permute(0, 3, 1, 2)
+    expected = torch.nn.functional.interpolate(batch, (down, across), mode=mode, antialias=True)
+    resize = RESIZERS[f"torch-{mode}"]
+    found = resize(Image.fromarray(noise), Box(0, 0, width, height), Size(across, down))
+    np.testing.assert_array_equal(found, expected[0].permute(1, 2, 0))
 
 
 def test_crop_knows_which_part_is_seen():

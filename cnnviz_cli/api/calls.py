@@ -5,12 +5,15 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from cnnviz_cli.images.decode import large_pictures
 from cnnviz_cli.options.declaration import Options, fields_of
 from cnnviz_cli.running.parallel import workers_joined
+from cnnviz_cli.support import machine
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.overrides import SharedOverride
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -20,6 +23,20 @@ Returned = TypeVar("Returned")
 Function = TypeVar("Function", bound=Callable[..., Any])
 KEYWORDS = {"class": "target"}
 LISTINGS = {"`cnnviz layers`": "lens.layers", "`cnnviz classes`": "lens.labels"}
+
+
+@functools.cache
+def _numpys_blas() -> Any:
+    """The OpenBLAS in NumPy's own wheels. One that a framework shares is left alone."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
+# Its threads spin after each small product, and would take the cores from the network.
+_one_blas_thread = SharedOverride(
+    lambda: nullcontext() if machine.is_own_process else _numpys_blas().limit(limits=1)
+)
 
 
 class PerImage(Protocol[Returned]):
@@ -65,7 +82,7 @@ def in_python(function: Callable[Arguments, Returned]) -> Callable[Arguments, Re
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         try:
-            with workers_joined(), large_pictures:
+            with workers_joined(), large_pictures, _one_blas_thread:
                 return function(*args, **kwargs)
         except CnnvizError as error:
             flags = re.findall(r"(?<!\S)--(?!debug)([a-z][a-z-]+)", str(error))

@@ -7,7 +7,6 @@ from typing import TypedDict
 
 import numpy as np
 from PIL import Image
-from threadpoolctl import threadpool_limits
 
 from cnnviz_cli.checks.maps import HotCell, evidence_for
 from cnnviz_cli.checks.scored import Scored
@@ -105,9 +104,7 @@ def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
         others = [pixels for row, pixels in pool.items() if not scored.members[row, index]]
         return _study(scored, index, chosen[index], others[:MOST_EACH])
 
-    # On products this small, BLAS's threads spend far longer waiting for each other than working.
-    with threadpool_limits(1, "blas"):
-        return list(session.map("studying", work, list(chosen), sum(map(len, chosen.values()))))
+    return list(session.map("studying", work, list(chosen), sum(map(len, chosen.values()))))
 
 
 def _by_class(scored: Scored) -> dict[int, list[int]]:

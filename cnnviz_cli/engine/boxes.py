@@ -11,7 +11,7 @@ from cnnviz_cli.images.geometry import Box, Placement, averaged, enlarge, overla
 from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.support.arrays import Floats, Size, sigmoid
 
-SMOOTHING, LEAST_SIGMA = 0.25, 0.55  # as a share of the box's side, and in cells
+SMOOTHING, LEAST_SIGMA = 0.125, 0.75  # as a share of the box's side, and in cells
 SATURATED, DIMMINGS = 12, (0.6, 0.3, 0.1, 0.03)  # in log-odds, and as shares of the layers
 MASK_CELLS, MAP_SIZE = 12, Size(48, 48)
 MOST_KEPT = 200  # of a masked picture's pairs of candidate and class

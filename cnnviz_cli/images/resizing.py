@@ -14,6 +14,7 @@ from cnnviz_cli.support.choices import Resampling
 
 Resize = Callable[[Image.Image, Box, Size], NDArray[Any]]
 OPENCV_ONE = 1 << 11  # its weights are fixed-point numbers
+BAND = 16  # lines that are made at once, from only the lines near them
 
 
 def _pillow(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
@@ -26,14 +27,35 @@ def _timm(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) 
     return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, using)))
 
 
-def _torch(picture: Image.Image, part: Box, size: Size, mode: str) -> NDArray[Any]:
-    """As the processors of transformers do it, which rounds a little differently from Pillow."""
-    import torch
+def _torch(picture: Image.Image, part: Box, size: Size, cubic: bool) -> NDArray[Any]:
+    """As the processors of transformers do it: Pillow's filters, with 16-bit weights."""
+    values = np.atleast_3d(np.asarray(_cropped(picture, part)))
+    for count in size:  # across, and then down
+        values = values.swapaxes(0, 1)
+        if count != len(values):
+            values = _filtered(np.ascontiguousarray(values), count, cubic)
+    return values
 
-    values = torch.from_numpy(np.atleast_3d(np.array(_cropped(picture, part))))
-    batch = values[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(batch, size[::-1], mode=mode, antialias=True)
-    return np.asarray(resized[0].permute(1, 2, 0).numpy())
+
+def _filtered(values: NDArray[Any], count: int, cubic: bool) -> NDArray[Any]:
+    """Resizes bytes along their first axis, with PyTorch's weights and its rounding."""
+    scale = len(values) / count
+    stretch, centres = max(scale, 1), (np.arange(count)[:, None] + 0.5) * scale
+    distances = np.abs((np.arange(len(values)) - centres + 0.5) * (1 / stretch))
+    rows, columns = np.nonzero(distances < 1 + cubic)
+    x, weights = distances[rows, columns], np.zeros(distances.shape)
+    keys = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    near = keys if cubic else 1 - x
+    near /= np.bincount(rows, near)[rows]
+    one = next(2.0**bits for bits in range(22, -1, -1) if near.max() * 2**bits + 0.5 < 1 << 15)
+    weights[rows, columns] = np.trunc(near * one + np.copysign(0.5, near)) / one
+    lines, resized = values.reshape(len(values), -1), np.empty((count, *values.shape[1:]), np.uint8)
+    for start in range(0, count, BAND):
+        band = np.s_[start : start + BAND]
+        first, last = np.flatnonzero(weights[band].any(axis=0))[[0, -1]]
+        sums = weights[band, first : last + 1] @ lines[first : last + 1].astype(float)
+        resized[band] = (sums + 0.5).clip(0, 255).reshape(resized[band].shape)
+    return resized
 
 
 def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
@@ -80,8 +102,8 @@ RESIZERS: dict[Resampling, Resize] = {
     "opencv": _opencv,
     "nearest": partial(_pillow, using=Image.Resampling.NEAREST),
     "lanczos": partial(_pillow, using=Image.Resampling.LANCZOS),
-    "torch-bilinear": partial(_torch, mode="bilinear"),
-    "torch-bicubic": partial(_torch, mode="bicubic"),
+    "torch-bilinear": partial(_torch, cubic=False),
+    "torch-bicubic": partial(_torch, cubic=True),
 }
 # By the names that Pillow, timm and torchvision give them.
 PILLOW_FILTERS: dict[str, Resampling] = {

@@ -1,56 +1,20 @@
-"""Runs an ONNX file. A repeat call imports ONNX Runtime alone."""
+"""The backend for ONNX files. A repeat call imports ONNX Runtime alone."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.exported.backend import ExportedBackend
 from cnnviz_cli.runtime.exported.network import ExportedNetwork
 from cnnviz_cli.runtime.onnx.external import beside
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.runtime.onnx.program import GPU_PROVIDER, OnnxProgram, import_onnxruntime
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.extras import require_extra
 
-FATAL = 4  # its errors come as exceptions too
 TRIAL_MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
-GPU_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
-
-
-def _onnxruntime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it loads
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()  # Windows ignores the variable
-    onnxruntime.set_default_logger_severity(FATAL)
-    return onnxruntime
-
-
-class OnnxProgram:
-    """One ONNX file, run on the CPU or on the GPU with this number."""
-
-    batches = False
-
-    def __init__(self, file: bytes | Path, threads: int, gpu: int | None = None) -> None:
-        onnxruntime = _onnxruntime()
-        providers: list[Any] = [CPU_PROVIDER]
-        if gpu is not None:
-            providers.insert(0, (GPU_PROVIDER, {"device_id": gpu, "use_tf32": 0}))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, FATAL
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(
-            file, options, providers, enable_fallback=False
-        )
-        self.is_on_gpu = GPU_PROVIDER in self._session.get_providers()
-        self._inputs = [given.name for given in self._session.get_inputs()]
-
-    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
-        return list(self._session.run(None, dict(zip(self._inputs, inputs, strict=True))))
 
 
 class OnnxBackend(ExportedBackend):
@@ -89,7 +53,7 @@ class OnnxBackend(ExportedBackend):
         return OnnxProgram(file, self._threads, self._gpu)
 
     def _sees_gpu(self) -> bool:
-        return GPU_PROVIDER in _onnxruntime().get_available_providers()
+        return GPU_PROVIDER in import_onnxruntime().get_available_providers()
 
     def _move_to(self, device: str) -> str:
         """A model of one operation is tried there, since ONNX Runtime falls back in silence."""

@@ -10,9 +10,11 @@ from dataclasses import replace
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.graph import Graph, is_weighing
+from cnnviz_cli.runtime.survey.tokens import attentions
 
 LARGEST_CELL = 40  # in pixels; a coarser map cannot tell neighbours apart
-FEWEST_WINDOWS = 2  # convolutions of 3×3 or more, between the layer and the scores
+# Steps that mix places between the layer and the scores: windows of 3×3 or more, or attention.
+FEWEST_MIXINGS = 2
 
 
 def with_stages(head: Head, graph: Graph, layers: Sequence[LayerInfo]) -> Head:
@@ -33,7 +35,7 @@ def with_stages(head: Head, graph: Graph, layers: Sequence[LayerInfo]) -> Head:
         if (place := maps[name].placement)
         and (place.cell_size(maps[name].shape) * size).max() < LARGEST_CELL
     ]
-    deep = _deep_enough(graph, outputs)
+    deep = _deep_enough(graph, outputs) - _late_tokens(graph, maps, outputs)
     candidates = [name for name in fine if name in deep] or fine or backbone
     gates: dict[tuple[int, ...], str] = {}
     for name in reversed(candidates):
@@ -75,8 +77,18 @@ def _deep_enough(graph: Graph, outputs: Sequence[str]) -> set[str]:
                 window = graph.window(name) if node.kind in ("convolution", "pooling") else None
                 after = windows[name] + bool(window and max(window.kernel) > 1)
                 windows |= {source: max(after, windows.get(source, 0)) for source in node.sources}
-        deep -= {name for name, count in windows.items() if count < FEWEST_WINDOWS}
+        deep -= {name for name, count in windows.items() if count < FEWEST_MIXINGS}
     return deep
+
+
+def _late_tokens(graph: Graph, maps: dict[str, LayerInfo], outputs: Sequence[str]) -> set[str]:
+    """Returns the layers of tokens that too little attention among those tokens follows.
+
+    A box is read from a few tokens, which have gathered its evidence from the rest of the object.
+    """
+    counts = {name: layer.token_count for name, layer in maps.items() if layer.token_count}
+    mixing = [x for x in attentions(graph, outputs[0]) if graph.shape(x)[-1] in counts.values()]
+    return set(counts) - set(graph.upstream(mixing[-FEWEST_MIXINGS:][:1])) if mixing else set()
 
 
 def _is_gate(graph: Graph, maps: dict[str, LayerInfo], name: str, outputs: Sequence[str]) -> bool:

@@ -1,13 +1,11 @@
 """Runs a PyTorch model's jobs. PyTorch is imported only when one has to run."""
 
 import copy
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -17,9 +15,16 @@ from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
-from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, OpenPass, Preprocessing, Program
+from cnnviz_cli.runtime.jobs import (
+    AttentionGradient,
+    Forward,
+    Job,
+    OpenPass,
+    PixelGradient,
+    Preprocessing,
+    Program,
+)
 from cnnviz_cli.runtime.torch.queue import DeviceQueue
-from cnnviz_cli.runtime.torch.slopes import Slopes
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
@@ -34,7 +39,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 PASSES_THAT_PAY = 8  # for packing the kernels, and trying them
 LARGEST_EXPORT = 500 << 20  # bytes of weights; an export takes several times that in memory
-MOST_CLASSES = 5000  # in an export, where each takes a backward pass
 
 
 class TorchBackend(Backend):
@@ -46,7 +50,6 @@ class TorchBackend(Backend):
         super().__init__(source, runtime, notify)
         self._passes, self._sets_threads = 0, machine.is_own_process
         self._kernels: dict[Any, Any] = {}
-        self._exports: dict[Forward, CacheEntry | None] = {}
         self._queue = DeviceQueue()
 
     @property
@@ -165,63 +168,34 @@ class TorchBackend(Backend):
 
         return TorchProgram(on_device, description.batches)
 
-    def _is_usual(self, job: Job) -> TypeGuard[Forward | LayerGradient]:
+    def _is_usual(self, job: Job) -> bool:
         """Whether this is `predict` or a default map, in a process that can spare PyTorch."""
-        if not isinstance(job, Forward | LayerGradient) or not (head := job.head):
+        if isinstance(job, PixelGradient) or not job.head or job.head.grid:
             return False
-        is_default = job.layers == head.default_layers and len(job.layers) == 1
-        is_plain = not head.grid and head.final_activation == "bare" and not head.attending
-        is_small = self.description.weight_bytes < LARGEST_EXPORT and head.units <= MOST_CLASSES
+        is_default = isinstance(job, AttentionGradient) or job.layers == job.head.default_layers
+        is_small = self.description.weight_bytes < LARGEST_EXPORT
         can_run = machine.is_own_process and self.device == "cpu" and find_spec("onnxruntime")
-        return bool(is_default and is_plain and is_small and can_run and find_spec("onnx"))
+        return bool(is_default and is_small and can_run and find_spec("onnx"))
 
-    def _exported(self, job: Forward | LayerGradient, preprocess: Preprocessing) -> Program | None:
+    def _exported(self, job: Job, preprocess: Preprocessing) -> Program | None:
         """The job without PyTorch. It is exported when it is met for the second time."""
-        assert job.head
-        forward = Forward(job.head, job.layers)
-        if forward not in self._exports:
-            self._exports[forward] = None
-            is_due = self._cache and (
-                self._cache.met_before(self._key(forward)) or self.compiles_at_once
-            )
-            if is_due and (
-                entry := self._cached(forward, lambda: self._export(forward, preprocess))
-            ):
-                self._exports[forward] = entry
-        entry = self._exports[forward]
-        if not entry or not entry.program:
-            return None
-        if isinstance(job, Forward):
-            from cnnviz_cli.runtime.onnx.backend import OnnxProgram
+        from cnnviz_cli.runtime.onnx.program import OnnxJob
 
-            return OnnxProgram(entry.program, self._threads)
-        slopes = self._cached(job, lambda: self._slopes(job, preprocess))
-        return (
-            Slopes(np.load(slopes.program, "r"))
-            if slopes and isinstance(slopes.program, Path)
-            else None
-        )
+        def export() -> CacheEntry:
+            from cnnviz_cli.runtime.torch.exporting import as_onnx
 
-    def _export(self, job: Forward, preprocess: Preprocessing) -> CacheEntry:
-        from cnnviz_cli.runtime.torch.exporting import forward_as_onnx
-
-        assert job.head
-        gradient = LayerGradient(job.head, job.layers)
-        try:
-            self._cached(gradient, lambda: self._slopes(gradient, preprocess))
             self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
-            samples = [self._noise(preprocess, seed) for seed in range(2)]
-            return CacheEntry({}, forward_as_onnx(self._network, self.description, job, samples))
-        except (MemoryError, OSError):
-            raise
-        except Exception as error:  # the exporter raises every kind
-            return CacheEntry({"failure": brief(error)})
+            images = [self._noise(preprocess, seed) for seed in range(2)]
+            try:
+                return CacheEntry({}, as_onnx(self._calls, job, images))
+            except (MemoryError, OSError):
+                raise
+            except Exception as error:  # the exporter raises every kind
+                return CacheEntry({"failure": brief(error)})
 
-    def _slopes(self, job: LayerGradient, preprocess: Preprocessing) -> CacheEntry:
-        from cnnviz_cli.runtime.torch.exporting import slopes_of
-
-        np.save(file := io.BytesIO(), slopes_of(self._calls, job, self._noise(preprocess)))
-        return CacheEntry({}, file.getvalue())
+        is_due = self._cache and (self._cache.met_before(self._key(job)) or self.compiles_at_once)
+        entry = self._cached(job, export) if is_due else None
+        return OnnxJob(entry.program, self._threads) if entry and entry.program else None
 
     def _noise(self, preprocess: Preprocessing, seed: int = 0) -> Floats:
         shape = (1, *self.description.input_size[::-1], self.description.channels)

@@ -1,82 +1,108 @@
-"""Exports a PyTorch model's usual job, so that a repeat call need not import PyTorch.
-
-The forward pass becomes an ONNX file. The gradient is kept as a table of slopes, which is exact
-where the head only averages the layer and weighs its channels. Other models are not exported.
-"""
+"""Turns a PyTorch model's job into an ONNX file, and checks that against the live model."""
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from cnnviz_cli.models.description import Description
-from cnnviz_cli.runtime.jobs import Forward, LayerGradient
-from cnnviz_cli.runtime.onnx.backend import OnnxProgram
-from cnnviz_cli.runtime.scores import class_scores
-from cnnviz_cli.runtime.torch.network import TorchNetwork
+from cnnviz_cli.runtime.jobs import AttentionGradient, Forward, Job, LayerGradient
+from cnnviz_cli.runtime.onnx.program import INPUT, OnnxJob
 from cnnviz_cli.runtime.torch.programs import Programs
 from cnnviz_cli.support.arrays import Floats
 
 TOLERANCE = 1e-4  # relative to the whole tensor
+aten = torch.ops.aten
 
 
-def slopes_of(programs: Programs, job: LayerGradient, image: Floats) -> Floats:
-    """Returns classes × channels: the gradient at every cell of the job's one layer.
+def as_onnx(programs: Programs, job: Job, images: Sequence[Floats]) -> bytes:
+    """Returns the job as an ONNX file, once that has given the live numbers for each image.
 
-    Raises:
-        ValueError: If the gradient depends on the cell or on the layer's values.
+    Args:
+        programs: Runs jobs on the live model.
+        job: A forward pass, or the gradient at a layer or at the attention.
+        images: Scaled batches of one.
     """
-    rng, count = np.random.default_rng(0), job.head.class_count
-    weights = rng.normal(size=(1, count)).astype(np.float32)
-    maps, _ = programs.run(Forward(job.head, job.layers), [image])
-    gradients = [
-        programs.run(job, [image, weights, values])[0]
-        for values in (maps, rng.normal(0, 30, maps.shape).astype(np.float32))
-    ]
-    if not all(_agree(gradient, gradients[0][:, :1, :1]) for gradient in gradients):
-        raise ValueError("its head does more than average the layer and weigh it")
-    rows = (np.eye(1, count, index, np.float32) for index in range(count))
-    return np.array([programs.run(job, [image, row, maps])[0][0, 0, 0] for row in rows])
+    samples, file = [_inputs(programs, job, image) for image in images], io.BytesIO()
+    inputs = tuple(map(torch.from_numpy, samples[0]))
+    names = [f"{INPUT}{number}" for number in range(len(inputs))]
 
+    def compute(*values: Tensor) -> list[Tensor]:
+        with torch.set_grad_enabled(not isinstance(job, Forward)):
+            return programs.outputs(job, *map(torch.clone, values))
 
-def forward_as_onnx(
-    network: TorchNetwork, description: Description, job: Forward, samples: Sequence[Floats]
-) -> bytes:
-    """Returns the job as an ONNX file, once that has given the live numbers for each sample."""
-    module, file = _Job(network, description, job).eval(), io.BytesIO()
-    with torch.no_grad(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(module, (torch.from_numpy(samples[0]),), file, dynamo=False)
-        exported = OnnxProgram(file.getvalue(), threads=1)
-        for sample in samples:
-            live = [values.numpy() for values in module(torch.from_numpy(sample))]
-            if not all(map(_agree, exported.run([sample]), live)):
+        # Unlike the exporter, this refuses a model whose steps depend on the picture.
+        recorded = make_fx(compute)(*inputs)
+        call = _Call(compute if isinstance(job, Forward) else _simplified(recorded, inputs))
+        torch._C._jit_set_onnx_log_output_stream("stderr")  # a failure prints the whole graph
+        torch.onnx.export(call, inputs, file, input_names=names, dynamo=False)
+    exported = OnnxJob(file.getvalue(), threads=1)
+    for sample in samples:
+        for found, live in zip(exported.run(sample), programs.run(job, sample), strict=True):
+            if not np.linalg.norm(found - live) <= TOLERANCE * np.linalg.norm(live):
                 raise ValueError("its export gives other numbers")
     return file.getvalue()
 
 
-class _Job(torch.nn.Module):  # type: ignore[misc]
-    """A forward job as a module, which the exporter can trace."""
+def _inputs(programs: Programs, job: Job, image: Floats) -> list[Floats]:
+    """The job's inputs for an image, with random weights on the classes."""
+    if isinstance(job, Forward):
+        return [image]
+    assert isinstance(job, LayerGradient | AttentionGradient)
+    layers = job.layers if isinstance(job, LayerGradient) else ()
+    *maps, logits = programs.run(Forward(job.head, layers), [image])
+    return [image, np.random.default_rng(0).standard_normal(logits.shape, np.float32), *maps]
 
-    def __init__(self, network: TorchNetwork, description: Description, job: Forward) -> None:
+
+class _Call(torch.nn.Module):  # type: ignore[misc]
+    """A function as a module, which is what the exporter takes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.module, self._network = network.module, network
-        self._job, self._description = job, description
-
-    def forward(self, images: Tensor) -> list[Any]:
-        maps, head = [], self._job.head
-        assert head
-
-        def keep(name: str, output: Tensor) -> None:
-            maps.append(output.movedim(self._description.layer(name).channel_axis, 3).clone())
-
-        values = self._network(images, keep, self._job.layers)[head.name]
-        return [*maps, class_scores(head, values, False, torch)]
+        self.forward = function
 
 
-def _agree(found: Floats, expected: Floats) -> bool:
-    return bool(np.linalg.norm(found - expected) <= TOLERANCE * np.linalg.norm(found))
+def _simplified(recorded: Any, inputs: Sequence[Tensor]) -> Any:
+    """Rewrites a recorded gradient in operations that ONNX has, and drops the unused ones."""
+    simpler = {
+        **core_aten_decompositions(),
+        **get_decompositions([aten.native_batch_norm_backward]),
+    }
+    module = make_fx(torch.func.functionalize(recorded), simpler)(*inputs)
+    module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        node.target = STAND_INS.get(node.target, node.target)
+    module.recompile()
+    return module.forward
+
+
+def _convolution_backward(gradient: Tensor, maps: Tensor, kernel: Tensor, *settings: Any) -> Any:
+    """The gradient at a convolution's input, as a transposed convolution."""
+    _, stride, padding, dilation, _, _, groups, _ = settings
+    sides = zip(maps.shape[2:], kernel.shape[2:], stride, padding, dilation, strict=True)
+    spare = [(n + 2 * pad - gap * (k - 1) - 1) % step for n, k, step, pad, gap in sides]
+    spread = aten.convolution(
+        gradient, kernel, None, stride, padding, dilation, True, spare, groups
+    )
+    return spread, None, None
+
+
+# For the operations that the exporter knows only under another name. Strides are changed only by
+# pooling to one cell, where that is a reshape; the check against the live model catches any other.
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    aten.copy.default: lambda target, source, *_: source.expand(target.shape).to(target.dtype),
+    aten.as_strided.default: lambda values, shape, *_: values.reshape(shape),
+    aten.as_strided_scatter.default: lambda target, source, *_: source.reshape(target.shape),
+    aten._softmax.default: lambda values, axis, _: values.softmax(axis),
+    aten._log_softmax.default: lambda values, axis, _: values.log_softmax(axis),
+    aten._adaptive_avg_pool2d.default: aten.adaptive_avg_pool2d.default,
+    aten.native_batch_norm.default: lambda *given: (torch.batch_norm(*given, False), None, None),
+    aten.convolution_backward.default: _convolution_backward,
+}

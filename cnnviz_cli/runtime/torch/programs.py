@@ -82,18 +82,27 @@ class Programs:
         """The outputs that runtime/jobs.py gives for the job."""
 
         def compute(device: Any) -> list[Floats]:
-            images, *others = (torch.from_numpy(values).to(device) for values in inputs)
+            tensors = [torch.from_numpy(values).to(device) for values in inputs]
             if isinstance(job, Forward):
-                results = self._forward(job, images)
-            elif isinstance(job, LayerGradient):
-                results = self._layer_gradient(job, images, *others)
-            elif isinstance(job, AttentionGradient):
-                results = self._attention_gradient(job, images, *others)
+                results = self._kept_forward(job, *tensors)
             else:
-                results = self._pixel_gradient(job, images, *others)
+                results = self._from_kept(job, *tensors) or self.outputs(job, *tensors)
             return list(map(as_array, results))
 
         return self._computed(compute)
+
+    def outputs(self, job: Job, images: Tensor, *others: Tensor) -> list[Tensor]:
+        """As `run`, but with tensors, in the caller's modes, and keeping nothing between calls."""
+        if isinstance(job, Forward):
+            maps, logits = self._through(job, images, {})
+            return [*maps, *logits]
+        if isinstance(job, LayerGradient):
+            weights, *given = others
+            maps, logits = self._through(job, images, dict(zip(job.layers, given, strict=True)))
+            return _gradients(logits[0], maps, weights)
+        if isinstance(job, AttentionGradient):
+            return self._attention_gradient(job, images, *others)
+        return self._pixel_gradient(job, images, *others)
 
     def open_pass(
         self,
@@ -132,7 +141,7 @@ class Programs:
         way_out = "" if device.type == "cpu" else " Free some, or pass --device cpu."
         raise OutOfMemoryError(f"{device} has too little free memory for this model.{way_out}")
 
-    def _forward(self, job: Forward, images: Tensor) -> list[Tensor]:
+    def _kept_forward(self, job: Forward, images: Tensor) -> list[Tensor]:
         """The graph after the layers is kept, since their gradient is usually asked for next."""
         self._last.call = None
         keep = bool(job.head) and len(images) == 1 and images.is_cpu and not self._network.borrowed
@@ -143,15 +152,13 @@ class Programs:
             self._last.call = (job.head, job.layers), images, maps, logits
         return [*maps, *logits]
 
-    def _layer_gradient(
-        self, job: LayerGradient, images: Tensor, weights: Tensor, *given: Tensor
-    ) -> list[Tensor]:
+    def _from_kept(self, job: Job, images: Tensor, weights: Tensor, *given: Tensor) -> list[Tensor]:
+        """The gradient at the layers if this thread's last pass can give it, or else nothing."""
         asked, seen, maps, logits = getattr(self._last, "call", None) or (None, None, [], [])
-        if asked != (job.head, job.layers) or not all(
-            map(torch.equal, [images, *given], [seen, *maps])
-        ):
-            maps, logits = self._through(job, images, dict(zip(job.layers, given, strict=True)))
-        return _gradients(logits[0], maps, weights)
+        is_asked = isinstance(job, LayerGradient) and asked == (job.head, job.layers)
+        if is_asked and all(map(torch.equal, [images, *given], [seen, *maps])):
+            return _gradients(logits[0], maps, weights)
+        return []
 
     def _through(
         self, job: Forward | LayerGradient, images: Tensor, held: dict[str, Tensor]
@@ -159,7 +166,7 @@ class Programs:
         """The layers' maps, each cut off from what came before it, and the logits if any."""
         maps, differentiable = {}, torch.is_grad_enabled()
 
-        def hold(name: str, output: Tensor) -> Tensor:
+        def hold(name: str, output: Tensor) -> Tensor | None:
             torch.set_grad_enabled(differentiable)  # a model may freeze its backbone with no_grad
             layer = self._description.layer(name)
             old, new = self._description.input_size, Size(*images.shape[2:0:-1])
@@ -170,6 +177,8 @@ class Programs:
             maps[name] = values.detach().clone().requires_grad_(differentiable)
             if not job.head and len(maps) == len(job.layers):
                 raise Reached
+            if not differentiable:
+                return None
             # A copy, laid out as the model laid out its own, for layers that work in place.
             return torch.empty_like(output).copy_(layer.holding(maps[name], output, torch))
 

@@ -1,0 +1,52 @@
+"""Running an ONNX file with ONNX Runtime."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cnnviz_cli.support.arrays import Floats
+
+FATAL = 4  # its errors come as exceptions too
+GPU_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
+INPUT = "input_"
+
+
+def import_onnxruntime() -> Any:
+    """Imports it without its telemetry or its log."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # Windows ignores the variable
+    onnxruntime.set_default_logger_severity(FATAL)
+    return onnxruntime
+
+
+class OnnxProgram:
+    """One ONNX file, run on the CPU or on the GPU with this number."""
+
+    batches = False
+
+    def __init__(self, file: bytes | Path, threads: int, gpu: int | None = None) -> None:
+        onnxruntime = import_onnxruntime()
+        providers: list[Any] = [CPU_PROVIDER]
+        if gpu is not None:
+            providers.insert(0, (GPU_PROVIDER, {"device_id": gpu, "use_tf32": 0}))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, FATAL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session = onnxruntime.InferenceSession(
+            file, options, providers, enable_fallback=False
+        )
+        self.is_on_gpu = GPU_PROVIDER in self._session.get_providers()
+        self._inputs = [given.name for given in self._session.get_inputs()]
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        return list(self._session.run(None, dict(zip(self._inputs, inputs, strict=True))))
+
+
+class OnnxJob(OnnxProgram):
+    """A job that cnnviz has exported. Its inputs are numbered, and unread ones are left out."""
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        return super().run([inputs[int(name.removeprefix(INPUT))] for name in self._inputs])
