@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from cnnviz_cli.api import inputs
 from cnnviz_cli.api.each import Done, Job, Step, Written, for_each, results_of, share
-from cnnviz_cli.api.inputs import Input
+from cnnviz_cli.api.inputs import Gathered, Input
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.options.looking import (
@@ -105,10 +105,11 @@ def gradcam(
         for classes, explainer in (explainers.items() if writes else ())
     }
 
+    def is_done(image: Gathered, classes: tuple[str, ...]) -> bool:
+        return bool(writers[classes].skipped(inputs.origin(image, session, options.out)))
+
     def work(image: Input, classes: tuple[str, ...]) -> Step:
         explainer, writer = explainers[classes], writers.get(classes)
-        if writer and options.skip_existing and writer.skipped(image.origin(options.out)):
-            return None, []
 
         def finish(subjects: Any) -> Done:
             made = explainer.explain(image.photo, subjects)
@@ -117,8 +118,8 @@ def gradcam(
 
         return Waiting((explainer, image.photo), finish)
 
-    first = next(iter(explainers.values()))
-    job = Job("gradcam", work, first.passes, first.batch, writes)
+    first, skips = next(iter(explainers.values())), writes and options.skip_existing
+    job = Job("gradcam", work, first.passes, first.batch, writes, is_done if skips else None)
     results = results_of(
         session, share(list(zip(gathered, targets, strict=True)), options.shard), job
     )
@@ -147,11 +148,11 @@ def activations(session: Session, images: Any, options: ActivationsOptions, writ
 
     viewer = Viewer(session, options)
 
+    def is_done(image: Gathered, _: Sequence[str]) -> bool:
+        writer = ActivationsWriter(viewer, [image] if isinstance(image, Found) else [], options.out)
+        return bool(writer.skipped(inputs.origin(image, session, options.out)))
+
     def work(image: Input, _: Sequence[str]) -> Step:
-        if options.skip_existing:
-            writer = ActivationsWriter(viewer, image.files, options.out)
-            if writer.skipped(image.origin(options.out)):
-                return None, []
         view = viewer.view(image.photo, image.image.path.name)
         result = Activations(
             [session.about("activations", image.image, record) for record in view.records],
@@ -162,7 +163,9 @@ def activations(session: Session, images: Any, options: ActivationsOptions, writ
         )
         return result, _activations_files(viewer, image, view, options.out, None) if writes else []
 
-    job = Job("activations", work, writes=writes)
+    job = Job(
+        "activations", work, writes=writes, is_done=is_done if options.skip_existing else None
+    )
     return for_each(session, images, job, options.shard, options.skip_existing)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cnnviz_cli.api import inputs
-from cnnviz_cli.api.inputs import Input
+from cnnviz_cli.api.inputs import Gathered, Input
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.running.parallel import Waiting, finished
@@ -17,6 +17,7 @@ Answer = TypeVar("Answer")
 Written = list[tuple[Path, bytes]]
 Done = tuple[Any, Written]  # an image's result, or None if it was skipped, and the files to write
 Step = Done | Waiting[Any, Any, Done]
+FEWEST_FOR_THREADS = 16  # pictures; each thread first packs its own copy of the weights
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Job:
     passes: int = 1  # for each image
     batch: Batch | None = None
     writes: bool = False
+    is_done: Callable[[Gathered, Any], bool] | None = None  # for `skip_existing`
 
 
 def share(items: list[Answer], shard: tuple[int, int] | None) -> list[Answer]:
@@ -53,6 +55,8 @@ def results_of(session: Session, items: Sequence[tuple[Any, Any]], job: Job) -> 
             return finished(step, found)
 
     def start(item: tuple[Any, Any]) -> Step:
+        if job.is_done and job.is_done(*item):
+            return None, []
         image = inputs.read(item[0], session)
         with inputs.blamed(image.image.given):
             step = job.work(image, item[1])
@@ -62,9 +66,11 @@ def results_of(session: Session, items: Sequence[tuple[Any, Any]], job: Job) -> 
 
     passes, backend = job.passes * len(items), session.probe.backend
     backend.expect(passes)
-    # Threads pay where they decode and encode while a device runs, or share it between them.
-    has_work = job.writes or not job.batch or not all(isinstance(x, Photo) for x, _ in items)
-    threads = len(items) > 1 and backend.is_shared and has_work
+    if backend.is_shared:  # threads decode and encode while the device runs, or share it
+        has_work = job.writes or not job.batch or not all(isinstance(x, Photo) for x, _ in items)
+        threads = len(items) > 1 and has_work
+    else:  # each thread runs the network, which a live Keras model is spared
+        threads = len(items) >= FEWEST_FOR_THREADS and session.model.source.live is None
     results = []
     done: Iterator[Done] = session.map(job.label, start, items, passes, job.batch, threads)
     for result, files in done:

@@ -114,6 +114,14 @@ def photo(image: Gathered, session: Session) -> Photo:
     return session.fitted(image.picture if isinstance(image, Photo) else image)
 
 
+def origin(image: Gathered, session: Session, folder: Path) -> Origin:
+    """Which image this is, to results in the folder. A file is not decoded for that."""
+    if isinstance(image, Found) and not image.error:
+        with blamed(image.given):
+            return Origin.of(image, folder)
+    return read(image, session).origin(folder)
+
+
 def read(image: Gathered, session: Session) -> Input:
     """The image as the model is shown it, together with where it came from."""
     if not isinstance(image, Found):

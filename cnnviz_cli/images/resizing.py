@@ -62,8 +62,9 @@ def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
     """As tf.image.resize does it. Pillow's would blur when shrinking, which training never saw."""
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
     for axis, count in enumerate((size.height, size.width)):
-        before, after, share = _neighbours(values, axis, count, np.float64)
-        values = before * (1 - share) + after * share
+        if count != values.shape[axis]:
+            before, after, share = _neighbours(values, axis, count, np.float64)
+            values = before * (1 - share) + after * share
     return values
 
 

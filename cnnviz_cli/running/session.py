@@ -250,10 +250,11 @@ class Session:
             batch: Runs the `given` of several `Waiting`s at once, where the model gains by that.
             threads: Whether to use every core, or only the caller's thread.
         """
-        self.probe.backend.expect(passes)
-        workers = self.plan(len(items), passes) if threads else 0
+        planned = self.plan(len(items) if threads else 1, passes)
+        workers = planned if threads else 0
         if batch and self.probe.takes_batches:
-            results = batched_map(work, batch, items, workers, self._batch_size(len(items)))
+            size = self._batch_size(len(items)) if threads else self.probe.backend.largest_batch
+            results = batched_map(work, batch, items, workers, size)
         else:
             results = ordered_map(lambda item: finished(work(item)), items, workers)
         lock, done = threading.Lock(), 0.0
@@ -279,6 +280,9 @@ class Session:
         """Tell the backend what is coming, and return how many workers to run."""
         backend, description = self.probe.backend, self.model.description
         backend.expect(passes)
+        if items <= 1:  # measuring the memory takes time
+            backend.plan(1, passes)
+            return 1
         each = PHOTO_BYTES
         if not backend.is_shared:  # each worker runs the network, on its own packed weights
             each += description.weight_bytes + self.model.working_bytes(description.input_size)

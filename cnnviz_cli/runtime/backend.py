@@ -52,7 +52,7 @@ class Backend(ABC):
         self._has_sought_gpu = False
         self._notify = notify
         self._cache = Cache() if runtime == "auto" else None
-        self._threads = machine.cores()
+        self._cores = self._threads = machine.cores()
         self._programs: dict[Job, Program] = {}
         self._low_precision_programs: dict[Job, Program] = {}
         self._pictures: dict[str, Floats] = {}
@@ -154,7 +154,7 @@ class Backend(ABC):
 
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
-        self._threads = max(1, machine.cores() // workers)
+        self._threads = max(1, self._cores // workers)
 
     def with_pictures(self, pictures: dict[str, Floats]) -> Self:
         """A copy that feeds these to the inputs so named. Each is a scaled batch of one."""

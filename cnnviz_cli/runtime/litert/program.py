@@ -19,34 +19,37 @@ class CompiledProgram:
 
     def __init__(self, flatbuffer: bytes | Path, threads: Callable[[], int]) -> None:
         self.flatbuffer, self._threads = flatbuffer, threads
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._idle.put(first := self._new())  # now, while the file is sure to be there
+        self._idle: queue.SimpleQueue[tuple[Any, int]] = queue.SimpleQueue()
+        first, count = self._new()  # now, while the file is sure to be there
+        self._idle.put((first, count))
         self._inputs = [tensor["index"] for tensor in first.get_input_details()]
         self._outputs = [tensor["index"] for tensor in first.get_output_details()]
         self.output_names = [tensor["name"] for tensor in first.get_output_details()]
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
-        interpreter = self._take()
+        interpreter, count = self._take()
         try:
             for index, value in zip(self._inputs, inputs, strict=True):
                 interpreter.set_tensor(index, value)
             interpreter.invoke()
             return list(map(interpreter.get_tensor, self._outputs))
         finally:
-            self._idle.put(interpreter)
+            self._idle.put((interpreter, count))
 
-    def _take(self) -> Any:
-        """Return an idle interpreter, or a new one."""
+    def _take(self) -> tuple[Any, int]:
+        """Return an interpreter with as many threads as are wanted now, and that number."""
+        idle = None
         with suppress(queue.Empty):
-            return self._idle.get_nowait()
+            if (idle := self._idle.get_nowait())[1] == self._threads():
+                return idle
         with suppress(ValueError):  # another process has dropped the file from the cache
             return self._new()
-        return self._idle.get()
+        return idle or self._idle.get()
 
-    def _new(self) -> Any:
-        source = self.flatbuffer
+    def _new(self) -> tuple[Any, int]:
+        source, count = self.flatbuffer, self._threads()
         # A file is mapped, not read: a tenth of a repeat run's time.
         path, content = (None, source) if isinstance(source, bytes) else (os.fspath(source), None)
-        interpreter = Interpreter(path, content, num_threads=self._threads())
+        interpreter = Interpreter(path, content, num_threads=count)
         interpreter.allocate_tensors()
-        return interpreter
+        return interpreter, count

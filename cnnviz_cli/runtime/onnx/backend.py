@@ -9,6 +9,7 @@ from cnnviz_cli.runtime.exported.backend import ExportedBackend
 from cnnviz_cli.runtime.exported.network import ExportedNetwork
 from cnnviz_cli.runtime.onnx.external import beside
 from cnnviz_cli.runtime.onnx.program import GPU_PROVIDER, OnnxProgram, import_onnxruntime
+from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -50,7 +51,9 @@ class OnnxBackend(ExportedBackend):
         return OnnxNetwork(self.source)
 
     def _load(self, file: bytes | Path) -> OnnxProgram:
-        return OnnxProgram(file, self._threads, self._gpu)
+        # A Lens goes on to other jobs, and a session's threads are fixed.
+        threads = self._threads if machine.is_own_process else self._cores
+        return OnnxProgram(file, threads, self._gpu)
 
     def _sees_gpu(self) -> bool:
         return GPU_PROVIDER in import_onnxruntime().get_available_providers()
