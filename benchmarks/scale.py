@@ -57,7 +57,9 @@ def from_shell(command, pictures, options):
 
 
 def from_python(command, pictures, model, options):
-    given = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
+    given = {
+        key: str(value) if isinstance(value, Path) else value for key, value in options.items()
+    }
     owner = "cnnviz" if command == "report" else f"cnnviz.load(**{model!r})"
     first = f"{str(pictures)!r}, " if pictures else ""
     return run(sys.executable, "-c", f"import cnnviz; {owner}.{command}({first}**{given!r})")

@@ -16,6 +16,7 @@ from torchvision.ops import batched_nms, box_convert, box_iou
 import cnnviz
 from cnnviz_cli.images.geometry import Box, overlap
 from cnnviz_cli.models.detectors import ANY_CLASS, Detector
+from cnnviz_cli.runtime.onnx.gradient_rules import RULES
 from cnnviz_cli.tasks.boxes import OneBox
 from cnnviz_cli.tasks.suppression import picked
 
@@ -130,8 +131,10 @@ def smoothed(cells, sides):
     return ndimage.gaussian_filter(roots, sigmas, mode="constant")[1::2, 1::2] ** 2
 
 
-@pytest.mark.parametrize("form", ["live", "onnx"])
-def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form):
+@pytest.mark.parametrize("form", ["live", "onnx", "nudged"])
+def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form, own_cache, monkeypatch):
+    if form == "nudged":
+        monkeypatch.delitem(RULES, "Conv")
     model = detectors.Export("scores") if form == "live" else files()
     lens = cnnviz.load(model, preprocess="unit", input_size=SIDE)
     scales = lens.gradcam(wide).layer.split("+")
@@ -142,7 +145,7 @@ def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form):
                 expected = smoothed(cells, (edges[2:] - edges[:2]) / WIDE[0] * len(cells))
                 found = lens.gradcam(wide, box=number, layer=scale).heatmap
                 assert np.abs(found - expected / expected.max()).max() < (
-                    0.12 if form == "onnx" else 2e-3
+                    0.12 if form == "nudged" else 2e-3
                 )
                 used.add(scale)
     assert len(used) == 2

@@ -15,6 +15,7 @@ from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.candidates import candidates
 from cnnviz_cli.runtime.exported import box_differences
+from cnnviz_cli.runtime.exported.box_gradient import BoxGradient
 from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after, logits_of
 from cnnviz_cli.runtime.exported.inputs import Feed
 from cnnviz_cli.runtime.exported.network import ExportedNetwork, blamed
@@ -100,9 +101,15 @@ class ExportedBackend(Backend):
             if cut.around
             else lambda image: []
         )
-        if job.head.detector:
-            return box_differences.BoxDifferences(job.head, layers, cut, program, around)
-        return Differences(job, layers, cut, program, around)
+        if not job.head.detector:
+            return Differences(job, layers, cut, program, around)
+        if backwards := self._backwards(job, cut):
+            return BoxGradient(job.head, layers, program, backwards, around)
+        return box_differences.BoxDifferences(job.head, layers, cut, program, around)
+
+    def _backwards(self, job: LayerGradient, cut: Cut) -> Program | None:
+        """Returns a detector's backward pass to these layers, if its format can be given one."""
+        return None
 
     def _fetch(
         self, subject: Job | str, wanted: Callable[[], list[str]], preprocess: Preprocessing

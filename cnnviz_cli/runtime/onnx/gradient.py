@@ -1,0 +1,106 @@
+"""Adds a backward pass to an ONNX file, and checks it against nudging."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, ValueInfoProto, helper
+
+from cnnviz_cli.runtime.onnx.gradient_rules import RULES, Tape, settings
+from cnnviz_cli.runtime.onnx.program import OnnxProgram
+from cnnviz_cli.support import machine
+from cnnviz_cli.support.arrays import Floats
+
+OPSET = 18
+WEIGHTS = "<weights>"
+STEP, TOLERANCE = 1e-3, 0.03
+
+
+def gradient_file(file: bytes, sample: Sequence[Floats], count: int) -> bytes:
+    """Returns a file that gives gradients, from the same inputs and then weights on the output.
+
+    Args:
+        file: A network with one output.
+        sample: Values for its inputs, whose shapes the new file keeps.
+        count: How many of the inputs, from the first, get their gradient.
+
+    Raises:
+        NotImplementedError: If an operation has no rule, or the gradient is wrong.
+    """
+    model = onnx.load_from_string(file)
+    if any(used.domain == "" and used.version < OPSET for used in model.opset_import):
+        model = onnx.version_converter.convert_version(model, OPSET)
+    graph, shapes = model.graph, _shapes(model, sample)
+    end, sources = graph.output[0].name, [given.name for given in graph.input[:count]]
+    gradients = _backwards(Tape(graph, shapes), list(graph.node), sources, end)
+    graph.input.append(helper.make_tensor_value_info(WEIGHTS, TensorProto.FLOAT, shapes[end]))
+    del graph.output[:]
+    graph.output.extend(ValueInfoProto(name=name) for name in gradients)
+    backwards, cores = bytes(model.SerializeToString()), machine.cores()
+    if not _agrees(OnnxProgram(file, cores), OnnxProgram(backwards, cores), sample):
+        raise NotImplementedError("its gradient disagrees with nudging")
+    return backwards
+
+
+def _shapes(model: Any, sample: Sequence[Floats]) -> dict[str, list[int]]:
+    """Runs a copy of the network to learn the shape of every tensor."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    graph = copy.graph
+    names = [*filter(None, {name for node in graph.node for name in (*node.input, *node.output)})]
+    graph.node.extend(helper.make_node("Shape", [name], [f"<shape of {name}>"]) for name in names)
+    del graph.output[:]
+    graph.output.extend(ValueInfoProto(name=f"<shape of {name}>") for name in names)
+    found = OnnxProgram(copy.SerializeToString(), machine.cores()).run(sample)
+    return {name: list(map(int, shape)) for name, shape in zip(names, found, strict=True)}
+
+
+def _backwards(tape: Tape, nodes: Sequence[Any], sources: Sequence[str], end: str) -> list[str]:
+    """Adds the nodes of the backward pass, and returns the gradient at each source."""
+    moved = set(sources)
+    for node in nodes:
+        if moved.intersection(node.input) and node.op_type != "Shape":
+            moved.update(node.output)
+    parts = {end: [WEIGHTS]}
+
+    def total(name: str) -> str:
+        terms = parts.get(name) or [tape.add("ConstantOfShape", tape.shapes[name])]
+        return reduce(partial(tape.add, "Add"), terms)
+
+    for node in reversed(nodes):
+        if not any(name in parts for name in node.output):
+            continue
+        if node.op_type == "Split":  # the only operation with several outputs
+            joined = tape.add(
+                "Concat", *map(total, node.output), axis=settings(node).get("axis", 0)
+            )
+            parts.setdefault(node.input[0], []).append(joined)
+            continue
+        if node.op_type not in RULES:
+            raise NotImplementedError(f"no gradient for {node.op_type}")
+        gradient = total(node.output[0])
+        for position, name in enumerate(node.input):
+            if name in moved:
+                parts.setdefault(name, []).append(
+                    RULES[node.op_type](tape, node, gradient, position)
+                )
+    return [tape.add("Identity", total(name)) for name in sources]
+
+
+def _agrees(forwards: OnnxProgram, backwards: OnnxProgram, sample: Sequence[Floats]) -> bool:
+    """Whether a small step up the gradient raises a random sum of the outputs as it foretells."""
+    (output,) = forwards.run(sample)
+    # Boxes in pixels must not drown the probabilities.
+    weights = np.random.default_rng(0).standard_normal(output.shape, np.float32)
+    weights /= np.abs(output) + np.float32(0.01)
+    gradients = backwards.run([*sample, weights])
+    steps = [STEP * np.sign(g) * np.abs(x) for g, x in zip(gradients, sample, strict=False)]
+
+    def score(sign: int) -> float:
+        nudged = [x + sign * step for step, x in zip(steps, sample, strict=False)]
+        return float((forwards.run([*nudged, *sample[len(steps) :]])[0] * weights).sum(dtype=float))
+
+    foretold = sum(float((g * step).sum()) for g, step in zip(gradients, steps, strict=True))
+    return abs((score(1) - score(-1)) / 2 - foretold) < TOLERANCE * foretold
