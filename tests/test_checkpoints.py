@@ -124,20 +124,21 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "way"), list(zip(FAMILIES, WAYS, strict=True)))
-def test_each_family_gives_autograds_map(arch, way):
+@pytest.mark.parametrize("arch", FAMILIES)
+def test_each_family_saved_in_each_way_gives_autograds_map(arch):
     module, seen = build(arch), []
-    save(way, module.state_dict())
     module.get_submodule(FAMILIES[arch]).register_forward_hook(lambda *call: seen.append(call[2]))
     (logits,) = module(UNIT)
-    lens = cnnviz.load(way, arch=arch, input_size=64, preprocess="unit")
-    found = [lens.gradcam(PICTURE, index, layer=FAMILIES[arch]) for index in range(3)]
-    assert not all(result.empty for result in found)
-    for index, result in enumerate(found):
-        (gradient,) = torch.autograd.grad(logits[index], seen, retain_graph=True)
-        heat = (gradient.mean((2, 3), True) * seen[0]).sum(1)[0].relu().detach()
-        np.testing.assert_allclose(result.heatmap, heat / (heat.max() or 1), atol=1e-3)
-        assert result.prediction.logit == pytest.approx(logits[index].item(), abs=1e-3)
+    gradients = (torch.autograd.grad(logit, seen, retain_graph=True)[0] for logit in logits)
+    heats = [(g.mean((2, 3), True) * seen[0]).sum(1)[0].relu().detach() for g in gradients]
+    assert any(heat.any() for heat in heats)
+    for way in WAYS:
+        save(way, module.state_dict())
+        lens = cnnviz.load(way, arch=arch, input_size=64, preprocess="unit")
+        found = lens.gradcam(PICTURE, [0, 1, 2], layer=FAMILIES[arch]).maps
+        for result, heat, logit in zip(found, heats, logits, strict=True):
+            np.testing.assert_allclose(result.heatmap, heat / (heat.max() or 1), atol=1e-3)
+            assert result.prediction.logit == pytest.approx(logit.item(), abs=1e-3)
 
 
 def test_the_published_size_and_scaling_are_assumed_and_said(records):

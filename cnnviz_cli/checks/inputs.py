@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cnnviz_cli.checks.comparison import Rival
+from cnnviz_cli.checks.comparison import MatchedRival, Rival
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.reading import read_dataset
 from cnnviz_cli.images.find import Found
@@ -42,6 +42,16 @@ class Inputs:
         for notice in dataset.notices:
             session.say_once(notice)
         return session, dataset
+
+    @staticmethod
+    def announce(
+        session: Session, dataset: Dataset, rival: Rival | MatchedRival | None
+    ) -> list[str]:
+        """Say what was assumed of the models and the data, and return those notices."""
+        notices = [*session.announce(), *dataset.notices, *(rival.notices if rival else ())]
+        for notice in notices:
+            session.say_once(notice)
+        return notices
 
     def all_training(self, dataset: Dataset) -> list[Found]:
         """The pictures of --train, and those of the set's own training split."""

@@ -114,6 +114,9 @@ def _as_rgb(image: Image.Image, path: Path, value_range: ValueRange | None) -> I
         return on_white(to_8_bits(image, path, value_range))
     _widen_transparent_grey(image)
     ImageOps.exif_transpose(image, in_place=True)
+    if (image.format, image.mode) == ("JPEG", "RGB"):  # a copy would double a photo's memory
+        image.info.clear()
+        return image
     return on_white(image)
 
 

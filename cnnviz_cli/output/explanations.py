@@ -1,5 +1,6 @@
 """The pictures of one photo's explanations."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -85,7 +86,8 @@ class Painter:
                     shown.centre_curves,
                 )
             )
-        return panel(title, cells, methods + 1 if row_per_class else MOST_COLUMNS, self._style)
+        even = math.ceil(len(cells) / math.ceil(len(cells) / MOST_COLUMNS))  # no lone last cell
+        return panel(title, cells, methods + 1 if row_per_class else even, self._style)
 
     def _picture(self) -> Image.Image:
         """The photo at an overlay's size. A panel or an array never needs it."""

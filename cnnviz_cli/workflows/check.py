@@ -51,7 +51,7 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
             "split beside the held-out one."
         )
     training = dataset.training() if options.on_whole_set else set()
-    notices = [*session.announce(), *dataset.notices, *(rival.notices if rival else ())]
+    notices = inputs.announce(session, dataset, rival)
     if training:
         notices.append(f"{counted(len(training), 'training picture')} are left out of the checks.")
     part, parts = options.shard or (1, 1)

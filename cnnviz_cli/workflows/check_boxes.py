@@ -35,13 +35,7 @@ def check_boxes(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
         )
     if options.no_leaks and not inputs.all_training(dataset):
         raise CnnvizError("--no-leaks needs the training pictures. Give them with --train DIR.")
-    notices = [
-        *session.announce(),
-        *dataset.notices,
-        *(inputs.rival.notices if inputs.rival else ()),
-    ]
-    for notice in notices:
-        session.say_once(notice)
+    notices = inputs.announce(session, dataset, inputs.rival)
     cache, trained_on, start = (
         PictureCache(session),
         dataset.training(),

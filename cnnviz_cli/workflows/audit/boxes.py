@@ -28,13 +28,7 @@ from cnnviz_cli.workflows.audit.spreadsheet import as_text
 def audited_boxes(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     """Runs the audit. It writes only boxes and fingerprints, to `out` if there is one."""
     session, dataset, objects = box_table.read(inputs, options)
-    notices = [
-        *session.announce(),
-        *dataset.notices,
-        *(inputs.rival.notices if inputs.rival else ()),
-    ]
-    for notice in notices:
-        session.say_once(notice)
+    notices = inputs.announce(session, dataset, inputs.rival)
     if out:
         OutputFolder(out).check_writable()
     cache, trained_on = PictureCache(session, out), dataset.training()

@@ -42,9 +42,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     session, dataset = inputs.read(options)
     require_auditable(session.model, "audit", options.threshold)
     rival = inputs.rival and inputs.rival.matched_to(session)
-    notices = [*session.announce(), *dataset.notices, *(rival.notices if rival else ())]
-    for notice in notices:
-        session.say_once(notice)
+    notices = inputs.announce(session, dataset, rival)
     if out:
         OutputFolder(out).check_writable()
     cache, training = PictureCache(session, out), inputs.all_training(dataset)
