@@ -43,6 +43,10 @@ MODULES = {
     ),
     "squeeze": lambda: Function(lambda x: x / (2 + x.mean((2, 3))[..., None, None].sigmoid())),
     "half a split": lambda: Function(lambda x: x.split([1, 3], 1)[1].permute(0, 2, 3, 1).exp()),
+    "bilinear": lambda: nn.Upsample((13, 9), mode="bilinear", align_corners=True),
+    "norms": lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.Tanh(), nn.LayerNorm(6)),
+    "dense": lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 5)),
+    "maxima": lambda: Function(lambda x: x.amax(1, True) * x.amax((2, 3))[..., None, None]),
     "attention": lambda: Function(attention),
 }
 
@@ -91,12 +95,9 @@ def test_automatic_padding(mode, margins):
     assert_as_autograd(nn.Sequential(nn.ZeroPad2d(margins), convolution), model.SerializeToString())
 
 
-@pytest.mark.parametrize(
-    ("module", "cause"),
-    [(nn.Upsample(scale_factor=2, mode="bilinear"), "Resize"), (Function(torch.sin), "Sin")],
-)
-def test_an_operation_without_a_rule_is_named(module, cause):
-    with pytest.raises(NotImplementedError, match=cause):
+def test_an_operation_without_a_rule_is_named():
+    module = Function(torch.sin)
+    with pytest.raises(NotImplementedError, match="Sin"):
         assert_as_autograd(module, exported(module, torch.randn(1, 4, 8, 6)))
 
 

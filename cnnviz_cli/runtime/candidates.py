@@ -43,7 +43,9 @@ def candidates(
     own = 0 * chances[..., :1] + ANY_CLASS
     if detector.best_class_only:
         own = _floats(library.argmax(chances, -1)[..., None], library)
-    return library.concatenate([*edges, own, _log_odds(chances, library)], -1)
+    # Some runtimes' sigmoids round to 0, and the candidate must not then look absent.
+    scores = library.clip(_log_odds(chances, library), NO_SCORE + 1, -NO_SCORE)
+    return library.concatenate([*edges, own, scores], -1)
 
 
 def _edges(detector: Detector, fields: Any) -> list[Any]:

@@ -39,7 +39,7 @@ class BoxGradient:
         """Turns weights on one row of the table of candidates into weights on the output."""
         assert self.head.detector
         row, axis = int(np.abs(weights).sum(axis=1).argmax()), 1 + self.head.detector.fields_first
-        fields = np.moveaxis(output, axis, 1)[0, row].astype(float).clip(min=1e-20)
+        fields = np.moveaxis(output, axis, 1)[0, row].astype(float).clip(min=1e-8)
         # A batch of the row alone: as it is, and then with each field nudged in turn.
         rows = fields * (1 + STEP * np.eye(len(fields) + 1, len(fields), -1))
         scores = candidates(self.head, [np.expand_dims(rows, axis)])[:, 0] @ weights[row]

@@ -75,7 +75,9 @@ class OnnxBackend(ExportedBackend):
         subject = f"the way back from {job.head.name} to {' and '.join(job.layers)}"
         entry = self._cached(subject, build) or build()
         if "nudged" in entry.data:
-            self._notify(f"The layers are nudged, which is slower: {entry.data['nudged']}.")
+            self._notify(
+                f"The layers are nudged, which is slow and approximate: {entry.data['nudged']}."
+            )
         return self._load(entry.program) if entry.program else None
 
     def _sees_gpu(self) -> bool:

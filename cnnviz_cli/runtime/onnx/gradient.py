@@ -15,7 +15,8 @@ from cnnviz_cli.support.arrays import Floats
 
 OPSET = 18
 WEIGHTS = "<weights>"
-STEP, TOLERANCE = 1e-3, 0.03
+# All values move together, so a deep network bends at the first step. The last nears rounding.
+STEPS, TOLERANCE = (1e-3, 1e-4, 1e-5), 0.03
 
 
 def gradient_file(file: bytes, sample: Sequence[Floats], count: int) -> bytes:
@@ -96,11 +97,11 @@ def _agrees(forwards: OnnxProgram, backwards: OnnxProgram, sample: Sequence[Floa
     weights = np.random.default_rng(0).standard_normal(output.shape, np.float32)
     weights /= np.abs(output) + np.float32(0.01)
     gradients = backwards.run([*sample, weights])
-    steps = [STEP * np.sign(g) * np.abs(x) for g, x in zip(gradients, sample, strict=False)]
+    steps = [np.sign(g) * np.abs(x) for g, x in zip(gradients, sample, strict=False)]
 
-    def score(sign: int) -> float:
-        nudged = [x + sign * step for step, x in zip(steps, sample, strict=False)]
+    def score(size: float) -> float:
+        nudged = [x + size * step for step, x in zip(steps, sample, strict=False)]
         return float((forwards.run([*nudged, *sample[len(steps) :]])[0] * weights).sum(dtype=float))
 
-    foretold = sum(float((g * step).sum()) for g, step in zip(gradients, steps, strict=True))
-    return abs((score(1) - score(-1)) / 2 - foretold) < TOLERANCE * foretold
+    slope = sum(float((g * step).sum()) for g, step in zip(gradients, steps, strict=True))
+    return any(abs((score(h) - score(-h)) / (2 * h) - slope) < TOLERANCE * slope for h in STEPS)

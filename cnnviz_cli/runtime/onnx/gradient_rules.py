@@ -33,7 +33,8 @@ class Tape:
 
     def again(self, node: Any, first: str, **changes: Any) -> str:
         """Repeats a node with another first input."""
-        return self.add(node.op_type, first, *node.input[1:], **settings(node) | changes)
+        own = settings(node) | changes
+        return self.add(node.op_type, first, *node.input[1:], domain=node.domain, **own)
 
     def indices(self, node: Any) -> str:
         """Returns where in its flattened input a max pooling found each maximum."""
@@ -92,10 +93,9 @@ def _concat(tape: Tape, node: Any, gradient: str, position: int) -> str:
     return tape.add("Slice", gradient, [edges[position]], [edges[position + 1]], [axis])
 
 
-@rule("Slice", "Gather", "Pad", "Expand", "Tile", "Resize", "DepthToSpace", "SpaceToDepth")
+@rule("Slice", "Gather", "Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth")
 def _move(tape: Tape, node: Any, gradient: str, position: int) -> str:
     """Moving the values' own numbers shows where each came from. Number 0 stands for padding."""
-    _require(node.op_type != "Resize" or settings(node).get("mode", b"nearest") == b"nearest", node)
     shape = tape.shapes[node.input[0]]
     count = math.prod(shape)
     _require(count < 1 << 24, node)  # past that, floats skip whole numbers
@@ -103,6 +103,21 @@ def _move(tape: Tape, node: Any, gradient: str, position: int) -> str:
     sources = tape.add("Cast", tape.again(node, numbers), to=TensorProto.INT64)
     summed = _scattered(tape, gradient, sources, count + 1)
     return tape.add("Reshape", tape.add("Slice", summed, [1], [count + 1]), shape)
+
+
+@rule("Resize")
+def _resize(tape: Tape, node: Any, gradient: str, position: int) -> str:
+    """Resizing the rows of an identity matrix gives the weights that mix a side's values."""
+    before, after = (tape.shapes[name] for name in (node.input[0], node.output[0]))
+    _require(before[:-2] == after[:-2], node)
+    own = {name: value for name, value in settings(node).items() if name != "axes"}
+
+    def weights(old: int, new: int) -> str:
+        identity = tape.add("EyeLike", tape.add("ConstantOfShape", [old, old]))
+        return tape.add("Resize", identity, "", "", [new, old], **own)
+
+    down, across = map(weights, before[-2:], after[-2:])
+    return tape.add("MatMul", tape.add("Transpose", down), tape.add("MatMul", gradient, across))
 
 
 @rule("MaxPool")
@@ -124,13 +139,19 @@ def _relu(tape: Tape, node: Any, gradient: str, position: int) -> str:
 
 @rule("Sigmoid")
 def _sigmoid(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    other = tape.add("Sigmoid", tape.add("Neg", node.input[0]))
-    return tape.add("Mul", gradient, tape.add("Mul", node.output[0], other))
+    """As 1 / (eˣ + 2 + e⁻ˣ), which is not 0 where the sigmoid has rounded to 0 or 1."""
+    power = tape.add("Exp", node.input[0])
+    return tape.add("Div", gradient, tape.add("Sum", power, tape.add("Reciprocal", power), 2.0))
+
+
+@rule("Sqrt")
+def _root(tape: Tape, node: Any, gradient: str, position: int) -> str:
+    return tape.add("Div", gradient, tape.add("Mul", node.output[0], 2.0))
 
 
 @rule(
     *("LeakyRelu", "PRelu", "Elu", "Clip", "HardSigmoid", "HardSwish", "Mish", "Gelu", "Erf"),
-    *("Softplus", "Tanh", "Exp", "Pow", "Neg", "BatchNormalization"),
+    *("Softplus", "Tanh", "Exp", "Pow", "Neg", "BatchNormalization", "QuickGelu"),
 )
 def _of_one_value(tape: Tape, node: Any, gradient: str, position: int) -> str:
     """Each value is changed by itself, so one central difference gives all of the slopes."""
@@ -163,6 +184,33 @@ def _of_two(tape: Tape, node: Any, gradient: str, position: int) -> str:
     return tape.add("Reshape", tape.add("ReduceSum", gradient, axes, noop_with_empty_axes=1), shape)
 
 
+@rule("Gemm")
+def _dense(tape: Tape, node: Any, gradient: str, position: int) -> str:
+    own = settings(node)
+    _require(not own.get("transA"), node)
+    turned = {"transB": 1 - own.get("transB", 0), "alpha": own.get("alpha", 1.0)}
+    return tape.add("Gemm", gradient, node.input[1], **turned)
+
+
+@rule("InstanceNormalization", "LayerNormalization")
+def _normalisation(tape: Tape, node: Any, gradient: str, position: int) -> str:
+    """With z the standardised input and h the scaled gradient, (h − mean h − z mean hz) / σ."""
+    own, (values, scale, *_), rank = settings(node), node.input, len(tape.shapes[node.input[0]])
+    first = own.get("axis", -1) % rank
+    if node.op_type == "InstanceNormalization":
+        first, scale = 2, tape.add("Reshape", scale, [-1, *[1] * (rank - 2)])
+
+    def mean(tensor: str) -> str:
+        return tape.add("ReduceMean", tensor, list(range(first, rank)))
+
+    centred = tape.add("Sub", values, mean(values))
+    variance = mean(tape.add("Mul", centred, centred))
+    deviation = tape.add("Sqrt", tape.add("Add", variance, own.get("epsilon", 1e-5)))
+    z, h = tape.add("Div", centred, deviation), tape.add("Mul", gradient, scale)
+    shared = tape.add("Add", mean(h), tape.add("Mul", z, mean(tape.add("Mul", h, z))))
+    return tape.add("Div", tape.add("Sub", h, shared), deviation)
+
+
 @rule("Softmax")
 def _softmax(tape: Tape, node: Any, gradient: str, position: int) -> str:
     axis, shares = settings(node).get("axis", -1), node.output[0]
@@ -170,12 +218,16 @@ def _softmax(tape: Tape, node: Any, gradient: str, position: int) -> str:
     return tape.add("Mul", shares, tape.add("Sub", gradient, mean))
 
 
-@rule("GlobalAveragePool", "ReduceMean", "ReduceSum")
+@rule("GlobalAveragePool", "ReduceMean", "ReduceSum", "GlobalMaxPool", "ReduceMax")
 def _reduce(tape: Tape, node: Any, gradient: str, position: int) -> str:
     before, after = (tape.shapes[name] for name in (node.input[0], node.output[0]))
+    kept = node.output[0]
     if not settings(node).get("keepdims", 1):
         kept = tape.again(node, node.input[0], keepdims=1)
         gradient = tape.add("Reshape", gradient, tape.add("Shape", kept))
+    if "Max" in node.op_type:
+        wins = tape.add("Cast", tape.add("Equal", node.input[0], kept), to=TensorProto.FLOAT)
+        return tape.add("Mul", gradient, wins)
     share = 1.0 if node.op_type == "ReduceSum" else math.prod(after) / math.prod(before)
     return tape.add("Expand", tape.add("Mul", gradient, share), before)
 

@@ -173,7 +173,8 @@ class TorchBackend(Backend):
         if isinstance(job, PixelGradient) or not job.head or job.head.grid:
             return False
         is_default = isinstance(job, AttentionGradient) or job.layers == job.head.default_layers
-        copies = 3 if job.head.attending else 1  # rollout goes forwards again, and all the way back
+        # A gradient's file has the weights that it passes twice over, and these heads pass most.
+        copies = 3 if job.head.attending or job.head.keeps_places else 1
         is_small = copies * self.description.weight_bytes < LARGEST_EXPORT
         can_run = machine.is_own_process and self.device == "cpu" and find_spec("onnxruntime")
         return bool(is_default and is_small and can_run and find_spec("onnx"))

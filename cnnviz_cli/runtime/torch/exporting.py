@@ -18,6 +18,7 @@ from cnnviz_cli.support.arrays import Floats
 
 TOLERANCE = 1e-4  # relative to the whole tensor
 aten = torch.ops.aten
+ALSO_DECOMPOSED = [aten.native_batch_norm_backward, aten.slice_scatter, aten.select_scatter]
 
 
 def as_onnx(programs: Programs, job: Job, images: Sequence[Floats]) -> bytes:
@@ -73,7 +74,7 @@ def _simplified(recorded: Any, inputs: Sequence[Tensor]) -> Any:
     """Rewrites a recorded gradient in operations that ONNX has, and drops the unused ones."""
     simpler = {
         **core_aten_decompositions(),
-        **get_decompositions([aten.native_batch_norm_backward]),
+        **get_decompositions(ALSO_DECOMPOSED),
     }
     module = make_fx(torch.func.functionalize(recorded), simpler)(*inputs)
     module.graph.eliminate_dead_code()
@@ -98,6 +99,7 @@ def _convolution_backward(gradient: Tensor, maps: Tensor, kernel: Tensor, *setti
 # pooling to one cell, where that is a reshape; the check against the live model catches any other.
 STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.copy.default: lambda target, source, *_: source.expand(target.shape).to(target.dtype),
+    aten.view.default: torch.reshape,
     aten.as_strided.default: lambda values, shape, *_: values.reshape(shape),
     aten.as_strided_scatter.default: lambda target, source, *_: source.reshape(target.shape),
     aten._softmax.default: lambda values, axis, _: values.softmax(axis),
