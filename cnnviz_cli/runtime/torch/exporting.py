@@ -18,6 +18,7 @@ from cnnviz_cli.support.arrays import Floats
 
 TOLERANCE = 1e-4  # relative to the whole tensor
 aten = torch.ops.aten
+VIEWS = [aten.view.default, aten._unsafe_view.default]
 ALSO_DECOMPOSED = [aten.native_batch_norm_backward, aten.slice_scatter, aten.select_scatter]
 
 
@@ -76,12 +77,18 @@ def _simplified(recorded: Any, inputs: Sequence[Tensor]) -> Any:
         **core_aten_decompositions(),
         **get_decompositions(ALSO_DECOMPOSED),
     }
+    # Decomposing changes strides, after which a view may have to copy.
+    recorded = _replaced(recorded, dict.fromkeys(VIEWS, torch.reshape))
     module = make_fx(torch.func.functionalize(recorded), simpler)(*inputs)
     module.graph.eliminate_dead_code()
+    return _replaced(module, STAND_INS).forward
+
+
+def _replaced(module: Any, operations: dict[Any, Callable[..., Any]]) -> Any:
     for node in module.graph.nodes:
-        node.target = STAND_INS.get(node.target, node.target)
+        node.target = operations.get(node.target, node.target)
     module.recompile()
-    return module.forward
+    return module
 
 
 def _convolution_backward(gradient: Tensor, maps: Tensor, kernel: Tensor, *settings: Any) -> Any:
@@ -99,7 +106,10 @@ def _convolution_backward(gradient: Tensor, maps: Tensor, kernel: Tensor, *setti
 # pooling to one cell, where that is a reshape; the check against the live model catches any other.
 STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.copy.default: lambda target, source, *_: source.expand(target.shape).to(target.dtype),
-    aten.view.default: torch.reshape,
+    **dict.fromkeys(VIEWS, torch.reshape),
+    aten.full.default: lambda shape, value, dtype=None, **_: torch.tensor(
+        value, dtype=dtype
+    ).expand(shape),
     aten.as_strided.default: lambda values, shape, *_: values.reshape(shape),
     aten.as_strided_scatter.default: lambda target, source, *_: source.reshape(target.shape),
     aten._softmax.default: lambda values, axis, _: values.softmax(axis),
