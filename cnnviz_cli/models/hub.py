@@ -22,14 +22,25 @@ def without_telemetry() -> Iterator[None]:
         constants.HF_HUB_DISABLE_TELEMETRY = before
 
 
-def cached_weights(entry: CatalogueEntry) -> Path | None:
-    """The pinned file, whole, under whichever revision brought it."""
-    # The hub documents this layout. Its own look-up takes as long to import as a whole repeat run.
+def _repository(name: str) -> Path:
+    """A model's folder in the hub's cache."""
+    # The hub documents this layout. Its own look-up is a sixth of a repeat run's time to import.
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    pin = entry.pin
+    return Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+
+
+def cached_file(name: str, file: str) -> Path | None:
+    """A file of the model's main branch, if the hub's cache has it."""
+    main = _repository(name) / "refs" / "main"
+    path = main.parents[1] / "snapshots" / main.read_text() / file if main.is_file() else None
+    return path if path and path.is_file() else None
+
+
+def cached_weights(entry: CatalogueEntry) -> Path | None:
+    """The pinned file, whole, under whichever revision brought it."""
+    pin, repository = entry.pin, _repository(entry.weights)
     assert pin
-    repository = Path(HF_HUB_CACHE) / f"models--{entry.weights.replace('/', '--')}"
     for path in sorted(repository.glob(f"snapshots/*/{HUB_FILE}")):
         named = path.parent.name == pin.revision or path.resolve().name == pin.sha256
         whole = path.is_file() and path.stat().st_size == pin.size

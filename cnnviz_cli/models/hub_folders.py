@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.models.hub import HUB_FILE, without_telemetry
+from cnnviz_cli.models.hub import HUB_FILE, cached_file, without_telemetry
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 CONFIG = "config.json"
@@ -75,20 +75,22 @@ def files_in(folder: Path, model: str) -> list[Path]:
 @without_telemetry()
 def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
     """The model's folder in the hub's cache. The hub is asked only for what is not there."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     def is_cached(files: Iterable[str]) -> bool:
-        return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+        return any(cached_file(name, file) for file in files)
 
     def fetch(file: str) -> Path | None:
-        if found := try_to_load_from_cache(name, file):
-            return Path(found) if isinstance(found, str) else None  # known not to exist
+        if found := cached_file(name, file):
+            return found
         # A model that is whole on disk needs no network, even if some files were never asked for.
         if file in WEIGHTS and is_cached(WEIGHTS):
             return None
         if file in PROCESSORS and is_cached(PROCESSORS) and is_cached(WEIGHTS):
             return None
-        if file == PROCESSORS[0] and offline:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        is_known_absent = not isinstance(try_to_load_from_cache(name, file), str | None)
+        if is_known_absent or (file == PROCESSORS[0] and offline):
             return None
         if offline:
             raise CnnvizError(

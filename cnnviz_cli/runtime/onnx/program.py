@@ -23,17 +23,30 @@ def import_onnxruntime() -> Any:
 
 
 class OnnxProgram:
-    """One ONNX file, run on the CPU or on the GPU with this number."""
+    """One ONNX file, ready to run.
+
+    Args:
+        file: The file or its content.
+        threads: How many a call may use.
+        gpu: The number of the GPU to run on, or None for the CPU.
+        packs: Whether to lay the kernels out for this CPU, which takes several passes to repay.
+    """
 
     batches = False
 
-    def __init__(self, file: bytes | Path, threads: int, gpu: int | None = None) -> None:
+    def __init__(
+        self, file: bytes | Path, threads: int, gpu: int | None = None, packs: bool = True
+    ) -> None:
         onnxruntime = import_onnxruntime()
         providers: list[Any] = [CPU_PROVIDER]
         if gpu is not None:
             providers.insert(0, (GPU_PROVIDER, {"device_id": gpu, "use_tf32": 0}))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, FATAL
+        if not packs:
+            options.graph_optimization_level = (
+                onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            )
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(
             file, options, providers, enable_fallback=False

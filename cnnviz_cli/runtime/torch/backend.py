@@ -197,7 +197,9 @@ class TorchBackend(Backend):
 
         is_due = self._cache and (self._cache.met_before(self._key(job)) or self.compiles_at_once)
         entry = self._cached(job, export) if is_due else None
-        return OnnxJob(entry.program, self._threads) if entry and entry.program else None
+        if not entry or not entry.program:
+            return None
+        return OnnxJob(entry.program, self._threads, packs=self._passes >= PASSES_THAT_PAY)
 
     def _noise(self, preprocess: Preprocessing, seed: int = 0) -> Floats:
         shape = (1, *self.description.input_size[::-1], self.description.channels)
