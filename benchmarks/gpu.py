@@ -124,7 +124,8 @@ def measure(photos, work, device, count):
     filters = seconds(lambda: lens.filters(filters=range(8)), 1)
     row("`refined`; eight filters", f"{refined:.1f} s; {filters:.1f} s")
 
-    command_line(work, device, paths[0])  # the first call reads the model
+    for _ in range(2):  # the first call reads the model, and on a CPU the second exports it
+        command_line(work, device, paths[0])
     start_up, whole = (command_line(work, device, images) for images in (paths[0], folder))
     after = f"{count / (whole - start_up):.0f} a second after {start_up:.1f} s of start-up"
     row("The command line on that folder", after)

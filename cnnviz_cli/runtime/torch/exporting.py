@@ -102,14 +102,16 @@ def _convolution_backward(gradient: Tensor, maps: Tensor, kernel: Tensor, *setti
     return spread, None, None
 
 
+def _full(shape: Sequence[int], value: float, dtype: Any = None, **_: Any) -> Tensor:
+    return torch.tensor(value, dtype=dtype).expand(shape)
+
+
 # For the operations that the exporter knows only under another name. Strides are changed only by
 # pooling to one cell, where that is a reshape; the check against the live model catches any other.
 STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.copy.default: lambda target, source, *_: source.expand(target.shape).to(target.dtype),
     **dict.fromkeys(VIEWS, torch.reshape),
-    aten.full.default: lambda shape, value, dtype=None, **_: torch.tensor(
-        value, dtype=dtype
-    ).expand(shape),
+    aten.full.default: _full,
     aten.as_strided.default: lambda values, shape, *_: values.reshape(shape),
     aten.as_strided_scatter.default: lambda target, source, *_: source.reshape(target.shape),
     aten._softmax.default: lambda values, axis, _: values.softmax(axis),
