@@ -12,9 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import CNNVIZ, hardware, run
+from timing import CNNVIZ, SUFFIXES, hardware, run
 
-SUFFIXES = (".jpg", ".jpeg", ".png")
 ONE_IN = 60  # of the pictures, for the commands that draw much for each
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CNNVIZ = [Path(sys.executable).with_name("cnnviz")]
+SUFFIXES = (".jpg", ".jpeg", ".png")
 PLAIN = [sys.executable, Path(__file__).with_name("plain_keras.py")]
 
 
@@ -42,9 +43,7 @@ def run(*command, **environment):
 
 
 def photos_in(folder):
-    return sorted(
-        path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png")
-    )
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
 
 
 def hardware():

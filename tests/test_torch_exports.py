@@ -64,7 +64,7 @@ def test_a_failed_export_leaves_standard_output_to_the_records(capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["test_convnext", "test_vit"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "test_vit"])
 def test_a_repeat_call_needs_no_pytorch(records, name):
     torch.manual_seed(0)
     torch.save(timm.create_model(name, num_classes=3).state_dict(), "best.pth")

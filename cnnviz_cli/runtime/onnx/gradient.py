@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, ValueInfoProto, helper
 
-from cnnviz_cli.runtime.onnx.gradient_rules import RULES, Tape, settings
+from cnnviz_cli.runtime.onnx.gradient_rules import RULES, Tape
 from cnnviz_cli.runtime.onnx.program import OnnxProgram
+from cnnviz_cli.runtime.onnx.reading import attributes_of
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 
@@ -75,7 +76,7 @@ def _backwards(tape: Tape, nodes: Sequence[Any], sources: Sequence[str], end: st
             continue
         if node.op_type == "Split":  # the only operation with several outputs
             joined = tape.add(
-                "Concat", *map(total, node.output), axis=settings(node).get("axis", 0)
+                "Concat", *map(total, node.output), axis=attributes_of(node).get("axis", 0)
             )
             parts.setdefault(node.input[0], []).append(joined)
             continue

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from cnnviz_cli.runtime.onnx.reading import attributes_of
+
 STEP = 1e-3  # as a share of 1 + |x|, for the slope of a function of one value
 
 
@@ -33,7 +35,7 @@ class Tape:
 
     def again(self, node: Any, first: str, **changes: Any) -> str:
         """Repeats a node with another first input."""
-        own = settings(node) | changes
+        own = attributes_of(node) | changes
         return self.add(node.op_type, first, *node.input[1:], domain=node.domain, **own)
 
     def indices(self, node: Any) -> str:
@@ -51,10 +53,6 @@ class Tape:
 
 Rule = Callable[[Tape, Any, str, int], str]
 RULES: dict[str, Rule] = {}
-
-
-def settings(node: Any) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def rule(*kinds: str, any_input: bool = False) -> Callable[[Rule], None]:
@@ -82,13 +80,13 @@ def _reshape(tape: Tape, node: Any, gradient: str, position: int) -> str:
 
 @rule("Transpose")
 def _transpose(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    back = {name: np.argsort(order).tolist() for name, order in settings(node).items()}
+    back = {name: np.argsort(order).tolist() for name, order in attributes_of(node).items()}
     return tape.add("Transpose", gradient, **back)
 
 
 @rule("Concat", any_input=True)
 def _concat(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    axis = settings(node)["axis"]
+    axis = attributes_of(node)["axis"]
     edges = np.cumsum([0, *(tape.shapes[name][axis] for name in node.input)])
     return tape.add("Slice", gradient, [edges[position]], [edges[position + 1]], [axis])
 
@@ -110,7 +108,7 @@ def _resize(tape: Tape, node: Any, gradient: str, position: int) -> str:
     """Resizing the rows of an identity matrix gives the weights that mix a side's values."""
     before, after = (tape.shapes[name] for name in (node.input[0], node.output[0]))
     _require(before[:-2] == after[:-2], node)
-    own = {name: value for name, value in settings(node).items() if name != "axes"}
+    own = {name: value for name, value in attributes_of(node).items() if name != "axes"}
 
     def weights(old: int, new: int) -> str:
         identity = tape.add("EyeLike", tape.add("ConstantOfShape", [old, old]))
@@ -186,7 +184,7 @@ def _of_two(tape: Tape, node: Any, gradient: str, position: int) -> str:
 
 @rule("Gemm")
 def _dense(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    own = settings(node)
+    own = attributes_of(node)
     _require(not own.get("transA"), node)
     turned = {"transB": 1 - own.get("transB", 0), "alpha": own.get("alpha", 1.0)}
     return tape.add("Gemm", gradient, node.input[1], **turned)
@@ -195,7 +193,11 @@ def _dense(tape: Tape, node: Any, gradient: str, position: int) -> str:
 @rule("InstanceNormalization", "LayerNormalization")
 def _normalisation(tape: Tape, node: Any, gradient: str, position: int) -> str:
     """With z the standardised input and h the scaled gradient, (h − mean h − z mean hz) / σ."""
-    own, (values, scale, *_), rank = settings(node), node.input, len(tape.shapes[node.input[0]])
+    own, (values, scale, *_), rank = (
+        attributes_of(node),
+        node.input,
+        len(tape.shapes[node.input[0]]),
+    )
     first = own.get("axis", -1) % rank
     if node.op_type == "InstanceNormalization":
         first, scale = 2, tape.add("Reshape", scale, [-1, *[1] * (rank - 2)])
@@ -213,7 +215,7 @@ def _normalisation(tape: Tape, node: Any, gradient: str, position: int) -> str:
 
 @rule("Softmax")
 def _softmax(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    axis, shares = settings(node).get("axis", -1), node.output[0]
+    axis, shares = attributes_of(node).get("axis", -1), node.output[0]
     mean = tape.add("ReduceSum", tape.add("Mul", gradient, shares), [axis])
     return tape.add("Mul", shares, tape.add("Sub", gradient, mean))
 
@@ -222,7 +224,7 @@ def _softmax(tape: Tape, node: Any, gradient: str, position: int) -> str:
 def _reduce(tape: Tape, node: Any, gradient: str, position: int) -> str:
     before, after = (tape.shapes[name] for name in (node.input[0], node.output[0]))
     kept = node.output[0]
-    if not settings(node).get("keepdims", 1):
+    if not attributes_of(node).get("keepdims", 1):
         kept = tape.again(node, node.input[0], keepdims=1)
         gradient = tape.add("Reshape", gradient, tape.add("Shape", kept))
     if "Max" in node.op_type:
@@ -234,13 +236,17 @@ def _reduce(tape: Tape, node: Any, gradient: str, position: int) -> str:
 
 @rule("ConvTranspose")
 def _transposed_convolution(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    own = {name: value for name, value in settings(node).items() if name != "output_padding"}
+    own = {name: value for name, value in attributes_of(node).items() if name != "output_padding"}
     return tape.add("Conv", gradient, node.input[1], **own)
 
 
 @rule("Conv", "AveragePool")
 def _convolution(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    own, before, after = settings(node), tape.shapes[node.input[0]], tape.shapes[node.output[0]]
+    own, before, after = (
+        attributes_of(node),
+        tape.shapes[node.input[0]],
+        tape.shapes[node.output[0]],
+    )
     pads, strides = own.get("pads", [0] * 4), own.get("strides", [1, 1])
     if node.op_type == "Conv":
         kernel, sides, groups = node.input[1], tape.shapes[node.input[1]][2:], own.get("group", 1)

@@ -11,7 +11,7 @@ from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.exported.network import Arrays, ExportedNetwork, Op, Port
 from cnnviz_cli.runtime.onnx.metadata import read_metadata
 from cnnviz_cli.runtime.onnx.quantised import ROUND, ROUND_DYNAMIC, on_floats, rounding
-from cnnviz_cli.runtime.onnx.reading import damage, read_model
+from cnnviz_cli.runtime.onnx.reading import attributes_of, damage, read_model
 from cnnviz_cli.runtime.survey.graph import by_operation
 from cnnviz_cli.runtime.survey.windows import Window
 
@@ -88,9 +88,7 @@ class OnnxNetwork(ExportedNetwork):
         return bytes(model.SerializeToString())
 
     def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
-        settings = {
-            attribute.name: helper.get_attribute_value(attribute) for attribute in op.body.attribute
-        }
+        settings = attributes_of(op.body)
         automatic = settings.get("auto_pad", b"").startswith(b"SAME") or "output_shape" in settings
         window = Window(
             shapes,

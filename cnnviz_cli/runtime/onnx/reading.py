@@ -15,6 +15,11 @@ from cnnviz_cli.runtime.onnx.external import beside
 from cnnviz_cli.support.errors import CnnvizError
 
 
+def attributes_of(node: Any) -> dict[str, Any]:
+    """Returns a node's attributes by name, as Python values."""
+    return {given.name: onnx.helper.get_attribute_value(given) for given in node.attribute}
+
+
 def damage(source: Source) -> AbstractContextManager[None]:
     """Returns a context in which any error is reported as a damaged file."""
     return blamed(
