@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 import cnnviz
-from cnnviz_cli.engine.audit.backgrounds import opacity, subject_of, without_subject
+from cnnviz_cli.audit.checks.background import opacity, subject_of, without_subject
 
 SIDE, MOST_EACH, COPIES, EPOCHS = 64, 400, 4, 8
 

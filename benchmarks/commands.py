@@ -14,7 +14,7 @@ from PIL import Image
 from timing import CNNVIZ, hardware, photos_in, run
 
 import cnnviz_cli as cnnviz
-from cnnviz_cli.engine.methods import METHODS
+from cnnviz_cli.explain.methods import METHODS
 
 DATA = Path(__file__).parents[1] / "tests" / "data"
 SMALL = {"model": DATA / "user-models" / "sequential.keras"}

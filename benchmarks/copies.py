@@ -48,8 +48,8 @@ def plant(originals, work):
 
 def by_cnnviz(paths, count):
     """Return the pairs of a planted row and an original, and the groups among the originals."""
-    from cnnviz_cli.engine.copies.keypoints import SIDE
-    from cnnviz_cli.engine.copies.search import copy_groups, find_copies
+    from cnnviz_cli.audit.copies.keypoints import SIDE
+    from cnnviz_cli.audit.copies.search import copy_groups, find_copies
     from cnnviz_cli.images.decode import grey_thumbnail
 
     thumbnails = np.array([grey_thumbnail(path, SIDE) for path in paths])

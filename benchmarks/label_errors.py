@@ -37,7 +37,7 @@ def save(options):
 
 
 def by_cnnviz(saved, labels):
-    from cnnviz_cli.engine.label_errors import nearest_neighbours, suspect_labels
+    from cnnviz_cli.audit.checks.labels import nearest_neighbours, suspect_labels
 
     near = nearest_neighbours(saved["features"], saved["logits"], len(labels))
     return [suspect.row for suspect in suspect_labels(saved["logits"], labels, near, len(labels))]

@@ -17,10 +17,10 @@ import numpy as np
 from PIL import Image
 
 import cnnviz_cli
-from cnnviz_cli.checks.fingerprints import fingerprints, search
-from cnnviz_cli.checks.store import PictureCache
+from cnnviz_cli.audit.copies.search import fingerprints, search
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support import machine
 
 MODEL = Path(__file__).parents[1] / "tests/data/model-forms/stripes.onnx"  # it is never run

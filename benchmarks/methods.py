@@ -8,7 +8,7 @@ from statistics import mean, stdev
 from fills import FILLS, gains
 from timing import CNNVIZ, hardware, photos_in, run
 
-from cnnviz_cli.engine.methods import METHODS
+from cnnviz_cli.explain.methods import METHODS
 
 
 def row(name, scores, prefix=""):

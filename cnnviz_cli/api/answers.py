@@ -22,27 +22,27 @@ from cnnviz_cli.options.looking import (
     GradcamOptions,
     PredictOptions,
 )
-from cnnviz_cli.output.stored import Record
 from cnnviz_cli.running.parallel import Waiting
 from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.errors import ImageError
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens
     from cnnviz_cli.api.results import Figure, Filters, Gradcam
-    from cnnviz_cli.workflows.activations import View, Viewer
-    from cnnviz_cli.workflows.explaining import Explained, Explainer
-    from cnnviz_cli.workflows.filters import Artist, Sheet
+    from cnnviz_cli.commands.activations import View, Viewer
+    from cnnviz_cli.commands.explaining import Explained, Explainer
+    from cnnviz_cli.commands.filters import Artist, Sheet
 
 
 def run_predict(lens: "Lens", paths: Sequence[str], options: PredictOptions) -> Iterator[Record]:
-    from cnnviz_cli.workflows.predict import predict
+    from cnnviz_cli.commands.predict import predict
 
     return predict(lens.session, share(find_inputs(paths), options.shard), options.top)
 
 
 def run_gradcam(lens: "Lens", paths: Sequence[str], options: GradcamOptions) -> Iterator[Record]:
-    from cnnviz_cli.workflows.gradcam import gradcam
+    from cnnviz_cli.commands.gradcam import gradcam
 
     return gradcam(lens.session, share(find_inputs(paths), options.shard), options)
 
@@ -50,27 +50,27 @@ def run_gradcam(lens: "Lens", paths: Sequence[str], options: GradcamOptions) -> 
 def run_activations(
     lens: "Lens", paths: Sequence[str], options: ActivationsOptions
 ) -> Iterator[Record]:
-    from cnnviz_cli.workflows.activations import activations
+    from cnnviz_cli.commands.activations import activations
 
     return activations(lens.session, share(find_inputs(paths), options.shard), options)
 
 
 def run_filters(lens: "Lens", paths: Sequence[str], options: FiltersOptions) -> Iterator[Record]:
-    from cnnviz_cli.workflows.filters import filters
+    from cnnviz_cli.commands.filters import filters
 
     return filters(lens.session, options)
 
 
 def run_figure(lens: "Lens", paths: Sequence[str], options: FigureOptions) -> Iterator[Record]:
-    from cnnviz_cli.workflows.figure import figure
+    from cnnviz_cli.commands.figure import figure
 
     return figure(_sessions(lens, options), find_inputs(paths, but=options.out), options)
 
 
 def predict(session: Session, images: Any, options: PredictOptions) -> Any:
     from cnnviz_cli.api.results import Predictions
+    from cnnviz_cli.commands.predict import batch_logits, predict_record
     from cnnviz_cli.models.predictions import Prediction
-    from cnnviz_cli.workflows.predict import batch_logits, predict_record
 
     notices = session.announce()
 
@@ -90,8 +90,8 @@ def predict(session: Session, images: Any, options: PredictOptions) -> Any:
 def gradcam(
     session: Session, images: Any, target: Any, options: GradcamOptions, writes: bool
 ) -> Any:
-    from cnnviz_cli.workflows.explaining import Explainer
-    from cnnviz_cli.workflows.gradcam import GradcamWriter
+    from cnnviz_cli.commands.explaining import Explainer
+    from cnnviz_cli.commands.gradcam import GradcamWriter
 
     gathered, is_several = inputs.gather(images, session)
     targets = inputs.classes_of_each(target, len(gathered), is_several)
@@ -144,7 +144,7 @@ def explained(explainer: "Explainer", image: Input, made: "Explained | None" = N
 
 def activations(session: Session, images: Any, options: ActivationsOptions, writes: bool) -> Any:
     from cnnviz_cli.api.results import Activations, frozen
-    from cnnviz_cli.workflows.activations import ActivationsWriter, Viewer
+    from cnnviz_cli.commands.activations import ActivationsWriter, Viewer
 
     viewer = Viewer(session, options)
 
@@ -171,7 +171,7 @@ def activations(session: Session, images: Any, options: ActivationsOptions, writ
 
 def filters(session: Session, options: FiltersOptions, writes: bool) -> "Filters":
     from cnnviz_cli.api.results import Filters, frozen
-    from cnnviz_cli.workflows.filters import PER_SHEET, Artist
+    from cnnviz_cli.commands.filters import PER_SHEET, Artist
 
     artist = Artist(session, options)
     for unreadable in artist.search_examples():
@@ -195,7 +195,7 @@ def filters(session: Session, options: FiltersOptions, writes: bool) -> "Filters
 
 def figure(lens: "Lens", images: Any, options: FigureOptions) -> "Figure":
     from cnnviz_cli.api.results import Figure
-    from cnnviz_cli.workflows.figure import draw
+    from cnnviz_cli.commands.figure import draw
 
     sessions = _sessions(lens, options)
     gathered, _ = inputs.gather(images, sessions[0])
@@ -230,7 +230,7 @@ def _sessions(lens: "Lens", options: FigureOptions) -> list[Session]:
 def _gradcam_files(
     explainer: "Explainer", image: Input, made: "Explained", out: Path, name: str | None
 ) -> Written:
-    from cnnviz_cli.workflows.gradcam import GradcamWriter
+    from cnnviz_cli.commands.gradcam import GradcamWriter
 
     writer = GradcamWriter(explainer, image.files, out, name)
     return writer.outcome(image.origin(out), image.photo, made).files
@@ -239,7 +239,7 @@ def _gradcam_files(
 def _activations_files(
     viewer: "Viewer", image: Input, view: "View", out: Path, name: str | None
 ) -> Written:
-    from cnnviz_cli.workflows.activations import ActivationsWriter
+    from cnnviz_cli.commands.activations import ActivationsWriter
 
     return ActivationsWriter(viewer, image.files, out, name).outcome(image.origin(out), view).files
 

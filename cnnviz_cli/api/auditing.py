@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from cnnviz_cli.api.results import Audit, Check
 from cnnviz_cli.api.rival import open_rival
-from cnnviz_cli.checks.inputs import Inputs
+from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.memory import from_memory
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.options.review import AuditOptions, CheckOptions, ReviewOptions
-from cnnviz_cli.output.ci_files import CiFiles
-from cnnviz_cli.output.stored import Record
+from cnnviz_cli.render.ci import CiFiles
 from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 
@@ -26,19 +26,19 @@ if TYPE_CHECKING:
 
 
 def run_audit(lens: "Lens", paths: Sequence[str], options: AuditOptions) -> Iterator[Record]:
-    from cnnviz_cli.workflows.audit.run import audit
+    from cnnviz_cli.commands.audit import audit
 
     return audit(_inputs(lens, paths, options), options)
 
 
 def run_check(lens: "Lens", paths: Sequence[str], options: CheckOptions) -> Iterator[Record]:
-    from cnnviz_cli.workflows.check import check
+    from cnnviz_cli.commands.check import check
 
     return check(_inputs(lens, paths, options), options)
 
 
 def audit(lens: "Lens", images: Any, options: AuditOptions, writes: bool) -> Audit:
-    from cnnviz_cli.workflows.audit.run import audited
+    from cnnviz_cli.commands.audit import audited
 
     if options.shard and not writes:
         raise CnnvizError("--shard needs --out, the folder that keeps the scores.")
@@ -58,7 +58,7 @@ def audit(lens: "Lens", images: Any, options: AuditOptions, writes: bool) -> Aud
 
 
 def check(lens: "Lens", images: Any, options: CheckOptions, writes: bool) -> Check:
-    from cnnviz_cli.workflows.check import check
+    from cnnviz_cli.commands.check import check
 
     files = CiFiles.of(options, lens.options)
     with files.telling(), tempfile.TemporaryDirectory() as scratch:

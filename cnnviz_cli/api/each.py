@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from cnnviz_cli.api import inputs
 from cnnviz_cli.api.inputs import Gathered, Input
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.output.folder import write_file
 from cnnviz_cli.running.parallel import Waiting, finished
 from cnnviz_cli.running.session import Batch, Session
+from cnnviz_cli.store.folder import write_file
 
 Answer = TypeVar("Answer")
 Written = list[tuple[Path, bytes]]

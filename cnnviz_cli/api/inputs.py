@@ -16,12 +16,12 @@ from cnnviz_cli.images.arrays import as_batch, from_array, from_pillow
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo, fit_photo
 from cnnviz_cli.options.values import as_list, class_names
-from cnnviz_cli.output.folder import path_id
 from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.store.folder import path_id
+from cnnviz_cli.store.publisher import Origin
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.support.text import counted
-from cnnviz_cli.workflows.publisher import Origin
 
 UNNAMED = "image"
 Gathered = Found | Image.Image | Photo  # a file, a picture, or one that is fitted already

@@ -23,10 +23,10 @@ from cnnviz_cli.options.looking import (
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import AuditOptions, CheckOptions
 from cnnviz_cli.options.settings import Settings, read_settings
-from cnnviz_cli.output.stored import Record
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.hush import audible, hushed
 
@@ -130,7 +130,7 @@ class Lens:
     @in_python
     def classes(self, word: str = "") -> list[Record]:
         """Lists the classes that have `word` in one of their names, as `cnnviz classes` does."""
-        from cnnviz_cli.workflows.listings import classes
+        from cnnviz_cli.commands.listings import classes
 
         model = self.session.model
         return list(classes(model.name, model.labels, word))

@@ -17,16 +17,16 @@ from PIL import Image
 from cnnviz_cli.images.find import EXTENSIONS
 from cnnviz_cli.models.predictions import Prediction
 from cnnviz_cli.options.common import DEFAULT_OUT
-from cnnviz_cli.output.folder import write_file
-from cnnviz_cli.output.stored import Record
+from cnnviz_cli.store.folder import write_file
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Bytes, Floats
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import printable, score_text
 
 if TYPE_CHECKING:
-    from cnnviz_cli.output.explanations import Explanation, Painter
-    from cnnviz_cli.output.records import GradcamRecord
-    from cnnviz_cli.workflows.figure import Drawing
+    from cnnviz_cli.commands.figure import Drawing
+    from cnnviz_cli.render.explanations import Explanation, Painter
+    from cnnviz_cli.store.records import GradcamRecord
 
 # Given a folder, and a file's name or None for the command line's names.
 Files = Callable[[Path, str | None], Iterable[tuple[Path, bytes]]]

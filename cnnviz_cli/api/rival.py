@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from cnnviz_cli.checks.comparison import Rival
+from cnnviz_cli.audit.comparison import Rival
 from cnnviz_cli.options.review import ReviewOptions
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError

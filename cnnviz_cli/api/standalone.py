@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from cnnviz_cli.api.calls import in_python
+from cnnviz_cli.commands import listings
 from cnnviz_cli.options.looking import ReportOptions
-from cnnviz_cli.output.stored import Record
 from cnnviz_cli.runtime.cache import Cache
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.workflows import listings
 
 
 @in_python
@@ -19,7 +19,7 @@ def report(folder: str | os.PathLike[str], out: str | os.PathLike[str] | None = 
         folder: An output folder of cnnviz.
         out: The page to write. By default it is `report.html` in that folder.
     """
-    from cnnviz_cli.workflows.report import report
+    from cnnviz_cli.commands.report import report
 
     *unreadable, record = report(Path(folder), ReportOptions.of(out=out).out)
     if unreadable:

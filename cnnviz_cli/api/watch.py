@@ -19,20 +19,20 @@ from cnnviz_cli.api import inputs
 from cnnviz_cli.api.calls import in_python
 from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.api.lens import File, Lens, load
+from cnnviz_cli.commands.explaining import Explainer
+from cnnviz_cli.commands.figure import MOST_ROWS, PHOTO
+from cnnviz_cli.commands.gradcam import GradcamWriter
 from cnnviz_cli.options.common import DEFAULT_OUT
 from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.options.model import ModelOptions
-from cnnviz_cli.output.figure import INCH, Map, Row, lay_out
-from cnnviz_cli.output.figure_files import require_writable, write_figure
-from cnnviz_cli.output.folder import write_file
-from cnnviz_cli.output.overlay import Style
-from cnnviz_cli.output.stored import png_bytes, read_record
+from cnnviz_cli.render.figure import INCH, Map, Row, lay_out
+from cnnviz_cli.render.figure_files import require_writable, write_figure
+from cnnviz_cli.render.overlay import Style
+from cnnviz_cli.store.folder import write_file
+from cnnviz_cli.store.records import png_bytes, read_record
 from cnnviz_cli.support.choices import Look
 from cnnviz_cli.support.errors import CnnvizError, explained
 from cnnviz_cli.support.text import file_name_part, score_text
-from cnnviz_cli.workflows.explaining import Explainer
-from cnnviz_cli.workflows.figure import MOST_ROWS, PHOTO
-from cnnviz_cli.workflows.gradcam import GradcamWriter
 
 SHEET = "epochs.png"
 MOST_COLUMNS = 12

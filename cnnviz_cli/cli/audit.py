@@ -20,7 +20,7 @@ def audit(terminal: Terminal, images: Images, options: AuditOptions, model: Mode
 
 
 def _rows(record: Record) -> Iterator[str]:
-    from cnnviz_cli.output.audit.remarks import worst_first
+    from cnnviz_cli.audit.remarks import worst_first
 
     if "shard" in record:
         yield f"Shard {record['shard']} has scored {counted(record['images'], 'picture')}."

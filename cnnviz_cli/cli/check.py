@@ -19,7 +19,7 @@ MOST_FILES_NAMED = 3
 
 class CheckCommand(StrictCommand):
     def on_wrong_usage(self, ctx: Any, message: str) -> None:
-        from cnnviz_cli.output.ci_files import CiFiles
+        from cnnviz_cli.render.ci import CiFiles
 
         def paths(name: str, *more: str) -> list[Path]:
             return [
@@ -39,8 +39,7 @@ class CheckCommand(StrictCommand):
 
 def check(terminal: Terminal, images: Images, options: CheckOptions, model: ModelOptions) -> None:
     """Fail a build when the model is wrong, or looks at the wrong thing."""
-    from cnnviz_cli.output.ci import totals
-    from cnnviz_cli.output.ci_files import CiFiles
+    from cnnviz_cli.render.ci import CiFiles, totals
 
     files = CiFiles.of(options, model)
     with files.telling():

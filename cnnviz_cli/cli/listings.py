@@ -13,7 +13,7 @@ from cnnviz_cli.support.errors import CnnvizError, brief
 
 def layers(terminal: Terminal, model: ModelOptions) -> None:
     """List a model's layers."""
-    from cnnviz_cli.workflows.listings import layers
+    from cnnviz_cli.commands.listings import layers
 
     show_table(
         terminal,
@@ -30,7 +30,7 @@ def layers(terminal: Terminal, model: ModelOptions) -> None:
 
 def models(terminal: Terminal) -> None:
     """List the models that have a name."""
-    from cnnviz_cli.workflows.listings import models
+    from cnnviz_cli.commands.listings import models
 
     show_table(
         terminal,
@@ -57,9 +57,9 @@ def classes(
     ] = "",
 ) -> None:
     """List a model's classes."""
+    from cnnviz_cli.commands.listings import classes
     from cnnviz_cli.models.catalogue import find_entry
     from cnnviz_cli.models.labels import imagenet_labels
-    from cnnviz_cli.workflows.listings import classes
 
     # A named model's classes are known without its weights.
     is_stock = find_entry(model.model) and not model.labels and model.weights in (None, "random")
@@ -79,8 +79,8 @@ def classes(
 
 def cache_list(terminal: Terminal) -> None:
     """List what is cached, most recently used first."""
+    from cnnviz_cli.commands.listings import cache_entries
     from cnnviz_cli.runtime.cache import Cache
-    from cnnviz_cli.workflows.listings import cache_entries
 
     cache = Cache()
     listings = cache.listings()
@@ -96,8 +96,8 @@ def cache_list(terminal: Terminal) -> None:
 
 def cache_clear(terminal: Terminal) -> None:
     """Empty the cache. Downloaded weights stay."""
+    from cnnviz_cli.commands.listings import cache_entries
     from cnnviz_cli.runtime.cache import Cache
-    from cnnviz_cli.workflows.listings import cache_entries
 
     cache = Cache()
     try:

@@ -66,7 +66,7 @@ def report(
     options: ReportOptions,
 ) -> None:
     """Gather a folder of results into one HTML file."""
-    from cnnviz_cli.workflows.report import report
+    from cnnviz_cli.commands.report import report
 
     records = report(folder, options.out, terminal.progress)
     terminal.show(records, lambda record: [counted(record["results"], "picture"), *written(record)])
@@ -89,7 +89,7 @@ def _box_text(detection: Record, number: int | None) -> str:
 
 
 def _map_rows(record: Record) -> Iterator[str]:
-    from cnnviz_cli.output.verdict import verdict
+    from cnnviz_cli.render.verdict import verdict
 
     peak = record["peak"]
     where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"

@@ -10,7 +10,7 @@ import numpy as np
 from cnnviz_cli.datasets.classes import has_names
 from cnnviz_cli.datasets.coco import find_coco, read_coco
 from cnnviz_cli.datasets.dataset import Dataset, Problem
-from cnnviz_cli.datasets.objects import Annotations, Objects
+from cnnviz_cli.datasets.objects import Annotations
 from cnnviz_cli.datasets.yolo import read_yolo
 from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.models.labels import SPLIT, Labels
@@ -18,10 +18,8 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError
 
 
-def read_objects(
-    images: Sequence[Found] | Dataset, model: Model, coco: Path | None
-) -> tuple[Dataset, dict[Found, Objects]]:
-    """Returns the pictures, and the objects in each that has usable labels.
+def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | None) -> Dataset:
+    """Returns the pictures, with the `Objects` in each that has usable labels as its truth.
 
     Args:
         images: Files as they were found.
@@ -36,7 +34,7 @@ def read_objects(
         found = read_coco(images, coco)
     splits = {image: split for image in images if (split := _split(image))}
     if not found:
-        return Dataset(images, splits=splits), {}
+        return Dataset(images, splits=splits)
     used = {int(number) for own in found.objects.values() for number in own.classes}
     index_of, labels, notices = _classes(model, found, used)
     objects, problems = {}, list(found.problems)
@@ -48,7 +46,7 @@ def read_objects(
             classes = np.array([index_of[number] for number in own.classes.tolist()], np.intp)
             objects[image] = replace(own, classes=classes)
     notices = [*found.notices, *notices]
-    return Dataset(images, found.source, {}, labels, splits, {}, problems, notices), objects
+    return Dataset(images, found.source, objects, labels, splits, {}, problems, notices)
 
 
 def _split(image: Found) -> str | None:

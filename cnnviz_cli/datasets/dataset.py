@@ -3,12 +3,21 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.labels import SPLIT, Labels
 
-Cause = Literal["unreadable", "unknown label", "no row", "no file", "no truth", "passed over"]
+Cause = Literal[
+    "unreadable",
+    "unknown label",
+    "no row",
+    "no file",
+    "no truth",
+    "passed over",
+    "not asked for",
+    "set aside",
+]
 SPLIT_NAME = re.compile(rf"{SPLIT.pattern}([ _-]?(images?|imgs?|data|dir))?")
 TRAINING = re.compile(r"(?i)(seg_)?train.*")
 
@@ -29,6 +38,11 @@ class Problem:
     image: Found
     message: str
 
+    @property
+    def is_fault(self) -> bool:
+        """False if leaving it out is what the user wants, so that no gate need fail for it."""
+        return self.cause not in ("not asked for", "set aside")
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -37,22 +51,24 @@ class Dataset:
     Attributes:
         images: Every picture that was asked for, usable or not.
         source: Where the truth came from, or None if there is none.
-        truths: The right answer for each picture that has one.
+        truths: The right answer for each picture that has one, in the form that its task reads.
         labels: Class names that the data gave to a model without any.
         splits: Each picture's split, such as "val", where it has one.
         columns: The table's other columns by heading, with each picture's cell.
+        also_trained: Held-out pictures that are listed for training as well.
         is_fitted: The pictures came from a data loader, which has resized and cropped them.
     """
 
     images: Sequence[Found]
     source: str | None = None
-    truths: Mapping[Found, Truth] = field(default_factory=dict)
+    truths: Mapping[Found, Any] = field(default_factory=dict)
     labels: Labels | None = None
     splits: Mapping[Found, str] = field(default_factory=dict)
     columns: Mapping[str, Mapping[Found, str]] = field(default_factory=dict)
     problems: Sequence[Problem] = ()
     notices: Sequence[str] = ()
     is_fitted: bool = False
+    also_trained: frozenset[Found] = frozenset()
 
     def training(self) -> set[Found]:
         """The pictures of the training split, if there are others to judge the model by."""

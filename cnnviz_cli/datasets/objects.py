@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.datasets.dataset import Problem
-from cnnviz_cli.engine.audit.measures import Indices
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.orientation import Turn
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.tasks.classes.measures import Indices
 
 SLACK = 0.02  # of a side; labelling tools let a box stick out a little
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from cnnviz_cli.engine.methods import METHODS, SCORECAM_CHANNELS
+from cnnviz_cli.explain.methods import METHODS, SCORECAM_CHANNELS
 from cnnviz_cli.options import values
 from cnnviz_cli.options.common import DEFAULT_OUT, Out, Shard, SkipExisting
 from cnnviz_cli.options.declaration import Option, Options

@@ -17,8 +17,6 @@ from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.loaders import load_photo
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.output.folder import write_file
-from cnnviz_cli.output.stored import Record, new_record, read_record
 from cnnviz_cli.running.fitting import model_input
 from cnnviz_cli.running.parallel import (
     Item,
@@ -30,6 +28,8 @@ from cnnviz_cli.running.parallel import (
     ordered_map,
 )
 from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.store.folder import write_file
+from cnnviz_cli.store.records import Record, new_record, read_record
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import AnyFit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError

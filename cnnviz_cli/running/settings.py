@@ -2,8 +2,8 @@
 
 from cnnviz_cli import __version__
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.output.stored import Record
 from cnnviz_cli.running.session import Session
+from cnnviz_cli.store.records import Record
 
 
 def input_settings(session: Session) -> Record:

@@ -15,8 +15,7 @@ from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.tasks.regions import overlaps
-from cnnviz_cli.tasks.task import Task
+from cnnviz_cli.tasks.task import Task, overlaps
 
 NO_SHARE = 1e-12  # keeps the logarithm finite
 

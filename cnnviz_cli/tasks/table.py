@@ -1,8 +1,8 @@
 """The table of tasks. A new kind of output is one subclass of `Task`, and one row here."""
 
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.tasks.boxes import Boxes
-from cnnviz_cli.tasks.classes import Classes, Values
+from cnnviz_cli.tasks.boxes.task import Boxes
+from cnnviz_cli.tasks.classes.task import Classes, Values
 from cnnviz_cli.tasks.masks import Segmentation
 from cnnviz_cli.tasks.task import Task
 

@@ -1,0 +1,83 @@
+"""`duplicates`: which pictures repeat each other, and which of those have different labels?"""
+
+from cnnviz_cli.audit.context import Context, Finding
+from cnnviz_cli.audit.copies.search import (
+    EDITS,
+    copy_groups,
+    figures,
+    fingerprints,
+    search,
+    short_name,
+)
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.render.exhibits import Strip
+from cnnviz_cli.support.text import counted
+from cnnviz_cli.tasks.classes.evaluation import Scored
+
+MOST_GROUPS_SHOWN, MOST_OF_A_GROUP = 8, 6
+
+
+def run(context: Context) -> Finding:
+    scored, count = context.scored, len(context.scored.images)
+    if count < 2:
+        return Finding("not_run", "It needs two pictures or more.", "Add some.", {"duplicates": []})
+    groups = _groups(context)
+    if not groups:
+        summary = f"None of the {count:,} pictures was found to repeat another, even {EDITS}."
+        return Finding("clear", summary, fields={"duplicates": []})
+
+    conflicts = [group for group in groups if _is_conflict(scored, group)]
+    groups = conflicts + [group for group in groups if not _is_conflict(scored, group)]
+    repeats = sum(len(group) - 1 for group in groups)
+    summary = (
+        f"{repeats:,} of the {count:,} pictures {'repeats' if repeats == 1 else 'repeat'} "
+        f"another, which leaves {count - repeats:,} distinct."
+    )
+    advice = "Keep one picture of each group, so that none counts twice."
+    if conflicts:
+        summary += f" In {counted(len(conflicts), 'group')} the copies have different labels."
+        advice = f"Give each group one label. {advice}"
+    flagged: dict[Found, str] = {}
+    strips = []
+    for position, group in enumerate(groups):
+        is_conflict = position < len(conflicts)
+        first, second, *_ = images = [scored.images[row] for row in group]
+        for image in images:
+            words = f"a copy of {short_name(second if image is first else first)}"
+            flagged[image] = f"{words}; the labels in its group differ" if is_conflict else words
+        if position < MOST_GROUPS_SHOWN:
+            title = f"{len(group):,} copies" + (" with different labels" if is_conflict else "")
+            shown = [(image, _label(scored, image)) for image in images[:MOST_OF_A_GROUP]]
+            is_last = position == MOST_GROUPS_SHOWN - 1 and len(groups) > MOST_GROUPS_SHOWN
+            note = f"The record and the CSV list all {len(groups):,} groups." if is_last else ""
+            strips.append(Strip(title, figures(context.cache, shown), note))
+    fields = {"duplicates": [[scored.images[row] for row in group] for group in groups]}
+    return Finding("problem" if conflicts else "caution", summary, advice, fields, flagged, strips)
+
+
+def _groups(context: Context) -> list[list[int]]:
+    """Return the rows of the pictures that are copies of one another, the largest group first."""
+    scored = context.scored
+    distinct = {scored.digests[row]: row for row in scored.shuffled}
+    found = fingerprints(context.cache, [scored.images[row] for row in distinct.values()])
+    row_of = {scored.images[row]: row for row in distinct.values()}
+    rows = [row_of[image] for image in found.images]
+    pairs = [(row, distinct[digest]) for row, digest in enumerate(scored.digests)]
+    pairs += [(rows[m.query], rows[m.original]) for m in search(context.cache, found.values)]
+    return copy_groups(len(scored.images), pairs)
+
+
+def _is_conflict(scored: Scored, group: list[int]) -> bool:
+    """Whether copies have different labels that the model cannot all meet.
+
+    Where it meets them all, the edit is what the labels are about, as with a picture's orientation.
+    """
+    if scored.truth is None:
+        return False
+    truth = scored.truth[group][:, scored.known[group].all(0)]
+    return bool((truth != truth[0]).any() and not scored.right[group].all())
+
+
+def _label(scored: Scored, image: Found) -> str:
+    truth = scored.dataset.truths.get(image)
+    return ", ".join(scored.names[index] for index in (truth.classes if truth else ())) or "a copy"

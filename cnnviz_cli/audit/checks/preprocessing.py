@@ -1,0 +1,223 @@
+"""`input`: does the model do clearly better on pictures that are read or scaled another way?"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypedDict, get_args
+
+import numpy as np
+
+from cnnviz_cli.audit.checks.background import trimmed
+from cnnviz_cli.audit.context import Context, Finding
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.models.normalization import NORMALIZATIONS
+from cnnviz_cli.running.session import Session
+from cnnviz_cli.support.arrays import Floats, Mask, Size
+from cnnviz_cli.support.choices import Fit, Loader
+from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.text import counted
+from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.classes.measures import class_weights, commonest_answer, confusions
+from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
+
+PILOT = 16  # mistakes, and as many right answers, on which every variant is tried
+FINALISTS, SAMPLE = 3, 200
+LEAST_PICTURES = 20  # with fewer, no gain could be told from chance
+LEAST_GAIN, LEAST_REORDERING_GAIN = 0.05, 0.3
+CROPS, SIZE_FACTORS = (0.875, 0.7), (0.65, 1.4)
+TRIM = "a --transform that crops each picture to its subject"
+
+
+class BetterInput(TypedDict):
+    options: str
+    accuracy: float
+    before: float
+    pictures: int
+
+
+class BetterOrder(TypedDict):
+    called: list[list[int]]
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another way to feed the model. `reframe` makes other pixels from the usual photo."""
+
+    session: Session
+    reframe: Callable[[Photo], Floats] | None = None
+
+
+def run(context: Context) -> Finding:
+    scored, truth = context.scored, context.scored.truth
+    nothing = {"better_input": None, "better_order": None}
+    if truth is None:
+        advice = "" if scored.kind == "regression" else "Give class folders or --truth."
+        return Finding("not_run", "It needs each picture's true class.", advice, nothing)
+    accuracy, order = float(scored.right.mean()), _better_order(scored, truth)
+    if accuracy > 1 - LEAST_GAIN:
+        summary = "Accuracy is too high for another scaling or crop to gain 5 points."
+        return Finding("clear", summary, fields=nothing)
+    variants = dict(_variants(context))
+    better = _better_input(scored, truth, variants)
+    # With the labels in the wrong order, any variant that breaks the model gains.
+    if order and not (better and better["accuracy"] > order["accuracy"]):
+        true, said = (scored.names[index] for index in order["called"][0])
+        summary = (
+            f"The labels may be in the wrong order: {true} is mostly called {said}, and reordered "
+            f"the accuracy would be {order['accuracy']:.0%}."
+        )
+        return Finding("problem", summary, "Check --labels.", {**nothing, "better_order": order})
+    if better:
+        summary = (
+            f"The pictures are probably not fed as in training: with {better['options']}, accuracy "
+            f"on {counted(better['pictures'], 'picture')} rises from {better['before']:.0%} to "
+            f"{better['accuracy']:.0%}."
+        )
+        fields = {"better_input": better, "better_order": order}
+        return Finding("problem", summary, "Audit again with that, and serve it that way.", fields)
+    if len(scored.shuffled) < LEAST_PICTURES:
+        summary = (
+            f"It takes {LEAST_PICTURES} different pictures to tell a better input from chance."
+        )
+        return Finding("not_run", summary, "Add pictures.", nothing)
+    summary = f"None of {len(variants)} other ways to scale, read or crop does clearly better."
+    return Finding("clear", summary, fields=nothing)
+
+
+def _better_order(scored: Scored, truth: Mask) -> BetterOrder | None:
+    """Whether each class is mostly called one other class, as happens with shuffled labels."""
+    cells = sorted(confusions(scored.answers, truth), key=lambda cell: cell["count"])
+    usual = {cell["truth"]: cell for cell in cells}
+    accuracy = sum(cell["count"] for cell in usual.values()) / len(truth)
+    are_distinct = len({cell["predicted"] for cell in usual.values()}) == len(usual) > 1
+    if (
+        not are_distinct
+        or len(truth) < 10
+        or accuracy < scored.right.mean() + LEAST_REORDERING_GAIN
+    ):
+        return None
+    pairs = [[true, cell["predicted"]] for true, cell in sorted(usual.items())]
+    return {"called": [pair for pair in pairs if pair[0] != pair[1]], "accuracy": accuracy}
+
+
+def _better_input(
+    scored: Scored, truth: Mask, variants: Mapping[str, Variant]
+) -> BetterInput | None:
+    right = scored.right
+    # The pilot takes from one end of the order and the trial from the other, to share the least.
+    strata = [[row for row in scored.shuffled if right[row] == was][-PILOT:] for was in (0, 1)]
+    pilot = [row for stratum in strata for row in stratum]
+    weights = np.array(
+        [np.mean(right == right[row]) / len(strata[int(right[row])]) for row in pilot]
+    )
+    guesses = {name: weights @ now for name, now in _right_under(scored, variants, pilot).items()}
+    hopeful = [name for name in guesses if guesses[name] > right.mean() + LEAST_GAIN]
+
+    def oddness(name: str) -> int:
+        """A model that scales its own input was hardly trained on pixels scaled twice."""
+        model = variants[name].session.model
+        twice = model.description.stem.scales_pixels and model.preprocess != "raw"
+        return name.count("--") + twice
+
+    finalists = sorted(hopeful, key=lambda name: (-guesses[name], oddness(name)))[:FINALISTS]
+    rows = scored.shuffled[:SAMPLE]
+    tried = _right_under(scored, {name: variants[name] for name in finalists}, rows)
+    before, evenly = right[rows], class_weights(truth[rows])
+    commonest = commonest_answer(truth[rows], scored.known[rows])[1] / len(rows)
+
+    def is_clearly_better(now: Mask) -> bool:
+        # A variant that breaks the model into always naming the largest class is not.
+        return bool(
+            now.mean() >= max(before.mean(), commonest) + LEAST_GAIN
+            and evenly @ now >= evenly @ before + LEAST_GAIN
+            and mcnemar(now, before) < SIGNIFICANCE / len(variants)
+        )
+
+    better = {name: now for name, now in tried.items() if is_clearly_better(now)}
+    if not better:
+        return None
+    best = max(better.values(), key=np.mean)
+    # Of those that chance could have ranked first, the least odd.
+    close = [name for name in variants if name in better and _is_as_good(better[name], best)]
+    chosen = min(close, key=lambda name: (oddness(name), -better[name].mean()))
+    return {
+        "options": chosen,
+        "accuracy": float(better[chosen].mean()),
+        "before": float(before.mean()),
+        "pictures": len(rows),
+    }
+
+
+def _is_as_good(now: Mask, best: Mask) -> bool:
+    return bool(best.mean() - now.mean() < LEAST_GAIN and mcnemar(now, best) > SIGNIFICANCE)
+
+
+def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
+    """Each scaling in both orders of the channels, and each loader, fit, crop and size."""
+    session = context.scored.session
+    model, size = session.model, session.model.description.input_size
+    colour = model.description.channels == 3
+    scalings = [
+        name
+        for name, scaling in NORMALIZATIONS.items()
+        if name != model.preprocess and (colour or not scaling.needs_colour)
+    ]
+    if model.source.stock and not model.chosen_preprocess:  # it is known
+        scalings = []
+    for scaling in scalings:
+        yield f"--preprocess {scaling}", Variant(session.with_choices(chosen_preprocess=scaling))
+    for loader in get_args(Loader):
+        if loader != session.loader:
+            same_scaling = model.preprocess if model.preprocess in NORMALIZATIONS else None
+            choices = {"chosen_loader": loader, "chosen_preprocess": same_scaling}
+            yield f"--loader {loader}", Variant(session.with_choices(**choices))
+    for fit in get_args(Fit):
+        if fit != session.fit:
+            yield (
+                f"--fit {fit}",
+                Variant(replace(session, chosen_fit=fit).with_choices(chosen_crop=None)),
+            )
+    swapped: Loader = "keras" if session.loader == "opencv" else "opencv"
+    for scaling in scalings if colour else ():
+        both = session.with_choices(chosen_preprocess=scaling, chosen_loader=swapped)
+        yield f"--preprocess {scaling} --loader {swapped}", Variant(both)
+    for share in CROPS:
+        if share != model.chosen_crop:
+            cropped = replace(session, chosen_fit="crop").with_choices(chosen_crop=share)
+            yield f"--crop {share}", Variant(cropped)
+    if not model.transform:
+        yield TRIM, Variant(session, lambda photo: session.fitted(trimmed(photo.picture)).pixels)
+    for factor in SIZE_FACTORS if context.resized else ():
+        assert context.resized
+        other = Size(*(max(16, round(side * factor / 16) * 16) for side in size))
+        try:
+            resized = context.resized(other).with_choices(chosen_labels=model.chosen_labels)
+        except CnnvizError:  # too small for its strides, or its size is fixed after all
+            continue
+        sides = other.width if other.width == other.height else f"{other.width}x{other.height}"
+        yield f"--input-size {sides}", Variant(resized)
+
+
+def _right_under(
+    scored: Scored, variants: Mapping[str, Variant], rows: Sequence[int]
+) -> dict[str, Mask]:
+    def work(row: int) -> list[bool]:
+        photos: dict[object, Photo] = {}
+        outcomes = []
+        for variant in variants.values():
+            session = variant.session
+            model = session.model
+            way = session.loader, session.fit, model.chosen_crop, model.description.input_size
+            try:
+                if way not in photos:
+                    photos[way] = session.read(scored.images[row].path)
+                pixels = variant.reframe(photos[way]) if variant.reframe else photos[way].pixels
+                outcomes.append(bool(scored.right_with(session.probe.logits([pixels]), [row])[0]))
+            except ImageError:
+                outcomes.append(False)
+        return outcomes
+
+    if not variants:
+        return {}
+    results = scored.session.map("trying other inputs", work, rows, len(rows) * len(variants))
+    return dict(zip(variants, np.array(list(results)).T, strict=True))

@@ -1,0 +1,72 @@
+"""What a check is given, and what it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from cnnviz_cli.audit.marks.study import SAMPLE, Study, study_classes
+from cnnviz_cli.audit.record import Status
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.render.exhibits import Exhibit
+from cnnviz_cli.running.session import Session
+from cnnviz_cli.store.scores import PictureCache
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.tasks.classes.evaluation import Scored
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check. The terminal, page, record, CSV, JUnit and gate all show it.
+
+    Attributes:
+        status: `problem` was shown by experiment or is certain. `caution` is worth a look.
+            `clear` holds only for what the summary says was tried. `not_run` says nothing.
+        summary: One or two plain sentences with the numbers. If not run, the reason.
+        advice: What to do next. If not run, what would let it run.
+        fields: Added to the audit's record. Any `Found` in them is written as its name.
+        flagged: A few words for each picture concerned, the clearest first. They fill the check's
+            column of the CSV, and a failing gate draws the first few.
+        exhibits: Tables and strips of pictures, for the page.
+    """
+
+    status: Status
+    summary: str
+    advice: str = ""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    flagged: Mapping[Found, str] = field(default_factory=dict)
+    exhibits: Sequence[Exhibit] = ()
+
+
+Made = TypeVar("Made")
+
+
+@dataclass(frozen=True)
+class Context:
+    """The model and pictures under audit.
+
+    Attributes:
+        scored: The held-out pictures with their truth, the model and its logits.
+        cache: Keeps an array for each picture between runs and shards.
+        training: The training pictures, from --train or the set's own split. They may be none.
+        sample: The most pictures to search for marks.
+        resized: Opens the model for another input size, if the user had to choose one.
+    """
+
+    scored: Scored
+    cache: PictureCache
+    training: Sequence[Found] = ()
+    sample: int = SAMPLE
+    resized: Callable[[Size], Session] | None = None
+    _made: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def once(self, function: Callable[["Context"], Made]) -> Made:
+        """Return `function(self)`, which runs only for the first check that asks."""
+        if function not in self._made:
+            self._made[function] = function(self)
+        return cast(Made, self._made[function])
+
+    @cached_property
+    def studies(self) -> list[Study]:
+        """Each class's maps and marks. The page shows the maps, so they are made only once."""
+        return [] if self.scored.kind == "regression" else study_classes(self.scored, self.sample)

@@ -1,0 +1,1 @@
+"""Finds pictures that are copies of one another, even after an edit."""

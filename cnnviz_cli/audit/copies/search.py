@@ -1,0 +1,184 @@
+"""What `leaks` and `duplicates` share: a kept thumbnail of each picture, and the search."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnnviz_cli.audit.copies.alignment import compare
+from cnnviz_cli.audit.copies.index import PROBES, Indices, PatchIndex
+from cnnviz_cli.audit.copies.keypoints import MIRRORED, PATCH_X, SIDE, find_keypoints
+from cnnviz_cli.images.decode import decode, grey_thumbnail
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.render import exhibits
+from cnnviz_cli.render.exhibits import Thumbnail
+from cnnviz_cli.store.scores import Computed, PictureCache
+from cnnviz_cli.support.arrays import Bytes, Floats
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import ImageError
+
+KEYPOINTS, QUERY_SCALES = 8, (1.0, 0.82, 1.22)
+CANDIDATES, LEAST_PATCH_SIMILARITY = 3, 0.7
+# Two photographs of one leaf, or neighbouring slices of one head, reach about 0.8.
+LEAST_CORRELATION = 0.8
+# Pictures with little detail, such as handwritten digits, can agree by chance. Such agreement gets
+# e times rarer with every 12 nats of evidence, so the bar rises with the number of pairs.
+LEAST_EVIDENCE, EVIDENCE_PER_LOG_PAIR = 60, 12
+PICTURES_AT_ONCE, QUERIES_AT_ONCE, PAIRS_AT_ONCE = 64, 1000, 48
+
+# Calls a function on each item, perhaps on several threads, and gives the results in order.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+
+class Match(NamedTuple):
+    """A row of the queries, the row of the library that it is a copy of, and how alike they are."""
+
+    query: int
+    original: int
+    correlation: float
+
+
+def find_copies(queries: Bytes, library: Bytes | None = None, each: Mapper = map) -> list[Match]:
+    """Return the pairs of thumbnails that show the same picture, the most alike first.
+
+    A picture with many copies is paired with a few of them, and not with all.
+
+    Args:
+        queries: A stack of grey thumbnails, `SIDE` pixels square.
+        library: The thumbnails to search. By default the queries are searched for one another.
+        each: Runs the batches of work.
+    """
+    searched = queries if library is None else library
+    if not len(queries) or not len(searched):
+        return []
+    patches = np.empty((len(searched), KEYPOINTS, len(PATCH_X)), np.float16)
+    frames = np.empty((len(searched), KEYPOINTS, 4), np.float32)
+
+    def describe(rows: slice) -> None:
+        for part in _slices(rows.start, rows.stop, PICTURES_AT_ONCE):
+            found = find_keypoints(searched[part], KEYPOINTS)
+            patches[part], frames[part] = found.patches, found.frames
+
+    list(each(describe, _slices(0, len(searched), QUERIES_AT_ONCE)))
+    owners = np.arange(len(searched)).repeat(KEYPOINTS)
+    index = PatchIndex(patches.reshape(len(owners), -1), owners)
+    needed = LEAST_EVIDENCE + EVIDENCE_PER_LOG_PAIR * math.log(len(queries) * len(searched))
+
+    def match(rows: slice) -> list[Match]:
+        firsts, seconds, warps = _propose(queries, rows, index, frames, library is None)
+        found: list[Match] = []
+        for part in _slices(0, len(firsts), PAIRS_AT_ONCE):
+            ours, theirs = firsts[part], seconds[part]
+            correlation, evidence = compare(queries[ours], searched[theirs], warps[part])
+            same = (correlation >= LEAST_CORRELATION) & (evidence >= needed)
+            columns = (column[same].tolist() for column in (ours, theirs, correlation))
+            found += map(Match, *columns)
+        return found
+
+    batches = each(match, _slices(0, len(queries), QUERIES_AT_ONCE))
+    return sorted((pair for batch in batches for pair in batch), key=lambda pair: -pair.correlation)
+
+
+def copy_groups(count: int, matches: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """Join pairs of rows into groups, and return those of two or more, the largest first.
+
+    Args:
+        count: The number of rows.
+        matches: The pairs that are copies.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    ends = np.array(matches, int).reshape(-1, 2).T
+    links = coo_array((np.ones(len(matches)), tuple(ends)), (count, count))
+    groups: dict[int, list[int]] = {}
+    for row, group in enumerate(connected_components(links, directed=False)[1].tolist()):
+        groups.setdefault(group, []).append(row)
+    return sorted((rows for rows in groups.values() if len(rows) > 1), key=lambda rows: -len(rows))
+
+
+def _propose(
+    queries: Bytes, rows: slice, index: PatchIndex, frames: Floats, skip_own: bool
+) -> tuple[Indices, Indices, Floats]:
+    """Return the likeliest pairs of a query and a library picture, each with a rough warp."""
+    found = [
+        [find_keypoints(queries[part], KEYPOINTS, scale) for scale in QUERY_SCALES]
+        for part in _slices(rows.start, rows.stop, PICTURES_AT_ONCE)
+    ]
+    patches = np.concatenate([np.hstack([k.patches for k in scales]) for scales in found])
+    own_frames = np.concatenate([np.hstack([k.frames for k in scales]) for scales in found])
+    patches = np.stack([patches, patches[..., MIRRORED]], 2)
+    owners = np.arange(rows.start, rows.stop).repeat(patches.shape[1] * 2)
+    nearest, similarity = index.search(
+        patches.reshape(len(owners), -1), owners if skip_own else np.full_like(owners, -1)
+    )
+    hits = np.flatnonzero(similarity >= LEAST_PATCH_SIMILARITY)
+    hits = hits[np.argsort(-similarity.flat[hits], kind="stable")]
+    asked, answered = hits // PROBES, nearest.flat[hits]
+    # Each pair of pictures gets the votes of its patches, and the warp of its best patch.
+    pairs, best, members = np.unique(
+        owners[asked] * len(frames) + answered // KEYPOINTS, return_index=True, return_inverse=True
+    )
+    votes = np.bincount(members, 1 / (1.02 - similarity.flat[hits]) ** 2)
+    firsts, seconds = np.divmod(pairs, len(frames))
+    order = np.lexsort((-votes, firsts))
+    rank = np.arange(len(order)) - np.searchsorted(firsts, firsts[order])
+    chosen = order[rank < CANDIDATES]
+    asked, answered = asked[best[chosen]], answered[best[chosen]]
+    ours = _from_patch(own_frames.reshape(-1, 4)[asked // 2])
+    ours[asked % 2 == 1, :, 1] *= -1  # the mirrored patch matched
+    theirs = _from_patch(frames.reshape(-1, 4)[answered])
+    return firsts[chosen], seconds[chosen], theirs @ np.linalg.inv(ours)
+
+
+def _from_patch(frames: Floats) -> Floats:
+    """For each keypoint, the matrix from its patch to its thumbnail, which runs from -1 to 1."""
+    x, y, cos, sin = frames.T
+    x, y = ((value + 0.5) * 2 / SIDE - 1 for value in (x, y))
+    zero, unit = np.zeros_like(x), np.ones_like(x)
+    return np.array([[cos, -sin, x], [sin, cos, y], [zero, zero, unit]]).transpose(2, 0, 1)
+
+
+def _slices(start: int, stop: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+EDITS = "resized, recompressed, flipped, turned, cropped or brightened"
+
+
+def fingerprints(cache: PictureCache, images: Sequence[Found]) -> Computed:
+    """Return a small grey thumbnail of each picture, from the cache where it has one."""
+    value_range = cache.session.value_range
+    name = f"fingerprints-1.{digest_of(value_range)[:8]}" if value_range else "fingerprints-1"
+
+    def thumbnail(image: Found) -> Bytes:
+        return np.asarray(grey_thumbnail(image.path, SIDE, value_range))
+
+    return cache.compute(name, images, thumbnail, "fingerprinting")
+
+
+def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) -> list[Match]:
+    """Run `find_copies` on every core, with a progress bar."""
+
+    def each(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
+        return cache.session.map("finding copies", work, items, len(items))
+
+    return find_copies(queries, library, each)
+
+
+def figures(cache: PictureCache, captioned: Iterable[tuple[Found, str]]) -> list[Thumbnail]:
+    """Return pictures for the page, each under its name and a remark."""
+    made = []
+    for image, remark in captioned:
+        try:
+            picture = decode(image.path, cache.session.value_range)
+        except ImageError:  # it has gone since it was fingerprinted
+            continue
+        made.append(Thumbnail(exhibits.thumbnail(picture), f"{remark}: {short_name(image)}"))
+    return made
+
+
+def short_name(image: Found) -> str:
+    """A picture's name with its class folder, and nothing that tells of this machine."""
+    return image.relative if "/" in image.relative else image.public_name

@@ -1,0 +1,1 @@
+"""Finds stamps, stickers, borders and corners that decide a class."""

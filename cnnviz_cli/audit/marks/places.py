@@ -1,0 +1,150 @@
+"""Suspects that keep to one place: a stamp, a watermark, a border, a corner."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnnviz_cli.audit.marks import regions
+from cnnviz_cli.audit.marks.regions import ClassSample, Suspect, alike, ends_sharply, shows_more
+from cnnviz_cli.support.arrays import Floats, Mask
+
+EXEMPLARS = 12
+MOST_PARTS = 2
+LEAST_CARRIERS = 3
+LARGEST_AREA = 0.45
+MARGIN_DEPTH = 0.17  # a region nearer the edge than this is no place for a picture's subject
+CORNER_GAP = 0.07
+DETAIL_LEVEL = 6  # levels in 255 at which fine detail counts half
+SAME_DETAIL = 0.45  # the cosine between two copies of a mark's fine detail, at least
+
+
+@dataclass(frozen=True)
+class Agreement:
+    part: Mask
+    carriers: list[int]  # the held-out members that show it
+    exact: bool  # as only the same pixels are
+
+
+def same_place(first: ClassSample, held_out: ClassSample) -> Iterator[Suspect]:
+    """Where the class's pictures agree with each other, and other pictures don't."""
+    for search in (_same_colours, same_detail, _same_tint):
+        for found in search(first, held_out):
+            region = _solid(regions.dilated(found.part, 1))
+            if len(found.carriers) < LEAST_CARRIERS or region.mean() > LARGEST_AREA:
+                continue
+            suspect = Suspect(dict.fromkeys(found.carriers, region), found.exact)
+            # Further in may be the subject itself, so nothing less than the same pixels will do.
+            in_margin = regions.depth(found.part) < MARGIN_DEPTH
+            if (in_margin or found.exact) and _is_beside_a_subject(suspect, held_out):
+                yield suspect
+
+
+def hot_margins(heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
+    """Where the class's mean map is hot at the edge, whatever the pictures show there."""
+    mean = heat.mean(0)
+    floor = np.median(mean)
+    hot = mean > max((mean.max() + floor) / 2, 1.5 * floor)
+    for part in itertools.islice(regions.parts(hot, mean), 1):
+        region = _solid(regions.dilated(part, max(part.shape) // 24))
+        suspect = Suspect(dict.fromkeys(range(len(held_out.members)), region), recurs=False)
+        in_margin = regions.depth(part) < MARGIN_DEPTH and region.mean() < LARGEST_AREA
+        if in_margin and _is_beside_a_subject(suspect, held_out):
+            yield suspect
+
+
+def _is_beside_a_subject(suspect: Suspect, sample: ClassSample) -> bool:
+    """What sits right in a corner is taken to be, even where the subject is too faint to tell."""
+    region = next(iter(suspect.regions.values()))
+    (height, width), box = region.shape, regions.bounds(region)
+    gaps = min(box.left, width - box.right) / width, min(box.top, height - box.bottom) / height
+    copies = [(sample.small_members[member], region) for member in suspect.regions]
+    return max(gaps) < CORNER_GAP or shows_more(copies)
+
+
+def _same_colours(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
+    """An opaque mark. Each pixel's commonest colour is sought, as a minority may carry it."""
+    members, others = first.small_members, first.small_others
+    exemplars = members[:EXEMPLARS]
+    shares = np.stack(
+        [(alike(members, exemplar).sum(0) - 1) / (len(members) - 1) for exemplar in exemplars]
+    )
+    colours = np.take_along_axis(exemplars, shares.argmax(0)[None, ..., None], 0)[0]
+    excess = shares.max(0) - alike(others, colours).mean(0)
+    least = max(0.2 + 0.7 / len(members) ** 0.5, excess.max() / 2)
+    for part in _parts(excess > least, excess):
+        core = part & (excess > least)
+        inside, outside = (alike(group[:, core], colours[core]).mean(1) for group in held_out.small)
+        if carriers := _carriers(inside > 0.5, outside > 0.5):
+            agreement = alike(held_out.small_members[carriers], colours).mean(0)
+            yield Agreement(part, carriers, ends_sharply(agreement, core))
+
+
+def same_detail(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
+    """A mark that the photo shows through: its fine lines survive averaging, a photo's cancel."""
+    members, others = map(detail, first.small)
+    pattern = members.mean(0)
+    noise = members.var(0) / len(members) + others.var(0) / len(others) + 0.002
+    strength = regions.box_mean(np.maximum(pattern * (pattern - others.mean(0)), 0) / noise, 2)
+    for part in _parts(strength > max(3.5, strength.max() / 5), strength):
+        inside, outside = (
+            regions.unit(detail(group)[:, part]) @ regions.unit(pattern[part])
+            for group in held_out.small
+        )
+        if carriers := _carriers(inside > 0.3, outside > 0.3):
+            typical = np.median(inside[carriers])
+            # Any two edges that lie over each other are alike, so the others must not be.
+            exact = typical > SAME_DETAIL + max(np.median(outside) - 0.1, 0) and part.sum() > 30
+            yield Agreement(part, carriers, bool(exact))
+
+
+def _same_tint(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
+    """A faint, plain mark: a place that stands out from each picture's own colour in one way."""
+
+    def relative(pictures: Floats) -> Floats:
+        return np.asarray(pictures - np.median(pictures[:, ::4, ::4], (1, 2), keepdims=True))
+
+    members, others = map(relative, first.small)
+    difference = members.mean(0) - others.mean(0)
+    direction = regions.unit(difference)
+    noise = sum((group * direction).sum(3).var(0) / len(group) for group in (members, others)) + 4
+    strength = regions.box_mean((difference**2).sum(2) / noise, 1)
+    for part in _parts(strength > max(12, strength.max() / 3), strength):
+        inside, outside = (
+            (relative(group)[:, part] * difference[part]).sum((1, 2)) for group in held_out.small
+        )
+        usual = np.quantile(outside, 0.85)
+        yield Agreement(part, _carriers(inside > usual, outside > usual), exact=False)
+
+
+def detail(pictures: Floats) -> Floats:
+    """Each pixel against its neighbours, from −1 to 1, so that no picture outweighs the rest."""
+    grey = np.moveaxis(pictures.mean(3), 0, 2)
+    fine = np.moveaxis(grey - regions.box_mean(grey, 1), 2, 0)
+    levelled: Floats = fine / (np.abs(fine) + DETAIL_LEVEL)
+    return levelled
+
+
+def _parts(found: Mask, strength: Floats) -> list[Mask]:
+    joined = regions.closed(found, max(found.shape) // 20 + 1)
+    every = itertools.islice(regions.parts(joined, strength), 4 * MOST_PARTS)
+    parts = [part for part in every if part.sum() >= 4]
+    # Resizing can break a thin border into its sides.
+    sides = [
+        part for part in parts if regions.depth(part) < 0.05 and regions.span(part).max() > 0.5
+    ]
+    if len(sides) > 1:
+        parts = [np.any(sides, axis=0), *(p for p in parts if not any(p is side for side in sides))]
+    return parts[:MOST_PARTS]
+
+
+def _carriers(members: Mask, others: Mask) -> list[int]:
+    """The members that show the mark, if clearly more of them do than of the others."""
+    return np.flatnonzero(members).tolist() if members.mean() > 2 * others.mean() + 0.1 else []
+
+
+def _solid(region: Mask) -> Mask:
+    """Letters become their label, but a border stays hollow."""
+    box = regions.filled(region)
+    return box if box.mean() < LARGEST_AREA / 2 else region

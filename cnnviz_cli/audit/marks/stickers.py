@@ -1,0 +1,186 @@
+"""Suspects that move about: the same pixels, at any place in unrelated pictures."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from cnnviz_cli.audit.marks import regions
+from cnnviz_cli.audit.marks.places import LEAST_CARRIERS
+from cnnviz_cli.audit.marks.regions import (
+    SAME_COLOUR,
+    ClassSample,
+    Suspect,
+    alike,
+    ends_sharply,
+    shows_more,
+)
+from cnnviz_cli.support.arrays import Floats, Mask
+from cnnviz_cli.tasks.classes.measures import Indices
+
+PATCH = 4  # pixels a side, taken at every pixel and at every second one
+COMPARED, SEEDS_EACH, MOST_SEEDS = 14, 20, 3
+NOISE = 6.0  # levels in 255 between two copies of one mark
+NEARER = 1.8  # a patch recurs if it is this many times nearer to members than to other pictures
+ALIGNMENTS, NUDGE = 4, 2
+OUTSIDE = -255.0  # a colour that agrees with none
+
+Point = tuple[int, int]  # row, column
+
+
+@dataclass(frozen=True)
+class Template:
+    colours: Floats  # a square window
+    core: Mask  # where the copies agree
+
+    def find(self, pictures: Floats) -> tuple[Floats, list[Point]]:
+        """In each picture, the best match's distance in levels, and its window's centre."""
+        left, top, right, bottom = map(int, regions.bounds(self.core))
+        weights = self.core[top:bottom, left:right] / np.float32(self.core.sum())
+        colours = self.colours[top:bottom, left:right]
+        # Σ w (p − c)², expanded into correlations.
+        kernel = np.dstack([-2 * colours * weights[..., None], weights])
+        planes = np.concatenate([pictures, (pictures**2).sum(3, keepdims=True)], 3)
+        shape = height, width = pictures.shape[1], pictures.shape[2]
+        product = np.fft.rfft2(planes, axes=(1, 2)) * np.fft.rfft2(kernel, shape, (0, 1)).conj()
+        sums = np.fft.irfft2(product.sum(3), shape) + (weights * (colours**2).sum(2)).sum()
+        sums = sums[:, : height - bottom + top + 1, : width - right + left + 1]
+        rows, columns = np.divmod(sums.reshape(len(sums), -1).argmin(1), sums.shape[2])
+        radius = len(self.core) // 2
+        centres = zip(rows - top + radius, columns - left + radius, strict=True)
+        return np.sqrt(np.maximum(sums.min((1, 2)), 0) / 3) + NOISE, list(centres)
+
+    def copies(self, sample: ClassSample) -> dict[int, Point]:
+        """The members that show it, if other pictures seldom do."""
+        distances, centres = self.find(sample.small_members)
+        elsewhere, _ = self.find(sample.small_others[: 2 * COMPARED])
+        near = min(np.median(elsewhere) / NEARER, 2 * np.quantile(distances, 0.15))
+        found = np.flatnonzero(distances < near)
+        enriched = len(found) / len(distances) > 2 * np.mean(elsewhere < near) + 0.15
+        return {int(member): centres[member] for member in found} if enriched else {}
+
+
+def stickers(first: ClassSample, heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
+    shape = heat.shape[1:]
+    if min(shape) < 6 * PATCH:
+        return
+    grown = filter(None, (_grown(seed, first) for seed in _seeds(first, heat)))
+    # A small template may be only the inside of a large one.
+    for template in sorted(grown, key=lambda found: -found.core.sum() * len(found.copies(first))):
+        copies = template.copies(held_out)
+        if len(copies) < LEAST_CARRIERS:
+            continue
+        pictures, radius = held_out.small_members, len(template.core) // 2
+        windows = np.stack([window(pictures[member], at, radius) for member, at in copies.items()])
+        whole = regions.dilated(regions.closed(template.core, 3), 2)
+        found = {member: placed(whole, at, shape) for member, at in copies.items()}
+        shown = [(pictures[member], region) for member, region in found.items()]
+        if ends_sharply(_agreement(windows, template.colours), template.core) and shows_more(shown):
+            yield Suspect(found, recurs=True)
+
+
+def hot_spots(heat: Floats, count: int, random: np.random.Generator) -> tuple[Indices, ...]:
+    """The rows and columns of points drawn mostly from where a map is hottest."""
+    odds = (heat.astype(float) ** 3 + 1e-4).ravel()
+    return np.unravel_index(random.choice(odds.size, count, False, odds / odds.sum()), heat.shape)
+
+
+def _seeds(first: ClassSample, heat: Floats) -> Iterator[Template]:
+    """Small hot patches that are far nearer to something in other members than in the rest."""
+    random = np.random.default_rng(0)
+    members, others = first.small_members[:COMPARED], first.small_others[:COMPARED]
+    radius = min(members.shape[1:3]) // 4
+    for step in (1, 2):
+        span, spots, chosen = PATCH * step, [], []
+        for member, picture in enumerate(members):
+            patches = _patches(picture, step)
+            centres = heat[member, span // 2 :: step, span // 2 :: step]
+            hot = hot_spots(centres[: patches.shape[0], : patches.shape[1]], SEEDS_EACH, random)
+            for y, x in zip(*hot, strict=True):
+                spots.append((member, (y * step + span // 2, x * step + span // 2)))
+                chosen.append(patches[y, x])
+        vectors = np.stack(chosen)
+        inside, outside = (_nearest(vectors, group, step) for group in (members, others))
+        # The nearest of all is the patch itself.
+        typical = np.sort(inside, axis=0)[min(max(2, len(members) // 3), len(members) - 1)]
+        ratios = np.median(outside, axis=0) / typical
+        core = np.zeros((2 * radius + 1,) * 2, bool)
+        core[(slice(radius - span // 2, radius + span // 2),) * 2] = True
+        for _ in range(MOST_SEEDS):
+            if ratios[best := int(ratios.argmax())] < NEARER:
+                break
+            member, centre = spots[best]
+            yield Template(window(members[member], centre, radius), core)
+            # White backgrounds recur too, and must not take every turn.
+            ratios[np.square(vectors - vectors[best]).mean(1) < (2 * SAME_COLOUR) ** 2] = 0
+
+
+def _patches(picture: Floats, step: int) -> Floats:
+    """Rows × columns × values, from the picture shrunk by `step`."""
+    height, width = (length - length % step for length in picture.shape[:2])
+    shifts = itertools.product(range(step), repeat=2)
+    small = np.mean([picture[y:height:step, x:width:step] for y, x in shifts], axis=0) - 128
+    windows = sliding_window_view(small, (PATCH, PATCH, 3))
+    return windows.reshape(*windows.shape[:2], -1)
+
+
+def _nearest(vectors: Floats, pictures: Floats, step: int) -> Floats:
+    """Pictures × vectors: the distance in levels to the likest patch."""
+    found = []
+    extended = np.column_stack([-2 * vectors, np.ones(len(vectors), np.float32)])
+    for picture in pictures:
+        patches = _patches(picture, step).reshape(-1, vectors.shape[1])
+        found.append((np.column_stack([patches, (patches**2).sum(1)]) @ extended.T).min(0))
+    squares = np.maximum(np.stack(found) + (vectors**2).sum(1), 0)
+    return np.asarray(np.sqrt(squares / vectors.shape[1]) + NOISE)
+
+
+def _grown(seed: Template, first: ClassSample) -> Template | None:
+    """Lays the copies over each other, and takes all that they agree on. None if it has no end."""
+    copies = seed.copies(first)
+    if len(copies) < LEAST_CARRIERS:
+        return None
+    radius, core = len(seed.core) // 2, seed.core
+    reach = radius + NUDGE
+    for _ in range(ALIGNMENTS):
+        wide = np.stack([window(first.small_members[i], at, reach) for i, at in copies.items()])
+        windows = wide[:, NUDGE:-NUDGE, NUDGE:-NUDGE]
+        colours = np.median(windows, axis=0)
+        agreement = _agreement(windows, colours)
+        agreed = agreement > 0.5 + 0.5 / len(copies)
+        core = agreed & regions.connected(regions.closed(agreed, 2), core)
+        if core.sum() < PATCH**2 * 0.75 or core.mean() > 0.5:
+            return None
+        rows, columns = np.nonzero(regions.dilated(core, 2))
+        weights = agreement[rows, columns] - 0.4
+        nudges = list(itertools.product(range(2 * NUDGE + 1), repeat=2))
+        fits = [
+            alike(wide[:, rows + y, columns + x], colours[rows, columns]) @ weights
+            for y, x in nudges
+        ]
+        moves = np.array(nudges)[np.argmax(fits, axis=0)] - NUDGE
+        copies = {i: tuple(at + move) for (i, at), move in zip(copies.items(), moves, strict=True)}
+    return Template(colours, core)
+
+
+def _agreement(windows: Floats, colours: Floats) -> Floats:
+    return np.asarray(alike(windows, colours).mean(0) * (colours[..., 0] >= 0))
+
+
+def window(picture: Floats, centre: Point, radius: int, outside: float | None = OUTSIDE) -> Floats:
+    """With no colour for what is outside the picture, its edge is repeated."""
+    rows, columns = (np.arange(at - radius, at + radius + 1) for at in centre)
+    window = picture.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    if outside is not None:
+        window[(rows < 0) | (rows >= picture.shape[0])] = outside
+        window[:, (columns < 0) | (columns >= picture.shape[1])] = outside
+    return window
+
+
+def placed(mask: Mask, centre: Point, shape: tuple[int, ...]) -> Mask:
+    points = np.argwhere(mask) + centre - len(mask) // 2
+    region = np.zeros(shape, bool)
+    region[tuple(points[((points >= 0) & (points < shape)).all(1)].T)] = True
+    return region

@@ -1,0 +1,230 @@
+"""A close look at a sample of each class: its mean map, its concepts and its marks."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+import numpy as np
+from PIL import Image
+
+from cnnviz_cli.audit.maps import HotCell, evidence_for
+from cnnviz_cli.audit.marks import regions
+from cnnviz_cli.audit.marks.regions import ClassSample, as_bytes, search_size
+from cnnviz_cli.audit.marks.search import LEAST_PICTURES, Shortcut, erased, find_shortcuts, pasted
+from cnnviz_cli.explain.concepts import concepts
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.models.predictions import prediction
+from cnnviz_cli.render import exhibits
+from cnnviz_cli.render.exhibits import ClassView, Exhibit, Grid, Strip, Thumbnail
+from cnnviz_cli.support.arrays import Bytes, Floats, Size
+from cnnviz_cli.support.text import score_text
+from cnnviz_cli.tasks.classes.evaluation import Scored
+
+SAMPLE = 960
+# With fewer, the held-out half is too small for McNemar's test to confirm a mark that is there.
+ENOUGH_PICTURES = 20
+MOST_EACH = 96
+POOL = 2 * MOST_EACH  # pictures from all classes, which marks are pasted on
+EXAMPLES, CROPS = 6, 4
+
+
+class MarkExample(TypedDict):
+    image: Found
+    box: list[float]
+
+
+ShortcutRecord = TypedDict(
+    "ShortcutRecord",
+    {
+        "class": int,
+        "label": str,
+        "where": str,
+        "same_pixels": bool,
+        "among": str,
+        "examples": list[MarkExample],
+        "pasted": dict[str, float],
+        "erased": dict[str, float],
+    },
+)
+
+
+@dataclass(frozen=True)
+class Mark:
+    record: ShortcutRecord
+    exhibits: list[Exhibit]
+
+
+@dataclass(frozen=True)
+class Study:
+    index: int
+    conclusive: bool  # there were enough pictures for finding no mark to mean something
+    view: ClassView
+    marks: list[Mark]
+
+
+@dataclass(frozen=True)
+class _Member:
+    row: int
+    pixels: Bytes
+    picture: Image.Image  # shrunk
+    size: Size  # of the original
+    seen: Placement
+    heat: Floats
+    cells: list[HotCell]
+
+    def box_of(self, region: np.ndarray) -> Box:
+        in_input = regions.bounds(region).rescaled(Size(*region.shape[::-1]), Size(1, 1))
+        return Box(*Placement.over(in_input).inside(self.seen).view.pixels_within(self.size))
+
+    def on_picture(self, box: Box) -> Box:
+        return box.rescaled(self.size, Size(*self.picture.size))
+
+
+def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
+    """Study as many classes as `sample` pictures cover."""
+    session, chosen = scored.session, _chosen(scored, sample)
+    turns = itertools.zip_longest(*_by_class(scored).values())
+    rows = list(dict.fromkeys(row for turn in turns for row in turn if row is not None))[:POOL]
+    if scored.kind == "multilabel":  # a picture may have no label at all
+        rows = scored.balanced(POOL)
+    # The pool's halves should not split along the order of the classes.
+    rows.sort(key=scored.digests.__getitem__)
+    read = session.map("sampling", lambda row: as_bytes(scored.photo(row).pixels), rows, len(rows))
+    pool = dict(zip(rows, read, strict=True))
+
+    def work(index: int) -> Study:
+        others = [pixels for row, pixels in pool.items() if not scored.members[row, index]]
+        return _study(scored, index, chosen[index], others[:MOST_EACH])
+
+    return list(session.map("studying", work, list(chosen), sum(map(len, chosen.values()))))
+
+
+def _by_class(scored: Scored) -> dict[int, list[int]]:
+    order = np.array(scored.shuffled)
+    present = np.flatnonzero(scored.members.any(0)).tolist()
+    return {index: order[scored.members[order, index]].tolist() for index in present}
+
+
+def _chosen(scored: Scored, sample: int) -> dict[int, list[int]]:
+    """If the sample cannot cover every class, take the easiest: a shortcut makes a class easy."""
+    by_class = {index: rows for index, rows in _by_class(scored).items() if rows}
+    each = min(max(sample // max(len(by_class), 1), ENOUGH_PICTURES), MOST_EACH)
+
+    def ease(index: int) -> tuple[int, float]:
+        margins = scored.answers_to(scored.logits[by_class[index]]).margin(index)
+        return min(len(margins), ENOUGH_PICTURES), float(np.median(margins))
+
+    easiest = sorted(by_class, key=ease, reverse=True)[: max(sample // each, 1)]
+    return {index: by_class[index][:each] for index in sorted(easiest)}
+
+
+def _study(scored: Scored, index: int, rows: Sequence[int], others: Sequence[Bytes]) -> Study:
+    session, members = scored.session, []
+    for row in rows:
+        photo = scored.photo(row)
+        heatmap, cells = evidence_for(session, photo, index)
+        pixels = as_bytes(photo.pixels)
+        small = search_size(pixels)
+        heat = heatmap.on(small, Placement.over(Box.around(small)))
+        kept = photo.shrunk(exhibits.LARGE)
+        members.append(_Member(row, pixels, kept, photo.size, photo.seen, heat, cells))
+    mean = np.mean([member.heat for member in members], axis=0)
+    mean_map = exhibits.mean_map(mean) if mean.any() else None
+    view = ClassView(index, len(members), mean_map, _concepts(scored, members))
+    fewest = min(len(members), len(others))
+    if fewest < LEAST_PICTURES:
+        return Study(index, False, view, [])
+
+    def judge(variants: Iterable[Floats]) -> Floats:
+        return scored.answers_to(session.probe.logits(variants)).margin(index)
+
+    # A mark is likeliest where the model is surest, and the search starts from the first members.
+    margins = scored.answers_to(scored.logits[rows[::2]]).margin(index)
+    first, held_out = [members[2 * at] for at in np.argsort(-margins)], members[1::2]
+    found = find_shortcuts(
+        ClassSample([member.pixels for member in first], others[::2]),
+        np.stack([member.heat for member in first]),
+        ClassSample([member.pixels for member in held_out], others[1::2]),
+        judge,
+    )
+    marks = [_mark(scored, index, shortcut, held_out, others[1::2]) for shortcut in found]
+    return Study(index, fewest >= ENOUGH_PICTURES, view, marks)
+
+
+def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, list[Thumbnail]]]:
+    cells = [(member, cell) for member in members for cell in member.cells]
+    if not cells:
+        return []
+    features = np.stack([cell.features for _, cell in cells])
+    shown = []
+    for concept in concepts(features, np.array([cell.evidence for _, cell in cells])):
+        crops: dict[int, Thumbnail] = {}
+        for member, cell in (cells[at] for at in concept.cells):
+            if member.row not in crops and len(crops) < CROPS:
+                (x, y), reach = cell.centre, max(cell.side, min(member.size) / 6)
+                box = member.on_picture(Box(x - reach, y - reach, x + reach, y + reach))
+                crops[member.row] = Thumbnail(
+                    exhibits.crop(member.picture, box), scored.caption(member.row)
+                )
+        shown.append((concept.share, list(crops.values())))
+    return shown
+
+
+def _mark(
+    scored: Scored, index: int, found: Shortcut, members: Sequence[_Member], others: Sequence[Bytes]
+) -> Mark:
+    session, clearest = scored.session, list(found.regions.items())[:EXAMPLES]
+    examples = [(members[at], members[at].box_of(region)) for at, region in clearest]
+    label = scored.names[index]
+    record: ShortcutRecord = {
+        "class": index,
+        "label": label,
+        "where": found.where,
+        "same_pixels": found.recurs,
+        "among": "true" if scored.follows_truth[index] else "predicted",
+        "examples": [{"image": scored.images[m.row], "box": list(box)} for m, box in examples],
+        "pasted": {**found.pasted.shares, "pictures": len(others)},
+        "erased": {**found.erased.shares, "pictures": len(members)},
+    }
+
+    def shown(pixels: Floats | Bytes, caption: str) -> Thumbnail:
+        (logits,) = session.probe.logits([pixels.astype(np.float32)])
+        said = prediction(session.model, logits, index)
+        score = score_text(said.probability, said.logit)
+        return Thumbnail(exhibits.as_shown(pixels), f"{caption}: {label} {score}")
+
+    boxed = [
+        Thumbnail(
+            exhibits.boxed(member.picture, member.on_picture(box)), scored.caption(member.row)
+        )
+        for member, box in examples
+    ]
+    at, region = clearest[0]
+    carrier = members[at].pixels
+    turned = int(np.minimum(found.pasted.after, -found.pasted.before).argmax())
+    other, donor = others[turned], found.donors[turned]
+    experiments = [
+        shown(other, "Another picture"),
+        shown(pasted(other, members[donor].pixels, found.regions[donor]), "With the mark"),
+        shown(carrier, "One of its own"),
+        shown(erased(carrier, region), "Mark erased"),
+    ]
+    shares: list[list[str | float]] = [
+        [f"Pasted on {len(others)} other pictures", *found.pasted.shares.values()],
+        [f"Erased from {len(members)} of its own", *found.erased.shares.values()],
+    ]
+    note = (
+        "The mark was proposed on one half of a sample, and tried on the other. The control is a "
+        "patch of the same shape from elsewhere in the same picture."
+    )
+    headings = ["Experiment", "As they are", "With the mark changed", "With the control"]
+    return Mark(
+        record,
+        [
+            Strip(f"{label}: {'a mark' if found.recurs else 'whatever is'} {found.where}", boxed),
+            Strip("Pasted, and erased", experiments),
+            Grid(f"The share called {label}", headings, shares, note),
+        ],
+    )

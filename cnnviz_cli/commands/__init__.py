@@ -1,0 +1,1 @@
+"""Each command, from pictures to records and files."""

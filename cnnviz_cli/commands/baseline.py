@@ -1,0 +1,217 @@
+"""Computes a baseline's results again with today's model, and says what has changed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from cnnviz_cli.commands.baseline_changes import Relabelling, score_changes
+from cnnviz_cli.commands.baseline_settings import REMEDY, other_scaling, require_comparable
+from cnnviz_cli.commands.revisions import BaselineIndex
+from cnnviz_cli.explain.comparison import shift
+from cnnviz_cli.explain.explain import Heatmap, explain
+from cnnviz_cli.explain.methods import METHODS
+from cnnviz_cli.explain.question import Question, Subject
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.models.description import LayerInfo
+from cnnviz_cli.models.layers import cam_layers
+from cnnviz_cli.models.predictions import Prediction, best
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.render.explanations import Explanation
+from cnnviz_cli.running.session import Session
+from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.store.records import Record
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.tasks.task import on_input
+
+# In results without a `transform`, these methods had another formula.
+REVISED = ("gradcam++", "scorecam", "guided")
+
+
+@dataclass
+class BaselineComparison:
+    """How one image's results compare with the baseline's."""
+
+    obstacles: list[str]  # why results could not be compared; these may name a path
+    changes: list[str]
+    pairs: list[tuple[Explanation, Explanation]]  # before and after, of those that failed
+    notices: list[str]
+    photo: Photo | None = None  # as the model was shown it for those pairs
+
+
+class Baseline:
+    """A folder of `gradcam` results that a model is checked against.
+
+    Args:
+        session: The model that is being checked, with its settings.
+        folder: The folder that `gradcam -o` wrote.
+        probability: How far a probability may move.
+        heatmap: The share of a map's heat that may move.
+    """
+
+    def __init__(self, session: Session, folder: Path, probability: float, heatmap: float) -> None:
+        self._session, self._folder = session, folder
+        self._probability_tolerance, self._heatmap_tolerance = probability, heatmap
+        self._index = BaselineIndex(folder, session.model, session.notify)
+        self._relabelling = Relabelling(session.model.labels.names)
+
+    def gone_from(self, folder: str) -> list[Path]:
+        """Lists the baseline's pictures that the folder no longer holds."""
+        return self._index.gone_from(folder)
+
+    def compare(self, image: Found, photo: Photo, subject: Subject) -> BaselineComparison:
+        """Repeats each of the image's stored results, with its own method, layer and fit."""
+        results, found = self._index.results_for(image), BaselineComparison([], [], [], [])
+        if not results:
+            where = f"Write one with `cnnviz gradcam … -o {self._folder}`."
+            found.obstacles.append(f"The baseline has no result for this image. {where}")
+        photos = {self._session.fit: photo}
+        subjects = {(self._session.fit, subject.forward.layers): subject}
+        for result in results:
+            session = self._session_for(result["settings"])
+            if session.fit not in photos:
+                photos[session.fit] = session.read(image.path)
+            try:
+                key = session.fit, self._layers_of(result)
+                if "transform" not in result and result["method"] in REVISED:
+                    found.notices.append(self._pass_over(result, image))
+                    result = {**result, "heatmap": None}
+                if key not in subjects:
+                    subjects[key] = Subject(session.probe, photos[session.fit].pixels, key[1])
+                before, after = self._then_and_now(result, photos[session.fit], subjects[key])
+            except CnnvizError as error:
+                found.obstacles.append(f"The baseline's result cannot be repeated: {error}")
+                continue
+            changes = self._changes(result, before, after, subjects[key])
+            if scaling := other_scaling(result["settings"], input_settings(session)):
+                if changes and result["model_digest"] == session.model.digest:
+                    raise CnnvizError(f"{scaling} The model itself is the same. {REMEDY}")
+                found.notices.append(scaling)
+            if changes:
+                found.changes.extend(changes)
+                found.pairs.append((before, after))
+                found.photo = photos[session.fit]
+        return found
+
+    def _session_for(self, settings: Record) -> Session:
+        """Returns this run's session, with the baseline's fit unless the user chose one."""
+        session = self._session
+        if settings["fit"] != session.fit and not (session.chosen_fit or session.model.chosen_crop):
+            has_framing = session.model.description.config.framing is not None
+            if settings["fit"] != "config" or has_framing:
+                session = replace(session, chosen_fit=settings["fit"])
+        require_comparable(settings, input_settings(session))
+        return session
+
+    def _layers_of(self, result: Record) -> tuple[LayerInfo, ...]:
+        """Returns the layers of today's model that correspond to a stored result's."""
+        model = self._session.model
+        method = METHODS[require_choice("method", result["method"], METHODS)]
+        if "map" not in method.needs:
+            return cam_layers(model, None)
+        # Keras numbers unnamed layers afresh in each training run, so the default is found again.
+        if not result["settings"]["automatic_layer"] or result["model_digest"] == model.digest:
+            return cam_layers(model, result["layer"])
+        last = cam_layers(model, None, last=True)
+        if "transform" not in result:  # 0.1 took only the last branch
+            same = [layer for layer in last if layer.name == result["layer"]]
+            return tuple(same or sorted(last, key=model.description.layers.index)[-1:])
+        has_last_shape = any(layer.shape[:2] == np.shape(result["heatmap"]) for layer in last)
+        return last if has_last_shape or method.cells != "layer" else cam_layers(model, None)
+
+    def _pass_over(self, result: Record, image: Found) -> str:
+        """Returns a notice for a map with an outdated formula. Raises if anything has changed."""
+        revised = f"its {result['method']} map has the formula of an earlier cnnviz"
+        then = (result["model_digest"], result["source"]["digest"])
+        if then != (self._session.model.digest, file_digest(image.path)):
+            raise CnnvizError(f"{revised}. Renew it with the model that it was made with.")
+        return f"The baseline holds, as nothing has changed, but {revised}. Renew it."
+
+    def _then_and_now(
+        self, result: Record, photo: Photo, subject: Subject
+    ) -> tuple[Explanation, Explanation]:
+        """Returns the stored explanation, and the same one computed by today's model."""
+        model, method = self._session.model, result["method"]
+        index = model.labels.resolve(f"index:{result['class']['index']}")
+        rival = result.get("versus")
+        versus = model.labels.resolve(f"index:{rival['index']}") if rival else None
+        # A detector's box is found again by its place.
+        place = result.get("region") or (result.get("detection") or {}).get("box")
+        target = Target(index, versus, region=on_input(place, photo))
+        settings = {"integrate_from": "black", **result["settings"]}  # all that 0.1 had
+        question = Question(
+            subject, target, settings["scorecam_channels"], settings["integrate_from"]
+        )
+        now = explain(question, method)
+        # Rounded as the stored one was.
+        then = now = Heatmap(now.summary.round(4), now.placement, box=now.box)
+        if result["heatmap"]:
+            cells = np.array(result["heatmap"], np.float32)
+            then = Heatmap(cells, _stored_placement(result, photo, now))
+        said = subject.probe.task.prediction(subject.forward.raw, target)
+        return (
+            Explanation(Prediction(**result["class"]), f"baseline, {method}", then),
+            Explanation(said, f"now, {method}", now),
+        )
+
+    def _changes(
+        self, result: Record, before: Explanation, after: Explanation, subject: Subject
+    ) -> list[str]:
+        """Returns a sentence for each change of labels, top class, scores or heatmap."""
+        changes = list(filter(None, [self._relabelling.since(result)]))
+        old_top, (top,) = (
+            result["predictions"][0],
+            best(self._session.model, subject.forward.logits, 1),
+        )
+        if "detection" in result:  # the class is one box's, and the others are the picture's
+            then, now = before.prediction, after.prediction
+            if abs((then.probability or 0) - (now.probability or 0)) > self._probability_tolerance:
+                changes.append(
+                    f"The score of a box of {now.label} moved from {then.probability:.3f} to "
+                    f"{now.probability:.3f}; --probability-tolerance allows "
+                    f"{self._probability_tolerance:g}."
+                )
+            result = {**result, "class": old_top}
+        elif old_top["index"] != top.index:
+            changes.append(
+                f"The top class changed from {old_top['label']} ({old_top['index']}) "
+                f"to {top.label} ({top.index})."
+            )
+        changes += score_changes(
+            result, self._session.model, subject.forward.logits, self._probability_tolerance
+        )
+        moved_share = shift(*_on_one_grid(before.heatmap, after.heatmap, subject))
+        if moved_share > self._heatmap_tolerance:
+            changes.append(
+                f"{moved_share:.0%} of the {result['method']} heatmap "
+                f"for {after.prediction.label} moved; "
+                f"--heatmap-tolerance allows {self._heatmap_tolerance:.0%}."
+            )
+        return changes
+
+
+def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:
+    """Recovers where a stored map lay on the input. A retrained model's may lie elsewhere."""
+    if "transform" not in result:
+        return now.placement
+    shape, seen = (
+        np.shape(result["heatmap"]),
+        photo.seen.rescaled(photo.size, Size(*result["size"])),
+    )
+    if shape == now.values.shape and np.allclose(result["transform"], now.transform(seen), 0, 0.01):
+        return now.placement
+    centres = np.vstack([np.add(result["transform"], [0, 0, 0.5]), [0, 0, 1]])
+    grid = centres @ [[shape[1], 0, -0.5], [0, shape[0], -0.5], [0, 0, 1]]
+    affine = tuple(np.linalg.solve(seen.matrix, grid)[:2].ravel().tolist())
+    return Placement().inside(Placement(affine))
+
+
+def _on_one_grid(before: Heatmap, after: Heatmap, subject: Subject) -> list[Floats]:
+    """Returns both maps' values, enlarged to the input's size if their grids differ."""
+    if (before.values.shape, before.placement) == (after.values.shape, after.placement):
+        return [before.values, after.values]
+    return [subject.on_input(heatmap.values, heatmap.placement) for heatmap in (before, after)]

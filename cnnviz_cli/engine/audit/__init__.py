@@ -1,1 +1,0 @@
-"""The maths of `cnnviz audit`, on arrays alone."""

@@ -1,1 +1,0 @@
-"""Finding pictures that are edited copies of one another, from small grey thumbnails."""

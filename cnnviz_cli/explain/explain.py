@@ -1,0 +1,174 @@
+"""Chooses and runs an explanation method, and turns its raw evidence into a heatmap."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pkgutil import resolve_name
+
+import numpy as np
+
+from cnnviz_cli.explain.branches import summed
+from cnnviz_cli.explain.methods import METHODS, Need
+from cnnviz_cli.explain.question import Question
+from cnnviz_cli.images.geometry import Box, Placement, averaged, enlarge, peak, within
+from cnnviz_cli.models.description import LayerInfo
+from cnnviz_cli.models.layers import is_bypassed, joined_name, stops_short
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.errors import CnnvizError, require_choice
+
+# Positive values this far below the map's negative ones are rounding, not evidence.
+ROUNDING = 1e-6
+# A few extreme pixels would push the rest of a pixel-level map to the bottom of the scale.
+PIXEL_CEILING_PERCENTILE = 99.5
+LARGEST_SUMMARY = 32
+LACKS: dict[Need, str] = {
+    "map": "feature map with a place on the picture",
+    "relu": "ReLU",
+    "boxes": "boxes",
+    "channel gradient": "gradients",
+    "cell gradient": "gradients",
+    "box gradient": "gradients",
+    "layer gradient": "gradient for each cell of this layer",
+    "pixel gradient": "gradients at the pixels",
+    "attention": "attention among all of a picture's tokens",
+}
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """A map from 0 to 1, and where it lies on the model's input.
+
+    In its methods, `size` is a picture's size and `seen` is where the input lies on that picture.
+    """
+
+    values: Floats  # 0–1
+    placement: Placement = Placement()  # noqa: RUF009 - in fractions of the model's input
+    is_fine: bool = False  # a value per pixel
+    notices: tuple[str, ...] = ()
+    strength: float = 1  # the method's own value where the map is 1
+    box: Box | None = None  # the detection that it explains, in fractions of the input
+
+    @property
+    def empty(self) -> bool:
+        return not self.values.any()
+
+    @cached_property
+    def summary(self) -> Floats:
+        """The map as records store it: averaged down to at most 32 cells a side."""
+        size = within(Size(*self.values.shape[::-1]), LARGEST_SUMMARY)
+        return normalised(averaged(self.values, size))
+
+    def on(self, size: Size, seen: Placement) -> Floats:
+        """Enlarges the map to a value for each pixel of the picture."""
+        return enlarge(self.values, self.placement.inside(seen), size)
+
+    def drawn(self, size: Size, seen: Placement) -> Floats:
+        """As `on`, but for pictures: the heat fades across a wide margin outside the cells."""
+        return enlarge(self.values, self.placement.inside(seen), size, fade=True)
+
+    def peak(self, size: Size, seen: Placement) -> tuple[int, int] | None:
+        """Returns the x and y of the hottest point on the picture, or None for an empty map."""
+        cells = self.summary if self.is_fine else self.values
+        return None if self.empty else peak(cells, self.placement.inside(seen), size)
+
+    def transform(self, seen: Placement) -> Floats:
+        """Returns the 2×3 matrix from the summary's (column, row, 1) to the picture's pixels."""
+        centres: Floats = self.placement.inside(seen).centres(self.summary.shape) - [0, 0, 0.5]
+        return centres
+
+
+def usable_methods(model: Model, layers: Sequence[LayerInfo]) -> list[str]:
+    """Lists the methods that can run on this model at these layers, in the table's order."""
+    return [name for name in METHODS if not _lack(model, layers, name)]
+
+
+def default_method(
+    model: Model, layers: Sequence[LayerInfo], layer_chosen: bool = False, fall_back: bool = True
+) -> str:
+    """Returns the most faithful of the quick methods. docs/methods.md has the measurements.
+
+    Args:
+        model: The model to explain.
+        layers: The layers to explain it at.
+        layer_chosen: Whether the user named them, which rules out rollout.
+        fall_back: Whether to take the first method that can run, where Grad-CAM cannot.
+    """
+    usable = usable_methods(model, layers)
+    if model.head.detector:
+        return "odam" if "odam" in usable else "drise"
+    if "rollout" in usable and not layer_chosen:
+        return "rollout"
+    if "hirescam" in usable and model.head.keeps_places:
+        return "hirescam"
+    return usable[0] if fall_back else "gradcam"
+
+
+def check_method(model: Model, layers: Sequence[LayerInfo], name: str) -> None:
+    """Raises an error that lists the usable methods, if this one is unknown or cannot run."""
+    if lack := _lack(model, layers, require_choice("--method", name, METHODS)):
+        raise CnnvizError(
+            f"{model.name} has no {lack}, which --method {name} needs. "
+            f"These work: {', '.join(usable_methods(model, layers))}."
+        )
+
+
+def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
+    """Names the first thing that the method needs and the model lacks, or returns None."""
+    features = {"map": layers, "relu": model.head.has_relu, "attention": model.head.attending}
+    has = {*model.description.calls, *(need for need, present in features.items() if present)}
+    if model.head.detector:  # these methods alter the picture, and the box may then be another's
+        has = has - {"pixel gradient"} | {"boxes"}
+    if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in layers)):
+        has |= {"channel gradient", "cell gradient", "box gradient", "layer gradient"}
+    return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
+
+
+def explain(question: Question, method: str | None = None) -> Heatmap:
+    """Computes the heatmap that answers a question, with the default method if none is given."""
+    model, layers = question.subject.probe.model, question.subject.forward.layers
+    method = method or default_method(model, layers)
+    check_method(model, layers, method)
+    question, cells = replace(question, notices=[]), METHODS[method].cells
+    focus = question.subject.probe.focus
+    if focus and focus.is_blank:
+        return Heatmap(np.zeros((1, 1), np.float32), notices=(focus.notice or "",), strength=0)
+    function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
+    evidence, placement = (
+        summed(function, question) if cells == "layer" else (function(question), Placement())
+    )
+    if cells == "tokens" and model.head.attending:
+        placement = model.description.layer(model.head.attending).placement or placement
+    values = normalised(evidence)
+    strength = float(evidence.max()) if values.any() else 0
+    if cells == "pixels" and (ceiling := np.percentile(values, PIXEL_CEILING_PERCENTILE)):
+        values, strength = np.minimum(values / ceiling, 1), strength * float(ceiling)
+    if focus and focus.notice:
+        question.notices.append(focus.notice)
+    if "map" in METHODS[method].needs:
+        question.notices.extend(_layer_notices(model, layers))
+    notices, box = tuple(question.notices), focus.box if focus else None
+    return Heatmap(values, placement, cells == "pixels", notices, strength, box)
+
+
+def _layer_notices(model: Model, layers: Sequence[LayerInfo]) -> Iterator[str]:
+    """Yields a warning for each way in which a map at these layers may miss evidence."""
+    if is_bypassed(model, layers):
+        yield (
+            f"The picture also reaches the head around {joined_name(layers)}, and the map leaves "
+            "that evidence out. --method occlusion takes it in."
+        )
+    if stops_short(model, layers):
+        yield (
+            f"The layers after {joined_name(layers)} mix or shuffle places, so the map is from "
+            "before them. Check it with --method occlusion."
+        )
+
+
+def normalised(evidence: Floats) -> Floats:
+    """Clips a map at zero and divides it by its maximum. With nothing positive it is all zero."""
+    highest = evidence.max()
+    if highest <= ROUNDING * np.abs(evidence).max():
+        return np.zeros(evidence.shape, np.float32)
+    values: Floats = (np.maximum(evidence, 0) / highest).astype(np.float32)
+    return values

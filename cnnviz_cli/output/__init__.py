@@ -1,1 +1,0 @@
-"""Drawing results and writing them safely."""

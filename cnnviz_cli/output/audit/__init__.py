@@ -1,1 +1,0 @@
-"""The sentences, pictures and page of an audit."""

@@ -1,0 +1,1 @@
+"""Draws overlays, sheets, figures and pages."""

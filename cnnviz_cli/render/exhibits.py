@@ -1,0 +1,148 @@
+"""What the audit's page shows besides its record: pictures as base64 JPEG, and small tables."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from cnnviz_cli.audit.marks.regions import as_bytes
+from cnnviz_cli.explain.explain import Heatmap
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box, within
+from cnnviz_cli.render.colours import colourise
+from cnnviz_cli.render.overlay import CLEAR, overlay
+from cnnviz_cli.support.arrays import Bytes, Floats, Size
+
+LARGE, SMALL = 400, 128
+
+
+def plain(photo: Photo) -> str:
+    return _jpeg(photo.shrunk(LARGE))
+
+
+def mapped(photo: Photo, heatmap: Heatmap) -> str:
+    picture = _fitted(photo.shrunk(LARGE), min(LARGE, max(256, *photo.size)))
+    seen = photo.seen.rescaled(photo.size, Size(*picture.size))
+    return _jpeg(overlay(picture, heatmap, seen, CLEAR))
+
+
+def thumbnail(picture: Image.Image, side: int = 320) -> str:
+    return _jpeg(picture.resize(within(Size(*picture.size), side), reducing_gap=2))
+
+
+def crop(picture: Image.Image, box: Box) -> str:
+    """A box that would stick out of the picture is moved inside it."""
+    across = max(-box.left, 0) - max(box.right - picture.width, 0)
+    down = max(-box.top, 0) - max(box.bottom - picture.height, 0)
+    moved = Box(box.left + across, box.top + down, box.right + across, box.bottom + down)
+    return _jpeg(_fitted(picture.crop(moved.pixels_within(Size(*picture.size))), SMALL))
+
+
+def boxed(picture: Image.Image, box: Box) -> str:
+    drawn = _fitted(picture, LARGE)
+    size = Size(*drawn.size)
+    left, top, right, bottom = box.rescaled(Size(*picture.size), size).pixels_within(size)
+    for gap, colour in ((4, "black"), (3, "white"), (0, "black")):  # seen on any background
+        corners = (
+            max(left - gap, 0),
+            max(top - gap, 0),
+            min(right + gap, size.width) - 1,
+            min(bottom + gap, size.height) - 1,
+        )
+        ImageDraw.Draw(drawn).rectangle(
+            corners, outline=colour, width=3 if colour == "white" else 1
+        )
+    return _jpeg(drawn)
+
+
+def as_shown(pixels: Bytes | Floats) -> str:
+    """A model's input, from its 0–255 pixels."""
+    rgb = np.broadcast_to(as_bytes(pixels)[..., :3], (*pixels.shape[:2], 3))
+    return thumbnail(Image.fromarray(rgb), LARGE)
+
+
+def mean_map(heat: Floats) -> str:
+    levels = Image.fromarray((255 * heat / (heat.max() or 1)).astype(np.uint8))
+    return _jpeg(colourise(np.asarray(_fitted(levels, SMALL)), CLEAR.colormap))
+
+
+def _fitted(picture: Image.Image, side: int) -> Image.Image:
+    factor = side / max(picture.size)
+    return picture.resize(
+        (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
+    )
+
+
+def _jpeg(picture: Image.Image) -> str:
+    buffer = io.BytesIO()
+    picture.convert("RGB").save(buffer, "JPEG", quality=76, optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    jpeg: str
+    caption: str
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A titled row of pictures."""
+
+    title: str
+    figures: Sequence[Thumbnail]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A small table. A row starts with its name, and a float is a share, drawn as a bar."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str | int | float | None]]
+    note: str = ""
+
+
+Exhibit = Strip | Grid
+
+
+@dataclass(frozen=True)
+class Section:
+    """One check's part of the page."""
+
+    question: str
+    exhibits: Sequence[Exhibit]
+
+
+@dataclass(frozen=True)
+class ClassView:
+    index: int
+    pictures: int
+    mean_map: str | None  # None if every map was empty
+    concepts: list[tuple[float, list[Thumbnail]]]  # each with its share of the evidence
+
+
+@dataclass(frozen=True)
+class Group:
+    """The pictures behind one number of a table."""
+
+    count: int
+    rows: list[int]  # those that are listed
+
+
+@dataclass(frozen=True)
+class Illustrations:
+    checks: Mapping[str, Section]
+    mistakes: Sequence[Strip]
+    classes: Sequence[ClassView]
+    changes: Sequence[Strip]  # since the other model
+    moved: Sequence[Strip]
+    map_cells: tuple[int, ...]  # the rows and columns of the maps
+    measures: Sequence[Exhibit] = ()  # a detector's, in place of the tables of accuracy
+    groups: Mapping[str, Group] = field(default_factory=dict)
+    # Each row's name, its answer and perhaps its picture.
+    listed: Mapping[int, Sequence[str]] = field(default_factory=dict)

@@ -1,0 +1,201 @@
+"""Lays out a figure for print, with a row per photo and a column per map. Lengths are in points."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from PIL import Image
+
+from cnnviz_cli.explain.explain import Heatmap
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Placement, within
+from cnnviz_cli.render.captions import INK, MUTED, WARNING, Colour, length, wrapped
+from cnnviz_cli.render.explanations import EMPTY
+from cnnviz_cli.render.overlay import Style, key, overlay
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import CnnvizError
+
+INCH = 72
+HEADING, CAPTION, SMALLEST = 8.0, 7.0, 6.0  # journals ask for 6 points or more
+LEADING = 1.25
+GAP, BAR, BAR_ROOM, BAR_HEIGHT = 3.0, 7.0, 38.0, 110.0
+NARROWEST_CELL = 20
+TALLEST, FLATTEST = 1.5, 0.5  # a row's height, in cell widths
+MOST_PIXELS = 100_000_000
+BAR_LABEL = "Relative evidence"
+
+
+@dataclass(frozen=True)
+class Map:
+    """A heatmap, with the part of the photo that it covers."""
+
+    heatmap: Heatmap
+    seen: Placement  # what its model was shown, in fractions of the picture
+
+    @classmethod
+    def on(cls, photo: Photo, heatmap: Heatmap) -> "Map":
+        return cls(heatmap, photo.seen.rescaled(photo.size, Size(1, 1)))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One photo with its maps."""
+
+    picture: Image.Image
+    maps: Sequence[Map]
+    captions: Sequence[str]  # for the photo, and then each map
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Text:
+    """One line of text. `x` and `y` are the middle of its baseline, unless `align` is "left"."""
+
+    x: float
+    y: float
+    text: str
+    size: float
+    colour: Colour = INK
+    upright: bool = True
+    align: str = "center"
+
+
+@dataclass(frozen=True)
+class Inset:
+    """A picture and its rectangle on the page."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+    picture: Image.Image
+
+
+@dataclass
+class Page:
+    """A finished layout, which `figure_files` writes in any format."""
+
+    width: float
+    dpi: int
+    height: float = 0
+    insets: list[Inset] = field(default_factory=list)
+    texts: list[Text] = field(default_factory=list)
+
+
+def cell_width(width: float, columns: int, left: float = 0) -> float:
+    """Returns the width of each column, counting the photo's. `left` is the room for row labels."""
+    cell = (width - left - BAR_ROOM - GAP * (columns - 1)) / columns
+    if cell < NARROWEST_CELL:
+        raise CnnvizError(
+            f"{columns} columns do not fit in {width / INCH * 2.54:.3g} cm. "
+            "Give a larger --width, or ask for fewer maps."
+        )
+    return cell
+
+
+def lay_out(
+    rows: Sequence[Row], headings: Sequence[str], style: Style, width: float, dpi: int, note: str
+) -> Page:
+    """Arranges the rows on a page. A picture fills its column's width, unless it is very tall.
+
+    Args:
+        rows: The photos with their maps.
+        headings: The heading of each column, the photo's first.
+        style: How the maps are coloured.
+        width: The page's width.
+        dpi: The resolution of the pictures.
+        note: A warning to put under the figure, or "".
+    """
+    page, shapes = Page(width, dpi), [row.picture.height / row.picture.width for row in rows]
+    shares = [min(max(shape, FLATTEST), TALLEST) for shape in shapes]
+    left, needed = -1.0, 0.0
+    while needed > left:  # wrapped labels take width from the cells, and so height from themselves
+        left, cell = needed, cell_width(width, len(headings), needed)
+        label_size, labels = _typeset([r.label for r in rows], [s * cell for s in shares], HEADING)
+        needed = _depth(labels, label_size)
+    if len(headings) * sum(shares) * (cell * dpi / INCH) ** 2 > MOST_PIXELS:
+        raise CnnvizError(
+            f"The figure would pass {MOST_PIXELS // 10**6} megapixels. "
+            "Lower --dpi or --width, or give fewer images."
+        )
+    middles = [left + column * (cell + GAP) + cell / 2 for column in range(len(headings))]
+    size, blocks = _typeset(headings, [cell] * len(headings), HEADING)
+    top = first = _depth(blocks, size)
+    for middle, lines in zip(middles, blocks, strict=True):
+        page.texts += _block(middle, top - _depth([lines], size), lines, size, INK)
+    for row, shape, share, label in zip(rows, shapes, shares, labels, strict=True):
+        height, across = cell * share, cell * min(1, share / shape)
+        for middle, picture in zip(middles, _pictures(row, across, page, style), strict=True):
+            at = middle - across / 2, top + (height - across * shape) / 2
+            page.insets.append(Inset(*at, across, across * shape, picture))
+        for line in _block(0, left - _depth([label], label_size), label, label_size, INK):
+            page.texts.append(Text(line.y, top + height / 2, line.text, line.size, upright=False))
+        top = _caption(page, row, middles, cell, top + height) + GAP
+    page.height = max(top - GAP, _colour_bar(page, first, top - GAP, style))
+    notes = wrapped(note, CAPTION, width)
+    page.texts += _block(width / 2, page.height + GAP, notes, CAPTION, WARNING)
+    page.height += _depth([notes], CAPTION)
+    return page
+
+
+def _pictures(row: Row, width: float, page: Page, style: Style) -> list[Image.Image]:
+    """Draws a row's photo and overlays at the resolution at which they are printed."""
+    longest = round(width * page.dpi / INCH * max(row.picture.size) / row.picture.width)
+    large = Size(row.picture.width * longest, row.picture.height * longest)
+    size = within(large, longest)
+    photo = row.picture.resize(size, Image.Resampling.LANCZOS)
+    placed = [(shown.heatmap, shown.seen.rescaled(Size(1, 1), size)) for shown in row.maps]
+    return [photo, *(overlay(photo, heatmap, seen, style) for heatmap, seen in placed)]
+
+
+def _caption(page: Page, row: Row, middles: Sequence[float], cell: float, top: float) -> float:
+    """Adds a row's captions to the page, and returns the y at which they end."""
+    bottom, empty = top, [False, *(shown.heatmap.empty for shown in row.maps)]
+    for middle, caption, is_empty in zip(middles, row.captions, empty, strict=True):
+        lines = wrapped(f"{caption}\n{EMPTY}" if is_empty else caption, CAPTION, cell)
+        page.texts += _block(middle, top + 1, lines, CAPTION, MUTED if is_empty else INK)
+        bottom = max(bottom, top + _depth([lines], CAPTION))
+    return bottom
+
+
+def _colour_bar(page: Page, top: float, bottom: float, style: Style) -> float:
+    """Adds the colour bar midway down the rows, and returns the y at which it ends."""
+    left = page.width - BAR_ROOM + 2 * GAP
+    height = max(min(BAR_HEIGHT, bottom - top), length(BAR_LABEL, CAPTION) + 2)
+    top += max(0, bottom - top - height) / 2
+    colours = key(style, 256).resize((16, 256))
+    framed = Image.new("RGB", (18, 258), MUTED)
+    framed.paste(colours, (1, 1))
+    page.insets.append(Inset(left, top, BAR, height, framed))
+    for tick, share in (("1", 0), ("0.5", 0.5), ("0", 1)):
+        baseline = top + share * height + (1 - share) * 0.75 * CAPTION
+        page.texts.append(Text(left + BAR + 2, baseline, tick, CAPTION, align="left"))
+    page.texts.append(Text(page.width - 2, top + height / 2, BAR_LABEL, CAPTION, upright=False))
+    return top + height + 1
+
+
+def _typeset(
+    texts: Sequence[str], rooms: Sequence[float], size: float
+) -> tuple[float, list[list[str]]]:
+    """Wraps each text to its room, and returns one font size for all with each text's lines.
+
+    The font shrinks to keep lines whole or, failing that, to keep words whole.
+    """
+    pairs = list(zip(texts, rooms, strict=True))
+
+    def largest(separator: str | None) -> float:
+        shares = [length(part, size) / room for t, room in pairs for part in t.split(separator)]
+        return math.floor(10 * size / max([1, *shares])) / 10
+
+    size = largest("\n") if largest("\n") >= SMALLEST else max(SMALLEST, largest(None))
+    return size, [wrapped(text, size, room) for text, room in pairs]
+
+
+def _depth(blocks: Sequence[Sequence[str]], size: float) -> float:
+    """Returns the height of the tallest block of lines, with the gap after it."""
+    lines = max(map(len, blocks))
+    return lines * size * LEADING + GAP if lines else 0
+
+
+def _block(x: float, top: float, lines: Sequence[str], size: float, colour: Colour) -> list[Text]:
+    return [Text(x, top + size * (1 + n * LEADING), s, size, colour) for n, s in enumerate(lines)]

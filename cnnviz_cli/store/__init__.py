@@ -1,0 +1,1 @@
+"""What is kept on disk: records, output files, baselines and stored scores."""

@@ -1,0 +1,186 @@
+"""The record inside each file that cnnviz writes. docs/records.md gives the format."""
+
+import io
+import json
+import os
+import re
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NotRequired, TypedDict
+
+from cnnviz_cli.models.predictions import ClassRecord as ClassRecord
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from cnnviz_cli.support.arrays import Floats
+
+
+class Point(TypedDict):
+    x: int
+    y: int
+
+
+class Faithfulness(TypedDict):
+    insertion: float | None
+    deletion: float | None
+    centre_insertion: float
+    centre_deletion: float
+
+
+class Qualified(TypedDict):
+    """A record with notices, which say why its result may need care."""
+
+    notices: list[str]
+
+
+class PredictRecord(Qualified):
+    predictions: list[ClassRecord]
+
+
+_OfClass = TypedDict("_OfClass", {"class": ClassRecord})
+
+
+class GradcamRecord(_OfClass, PredictRecord):
+    layer: str | None
+    method: str
+    empty: bool
+    heatmap: list[list[float]]
+    transform: list[list[float]]
+    size: list[int]
+    peak: Point | None
+    region: NotRequired[list[int]]
+    strength: float
+    further_predictions: NotRequired[list[ClassRecord]]
+    versus: NotRequired[ClassRecord]
+    detection: NotRequired[ClassRecord | None]
+    box_number: NotRequired[int]
+    reason: NotRequired[str]
+    faithfulness: NotRequired[Faithfulness]
+
+
+class ActivationsRecord(Qualified):
+    layer: str
+    shape: list[int]
+    channels: list[int]
+    dead_channels: list[int]
+
+
+class ExampleRecord(TypedDict):
+    image: str
+    box: list[int]
+    activation: float
+
+
+class TileRecord(TypedDict):
+    index: int
+    activation: float
+    dead: bool
+    box: list[int]
+    label: NotRequired[str]
+    examples: NotRequired[list[ExampleRecord]]
+
+
+class FiltersRecord(Qualified):
+    layer: str
+    method: str
+    size: list[int]
+    filters: list[TileRecord]
+
+
+class CheckRecord(PredictRecord):
+    passed: bool
+    failures: list[str]
+
+
+SCHEMA = 1
+KEYWORD = "cnnviz"
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PNG_END = b"IEND\xaeB`\x82"
+PNG_RGB, PNG_FILTER_UP = 2, 2
+NPY_MARK = b"\ncnnviz\n"
+NPY_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.npy$")  # another's array may be too large to read
+
+Record = dict[str, Any]
+
+
+def new_record(command: str, model: str | None, random_weights: bool = False) -> Record:
+    random = {"weights": "random"} if random_weights else {}
+    return {"schema": SCHEMA, "command": command, "model": model, **random}
+
+
+def png_bytes(picture: "Image.Image", record: Record) -> bytes:
+    """With one fixed row filter and ISA-L: an eighth of Pillow's time, for a tenth more bytes."""
+    import numpy as np
+    from isal import isal_zlib
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        check = isal_zlib.crc32(data, isal_zlib.crc32(kind))
+        return b"".join([struct.pack(">I4s", len(data), kind), data, struct.pack(">I", check)])
+
+    rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
+    rows = np.asarray(rgb).reshape(picture.height, -1)
+    filtered = np.empty((picture.height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0], filtered[0, 1:] = PNG_FILTER_UP, rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    chunks = {
+        b"IHDR": struct.pack(">II5B", *picture.size, 8, PNG_RGB, 0, 0, 0),
+        b"tEXt": f"{KEYWORD}\0{_text(record)}".encode(),
+        b"IDAT": isal_zlib.compress(filtered.data, 1),
+        b"IEND": b"",
+    }
+    return b"".join([PNG_SIGNATURE, *map(chunk, chunks, chunks.values())])
+
+
+def npy_bytes(values: "Floats", record: Record) -> bytes:
+    """The record follows the array, where NumPy never looks."""
+    import numpy as np
+
+    buffer = io.BytesIO()
+    np.save(buffer, values)
+    return buffer.getvalue() + NPY_MARK + _text(record).encode()
+
+
+def read_record(path: Path) -> Record | None:
+    """None for anything that cnnviz did not write."""
+    is_array = NPY_NAME.search(path.name)
+    if not (is_array or path.suffix.lower() == ".png") or not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            record = json.loads(file.read().rpartition(NPY_MARK)[2] if is_array else _chunk(file))
+    except (OSError, ValueError, struct.error):
+        return None
+    is_ours = isinstance(record, dict) and {"schema", "command", "id", "product"} <= record.keys()
+    return record if is_ours else None
+
+
+def is_whole(path: Path) -> bool:
+    """A copy or a download may have cut a PNG short after its record."""
+    with path.open("rb") as file:
+        file.seek(-len(PNG_END), os.SEEK_END)
+        return path.suffix == ".npy" or file.read() == PNG_END
+
+
+def results_in(record: Record) -> list[Record]:
+    """A panel stands for several results; any other file, for its own."""
+    return [{**record, **result} for result in record.get("results", [{}])]
+
+
+def _text(record: Record) -> str:
+    return json.dumps(record, allow_nan=False, separators=(",", ":"))
+
+
+def _chunk(file: BinaryIO) -> bytes:
+    """Without decoding the picture, wherever an optimiser has moved the chunk."""
+    if file.read(len(PNG_SIGNATURE)) != PNG_SIGNATURE:
+        return b""
+    prefix = KEYWORD.encode() + b"\0"
+    while True:
+        length, kind = struct.unpack(">I4s", file.read(8))
+        if kind == b"IEND":
+            return b""
+        if kind != b"tEXt":
+            file.seek(length + 4, os.SEEK_CUR)
+        elif (data := file.read(length + 4)[:-4]).startswith(prefix):
+            return data.removeprefix(prefix)

@@ -1,0 +1,1 @@
+"""Classifiers, which give one class or several labels."""

@@ -1,1 +1,0 @@
-"""Each command from paths to records and files, without a terminal."""
