@@ -8,8 +8,8 @@ from pathlib import Path
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
+from cnnviz_cli.api.other_model import open_other
 from cnnviz_cli.api.results import Audit, Check
-from cnnviz_cli.api.rival import open_rival
 from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.memory import from_memory
@@ -105,11 +105,13 @@ def _inputs(
     def resized(size: Size) -> Session:
         return lens.beside(lens.options.model, input_size=tuple(size)).session
 
-    rival = open_rival(lens, options)
+    other = open_other(lens, options)
     if isinstance(found, Dataset) and found.is_fitted:
-        rival = rival and replace(rival, session=_uncropped(rival.session))
-        return Inputs(_uncropped(session), found, training, rival)
-    return Inputs(session, found, training, rival, resized if lens.options.input_size else None)
+        if other:
+            pipelines = [x._replace(session=_uncropped(x.session)) for x in other.pipelines]
+            other = replace(other, pipelines=pipelines)
+        return Inputs(_uncropped(session), found, training, other)
+    return Inputs(session, found, training, other, resized if lens.options.input_size else None)
 
 
 def _uncropped(session: Session) -> Session:

@@ -260,6 +260,8 @@ class Lens:
         """Opens another model with this lens's options, but for `changes`. A Lens is kept."""
         if isinstance(model, Lens):
             return model
+        if model != self.options.model:  # trust belongs to the one file that it was given for
+            changes.setdefault("trust_model", False)
         if not is_checkpoint(model, self.options.arch):
             changes.setdefault("arch", None)
         options, session = replace(self.options, model=model, **changes), self._session

@@ -1,214 +1,227 @@
 """Two models on the same pictures, for `--against`."""
 
-import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from cnnviz_cli.audit.maps import heatmap_of
-from cnnviz_cli.audit.record import ClassChange, Comparison
+from cnnviz_cli.audit.checks import preprocessing
+from cnnviz_cli.audit.context import Context
 from cnnviz_cli.datasets.classes import has_names
-from cnnviz_cli.explain.comparison import shift
-from cnnviz_cli.images.geometry import within
-from cnnviz_cli.models.targets import Target
-from cnnviz_cli.render import exhibits
-from cnnviz_cli.render.exhibits import Strip, Thumbnail
 from cnnviz_cli.running.session import Session
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
-from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.tasks.classes.evaluation import Scored, kind_of, score
-from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
+from cnnviz_cli.support.text import capital, counted
+from cnnviz_cli.tasks.evaluation import Evaluation, Remark
+from cnnviz_cli.tasks.statistics import SIGNIFICANCE, p_text
 
-MAPPED, SHOWN = 48, 6
-COMPARED_SIDE = 32
+ROUNDING = 1e-9
+FEWEST_PICTURES = 6  # with fewer, no paired test can reach `SIGNIFICANCE`
+OWN_SETTINGS = "Give it its own settings with --against-config."
+
+
+class Pipeline(NamedTuple):
+    """One way to feed the other model, with the sentence that tells the user of it."""
+
+    session: Session
+    notice: str
 
 
 @dataclass(frozen=True)
-class Rival:
+class OtherModel:
     """The model given as `--against`.
 
     Attributes:
-        session: The model, with the settings that it has borrowed.
-        notices: Sentences that name those settings.
+        pipelines: Its own, the first model's, or both. Of both, it keeps the one that suits it.
+        name: Safe to publish, and different from the first model's.
+        order: Its index of each of the first model's classes.
     """
 
-    session: Session
-    notices: tuple[str, ...] = ()
+    pipelines: Sequence[Pipeline]
+    name: str = ""
+    order: Sequence[int | None] = ()
 
-    def matched_to(self, first: Session) -> "MatchedRival":
-        """Pair the two models' classes by name, or by position if either has no names."""
-        mine, session, notices = first.model, self.session, list(self.notices)
-        name = session.model.source.short_name
-        if name == mine.source.short_name:
+    def matched_to(self, first: Session) -> "OtherModel":
+        """Pairs the two models' classes by name, or by position if either has no names."""
+        ours, session = first.model, self.pipelines[0].session
+        name, count, told = session.model.source.short_name, ours.head.class_count, ""
+        if name == ours.source.short_name:
             name = f"{Path(session.model.name).absolute().parent.name}/{name}"
-        if not has_names(session.model) and has_names(mine):
-            named = session.with_choices(chosen_labels=mine.labels)
-            if named.model.head.class_count == mine.head.class_count:
-                session = named
-                notices.append(f"{name} has no class names, so it borrows the first model's.")
-        theirs, count = session.model, mine.head.class_count
-        if theirs.head.class_count != count or kind_of(theirs) != kind_of(mine):
+        if has_names(ours) and not has_names(session.model):
+            named = session.with_choices(chosen_labels=ours.labels)
+            if named.model.head.class_count == count:
+                session, told = named, f" {name} has no class names, so it takes the first model's."
+        theirs, evaluation = session.model, first.probe.task.evaluation
+        by_name = has_names(ours) and has_names(theirs) and ours.labels.names != theirs.labels.names
+        if (
+            session.probe.task.evaluation is not evaluation
+            or (ours.head.kind == "multilabel") != (theirs.head.kind == "multilabel")
+            or (theirs.head.class_count != count and (evaluation.needs_same_classes or not by_name))
+        ):
             raise CnnvizError(
-                f"--against needs the same classes: {mine.name} has {count} ({mine.head.kind}), "
+                f"--against needs the same classes: {ours.name} has {count} ({ours.head.kind}), "
                 f"and {theirs.name} has {theirs.head.class_count} ({theirs.head.kind})."
             )
-        ids = mine.labels.wordnet_ids if theirs.labels.wordnet_ids else ()
-        if mine.labels.names == theirs.labels.names or not has_names(mine):
-            return MatchedRival(session, name, list(range(count)), notices)
-        order = [theirs.labels.find(label) for label in ids or mine.labels.names]
-        if None in order or len(set(order)) < count:
-            lacking = mine.labels.names[order.index(None) if None in order else 0]
-            raise CnnvizError(
-                f"--against needs the same classes, and {theirs.name} has no '{lacking}'. "
-                f"If only the names differ, give its names for {mine.name} too, with --labels."
-            )
-        return MatchedRival(session, name, [index or 0 for index in order], notices)
+        order: list[int | None] = [*range(count)]
+        if by_name:
+            ids = ours.labels.wordnet_ids if theirs.labels.wordnet_ids else ()
+            order = [theirs.labels.find(label) for label in ids or ours.labels.names]
+        if evaluation.needs_same_classes and len(set(order) - {None}) < count:
+            raise _lacks(first, name, order.index(None) if None in order else 0)
+        # Its outputs are put in the first model's order, so it takes that model's names too.
+        labels = ours.labels if theirs.head.class_count == count else theirs.chosen_labels
+        choices = {"chosen_labels": labels, "min_score": ours.min_score}
+        pipelines = [
+            Pipeline(own.with_choices(**choices), f"{name} {notice}{told}")
+            for own, notice in self.pipelines
+        ]
+        return OtherModel(pipelines, name, order)
+
+    def compared_with(self, ours: Evaluation, cache: PictureCache, reuse: bool) -> "Comparison":
+        for row in ours.summary()["classes"] if None in self.order else ():
+            if row["count"] and self.order[row["index"]] is None:
+                raise _lacks(ours.session, self.name, row["index"])
+        comparisons = [
+            Comparison(ours, self._scored(ours, session, cache, reuse), self.name, notice)
+            for session, notice in self.pipelines[: None if ours.has_truth else 1]
+        ]
+        # The other model gets its best chance, so that feeding it wrongly helps no model to pass.
+        best = max(comparisons, key=lambda one: (one.theirs.answered.any(), round(one.loss, 9)))
+        ours.session.say_once(best.notice)
+        return best
+
+    def _scored(
+        self, ours: Evaluation, session: Session, cache: PictureCache, reuse: bool
+    ) -> Evaluation:
+        scored, _ = ours.score(session, ours.dataset, ours.images, cache, reuse)
+        usable = set(scored.images)
+        answered = np.array([image in usable for image in ours.images], bool)
+        unanswered = np.flatnonzero(~answered).tolist()
+        theirs = replace(ours, session=session, order=self.order, unanswered=unanswered)
+        outputs = np.zeros_like(ours.outputs)
+        if usable:
+            outputs = np.zeros((len(answered), *scored.outputs.shape[1:]), scored.outputs.dtype)
+            outputs[answered] = theirs.aligned(scored.outputs)
+        return replace(theirs, outputs=outputs, features={})
 
 
 @dataclass(frozen=True)
-class MatchedRival:
-    session: Session
-    name: str  # safe to publish, and different from the first model's
-    order: list[int]  # its index of each of the first model's classes
-    notices: list[str]
+class Comparison:
+    """Both models' results. Where the other gave no answer, such as NaN, that is its mistake."""
 
-    def against(self, mine: Scored, cache: PictureCache, reuse: bool) -> "Contest":
-        scores, _ = score(self.session, mine.images, cache, reuse)
-        usable = set(scores.images)
-        answered = np.array([image in usable for image in mine.images], bool)
-        logits = np.zeros_like(mine.logits)
-        logits[answered] = scores.values[:, self.order]
-        return Contest(mine, self, logits, answered)
-
-
-@dataclass(frozen=True)
-class Contest:
-    """Both models' answers. Where the rival gave none, such as NaN, that is its own mistake."""
-
-    mine: Scored
-    rival: MatchedRival
-    logits: Floats  # the rival's, in the first model's order of classes
-    answered: Mask
+    ours: Evaluation
+    theirs: Evaluation
+    name: str
+    notice: str
 
     @cached_property
-    def predicted(self) -> Mask:
-        answers = self._theirs.answers
-        return np.asarray(answers.predicted & self.answered[:, None])
+    def loss(self) -> float:
+        """How much worse the first model's figure is."""
+        if not self.theirs.answered.any():
+            return 0
+        return self.ours.measure.loss(self.theirs.figure or 0, self.ours.figure or 0)
 
     @cached_property
-    def right(self) -> Mask:
-        """Where the rival is right or, with no truth, agrees with the first model."""
-        agrees = (self.predicted == self.mine.groups) | ~self.mine.known
-        return np.asarray(agrees.all(1) & self.answered)
+    def changes(self) -> dict[str, list[int]]:
+        return self.ours.changes(self.theirs)
 
     @cached_property
-    def differ(self) -> Mask:
-        return np.asarray((self.predicted != self.mine.answers.predicted).any(1) | ~self.answered)
+    def record(self) -> Record:
+        ours, theirs = self.ours, self.theirs
+        record = {
+            "model": theirs.session.model.name,
+            **dict.fromkeys(["accuracy", "fixed", "broken"]),
+            "unanswered": len(theirs.unanswered),
+        }
+        if ours.has_truth and theirs.answered.any():
+            record |= {key: len(rows) for key, rows in self.changes.items()}
+            record |= {ours.measure.key: theirs.figure, "p_value": ours.p_value(theirs)}
+        return record | ours.comparison_fields(theirs)
 
     @property
-    def groups(self) -> dict[str, list[int]]:
-        """The rows that were fixed and broken or, with no truth, that differ."""
-        if self.mine.kind == "regression":
-            return {}
-        if self.mine.truth is None:
-            return {"differ": np.flatnonzero(self.differ).tolist()}
-        return {
-            "fixed": np.flatnonzero(self.mine.right & ~self.right).tolist(),
-            "broken": np.flatnonzero(self.right & ~self.mine.right).tolist(),
-        }
+    def summary(self) -> str:
+        record, measure, name = self.record, self.ours.measure, self.name
+        outcome = "within chance"
+        if record["p_value"] < SIGNIFICANCE:
+            outcome = f"{'worse' if self.loss > 0 else 'better'} beyond chance"
+        ours, theirs = (measure.text(side.figure or 0) for side in (self.ours, self.theirs))
+        fixed, broken = counted(record["fixed"], "picture"), f"{record['broken']:,}"
+        changes = f"is better on {fixed} and worse on {broken}"
+        if measure.key == "accuracy":
+            changes = f"fixes {fixed} and breaks {broken}"
+        text = (
+            f"{capital(measure.name)} is {ours}. Against {name} ({theirs}) it {changes}: "
+            f"{outcome} ({p_text(record['p_value'])})."
+        )
+        if (copies := len(self.ours.images) - len(self.ours.shuffled)) and self.loss:
+            text += f" The test leaves out {counted(copies, 'repeated file')}."
+        if count := record["unanswered"]:
+            text += f" {name} gave no usable answer for {counted(count, 'picture')}."
+        return text
+
+    def failures(self, max_drop: float | None = None) -> list[str]:
+        """A sentence for each way in which the first model is worse."""
+        if "p_value" not in self.record:
+            return []
+        ours, theirs, measure = self.ours, self.theirs, self.ours.measure
+        is_worse = self.loss > ROUNDING
+        failures = [self.summary] if is_worse and self.record["p_value"] < SIGNIFICANCE else []
+        failures += ours.regressions(theirs, max_drop is not None)
+        change = (
+            f"{capital(measure.name)} {'rose' if measure.is_error else 'fell'} from "
+            f"{measure.text(theirs.figure or 0)} to {measure.text(ours.figure or 0)}"
+        )
+        if max_drop is not None and self.loss > max_drop + ROUNDING:
+            failures.append(f"{change}, by more than --max-drop {max_drop:g}.")
+        elif max_drop is None and is_worse and len(ours.shuffled) < FEWEST_PICTURES:
+            failures.append(
+                f"{change}, and it takes {FEWEST_PICTURES} different pictures to tell that from "
+                "chance. Add pictures, or set a limit with --max-drop."
+            )
+        return failures
 
     @cached_property
-    def record(self) -> Comparison:
-        mine = self.mine
-        record: Comparison = {
-            "model": self.rival.session.model.name,
-            "accuracy": None,
-            "fixed": None,
-            "broken": None,
-            "unanswered": int((~self.answered).sum()),
-        }
-        if mine.values is not None and self.answered.any():
-            ours, theirs = (np.abs(v - mine.values).mean(1) for v in (mine.logits, self.logits))
-            closer = (ours < theirs) | ~self.answered
-            further = (ours > theirs) & self.answered
-            return {
-                **record,
-                "mean_absolute_error": float(theirs[self.answered].mean()),
-                "closer": int(closer.sum()),
-                "further": int(further.sum()),
-                "p_value": mcnemar(closer, further),
-            }
-        if mine.kind == "regression":
-            return record
-        if mine.truth is None:
-            return {**record, "disagreements": int(self.differ.sum())}
-        return {
-            **record,
-            "disagreements": int(self.differ.sum()),
-            "accuracy": float(self.right.mean()),
-            "fixed": len(self.groups["fixed"]),
-            "broken": len(self.groups["broken"]),
-            "p_value": mcnemar(mine.right, self.right),
-            "worse_classes": self._worse_classes(mine.truth),
-        }
+    def obstacle(self) -> str | None:
+        """Why doing as well as the other model would mean nothing, if that is so."""
+        theirs, measure = self.theirs, self.ours.measure
+        if not theirs.answered.any():
+            return f"{self.name} gave no usable answer for any picture, so nothing was compared."
+        if not theirs.has_truth:
+            return None
+        figure, baseline = theirs.figure or 0, theirs.baseline
+        if baseline and measure.loss(baseline[0], figure) > -ROUNDING:
+            return (
+                f"There is no comparison: {self.name} ({measure.name} {measure.text(figure)}) does "
+                f"no better than {baseline[1]}, so it may be fed wrongly. {OWN_SETTINGS}"
+            )
+        if measure.is_error:
+            return None
+        usable = theirs.subset(np.flatnonzero(theirs.answered).tolist())
+        finding = preprocessing.run(Context(usable, PictureCache(theirs.session)))
+        if finding.status == "problem":
+            return f"There is no comparison with {self.name}. {finding.summary} {OWN_SETTINGS}"
+        return None
 
-    def answer_text(self, row: int) -> str:
-        return self._theirs.answer_text(self.logits[row]) if self.answered[row] else "no answer"
+    def remarks(self) -> Iterator[Remark]:
+        failures = self.failures()
+        for failure in failures[:4]:
+            yield Remark("problem", f"being worse than {self.name}", failure, "against")
+        if not failures and self.obstacle:
+            yield Remark("problem", f"how {self.name} is run", self.obstacle, "against")
+        elif "p_value" in self.record and self.summary not in failures:
+            yield Remark("note", "the comparison", self.summary, "against")
+        elif "differ" in self.changes:
+            count = counted(len(self.changes["differ"]), "picture")
+            text = f"{self.name} answers differently on {count}."
+            yield Remark("note", "the comparison", text, "against")
 
-    def moved_evidence(self) -> list[Strip]:
-        """Both models' maps for a picture's own class, where they differ most."""
-        mine, rival = self.mine, self.rival
-        usable = [row for row in mine.shuffled if self.answered[row]]
-        changed = [row for row in usable if self.differ[row]][: MAPPED * 2 // 3]
-        rows = list(dict.fromkeys(itertools.chain(changed, usable)))[:MAPPED]
 
-        def work(row: int) -> tuple[float, Strip]:
-            index = int(np.lexsort((mine.logits[row], mine.groups[row]))[-1])
-            sides = [
-                (mine, index, mine.session.model.source.short_name),
-                (self._theirs, rival.order[index], rival.name),
-            ]
-            figures, heats = [], []
-            for scored, own_index, name in sides:
-                session = mine.session if scored is mine else rival.session
-                photo = mine.photo(row, session)
-                heatmap = heatmap_of(session, photo, Target(own_index))
-                small = within(photo.size, COMPARED_SIDE)
-                heats.append(heatmap.on(small, photo.seen.rescaled(photo.size, small)))
-                answer = scored.answer_text(scored.logits[row])
-                figures.append(Thumbnail(exhibits.mapped(photo, heatmap), f"{name}: {answer}"))
-            # An empty map has moved nowhere that could be shown.
-            moved = shift(*heats) if all(heat.any() for heat in heats) else 0
-            title = f"Evidence for {mine.names[index]}: {moved:.0%} moved"
-            return moved, Strip(title, figures, mine.caption(row))
-
-        strips = mine.session.map("comparing", work, rows, len(rows))
-        most = sorted(strips, key=lambda pair: -pair[0])[:SHOWN]
-        return [strip for moved, strip in most if moved > 0.005]
-
-    @cached_property
-    def _theirs(self) -> Scored:
-        """The rival's logits, under its own kind of head and the first model's names."""
-        mine = self.mine
-        session = self.rival.session.with_choices(chosen_labels=mine.session.model.labels)
-        return Scored(session, mine.dataset, mine.images, mine.digests, self.logits, mine.threshold)
-
-    def _worse_classes(self, truth: Mask) -> list[ClassChange]:
-        """Classes whose recall has fallen beyond chance, with Bonferroni's correction."""
-        present, changes = np.flatnonzero(truth.any(0)).tolist(), list[ClassChange]()
-        for index in present:
-            rows = truth[:, index]
-            ours, theirs = self.mine.answers.predicted[rows, index], self.predicted[rows, index]
-            fixed, broken = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
-            p_value = min(1.0, mcnemar(ours, theirs) * len(present))
-            if broken > fixed and p_value < SIGNIFICANCE:
-                label = self.mine.names[index]
-                changes.append(
-                    ClassChange(
-                        index=index, label=label, fixed=fixed, broken=broken, p_value=p_value
-                    )
-                )
-        return sorted(changes, key=lambda change: change["p_value"])
+def _lacks(first: Session, name: str, index: int) -> CnnvizError:
+    return CnnvizError(
+        f"--against needs the same classes, and {name} has no '{first.model.labels.names[index]}'. "
+        f"If only the names differ, give its names for {first.model.name} too, with --labels."
+    )

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from cnnviz_cli.audit.marks.study import SAMPLE, Study, study_classes
-from cnnviz_cli.audit.record import Status
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.render.exhibits import Exhibit
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
+from cnnviz_cli.tasks.evaluation import Evaluation
+
+Status = Literal["problem", "caution", "not_run", "clear"]  # the worst first
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Finding:
     flagged: Mapping[Found, str] = field(default_factory=dict)
     exhibits: Sequence[Exhibit] = ()
 
+    def entry(self, name: str) -> dict[str, str]:
+        """Its entry in a record's `checks`."""
+        return {"name": name, "status": self.status, "summary": self.summary, "advice": self.advice}
+
 
 Made = TypeVar("Made")
 
@@ -46,14 +52,14 @@ class Context:
     """The model and pictures under audit.
 
     Attributes:
-        scored: The held-out pictures with their truth, the model and its logits.
+        scored: The held-out pictures with their truth, the model and its outputs.
         cache: Keeps an array for each picture between runs and shards.
         training: The training pictures, from --train or the set's own split. They may be none.
         sample: The most pictures to search for marks.
         resized: Opens the model for another input size, if the user had to choose one.
     """
 
-    scored: Scored
+    scored: Evaluation
     cache: PictureCache
     training: Sequence[Found] = ()
     sample: int = SAMPLE
@@ -66,7 +72,14 @@ class Context:
             self._made[function] = function(self)
         return cast(Made, self._made[function])
 
+    @property
+    def classified(self) -> ClassEvaluation:
+        """`scored`, for a check whose row says that it needs classes."""
+        assert isinstance(self.scored, ClassEvaluation)
+        return self.scored
+
     @cached_property
     def studies(self) -> list[Study]:
         """Each class's maps and marks. The page shows the maps, so they are made only once."""
-        return [] if self.scored.kind == "regression" else study_classes(self.scored, self.sample)
+        has_classes = isinstance(self.scored, ClassEvaluation)
+        return study_classes(self.classified, self.sample) if has_classes else []

@@ -1,27 +1,32 @@
-"""Naming an audit's page, record and CSV, so that only the same audit's are replaced."""
+"""An audit's page, record and CSV, named so that only the same audit's files are replaced."""
 
+import csv
+import io
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path, PurePath
 
+from cnnviz_cli.audit.comparison import Comparison
 from cnnviz_cli.audit.context import Finding
 from cnnviz_cli.audit.inputs import Inputs
+from cnnviz_cli.audit.page.gallery import Illustrations
 from cnnviz_cli.audit.page.render import page
 from cnnviz_cli.audit.table import CheckRow
 from cnnviz_cli.datasets.dataset import Dataset, Problem
+from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import AuditOptions
-from cnnviz_cli.render.exhibits import Illustrations
 from cnnviz_cli.running.settings import input_settings
 from cnnviz_cli.store.folder import path_id, require_replaceable
 from cnnviz_cli.store.publisher import model_id
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.digests import digest_of, file_digest
-from cnnviz_cli.support.text import file_name_part
+from cnnviz_cli.support.text import as_cell, file_name_part
+from cnnviz_cli.tasks.evaluation import Evaluation
 
 AUDIT_MARK = b'<meta name="cnnviz-audit"'
 
@@ -32,7 +37,7 @@ class AuditFiles:
 
     record: Record  # with names that are safe to publish
     shown: Illustrations
-    csv: bytes
+    table: bytes
     subject: str  # the name of the folder that was audited
     paths: list[Path]  # of the pictures, the table and the training pictures
     models: list[Model]
@@ -46,9 +51,12 @@ class AuditFiles:
         dataset: Dataset,
         record: Record,
         shown: Illustrations,
-        csv: bytes,
+        table: bytes,
     ) -> "AuditFiles":
-        sessions = [inputs.session, *([inputs.rival.session] if inputs.rival else [])]
+        sessions = [
+            inputs.session,
+            *(x.session for x in (inputs.other.pipelines if inputs.other else ())),
+        ]
         files = [image for image in dataset.images if not image.file]
         folders = tuple(os.path.join(image.search.folder, "") for image in files if image.search)
         searched = {*folders, *(i.given for i in files if not i.given.startswith(folders))}
@@ -73,7 +81,7 @@ class AuditFiles:
             "settings": input_settings(inputs.session),
         }
         models = [session.model for session in sessions]
-        return cls({**record, **about}, shown, csv, subject, paths, models, settings)
+        return cls({**record, **about}, shown, table, subject, paths, models, settings)
 
     def __call__(self, out: Path, name: str | None) -> list[tuple[Path, bytes]]:
         """Return each file's path and content: the page alone if it has a `name`, else all."""
@@ -84,31 +92,42 @@ class AuditFiles:
         if name:
             require_replaceable(out / name, AUDIT_MARK)
         paths = [out / name] if name else _free_paths(out, stem, audit_id)
-        start = {"id": audit_id, "csv_digest": sha256(self.csv).hexdigest()}
+        start = {"id": audit_id, "csv_digest": sha256(self.table).hexdigest()}
         record = {**start, **self.record, "outputs": [path.name for path in paths]}
         data = json.dumps(record, allow_nan=False).encode() + b"\n"
         return list(
-            zip(paths, [page(record, self.shown, self.subject), data, self.csv], strict=False)
+            zip(paths, [page(record, self.shown, self.subject), data, self.table], strict=False)
         )
 
 
-@dataclass(frozen=True)
-class Audited:
-    problems: list[Record]  # for each picture or row that could not be used
-    record: Record | None  # None if that was all of them
-    files: AuditFiles | None = None  # a shard has none
+def spreadsheet(
+    scored: Evaluation,
+    problems: Sequence[Problem],
+    findings: Mapping[CheckRow, Finding],
+    comparison: Comparison | None,
+) -> bytes:
+    """Returns the CSV, with a row for each picture of every split. What was left out comes last."""
+    dataset, changes = scored.dataset, {}
+    if comparison:
+        images = comparison.ours.images
+        changes = {images[row]: key for key, rows in comparison.changes.items() for row in rows}
 
+    def cells(image: Found, own: Mapping[str, str | int], left_out: str = "") -> dict[str, str]:
+        row = {"path": image.public_name, "truth": scored.truth_text(image), **own}
+        row["split"] = dataset.splits.get(image, "")
+        row |= {"against": changes.get(image, "")} if comparison else {}
+        row |= {check.name: finding.flagged.get(image, "") for check, finding in findings.items()}
+        return {key: as_cell(str(text)) for key, text in {**row, "left_out": left_out}.items()}
 
-def fields_of(findings: Mapping[CheckRow, Finding]) -> Record:
-    """Returns the record's list of checks, and each check's own fields."""
-    fields = {key: value for finding in findings.values() for key, value in finding.fields.items()}
-    return {"checks": [check.summary(finding) for check, finding in findings.items()], **fields}
-
-
-def error_record(start: Record, problem: Problem) -> Record:
-    """Returns the record of a picture that was left out."""
-    given = problem.image.given
-    return {**start, "image": given, "error": f"{given}: {problem.message}"}
+    rows = [cells(image, scored.cells(row)) for row, image in enumerate(scored.images)]
+    listed = {*scored.images, *(problem.image for problem in problems)}
+    rows += [cells(image, {}) for image in dataset.images if image not in listed]
+    rows += [cells(problem.image, {}, problem.message) for problem in problems]
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    return buffer.getvalue().encode()
 
 
 def _free_paths(out: Path, stem: str, audit_id: str) -> list[Path]:
@@ -123,11 +142,11 @@ def _free_paths(out: Path, stem: str, audit_id: str) -> list[Path]:
         with path.open("rb") as file:
             return text.encode() in file.read(400)
 
-    def are_free(html: Path, record: Path, csv: Path) -> bool:
+    def are_free(html: Path, record: Path, table: Path) -> bool:
         if any(os.path.lexists(p) and not starts_with(p, audit_id) for p in (html, record)):
             return False
-        is_plain = csv.is_file() and not csv.is_symlink()
-        return not os.path.lexists(csv) or (is_plain and starts_with(record, file_digest(csv)))
+        is_plain = table.is_file() and not table.is_symlink()
+        return not os.path.lexists(table) or (is_plain and starts_with(record, file_digest(table)))
 
     stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     choices = ([out / f"{name}.{suffix}" for suffix in ("html", "json", "csv")] for name in stems)

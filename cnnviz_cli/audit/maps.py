@@ -13,7 +13,6 @@ from cnnviz_cli.models.targets import Target
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import NotFiniteError
-from cnnviz_cli.tasks.classes.evaluation import kind_of
 
 FEW_CLASSES = 10  # so few that what they all share can outweigh what tells them apart
 HOT, MOST_HOT_CELLS = 0.5, 8
@@ -50,7 +49,7 @@ def evidence_for(session: Session, photo: Photo, index: int) -> tuple[Heatmap, l
     layers = cam_layers(session.model, None)
     subject, rival = Subject(session.probe, photo.pixels, layers), None
     logits = subject.forward.logits
-    if kind_of(session.model) == "classes" and len(logits) <= FEW_CLASSES:
+    if session.model.head.kind != "multilabel" and len(logits) <= FEW_CLASSES:
         rival = int(np.where(np.arange(len(logits)) == index, -np.inf, logits).argmax())
     question = Question(subject, Target(index, rival))
     try:

@@ -1,8 +1,8 @@
 """The table of checks. A new check is one file with a `run` function, and one row here."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from cnnviz_cli.audit.checks import (
     background,
@@ -16,11 +16,8 @@ from cnnviz_cli.audit.checks import (
     slices,
 )
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.audit.copies.search import fingerprints
-from cnnviz_cli.audit.record import CheckSummary
-from cnnviz_cli.images.find import Found
-from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.errors import NotFiniteError
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 
 Gate = Literal["shortcuts", "leaks"]
 
@@ -36,7 +33,9 @@ class CheckRow:
         gate: The option of `cnnviz check` that a `problem` fails: --no-shortcuts or --no-leaks.
         must_clear: The gate also fails on a `caution`, and cannot pass without this check.
         uses_model: It tries the model, so it clears nothing if the model is fed wrongly.
-        prepare: Work on single pictures that a shard can do ahead, and keep in the cache.
+        needs_classes: It applies only to a classifier.
+        needs_truth: It cannot go by the model's own answers.
+        blank: Its fields of the record, where it has found nothing.
     """
 
     name: str
@@ -45,18 +44,34 @@ class CheckRow:
     gate: Gate | None = None
     must_clear: bool = False
     uses_model: bool = True
-    prepare: Callable[[PictureCache, Sequence[Found]], object] | None = None
+    needs_classes: bool = False
+    needs_truth: bool = False
+    blank: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
-    def summary(self, finding: Finding) -> CheckSummary:
-        return {
-            "name": self.name,
-            "status": finding.status,
-            "summary": finding.summary,
-            "advice": finding.advice,
-        }
+    def finding(self, context: Context) -> Finding:
+        """Runs the check, or says why it cannot run."""
+        scored = context.scored
+        has_classes, advice = isinstance(scored, ClassEvaluation), f"Give {scored.truth_advice}."
+        if self.needs_classes and not has_classes:
+            return Finding("not_run", "This check is for classifiers.")
+        if self.uses_model and scored.measure.is_error:
+            return Finding("not_run", "It needs right and wrong answers, and these are values.")
+        if not scored.has_truth and (self.needs_truth or (self.uses_model and not has_classes)):
+            return Finding("not_run", "It needs the truth.", advice)
+        try:
+            return self.run(context)
+        except NotFiniteError:
+            summary = "The model gave NaN or infinity for a picture that this check had changed."
+            return Finding("not_run", summary, "Look at the model's weights and --preprocess.")
 
 
-INPUT = CheckRow("input", "Are the pictures fed as in training?", preprocessing.run)
+INPUT = CheckRow(
+    "input",
+    "Are the pictures fed as in training?",
+    preprocessing.run,
+    needs_truth=True,
+    blank={"better_input": None, "better_order": None},
+)
 CHECKS = [
     INPUT,
     CheckRow(
@@ -66,41 +81,75 @@ CHECKS = [
         "leaks",
         must_clear=True,
         uses_model=False,
-        prepare=fingerprints,
+        blank={"leaks": [], "accuracy_without_leaks": None},
     ),
-    CheckRow("duplicates", "Do pictures repeat each other?", duplicates.run, uses_model=False),
-    CheckRow("marks", "Does a stamp or border decide a class?", marks.run, "shortcuts", True),
-    CheckRow("background", "Does the answer follow the background?", background.run, "shortcuts"),
     CheckRow(
-        "properties", "Does size, shape or light give the class away?", properties.run, "shortcuts"
+        "duplicates",
+        "Do pictures repeat each other?",
+        duplicates.run,
+        uses_model=False,
+        blank={"duplicates": []},
     ),
-    CheckRow("robustness", "What is left under mild changes?", robustness.run),
-    CheckRow("labels", "Are any labels wrong?", labels.run),
-    CheckRow("slices", "Which kind of picture does it fail on?", slices.run),
+    CheckRow(
+        "marks",
+        "Does a stamp or border decide a class?",
+        marks.run,
+        "shortcuts",
+        must_clear=True,
+        needs_classes=True,
+        blank={"shortcuts": [], "searched": []},
+    ),
+    CheckRow(
+        "background",
+        "Does the answer follow the background?",
+        background.run,
+        "shortcuts",
+        needs_classes=True,
+        blank={"background": None},
+    ),
+    CheckRow(
+        "properties",
+        "Does size, shape or light give the class away?",
+        properties.run,
+        "shortcuts",
+        needs_classes=True,
+        needs_truth=True,
+        blank={"properties": []},
+    ),
+    CheckRow(
+        "robustness", "What is left under mild changes?", robustness.run, blank={"robustness": []}
+    ),
+    CheckRow(
+        "labels",
+        "Are any labels wrong?",
+        labels.run,
+        needs_classes=True,
+        needs_truth=True,
+        blank={"suspect_labels": []},
+    ),
+    CheckRow(
+        "slices",
+        "Which kind of picture does it fail on?",
+        slices.run,
+        needs_classes=True,
+        needs_truth=True,
+        blank={"slices": []},
+    ),
 ]
 
 
-def run_checks(context: Context, gates: Collection[Gate] | None = None) -> dict[CheckRow, Finding]:
-    """Run every check, or only those behind the given gates.
-
-    Args:
-        context: The model and pictures.
-        gates: The gates whose checks to run. `input` is added if any of those tries the model.
-    """
-    chosen = [check for check in CHECKS if gates is None or check.gate in gates]
+def run_checks(context: Context, names: Collection[str] | None = None) -> dict[CheckRow, Finding]:
+    """Runs every check, or those that are named. `input` joins any that tries the model."""
+    chosen = [check for check in CHECKS if names is None or check.name in names]
     if any(check.uses_model for check in chosen):
         chosen = list(dict.fromkeys([INPUT, *chosen]))
     findings: dict[CheckRow, Finding] = {}
     for check in chosen:
-        try:
-            finding = check.run(context)
-        except NotFiniteError:
-            summary = "The model gave NaN or infinity for a picture that this check had changed."
-            finding = Finding("not_run", summary, "Look at the model's weights and --preprocess.")
+        finding = check.finding(context)
         is_misfed = INPUT in findings and findings[INPUT].status == "problem"
         if is_misfed and check.uses_model and finding.status == "clear":
             summary = "Nothing was found, which means nothing while the model is fed wrongly."
             advice = "Put the input right, and run again."
             finding = replace(finding, status="not_run", summary=summary, advice=advice)
-        findings[check] = finding
+        findings[check] = replace(finding, fields={**check.blank, **finding.fields})
     return findings

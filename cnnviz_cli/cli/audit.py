@@ -20,7 +20,7 @@ def audit(terminal: Terminal, images: Images, options: AuditOptions, model: Mode
 
 
 def _rows(record: Record) -> Iterator[str]:
-    from cnnviz_cli.audit.remarks import worst_first
+    from cnnviz_cli.audit.verdict import worst_first
 
     if "shard" in record:
         yield f"Shard {record['shard']} has scored {counted(record['images'], 'picture')}."
@@ -29,6 +29,7 @@ def _rows(record: Record) -> Iterator[str]:
     checks = worst_first(record["checks"])
     of_checks = {check["summary"] for check in checks}
     yield f"Audit of {record['model']}"
+    yield from _wrapped("", record["ledger_text"])
     yield ""
     yield from _wrapped("", record["verdict"])
     for finding in record["findings"]:
@@ -59,14 +60,13 @@ def _wrapped(start: str, text: str) -> list[str]:
 def _class_rows(classes: list[Record]) -> Iterator[str]:
     if not classes:
         return
-    noun = " objects" if "map" in classes[0] else "pictures"
     more = len(classes[MOST_CLASSES:])
     measures = [] if classes[0]["recall"] is None else ["recall", "precision"]
     if more:
         classes = sorted(classes, key=lambda row: (row["recall"] or 0, -row["count"]))
     width = max(5, *(len(row["label"]) for row in classes[:MOST_CLASSES]))
     yield ""
-    yield "  ".join(["", padded("class", width), noun, *measures])
+    yield "  ".join(["", padded("class", width), "count".rjust(8), *measures])
     for row in classes[:MOST_CLASSES]:
         shares = [("-" if row[m] is None else f"{row[m]:.1%}").rjust(len(m)) for m in measures]
         yield "  ".join(["", padded(row["label"], width), f"{row['count']:>8,}", *shares])

@@ -49,6 +49,8 @@ def check(terminal: Terminal, images: Images, options: CheckOptions, model: Mode
             terminal.show(records, partial(_rows, options.on_whole_set))
         except BrokenPipeError:  # the exit code is the verdict, so finish even with nobody reading
             terminal.show(records, rows=None)
+        for record in files.verdicts[-1:]:
+            terminal.conclude(record["ledger_text"])
         terminal.conclude(totals(files.verdicts, files.model))
 
 

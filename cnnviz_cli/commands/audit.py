@@ -1,29 +1,41 @@
 """`cnnviz audit`, from the pictures to the record and the page."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from cnnviz_cli.audit import table
 from cnnviz_cli.audit.context import Context
-from cnnviz_cli.audit.files import Audited, AuditFiles, error_record, fields_of
+from cnnviz_cli.audit.copies.search import fingerprints
+from cnnviz_cli.audit.files import AuditFiles, spreadsheet
 from cnnviz_cli.audit.inputs import Inputs
-from cnnviz_cli.audit.old_boxes import audited_boxes
-from cnnviz_cli.audit.old_summary import summarise
+from cnnviz_cli.audit.ledger import Ledger
 from cnnviz_cli.audit.page.gallery import illustrate
-from cnnviz_cli.audit.record import with_names
-from cnnviz_cli.audit.remarks import findings_text, verdict
-from cnnviz_cli.audit.spreadsheet import spreadsheet
+from cnnviz_cli.audit.verdict import findings_text, remarks, verdict
+from cnnviz_cli.datasets.dataset import Dataset, Problem
+from cnnviz_cli.images.find import Found, with_names
 from cnnviz_cli.options.review import AuditOptions
+from cnnviz_cli.running.settings import pipeline_text
 from cnnviz_cli.store.folder import OutputFolder, write_file
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.tasks.classes.evaluation import Scored, require_auditable, score
+from cnnviz_cli.tasks.evaluation import Evaluation
+
+TRAINING_SAMPLE = 100  # enough to see whether the model does far better on its own pictures
+
+
+@dataclass(frozen=True)
+class Audited:
+    problems: list[Record]  # for each picture or row that could not be used
+    record: Record | None  # None if that was all of them
+    files: AuditFiles | None = None  # a shard has none
 
 
 def audit(inputs: Inputs, options: AuditOptions) -> Iterator[Record]:
-    """Audit, write the files, and yield the records as the command line prints them."""
+    """Audits, writes the files, and yields the records as the command line prints them."""
     done = audited(inputs, options, options.out)
     files = done.files(options.out, None) if done.files else []
     for path, content in files:
@@ -35,57 +47,121 @@ def audit(inputs: Inputs, options: AuditOptions) -> Iterator[Record]:
 
 
 def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
-    """Run the audit. It writes only scores and fingerprints, to `out` if there is one."""
-    if inputs.session.model.head.detector:
-        return audited_boxes(inputs, options, out)
-    require_auditable(inputs.session.model, "audit")
+    """Runs the audit. It writes only scores, to `out` if there is one."""
     session, dataset = inputs.read(options)
-    require_auditable(session.model, "audit", options.threshold)
-    rival = inputs.rival and inputs.rival.matched_to(session)
-    notices = inputs.announce(session, dataset, rival)
+    inputs = inputs.for_session(session, options)
+    notices = inputs.announce(dataset)
     if out:
         OutputFolder(out).check_writable()
-    cache, training = PictureCache(session, out), inputs.all_training(dataset)
+    cache, trained_on = PictureCache(session, out), dataset.training()
     part, parts = options.shard or (1, 1)
-    share = dataset.images[part - 1 :: parts]
+    share, training = (x[part - 1 :: parts] for x in (dataset.images, inputs.all_training(dataset)))
     session.announce_passed_over(share)
-    usable = [
-        image for image in share if image.error or image in dataset.truths or not dataset.source
+    everything, problems = _score(inputs, dataset, share, cache, options)
+    scored = everything.subset([r for r, x in enumerate(everything.images) if x not in trained_on])
+    own_training = [
+        *(x for x in share if x in trained_on),
+        *(x for x in training if x not in trained_on),
     ]
-    scores, features = score(session, usable, cache, options.skip_existing)
-    everything = Scored(
-        session, dataset, scores.images, scores.digests, scores.values, options.threshold, features
-    )
-    # A row with no file belongs to no shard, so it waits for the run that merges them.
-    own, trained_on = set(share), dataset.training()
-    problems = [p for p in dataset.problems if not options.shard or p.image in own]
-    problems = [*scores.problems, *problems]
-    held_out = [row for row, image in enumerate(scores.images) if image not in trained_on]
-    scored = everything.subset(held_out) if trained_on else everything
-    summary, mistakes = summarise(scored, everything, problems, options.mistakes)
-    start = {**session.new_record("audit"), **summary, "notices": notices}
+    ledger = Ledger.of(share, scored.images, own_training, problems)
+    faults = [problem for problem in problems if problem.is_fault]
+    start = session.new_record("audit")
     errors = [
-        error_record(session.new_record("audit"), p) for p in problems if p.cause != "passed over"
+        {
+            **start,
+            "image": problem.image.given,
+            "error": f"{problem.image.given}: {problem.message}",
+        }
+        for problem in faults
+        if problem.cause != "passed over"
     ]
-    contest = rival.against(scored, cache, options.skip_existing) if rival else None
+    record = {
+        **start,
+        **_summary(scored, everything, ledger),
+        "problems": [{"cause": p.cause, "image": p.image, "message": p.message} for p in faults],
+        "notices": notices,
+    }
+    comparison = None
+    if inputs.other and scored.images:
+        comparison = inputs.other.compared_with(scored, cache, options.skip_existing)
+        record |= {"against": comparison.record, "notices": [*notices, comparison.notice]}
     if options.shard:
-        for check in table.CHECKS:
-            if check.prepare:
-                check.prepare(cache, [*scores.images, *inputs.training[part - 1 :: parts]])
-        return Audited(errors, {**with_names(start), "shard": f"{part}/{parts}"})
+        fingerprints(cache, [*scored.images, *training])
+        return Audited(errors, {**with_names(record), "shard": f"{part}/{parts}"})
     if not scored.images:
         return Audited(errors, None)
 
+    mistakes = scored.mistakes(options.mistakes) if scored.has_truth else []
+    record["mistakes"] = [{"image": scored.images[x.row], **x.fields} for x in mistakes]
     context = Context(scored, cache, training, options.sample, inputs.resized)
     findings = table.run_checks(context)
-    record = {**start, **fields_of(findings), **({"against": contest.record} if contest else {})}
+    record["checks"] = [finding.entry(check.name) for check, finding in findings.items()]
+    record |= {key: value for finding in findings.values() for key, value in finding.fields.items()}
     public = with_names(record, lambda image: image.public_name)
-    if contest:
-        public = {**public, "against": {**public["against"], "model": contest.rival.name}}
-    said = {"verdict": verdict(public), "findings": findings_text(public)}
-    shown = illustrate(context, findings, mistakes, contest)
-    rows = spreadsheet(everything, problems, findings, contest)
-    files = AuditFiles.of(
-        replace(inputs, session=session), options, dataset, {**public, **said}, shown, rows
-    )
-    return Audited(errors, {**with_names(record), **said}, files)
+    sentences = [*remarks(scored, public, ledger), *(comparison.remarks() if comparison else ())]
+    words = {"verdict": verdict(public, sentences), "findings": findings_text(public, sentences)}
+    if comparison:
+        public["against"]["model"] = comparison.name
+    shown = illustrate(context, public, sentences, findings, mistakes, comparison)
+    rows = spreadsheet(everything, problems, findings, comparison)
+    files = AuditFiles.of(inputs, options, dataset, public | words, shown, rows)
+    return Audited(errors, with_names(record) | words, files)
+
+
+def _score(
+    inputs: Inputs,
+    dataset: Dataset,
+    share: Sequence[Found],
+    cache: PictureCache,
+    options: AuditOptions,
+) -> tuple[Evaluation, list[Problem]]:
+    """Scores this run's held-out pictures, and its part of a sample of the training split."""
+    evaluation, trained_on = inputs.session.probe.task.evaluation, dataset.training()
+    training = [image for image in dataset.images if image in trained_on]
+    count = min(len(training), round(TRAINING_SAMPLE * evaluation.sample_scale))
+    unsampled = trained_on - {
+        training[at] for at in np.linspace(0, len(training) - 1, count, dtype=int)
+    }
+    unusable = {problem.image for problem in dataset.problems}
+    images = [x for x in share if x.error or not (x in unusable or x in unsampled)]
+    scored, unread = evaluation.score(inputs.session, dataset, images, cache, options.skip_existing)
+    scored, unfitting = replace(scored, threshold=options.threshold).usable()
+    # A row with no file belongs to no shard, so it waits for the run that merges them.
+    own = set(share)
+    listed = [problem for problem in dataset.problems if not options.shard or problem.image in own]
+    return scored, [*unread, *listed, *unfitting]
+
+
+def _summary(scored: Evaluation, everything: Evaluation, ledger: Ledger) -> Record:
+    """The fields of the record that follow from the outputs alone."""
+    dataset, count = scored.dataset, len(scored.images)
+    record = {
+        "kind": scored.kind if count else None,
+        "truth": dataset.source,
+        "images": count,
+        "copies": count - len(scored.shuffled),
+        "accuracy": None,
+        "threshold": scored.threshold,
+        "ledger": ledger.record,
+        "ledger_text": ledger.text(dataset.source, f"Fed at {pipeline_text(scored.session)}."),
+        "splits": list(_splits(everything)),
+        **{key: [] for key in ("classes", "confusions", "values", "mistakes")},
+        **(scored.summary() if count else {}),
+    }
+    if record["accuracy"] is not None:
+        right = round(record["accuracy"] * count, 6)
+        record["accuracy_at_worst"] = right / (count + len(ledger.faults))
+    return record
+
+
+def _splits(everything: Evaluation) -> Iterator[Record]:
+    dataset, training = everything.dataset, everything.dataset.training()
+    names = [dataset.splits.get(image, "") for image in everything.images]
+    for name in sorted(set(names) - {""}, key=names.index):
+        part = everything.subset([row for row, own in enumerate(names) if own == name])
+        row = {"name": name, "images": len(part.images), "accuracy": None}
+        row |= {part.measure.key: part.figure, "held_out": part.images[0] not in training}
+        whole = sum(dataset.splits[image] == name for image in training)
+        yield (
+            row | {"images": whole, "scored": len(part.images)} if whole > len(part.images) else row
+        )

@@ -20,10 +20,11 @@ from cnnviz_cli.models.predictions import Prediction, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.running.session import Session
+from cnnviz_cli.runtime.probe import Pass
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.text import score_text
-from cnnviz_cli.tasks.classes.evaluation import answers_of, kind_of
+from cnnviz_cli.tasks.classes.evaluation import answers_of
 
 NO_MASK = "There is no mask"
 MIN_FOCUS, PROBABILITY_TOLERANCE, HEATMAP_TOLERANCE = 0.5, 0.1, 0.2
@@ -48,8 +49,8 @@ class PictureChecker:
         self._method = default_method(self._model, self._layers)
         self.pictures = FailurePictures(session, images, self._layers, options.out)
 
-    def check(self, image: Found, photo: Photo, truth: Truth | None) -> tuple[Record, Floats]:
-        """Return the picture's record and its logits. With no `truth`, any class will do."""
+    def check(self, image: Found, photo: Photo, truth: Truth | None) -> tuple[Record, Pass]:
+        """Return the picture's record and its pass. With no `truth`, any class will do."""
         options, subject = self._options, Subject(self._session.probe, photo.pixels, self._layers)
         logits, expected = subject.forward.logits, truth.classes if truth else ()
         answers = answers_of(self._model, logits[None], options.threshold)
@@ -80,7 +81,7 @@ class PictureChecker:
         if failures:
             shown = [Target(said.index) for said in classes]
             if wrong and top.index not in expected:
-                rival = expected[0] if kind_of(self._model) == "classes" else None
+                rival = expected[0] if self._model.head.kind != "multilabel" else None
                 shown.insert(0, Target(top.index, rival))
             # A sentence that names a path would publish it.
             public = [f"{NO_MASK}." if text.startswith(NO_MASK) else text for text in failures]
@@ -103,7 +104,7 @@ class PictureChecker:
             "layer": joined_name(self._layers),
             **extra,
         }
-        return record, logits
+        return record, subject.forward
 
     def _mistakes(
         self, logits: Floats, truth: Truth, top: Prediction, predicted: set[int]
@@ -117,7 +118,7 @@ class PictureChecker:
         is_exact = self._options.counts_mistakes or not (
             self._options.expect or self._options.expect_folders
         )
-        if kind_of(self._model) == "multilabel" and is_exact:
+        if self._model.head.kind == "multilabel" and is_exact:
             added = sorted(predicted - {*expected, *truth.uncertain})
             return [
                 *(

@@ -3,9 +3,10 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
+from typing import Any
 
 from cnnviz_cli.support.errors import brief
 from cnnviz_cli.support.text import counted
@@ -134,3 +135,12 @@ def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterato
             yield Found(path, prefix + name, "it is a link to nothing. Mend it or remove it.")
         else:
             yield Found(path, prefix + name)
+
+
+def with_names(value: Any, name: Callable[[Found], str] = lambda image: image.given) -> Any:
+    """Returns a copy of a record in which every picture is replaced by its name."""
+    if isinstance(value, Mapping):
+        return {key: with_names(inner, name) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_names(inner, name) for inner in value]
+    return name(value) if isinstance(value, Found) else value

@@ -55,6 +55,9 @@ class ReviewOptions(Options):
             "A model to compare with.", "MODEL", AGAINST, convert=values.model, may_be_path=True
         ),
     ] = None
+    against_config: Annotated[
+        Path | None, Option("Its own settings, as in cnnviz.toml.", "FILE", AGAINST, runs_code=True)
+    ] = None
     against_preprocess: Annotated[
         Preprocess | None, Option("Its pixel scaling, if that differs.", panel=AGAINST)
     ] = None
@@ -82,7 +85,8 @@ class AuditOptions(ReviewOptions):
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(ReviewOptions):
     max_drop: Annotated[
-        float | None, Option("Fail if accuracy falls by more.", panel=AGAINST, between=SHARE)
+        float | None,
+        Option("Fail if the main figure worsens by more.", panel=AGAINST, between=(0, 1e18)),
     ] = None
     min_accuracy: Annotated[
         float | None, Option("Fail below this, not for each mistake.", panel=SET, between=SHARE)
@@ -135,10 +139,15 @@ class CheckOptions(ReviewOptions):
     out: Out = DEFAULT_OUT
 
     @property
+    def limits(self) -> dict[str, float]:
+        """The floors that were given for the measures of the whole set, by their options' names."""
+        names = ("min_accuracy", "min_recall", "min_map")
+        return {name: least for name in names if (least := getattr(self, name)) is not None}
+
+    @property
     def counts_mistakes(self) -> bool:
         """Whether the set as a whole answers for a wrong class, and not each picture."""
-        limits = (self.min_accuracy, self.min_recall, self.min_map, self.against)
-        return any(limit is not None for limit in limits)
+        return bool(self.limits or self.against is not None or self.against_config)
 
     @property
     def expects_class(self) -> bool:

@@ -18,7 +18,17 @@ from cnnviz_cli.support.text import counted, printable
 
 JUNIT_MARK = b'<testsuites name="cnnviz"'
 # All that is used here of a record: single fields, and lists of pictures with their titles.
-FIELDS = ("model", "image", "check", "summary", "passed", "failures", "mistakes", "error")
+FIELDS = (
+    "model",
+    "image",
+    "check",
+    "summary",
+    "passed",
+    "failures",
+    "mistakes",
+    "error",
+    "ledger_text",
+)
 LISTS = {"broken": "Broken", "fixed": "Fixed", "passed_over": "Passed over"}
 GATES = {"against": "comparison"}
 OUTCOMES = {True: "passed", False: "failed"}
@@ -26,24 +36,24 @@ MOST_LISTED = 30
 MOST_SUMMARY_ROWS = 200  # CI services cut a job's summary at about a megabyte
 
 
-def totals(records: Sequence[Record], model: str) -> str:
-    """The last line of a run."""
+def totals(records: Sequence[Record], model: str, is_whole: bool = True) -> str:
+    """The last line of a run, which starts with its verdict unless the run was cut short."""
     gates = [
-        f"The {GATES.get(record['check'], record['check'])} check {OUTCOMES[record['passed']]}."
-        for record in records
+        f"the {GATES.get(record['check'], record['check'])} check {OUTCOMES[record['passed']]}"
+        for record in sorted(records, key=lambda record: record["passed"])
         if "check" in record
     ]
-    records = [record for record in records if "check" not in record]
-    missed = sum(record["passed"] and "mistakes" in record for record in records)
-    passed = sum(record["passed"] for record in records) - missed
-    errors = sum("error" in record for record in records)
-    failed = len(records) - passed - missed - errors
-    others = {"missed": missed, "failed": failed, "could not be used": errors}
-    rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
-    images = f"{passed:,} of {counted(len(records), 'image')} passed with {model}{rest}."
-    if gates and not passed + missed + failed:  # a detector's pictures get no records of their own
-        images = f"{counted(errors, 'image')} could not be used with {model}." if errors else ""
-    return " ".join(filter(None, [images, *gates]))
+    start = f"{OUTCOMES[all(r['passed'] for r in records)].upper()}: " if is_whole else ""
+    images = [record for record in records if "check" not in record]
+    missed = sum(record["passed"] and "mistakes" in record for record in images)
+    passed = sum(record["passed"] for record in images) - missed
+    errors = sum("error" in record for record in images)
+    others = {"failed": len(images) - passed - missed - errors, "could not be used": errors}
+    if gates:
+        gates += [f"{counted(count, 'image')} {what}" for what, count in others.items() if count]
+        return f"{start}with {model}, {'; '.join(gates)}."
+    rest = "".join(f"; {n:,} {what}" for what, n in {"missed": missed, **others}.items() if n)
+    return f"{start}{passed:,} of {counted(len(images), 'image')} passed with {model}{rest}."
 
 
 def junit(records: Sequence[Record], model: str, stopped: str | None = None) -> bytes:
@@ -83,8 +93,10 @@ def markdown(records: Sequence[Record], model: str, stopped: str | None = None) 
     if stopped:
         lines += ["", f"The run stopped: {_literal(' '.join(stopped.split()))}"]
     if records or not stopped:
-        sentence = totals(records, _literal(model))
+        sentence = totals(records, _literal(model), not stopped)
         lines += ["", f"Until then, {sentence}" if stopped else sentence]
+    for record in records[-1:]:
+        lines += ["", _literal(record["ledger_text"])] if "ledger_text" in record else []
     if failed:
         lines += ["", "| Check or image | What failed |", "|---|---|"]
         lines += [

@@ -2,14 +2,15 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from cnnviz_cli.audit.marks.regions import as_bytes
 from cnnviz_cli.explain.explain import Heatmap
+from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.render.colours import colourise
@@ -17,6 +18,11 @@ from cnnviz_cli.render.overlay import CLEAR, overlay
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
 LARGE, SMALL = 400, 128
+
+
+def caption(image: Found) -> str:
+    """A picture's name with its class folder, and nothing that tells of this machine."""
+    return image.relative if "/" in image.relative else image.public_name
 
 
 def plain(photo: Photo) -> str:
@@ -108,41 +114,3 @@ class Grid:
 
 
 Exhibit = Strip | Grid
-
-
-@dataclass(frozen=True)
-class Section:
-    """One check's part of the page."""
-
-    question: str
-    exhibits: Sequence[Exhibit]
-
-
-@dataclass(frozen=True)
-class ClassView:
-    index: int
-    pictures: int
-    mean_map: str | None  # None if every map was empty
-    concepts: list[tuple[float, list[Thumbnail]]]  # each with its share of the evidence
-
-
-@dataclass(frozen=True)
-class Group:
-    """The pictures behind one number of a table."""
-
-    count: int
-    rows: list[int]  # those that are listed
-
-
-@dataclass(frozen=True)
-class Illustrations:
-    checks: Mapping[str, Section]
-    mistakes: Sequence[Strip]
-    classes: Sequence[ClassView]
-    changes: Sequence[Strip]  # since the other model
-    moved: Sequence[Strip]
-    map_cells: tuple[int, ...]  # the rows and columns of the maps
-    measures: Sequence[Exhibit] = ()  # a detector's, in place of the tables of accuracy
-    groups: Mapping[str, Group] = field(default_factory=dict)
-    # Each row's name, its answer and perhaps its picture.
-    listed: Mapping[int, Sequence[str]] = field(default_factory=dict)

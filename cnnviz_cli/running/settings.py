@@ -39,3 +39,19 @@ def _own_pipeline(session: Session) -> Record:
     if model.transform:
         settings["transform"] = model.transform.stored
     return settings
+
+
+def pipeline_text(session: Session) -> str:
+    """How pictures are fed, as the options that would say so."""
+    settings, model = input_settings(session), session.model
+    if model.preprocess == "custom":
+        del settings["preprocess"]
+    if model.transform:
+        settings["transform"] = model.transform.name
+    names = ("loader", "range", "transform", "fit", "crop", "preprocess", "mean", "std")
+    options = [
+        f"{name} {','.join(map('{:g}'.format, value)) if isinstance(value, list) else value}"
+        for name in names
+        if (value := settings.get(name))
+    ]
+    return ", ".join([f"size {model.description.input_size}", *options])

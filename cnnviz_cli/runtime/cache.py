@@ -21,6 +21,7 @@ MANIFEST, PROGRAM = "entry.json", "program.tflite"
 # A file written this recently could be rewritten within one tick of a coarse file system's clock.
 SETTLING_SECONDS = 2
 REMEMBERED_DIGESTS = 500
+THUMBNAIL_SECONDS = 14 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,17 @@ class Cache:
                 write_atomically(mark, b"")
         return met
 
+    def thumbnails(self, key: str) -> Path:
+        """Return a private folder for an audit's thumbnails, and remove those that lie unused."""
+        folder = self.root / "thumbnails" / key
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.utime(folder)
+            for other in self._own("thumbnails"):
+                if time.time() - other.stat().st_mtime > THUMBNAIL_SECONDS:
+                    shutil.rmtree(other, ignore_errors=True)
+        return folder
+
     def listings(self) -> list[Listing]:
         """Return all entries, the most recently used first."""
         found = []
@@ -147,8 +159,8 @@ class Cache:
     def clear(self) -> list[Listing]:
         """Delete all entries, and return what they were."""
         listings = self.listings()
-        for listing in listings:
-            shutil.rmtree(listing.path)
+        for folder in [*(listing.path for listing in listings), *self._own("thumbnails")]:
+            shutil.rmtree(folder)
         for file in [*self._own("digests"), *self._own("locks")]:
             file.unlink(missing_ok=True)
         return listings

@@ -1,12 +1,13 @@
-"""An array for each picture, kept between runs. docs/audit.md gives the format."""
+"""An array for each picture, kept between runs. docs/audit-reference.md gives the format."""
 
 import hashlib
 import io
 import os
 import time
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from numpy.typing import NDArray
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.options.model import is_library_arch
 from cnnviz_cli.running.session import Session
+from cnnviz_cli.runtime.cache import Cache
 from cnnviz_cli.store.folder import path_id, write_file
 from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
@@ -26,6 +29,8 @@ FOLDER = "audit-scores"
 FORMAT = 2
 DIGITS = 32
 SECONDS_BETWEEN_PARTS = 3  # the most work that a killed run loses
+VERIFIED_ROWS = 4
+Function = Callable[[Found], NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,7 @@ class StoredRow:
     stamp: str  # of the file's place, size and times: while it holds, the file need not be read
     digest: str  # of its content
     values: NDArray[Any]
+    part: str = ""  # the file that it was read from
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Computed:
 
 @dataclass(frozen=True)
 class PictureCache:
-    """Runs a function over pictures on every core, and keeps its results in the output folder.
+    """Runs a function over pictures on every core, and keeps its results between runs.
 
     Attributes:
         session: Reports progress, and limits the number of workers.
@@ -57,37 +63,68 @@ class PictureCache:
     session: Session
     out: Path | None = None
 
-    def compute(
-        self,
-        name: str,
-        images: Sequence[Found],
-        function: Callable[[Found], NDArray[Any]],
-        label: str,
-        reuse: bool = True,
-    ) -> Computed:
-        """Return `function`'s array for each picture.
+    def scores(self, name: str, images: Sequence[Found], score: Function, reuse: bool) -> Computed:
+        """Returns the model's output for each picture, and keeps them in the output folder.
 
         Args:
-            name: The subfolder. It must change whenever `function` would give other results.
+            name: The subfolder. It must change whenever `score` would give other results.
             images: The pictures.
-            function: Gives arrays of one shape and type. An ImageError costs only that picture.
-            label: A word for the progress bar.
+            score: Gives arrays of one shape and type. An ImageError costs only that picture.
             reuse: Whether results of earlier runs may stand in.
         """
+        model, source = self.session.model, self.session.model.source
+        own_arch = source.arch and not is_library_arch(source.arch)
+        has_code = model.transform or source.code or own_arch or source.live is not None
         store = Store(self.out and self.out / FOLDER / name)
+        return self._compute(
+            store, images, score, "scoring", reuse, bool(has_code or source.trusted)
+        )
+
+    def thumbnails(self, name: str, images: Sequence[Found], shrink: Function) -> Computed:
+        """Returns a thumbnail of each picture, and keeps them in the user's cache.
+
+        People upload the output folder, and a thumbnail shows who or what is in a picture.
+        """
+        folder = self.out and Cache().thumbnails(digest_of(str(self.out.resolve()), name))
+        return self._compute(Store(folder, is_optional=True), images, shrink, "fingerprinting")
+
+    def _compute(
+        self,
+        store: "Store",
+        images: Sequence[Found],
+        function: Function,
+        label: str,
+        reuse: bool = True,
+        verify: bool = False,
+    ) -> Computed:
+        """With `verify`, a stored part is used only once some of its rows have come out the same.
+
+        A user's code may read any file, so no digest shows that its results still hold.
+        """
+        agreed, stale = Counter[str](), set[str]()
+
+        def row_of(image: Found) -> StoredRow:
+            stamp = store.stamp(image.path)
+            stored = store.by_stamp.get(stamp) if reuse else None
+            digest = stored.digest if stored else file_digest(image.path)[:DIGITS]
+            stored = store.by_digest.get(digest) if reuse else None
+            if not stored or stored.part in stale:
+                return StoredRow(stamp, digest, function(image))
+            if not verify or agreed[stored.part] >= VERIFIED_ROWS:
+                return StoredRow(stamp, digest, stored.values)
+            values = function(image)
+            if _agree(values, stored.values):
+                agreed[stored.part] += 1
+            else:
+                stale.add(stored.part)
+            return StoredRow(stamp, digest, values)
 
         def work(image: Found) -> StoredRow | str:
             try:
                 if image.error:
                     return image.error
                 require_file(image.path)
-                stamp = store.stamp(image.path)
-                if reuse and stamp in store.by_stamp:
-                    return store.by_stamp[stamp]
-                digest = file_digest(image.path)[:DIGITS]
-                if reuse and digest in store.by_digest:
-                    return StoredRow(stamp, digest, store.by_digest[digest].values)
-                return StoredRow(stamp, digest, function(image))
+                return row_of(image)
             except (ImageError, MemoryError) as error:
                 return str(error) or "not enough memory for this picture."
             except OSError as error:
@@ -111,15 +148,19 @@ class PictureCache:
 
 
 class Store:
-    """A folder of parts that are written once and never changed, so any runs can share it."""
+    """A folder of parts that are written once and never changed, so any runs can share it.
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    Where two parts have a picture, the newer one counts. Failing to write an optional store is no
+    error.
+    """
+
+    def __init__(self, folder: Path | None, is_optional: bool = False) -> None:
+        self.folder, self._is_optional = folder, is_optional
         self.by_stamp: dict[str, StoredRow] = {}
         self.by_digest: dict[str, StoredRow] = {}
         self._waiting: list[StoredRow] = []
         self._written = time.monotonic()
-        for part in sorted(folder.glob("*.npz")) if folder else ():
+        for part in sorted(folder.glob("*.npz"), key=os.path.getmtime) if folder else ():
             for row in _read(part):
                 self.by_stamp[row.stamp] = self.by_digest[row.digest] = row
 
@@ -131,7 +172,9 @@ class Store:
         return digest_of(path_id(path, self.folder), status.st_size, times)[:DIGITS]
 
     def add(self, row: StoredRow) -> None:
-        if self.folder and row.stamp not in self.by_stamp:
+        stored = self.by_digest.get(row.digest)
+        is_known = stored and row.stamp in self.by_stamp and _agree(row.values, stored.values)
+        if self.folder and not is_known:
             self._waiting.append(row)
         if time.monotonic() - self._written > SECONDS_BETWEEN_PARTS:
             self._flush()
@@ -153,7 +196,15 @@ class Store:
             checksum = _checksum(stamps, digests, values)
             arrays: dict[str, Any] = {"stamps": stamps, "digests": digests, "values": values}
             np.savez(buffer, format=FORMAT, checksum=checksum, **arrays)
-            write_file(self.folder / f"{checksum[:16]}.npz", buffer.getvalue())
+            with suppress(CnnvizError) if self._is_optional else nullcontext():
+                write_file(self.folder / f"{checksum[:16]}.npz", buffer.getvalue())
+
+
+def _agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Whether two results differ by no more than two machines' rounding."""
+    if first is second:
+        return True
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-4, atol=1e-5)
 
 
 def _checksum(*arrays: NDArray[Any]) -> str:
@@ -176,6 +227,7 @@ def _read(part: Path) -> list[StoredRow]:
             values = arrays["logits" if arrays["format"] == 1 else "values"]
             if arrays["format"] != 1 and arrays["checksum"] != _checksum(stamps, digests, values):
                 return []
-            return list(map(StoredRow, stamps.astype(str), digests.astype(str), values))
+            rows = zip(stamps.astype(str), digests.astype(str), values, strict=True)
+            return [StoredRow(*row, part.name) for row in rows]
     except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
         return []

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 
 # Controls, lone surrogates (undecodable file names), non-characters and direction overrides.
 _UNPRINTABLE = re.compile(
@@ -29,3 +30,25 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 def score_text(probability: float | None, logit: float) -> str:
     """Formats a class's probability, or the value of an output that has none."""
     return f"{logit:.4g}" if probability is None else f"{probability:.1%}"
+
+
+def capital(text: str) -> str:
+    """Starts a sentence with the text. Unlike `str.capitalize`, it keeps a name such as IoU."""
+    return text[:1].upper() + text[1:]
+
+
+def joined_by_and(names: Sequence[str]) -> str:
+    """Returns "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def numbers_text(numbers: Iterable[float]) -> str:
+    """Joins numbers for one cell of a table."""
+    return ";".join(f"{number:.6g}" for number in numbers)
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    are_numbers = re.fullmatch(r"([-+]?[0-9.]+(e[-+][0-9]+)?(;|$))+", text)
+    return printable(f"'{text}" if is_formula and not are_numbers else text)

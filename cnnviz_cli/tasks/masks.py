@@ -5,6 +5,7 @@ Interpretable Semantic Segmentation via Gradient-weighted Class Activation Mappi
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,8 +15,11 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.tasks.task import Task, overlaps
+
+if TYPE_CHECKING:
+    from cnnviz_cli.tasks.evaluation import Evaluation
 
 NO_SHARE = 1e-12  # keeps the logarithm finite
 
@@ -52,6 +56,13 @@ class Segmentation(Task):
     @staticmethod
     def fits(head: Head) -> bool:
         return len(head.grid) == 2
+
+    @property
+    def evaluation(self) -> type["Evaluation"]:
+        raise CnnvizError(
+            f"Judging by the truth needs one answer for each picture, and {self.model.name} gives "
+            "one for every pixel. `cnnviz gradcam` and `check --masks` work on segmenters."
+        )
 
     @property
     def notices(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Intervals, tests and ranking measures."""
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import TypedDict
 
 import numpy as np
@@ -20,10 +22,39 @@ def wilson_interval(hits: int, count: int, alpha: float = SIGNIFICANCE) -> tuple
     return max(0.0, centre - reach), min(1.0, centre + reach)
 
 
-def mcnemar(first: Mask, second: Mask) -> float:
-    """The exact two-sided p-value that paired outcomes differ only by chance."""
-    wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
+def mcnemar(first: Mask | Floats, second: Mask | Floats) -> float:
+    """The exact two-sided p-value that paired outcomes differ by chance, from their signs alone."""
+    wins, losses = int((first > second).sum()), int((second > first).sum())
     return min(1.0, 2 * float(scipy.special.bdtr(min(wins, losses), wins + losses, 0.5)))
+
+
+def sign_flip_test(gaps: Floats) -> float:
+    """The two-sided p-value that paired differences sum to zero, by a permutation test.
+
+    Where all have one size, as between right and wrong answers, it is McNemar's exact test.
+    """
+    gaps = gaps[gaps != 0]
+    if len(set(np.abs(gaps))) < 2:
+        return mcnemar(gaps, np.zeros_like(gaps))
+    return permutation_test(lambda swapped: float(gaps @ np.where(swapped, -1, 1)), len(gaps), 4000)
+
+
+def permutation_test(gap: Callable[[Mask], float], count: int, tries: int) -> float:
+    """The share of the ways to swap the sides of `count` pairs that give as large a `gap`.
+
+    Every way is tried if there are at most `tries`, and otherwise that many random ones.
+    """
+    seen = abs(gap(np.zeros(count, bool))) * (1 - 1e-9)
+    if 2**count <= tries:
+        every = itertools.product([False, True], repeat=count)
+        return float(np.mean([abs(gap(np.array(way, bool))) >= seen for way in every]))
+    random = np.random.default_rng(0)
+    as_large = sum(abs(gap(random.random(count) < 0.5)) >= seen for _ in range(tries))
+    return (as_large + 1) / (tries + 1)
+
+
+def p_text(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
 
 
 def paired_p_value(higher: Floats, lower: Floats) -> float:

@@ -1,4 +1,4 @@
-"""The table of tasks. A new kind of output is one subclass of `Task`, and one row here."""
+"""The table of tasks. A new kind of output is one file, and one row here."""
 
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.tasks.boxes.task import Boxes

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from cnnviz_cli.models.predictions import Prediction, best, prediction, top_indi
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, ImageError
+
+if TYPE_CHECKING:
+    from cnnviz_cli.tasks.evaluation import Evaluation
 
 
 def on_input(region: Sequence[float] | None, photo: Photo) -> Box | None:
@@ -93,6 +96,15 @@ class Task:
     def notices(self) -> list[str]:
         """What every result depends on."""
         return []
+
+    @property
+    def evaluation(self) -> type["Evaluation"]:
+        """The class that scores this task against a truth. Only `audit` and `check` import it."""
+        from cnnviz_cli.datasets.classes import is_regression
+        from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
+        from cnnviz_cli.tasks.values import ValueEvaluation
+
+        return ValueEvaluation if is_regression(self.model) else ClassEvaluation
 
     def logits(self, raw: Floats) -> Floats:
         """One logit for each class and picture, from a batch of raw outputs."""

@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from cnnviz_cli.explain.concepts import concepts
 from cnnviz_cli.tasks.classes import measures
-from cnnviz_cli.tasks.classes.measures import Answers, Mistake
+from cnnviz_cli.tasks.classes.measures import Answers, WrongAnswer
 from cnnviz_cli.tasks.statistics import calibration, mcnemar, wilson_interval
 
 SEEDS = st.integers(0, 10**6)
@@ -83,8 +83,10 @@ def test_intervals_tests_and_calibration_by_hand():
 def test_the_surest_mistake_comes_first_even_where_probabilities_saturate():
     logits = np.array([[0, 1], [0, 50], [9, 0], [0, 60]], np.float32)
     truth = np.eye(2, dtype=bool)[[0, 0, 0, 0]]
-    found = measures.mistakes(Answers(logits, softmax(logits), False), truth, np.ones_like(truth))
-    assert found == [Mistake(3, 0, 1), Mistake(1, 0, 1), Mistake(0, 0, 1)]
+    found = measures.wrong_answers(
+        Answers(logits, softmax(logits), False), truth, np.ones_like(truth)
+    )
+    assert found == [WrongAnswer(3, 0, 1), WrongAnswer(1, 0, 1), WrongAnswer(0, 0, 1)]
 
 
 def test_concepts_are_the_distinct_features_with_their_share_of_the_evidence():
@@ -113,7 +115,7 @@ def test_an_uncertain_label_counts_for_nothing():
     answers = Answers(logits, 1 / (1 + np.exp(-logits)), True)
     assert answers.right(truth, known).all()
     assert [row["precision"] for row in measures.class_measures(answers, truth, known)] == [1, 1]
-    assert measures.mistakes(answers, truth, known) == []
+    assert measures.wrong_answers(answers, truth, known) == []
 
 
 @given(SEEDS)

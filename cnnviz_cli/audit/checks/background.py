@@ -20,7 +20,7 @@ from cnnviz_cli.audit.trials import Change
 from cnnviz_cli.images.geometry import within
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip
 from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, paired_p_value
 
 SIDE = 96
@@ -151,13 +151,11 @@ class Swap:
 
 
 def run(context: Context) -> Finding:
-    scored, nothing = context.scored, {"background": None}
-    if scored.kind == "regression":
-        return Finding("not_run", trials.NEEDS_CLASSES, fields=nothing)
+    scored = context.classified
     swap, is_masked = _prepared(scored)
     if len(swap.donors) < LEAST_PICTURES:
         summary = f"It takes {LEAST_PICTURES} different pictures, from two classes or more."
-        return Finding("not_run", summary, "Add pictures.", nothing)
+        return Finding("not_run", summary, "Add pictures.")
     rows = list(swap.donors)
     logits = trials.logits_under(scored, "swapping backgrounds", rows, swap.variants)
     own, other = (scored.right_with(variant, rows) for variant in logits)
@@ -169,7 +167,7 @@ def run(context: Context) -> Finding:
     follows &= change.p_value < SIGNIFICANCE / 5
     follows &= change.loss >= (LEAST_LOSS if is_masked else LEAST_FRAME_LOSS)
     plain = _on_plain(scored, swap, rows[:PLAIN_SAMPLE]) if is_masked else {}
-    part, measure = "background" if is_masked else "outer frame", trials.measure_name(scored)
+    part, measure = "background" if is_masked else "outer frame", scored.merit_name
     record: BackgroundRecord = {
         "swapped": part,
         "pictures": len(rows),
@@ -227,7 +225,7 @@ def run(context: Context) -> Finding:
     return Finding("caution", summary, advice, fields, flagged, exhibits)
 
 
-def _prepared(scored: Scored) -> tuple[Swap, bool]:
+def _prepared(scored: ClassEvaluation) -> tuple[Swap, bool]:
     """Cut out the subjects if most pictures allow it. Otherwise swap only the outer frame."""
 
     cuts: dict[int, tuple[Bytes, Floats | None, Bytes]] = {}
@@ -258,9 +256,9 @@ def _prepared(scored: Scored) -> tuple[Swap, bool]:
     ), False
 
 
-def _sureness(scored: Scored, rows: Sequence[int], logits: Floats) -> Floats:
+def _sureness(scored: ClassEvaluation, rows: Sequence[int], logits: Floats) -> Floats:
     """From 0 to 1, how clearly the true labels beat the others, as variants × rows."""
-    truth = scored.groups[list(rows)]
+    truth = scored.truth[list(rows)]
     weakest = np.where(truth, logits, np.inf).min(2)
     rival = np.where(truth | ~scored.known[list(rows)], -np.inf, logits).max(2)
     margin = np.minimum(weakest, -rival) if scored.kind == "multilabel" else weakest - rival
@@ -268,20 +266,22 @@ def _sureness(scored: Scored, rows: Sequence[int], logits: Floats) -> Floats:
 
 
 def _right(
-    scored: Scored, rows: Sequence[int], variants: Callable[[int], Sequence[Floats]]
+    scored: ClassEvaluation, rows: Sequence[int], variants: Callable[[int], Sequence[Floats]]
 ) -> list[Mask]:
     logits = trials.logits_under(scored, "swapping backgrounds", rows, variants)
     return [scored.right_with(variant, rows) for variant in logits]
 
 
-def _on_plain(scored: Scored, swap: Swap, rows: Sequence[int]) -> dict[str, Change]:
+def _on_plain(scored: ClassEvaluation, swap: Swap, rows: Sequence[int]) -> dict[str, Change]:
     rights = _right(scored, rows, lambda row: [swap.on(row, level) for level in PLAIN.values()])
     before = scored.right[list(rows)]
     pairs = zip(PLAIN, rights, strict=True)
     return {colour: Change.of(scored, rows, before, right) for colour, right in pairs}
 
 
-def _outweighs_the_centre(scored: Scored, swap: Swap, rows: Sequence[int], edge: Change) -> bool:
+def _outweighs_the_centre(
+    scored: ClassEvaluation, swap: Swap, rows: Sequence[int], edge: Change
+) -> bool:
     """Where the subject fills the picture, any patch as large as the frame sways the answer."""
     side = (1 - (1 - 2 * FRAME) ** 2) ** 0.5
     around = dict.fromkeys(rows, frame(swap.pixels[rows[0]].shape, (1 - side) / 2))
@@ -290,14 +290,12 @@ def _outweighs_the_centre(scored: Scored, swap: Swap, rows: Sequence[int], edge:
     return edge.loss >= change.loss + 2 * LEAST_FRAME_LOSS
 
 
-def _strip(scored: Scored, swap: Swap, row: int, plain: str) -> Strip:
+def _strip(scored: ClassEvaluation, swap: Swap, row: int, plain: str) -> Strip:
     own, other = swap.variants(row)
     thumbnails = [
         trials.thumbnail(scored, swap.pixels[row].astype(np.float32), "As it is"),
         trials.thumbnail(scored, own, "With its own class's"),
-        trials.thumbnail(
-            scored, other, f"With that of {trials.class_name(scored, swap.donors[row][1])}"
-        ),
+        trials.thumbnail(scored, other, f"With that of {scored.class_name(swap.donors[row][1])}"),
     ]
     if plain:
         thumbnails.append(trials.thumbnail(scored, swap.on(row, PLAIN[plain]), f"On {plain}"))

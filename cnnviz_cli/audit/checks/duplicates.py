@@ -1,5 +1,7 @@
 """`duplicates`: which pictures repeat each other, and which of those have different labels?"""
 
+from collections.abc import Sequence
+
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.copies.search import (
     EDITS,
@@ -7,12 +9,12 @@ from cnnviz_cli.audit.copies.search import (
     figures,
     fingerprints,
     search,
-    short_name,
 )
+from cnnviz_cli.datasets.dataset import Truth
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.render.exhibits import Strip
+from cnnviz_cli.render.exhibits import Strip, caption
 from cnnviz_cli.support.text import counted
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.evaluation import Evaluation
 
 MOST_GROUPS_SHOWN, MOST_OF_A_GROUP = 8, 6
 
@@ -20,11 +22,11 @@ MOST_GROUPS_SHOWN, MOST_OF_A_GROUP = 8, 6
 def run(context: Context) -> Finding:
     scored, count = context.scored, len(context.scored.images)
     if count < 2:
-        return Finding("not_run", "It needs two pictures or more.", "Add some.", {"duplicates": []})
+        return Finding("not_run", "It needs two pictures or more.", "Add some.")
     groups = _groups(context)
     if not groups:
         summary = f"None of the {count:,} pictures was found to repeat another, even {EDITS}."
-        return Finding("clear", summary, fields={"duplicates": []})
+        return Finding("clear", summary)
 
     conflicts = [group for group in groups if _is_conflict(scored, group)]
     groups = conflicts + [group for group in groups if not _is_conflict(scored, group)]
@@ -43,11 +45,13 @@ def run(context: Context) -> Finding:
         is_conflict = position < len(conflicts)
         first, second, *_ = images = [scored.images[row] for row in group]
         for image in images:
-            words = f"a copy of {short_name(second if image is first else first)}"
+            words = f"a copy of {caption(second if image is first else first)}"
             flagged[image] = f"{words}; the labels in its group differ" if is_conflict else words
         if position < MOST_GROUPS_SHOWN:
             title = f"{len(group):,} copies" + (" with different labels" if is_conflict else "")
-            shown = [(image, _label(scored, image)) for image in images[:MOST_OF_A_GROUP]]
+            shown = [
+                (image, scored.truth_text(image) or "a copy") for image in images[:MOST_OF_A_GROUP]
+            ]
             is_last = position == MOST_GROUPS_SHOWN - 1 and len(groups) > MOST_GROUPS_SHOWN
             note = f"The record and the CSV list all {len(groups):,} groups." if is_last else ""
             strips.append(Strip(title, figures(context.cache, shown), note))
@@ -67,17 +71,17 @@ def _groups(context: Context) -> list[list[int]]:
     return copy_groups(len(scored.images), pairs)
 
 
-def _is_conflict(scored: Scored, group: list[int]) -> bool:
+def _is_conflict(scored: Evaluation, group: list[int]) -> bool:
     """Whether copies have different labels that the model cannot all meet.
 
     Where it meets them all, the edit is what the labels are about, as with a picture's orientation.
     """
-    if scored.truth is None:
-        return False
-    truth = scored.truth[group][:, scored.known[group].all(0)]
-    return bool((truth != truth[0]).any() and not scored.right[group].all())
+    truths = [scored.dataset.truths.get(scored.images[row]) for row in group]
+    return labels_differ(truths) and bool(scored.merits[group].min() < 1)
 
 
-def _label(scored: Scored, image: Found) -> str:
-    truth = scored.dataset.truths.get(image)
-    return ", ".join(scored.names[index] for index in (truth.classes if truth else ())) or "a copy"
+def labels_differ(truths: Sequence[object]) -> bool:
+    """Whether some have a class that others surely lack. Values, boxes and masks never differ."""
+    known = [truth for truth in truths if isinstance(truth, Truth)]
+    uncertain = {index for truth in known for index in truth.uncertain}
+    return len({frozenset(truth.classes) - uncertain for truth in known}) > 1

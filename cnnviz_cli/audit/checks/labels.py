@@ -27,12 +27,13 @@ from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Strip, Thumbnail
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.text import counted
-from cnnviz_cli.tasks.classes.evaluation import Scored, pooled_features
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
+from cnnviz_cli.tasks.evaluation import pooled_features
 
 
 def features_of(context: Context, rows: Sequence[int]) -> Floats:
     """Return rows × features. The model runs only on pictures that have none yet."""
-    scored, session, known = context.scored, context.scored.session, context.once(_known)
+    scored, session, known = context.classified, context.classified.session, context.once(_known)
     layers = cam_layers(session.model, None)
     missing = [row for row in rows if scored.images[row] not in known]
 
@@ -47,7 +48,7 @@ def features_of(context: Context, rows: Sequence[int]) -> Floats:
 
 
 def _known(context: Context) -> dict[Found, Floats]:
-    return dict(context.scored.features)
+    return dict(context.classified.features)
 
 
 Indices = NDArray[np.intp]
@@ -197,22 +198,17 @@ class Choice:
 
 
 def run(context: Context) -> Finding:
-    scored, nothing = context.scored, {"suspect_labels": list[object]()}
-    if scored.kind == "regression":
-        return Finding("not_run", "It needs classes, and this model gives values.", fields=nothing)
-    if scored.truth is None:
-        advice = "Put the pictures in class folders, or give --truth."
-        return Finding("not_run", "The pictures have no labels.", advice, nothing)
+    scored = context.classified
     sample = scored.shuffled[: max(SAMPLE, SAMPLE_OF_A_CLASS * int(scored.truth.any(0).sum()))]
     # Only a picture that the model gets wrong can be named, so no others are needed.
     rows = np.array([*sample, *np.setdiff1d(np.flatnonzero(~scored.right), sample)], np.intp)
     choices = list(_choices(scored, rows, len(sample)))
     if not choices:
         summary = f"It needs {LEAST_IN_CLASS} different pictures in each of two classes."
-        return Finding("not_run", summary, "Add pictures.", nothing)
+        return Finding("not_run", summary, "Add pictures.")
 
     has_maps = bool(scored.session.model.head.default_layers)
-    found = features_of(context, rows.tolist()) if has_maps else scored.logits[rows]
+    found = features_of(context, rows.tolist()) if has_maps else scored.outputs[rows]
     features, doubts, shares = dict(zip(rows.tolist(), found, strict=True)), [], []
     for choice in choices:
         own = np.array([features[row] for row in choice.rows.tolist()])
@@ -233,29 +229,29 @@ def run(context: Context) -> Finding:
     )
 
 
-def _choices(scored: Scored, rows: Indices, sampled: int) -> Iterator[Choice]:
+def _choices(scored: ClassEvaluation, rows: Indices, sampled: int) -> Iterator[Choice]:
     """Yield each choice in which two classes or more have enough pictures."""
-    truth = scored.groups
+    truth = scored.truth
     for label in np.flatnonzero(truth.any(0)).tolist() if scored.kind == "multilabel" else [None]:
         classes: Sequence[int | None]
         if label is None:
             usable, present = np.asarray(truth[rows].any(1)), np.flatnonzero(truth.any(0))
             kept = np.ix_(rows[usable], present)
-            classes, logits, labels = present.tolist(), scored.logits[kept], truth[kept].argmax(1)
+            classes, logits, labels = present.tolist(), scored.outputs[kept], truth[kept].argmax(1)
         else:
             usable = scored.known[rows, label]
             classes, labels = [None, label], truth[rows[usable], label].astype(np.intp)
-            logits = scored.logits[rows[usable], label, None] * np.arange(2)
+            logits = scored.outputs[rows[usable], label, None] * np.arange(2)
         fair = int(usable[:sampled].sum())
         if np.count_nonzero(np.bincount(labels[:fair]) >= LEAST_IN_CLASS) >= 2:
             yield Choice(classes, rows[usable], fair, logits, labels)
 
 
-def _finding(scored: Scored, doubts: list[Doubt], share_found: float) -> Finding:
+def _finding(scored: ClassEvaluation, doubts: list[Doubt], share_found: float) -> Finding:
     def record(row: int, index: int | None) -> ClassRecord | None:
         if index is None:
             return None
-        return prediction(scored.session.model, scored.logits[row], index).record
+        return prediction(scored.session.model, scored.outputs[row], index).record
 
     if share_found < LEAST_TO_NAME:  # most of its doubts would be the model's own mistakes
         doubts = []
@@ -298,7 +294,7 @@ def _finding(scored: Scored, doubts: list[Doubt], share_found: float) -> Finding
     )
 
 
-def _words(scored: Scored, doubt: Doubt) -> str:
+def _words(scored: ClassEvaluation, doubt: Doubt) -> str:
     truth, suggested = (None if index is None else scored.names[index] for index in doubt[2:])
     if truth is None:
         return f"probably also {suggested}"

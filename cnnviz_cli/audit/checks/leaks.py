@@ -7,7 +7,7 @@ from cnnviz_cli.audit.copies.search import EDITS, figures, fingerprints, search
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip
 from cnnviz_cli.store.scores import Computed, PictureCache
-from cnnviz_cli.support.text import counted
+from cnnviz_cli.support.text import capital, counted
 
 MOST_SHOWN = 12
 REMEDY = (
@@ -18,23 +18,28 @@ REMEDY = (
 
 def run(context: Context) -> Finding:
     scored, cache = context.scored, context.cache
-    nothing = {"leaks": list[object](), "accuracy_without_leaks": None}
     if not context.training:
         advice = "Give them with --train DIR, or audit a folder that has train and test splits."
-        return Finding("not_run", "It needs the training pictures.", advice, nothing)
+        return Finding("not_run", "It needs the training pictures.", advice)
     held_out, training = fingerprints(cache, scored.images), fingerprints(cache, context.training)
     unread = [*held_out.problems, *training.problems]
     cause = f"{unread[0].image.public_name}: {unread[0].message}" if unread else ""
     if not training.images:
         summary = f"No training picture could be read. {cause}"
-        return Finding("not_run", summary, "Check --train.", nothing)
+        return Finding("not_run", summary, "Check --train.")
 
     originals = _originals(cache, held_out, training)
     is_leak = np.array([image in originals for image in scored.images])
-    has_accuracy = scored.truth is not None and not is_leak.all()
-    without = float(scored.right[~is_leak].mean()) if has_accuracy else None
+    measure, parts = (
+        scored.measure,
+        {"Copies of training pictures": is_leak, "The others": ~is_leak},
+    )
+    figures_of = {
+        name: scored.subset(np.flatnonzero(part).tolist()).figure for name, part in parts.items()
+    }
+    without = figures_of["The others"]
     leaks = [{"image": image, "copy_of": original} for image, original in originals.items()]
-    fields = {"leaks": leaks, "accuracy_without_leaks": without}
+    fields = {"leaks": leaks, f"{measure.key}_without_leaks": without}
     gap = f" {counted(len(unread), 'picture')} could not be read, such as {cause}" if unread else ""
     if not originals:
         summary = (
@@ -52,14 +57,15 @@ def run(context: Context) -> Finding:
     exhibits: list[Exhibit] = []
     if without is not None:
         summary += (
-            f" The accuracy is {without:.1%} on the others, and {scored.right.mean():.1%} on all."
+            f" The {measure.name} is {measure.text(without)} on the others, and "
+            f"{measure.text(scored.figure or 0)} on all."
         )
-        parts = {"Copies of training pictures": is_leak, "The others": ~is_leak}
         rows = [
-            (name, int(part.sum()), float(scored.right[part].mean()))
-            for name, part in parts.items()
+            (name, int(parts[name].sum()), measure.text(x or 0)) for name, x in figures_of.items()
         ]
-        exhibits.append(Grid("Accuracy with and without leaks", ["", "Pictures", "Right"], rows))
+        exhibits.append(
+            Grid("With and without leaks", ["", "Pictures", capital(measure.name)], rows)
+        )
     exhibits.append(_strip(cache, originals))
     flagged = {image: f"a copy of {other.public_name}" for image, other in originals.items()}
     return Finding("problem", summary + gap, REMEDY, fields, flagged, exhibits)

@@ -10,13 +10,11 @@ MOST_TOLD, MOST_SHOWN = 3, 12
 
 
 def run(context: Context) -> Finding:
-    scored = context.scored
+    scored = context.classified
     found = [mark for study in context.studies for mark in study.marks]
     found.sort(key=lambda mark: mark.record["pasted"]["before"] - mark.record["pasted"]["after"])
     searched = [study.index for study in context.studies if study.conclusive]
     fields = {"shortcuts": [mark.record for mark in found], "searched": searched}
-    if scored.kind == "regression":
-        return Finding("not_run", "It needs classes, and this model gives values.", fields=fields)
     if found:
         sentences = [_sentence(mark.record) for mark in found[:MOST_TOLD]]
         if more := len(found[MOST_TOLD:]):
@@ -37,7 +35,7 @@ def run(context: Context) -> Finding:
     if not searched:
         summary = f"Marks were not ruled out: that takes {needs}."
         return Finding("not_run", summary, "Add pictures.", fields)
-    present = np.asarray(scored.groups.any(0))
+    present = np.asarray(scored.truth.any(0))
     if missed := [i for i in present.nonzero()[0].tolist() if i not in searched]:
         summary = (
             f"No mark was found in {len(searched):,} of the {present.sum():,} classes. The rest, "

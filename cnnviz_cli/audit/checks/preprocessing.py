@@ -11,12 +11,13 @@ from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.normalization import NORMALIZATIONS
 from cnnviz_cli.running.session import Session
-from cnnviz_cli.support.arrays import Floats, Mask, Size
+from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Fit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.support.text import counted
-from cnnviz_cli.tasks.classes.evaluation import Scored
-from cnnviz_cli.tasks.classes.measures import class_weights, commonest_answer, confusions
+from cnnviz_cli.support.text import capital, counted
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
+from cnnviz_cli.tasks.classes.measures import confusions
+from cnnviz_cli.tasks.evaluation import Evaluation
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
 
 PILOT = 16  # mistakes, and as many right answers, on which every variant is tried
@@ -41,35 +42,31 @@ class BetterOrder(TypedDict):
 
 @dataclass(frozen=True)
 class Variant:
-    """Another way to feed the model. `reframe` makes other pixels from the usual photo."""
+    """Another way to feed the model. `reframe` makes another photo from the usual one."""
 
     session: Session
-    reframe: Callable[[Photo], Floats] | None = None
+    reframe: Callable[[Photo], Photo] | None = None
 
 
 def run(context: Context) -> Finding:
-    scored, truth = context.scored, context.scored.truth
-    nothing = {"better_input": None, "better_order": None}
-    if truth is None:
-        advice = "" if scored.kind == "regression" else "Give class folders or --truth."
-        return Finding("not_run", "It needs each picture's true class.", advice, nothing)
-    accuracy, order = float(scored.right.mean()), _better_order(scored, truth)
-    if accuracy > 1 - LEAST_GAIN:
-        summary = "Accuracy is too high for another scaling or crop to gain 5 points."
-        return Finding("clear", summary, fields=nothing)
+    scored, name = context.scored, capital(context.scored.measure.name)
+    order = _better_order(scored) if isinstance(scored, ClassEvaluation) else None
+    if scored.merits.mean() > 1 - LEAST_GAIN:
+        return Finding("clear", f"{name} is too high for another scaling or crop to gain 5 points.")
     variants = dict(_variants(context))
-    better = _better_input(scored, truth, variants)
+    better = _better_input(scored, variants)
     # With the labels in the wrong order, any variant that breaks the model gains.
     if order and not (better and better["accuracy"] > order["accuracy"]):
-        true, said = (scored.names[index] for index in order["called"][0])
+        true, called = (scored.names[index] for index in order["called"][0])
         summary = (
-            f"The labels may be in the wrong order: {true} is mostly called {said}, and reordered "
-            f"the accuracy would be {order['accuracy']:.0%}."
+            f"The labels may be in the wrong order: {true} is mostly called {called}, and "
+            f"reordered the accuracy would be {order['accuracy']:.0%}."
         )
-        return Finding("problem", summary, "Check --labels.", {**nothing, "better_order": order})
+        return Finding("problem", summary, "Check --labels.", {"better_order": order})
     if better:
         summary = (
-            f"The pictures are probably not fed as in training: with {better['options']}, accuracy "
+            f"The pictures are probably not fed as in training: with {better['options']}, "
+            f"{'accuracy' if scored.measure.key == 'accuracy' else scored.merit_name} "
             f"on {counted(better['pictures'], 'picture')} rises from {better['before']:.0%} to "
             f"{better['accuracy']:.0%}."
         )
@@ -79,13 +76,14 @@ def run(context: Context) -> Finding:
         summary = (
             f"It takes {LEAST_PICTURES} different pictures to tell a better input from chance."
         )
-        return Finding("not_run", summary, "Add pictures.", nothing)
+        return Finding("not_run", summary, "Add pictures.")
     summary = f"None of {len(variants)} other ways to scale, read or crop does clearly better."
-    return Finding("clear", summary, fields=nothing)
+    return Finding("clear", summary)
 
 
-def _better_order(scored: Scored, truth: Mask) -> BetterOrder | None:
+def _better_order(scored: ClassEvaluation) -> BetterOrder | None:
     """Whether each class is mostly called one other class, as happens with shuffled labels."""
+    truth = scored.truth
     cells = sorted(confusions(scored.answers, truth), key=lambda cell: cell["count"])
     usual = {cell["truth"]: cell for cell in cells}
     accuracy = sum(cell["count"] for cell in usual.values()) / len(truth)
@@ -100,17 +98,19 @@ def _better_order(scored: Scored, truth: Mask) -> BetterOrder | None:
     return {"called": [pair for pair in pairs if pair[0] != pair[1]], "accuracy": accuracy}
 
 
-def _better_input(
-    scored: Scored, truth: Mask, variants: Mapping[str, Variant]
-) -> BetterInput | None:
-    right = scored.right
+def _better_input(scored: Evaluation, variants: Mapping[str, Variant]) -> BetterInput | None:
+    right, scale = scored.merits, scored.sample_scale
+    is_good = right > right.mean()
     # The pilot takes from one end of the order and the trial from the other, to share the least.
-    strata = [[row for row in scored.shuffled if right[row] == was][-PILOT:] for was in (0, 1)]
+    strata = [
+        [row for row in scored.shuffled if is_good[row] == was][-round(PILOT * scale) :]
+        for was in (False, True)
+    ]
     pilot = [row for stratum in strata for row in stratum]
     weights = np.array(
-        [np.mean(right == right[row]) / len(strata[int(right[row])]) for row in pilot]
+        [np.mean(is_good == is_good[row]) / len(strata[int(is_good[row])]) for row in pilot]
     )
-    guesses = {name: weights @ now for name, now in _right_under(scored, variants, pilot).items()}
+    guesses = {name: weights @ now for name, now in _merits_under(scored, variants, pilot).items()}
     hopeful = [name for name in guesses if guesses[name] > right.mean() + LEAST_GAIN]
 
     def oddness(name: str) -> int:
@@ -120,12 +120,12 @@ def _better_input(
         return name.count("--") + twice
 
     finalists = sorted(hopeful, key=lambda name: (-guesses[name], oddness(name)))[:FINALISTS]
-    rows = scored.shuffled[:SAMPLE]
-    tried = _right_under(scored, {name: variants[name] for name in finalists}, rows)
-    before, evenly = right[rows], class_weights(truth[rows])
-    commonest = commonest_answer(truth[rows], scored.known[rows])[1] / len(rows)
+    rows = scored.shuffled[: round(SAMPLE * scale)]
+    tried = _merits_under(scored, {name: variants[name] for name in finalists}, rows)
+    before, evenly = right[rows], scored.weights(rows)
+    commonest = (scored.subset(rows).baseline or (0,))[0]
 
-    def is_clearly_better(now: Mask) -> bool:
+    def is_clearly_better(now: Floats) -> bool:
         # A variant that breaks the model into always naming the largest class is not.
         return bool(
             now.mean() >= max(before.mean(), commonest) + LEAST_GAIN
@@ -148,7 +148,7 @@ def _better_input(
     }
 
 
-def _is_as_good(now: Mask, best: Mask) -> bool:
+def _is_as_good(now: Floats, best: Floats) -> bool:
     return bool(best.mean() - now.mean() < LEAST_GAIN and mcnemar(now, best) > SIGNIFICANCE)
 
 
@@ -185,8 +185,9 @@ def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
         if share != model.chosen_crop:
             cropped = replace(session, chosen_fit="crop").with_choices(chosen_crop=share)
             yield f"--crop {share}", Variant(cropped)
-    if not model.transform:
-        yield TRIM, Variant(session, lambda photo: session.fitted(trimmed(photo.picture)).pixels)
+    # A crop would move a detector's or a segmenter's answers away from their truth.
+    if not model.transform and isinstance(context.scored, ClassEvaluation):
+        yield TRIM, Variant(session, lambda photo: session.fitted(trimmed(photo.picture)))
     for factor in SIZE_FACTORS if context.resized else ():
         assert context.resized
         other = Size(*(max(16, round(side * factor / 16) * 16) for side in size))
@@ -198,10 +199,10 @@ def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
         yield f"--input-size {sides}", Variant(resized)
 
 
-def _right_under(
-    scored: Scored, variants: Mapping[str, Variant], rows: Sequence[int]
-) -> dict[str, Mask]:
-    def work(row: int) -> list[bool]:
+def _merits_under(
+    scored: Evaluation, variants: Mapping[str, Variant], rows: Sequence[int]
+) -> dict[str, Floats]:
+    def work(row: int) -> list[float]:
         photos: dict[object, Photo] = {}
         outcomes = []
         for variant in variants.values():
@@ -211,10 +212,10 @@ def _right_under(
             try:
                 if way not in photos:
                     photos[way] = session.read(scored.images[row].path)
-                pixels = variant.reframe(photos[way]) if variant.reframe else photos[way].pixels
-                outcomes.append(bool(scored.right_with(session.probe.logits([pixels]), [row])[0]))
+                photo = variant.reframe(photos[way]) if variant.reframe else photos[way]
+                outcomes.append(float(scored.merits_of(scored.run([photo], session), [row])[0]))
             except ImageError:
-                outcomes.append(False)
+                outcomes.append(0)
         return outcomes
 
     if not variants:

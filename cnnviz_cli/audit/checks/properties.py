@@ -22,7 +22,7 @@ from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip
 from cnnviz_cli.support.arrays import Floats
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.classes.measures import Indices, class_ids
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
 
@@ -54,7 +54,7 @@ class Measured:
 
 def measured(context: Context) -> Measured:
     """Measure a sample of the pictures. Call it through `context.once`."""
-    scored, rows = context.scored, context.scored.balanced(MOST_PICTURES, TOGETHER)
+    scored, rows = context.classified, context.classified.balanced(MOST_PICTURES, TOGETHER)
 
     def work(row: int) -> Traits:
         photo = scored.photo(row)
@@ -230,17 +230,13 @@ class PropertyRow(TypedDict):
 
 
 def run(context: Context) -> Finding:
-    scored, nothing = context.scored, {"properties": list[PropertyRow]()}
-    if scored.truth is None:
-        summary = "It needs each picture's true class."
-        advice = "" if scored.kind == "regression" else "Give class folders or --truth."
-        return Finding("not_run", summary, advice, nothing)
+    scored = context.classified
     every = context.once(measured)
     ids = class_ids(scored.truth[every.rows])
     large = np.flatnonzero(np.bincount(ids)[ids] >= LEAST_IN_CLASS)
     if len(set(ids[large])) < 2:
         summary = f"It takes two classes with {LEAST_IN_CLASS} different pictures each."
-        return Finding("not_run", summary, "Add pictures.", nothing)
+        return Finding("not_run", summary, "Add pictures.")
     sample = Measured([every.rows[at] for at in large], [every.traits[at] for at in large])
     classes = class_ids(scored.truth[sample.rows])
     guesses = {prop: _giveaway(scored, sample, classes, prop) for prop in PROPERTIES}
@@ -278,7 +274,7 @@ def run(context: Context) -> Finding:
 
 
 def _giveaway(
-    scored: Scored, sample: Measured, classes: Indices, prop: Property
+    scored: ClassEvaluation, sample: Measured, classes: Indices, prop: Property
 ) -> tuple[str | None, Guess]:
     """What the property gives away, if anything, and how well."""
     values = sample.column(prop.trait)
@@ -293,19 +289,19 @@ def _giveaway(
         each = [guess(cells, (classes == number).astype(np.intp)) for number in range(count)]
         best = max(range(count), key=lambda number: each[number].strength)
         if each[best].strength >= LEAST_FOR_ONE_CLASS and each[best].p_value < alpha / count:
-            return trials.class_name(scored, sample.rows[np.argmax(classes == best)]), each[best]
+            return scored.class_name(sample.rows[np.argmax(classes == best)]), each[best]
     return None, overall
 
 
 def _experiment(
-    scored: Scored, sample: Measured, prop: Property, gives_away: str | None, among: int
+    scored: ClassEvaluation, sample: Measured, prop: Property, gives_away: str | None, among: int
 ) -> tuple[Following, list[int], Strip | None]:
     """Give each picture another class's property, and see whether it is given that class too."""
     traits = dict(zip(sample.rows, sample.traits, strict=True))
     pairs = trials.donors(
         scored, [row for row in scored.balanced(SAMPLE, trials.TOGETHER) if row in traits]
     )
-    if givers := [row for row in sample.rows if trials.class_name(scored, row) == gives_away]:
+    if givers := [row for row in sample.rows if scored.class_name(row) == gives_away]:
         rest = [row for row in pairs if row not in givers]
         pairs = {row: (pairs[row][0], givers[n % len(givers)]) for n, row in enumerate(rest)}
     # The photo has been through the user's transform already.
@@ -340,7 +336,7 @@ def _experiment(
         [],
     )
     for row in turned[:3]:
-        caption = f"With the {prop.name} of {trials.class_name(scored, pairs[row][1])}"
+        caption = f"With the {prop.name} of {scored.class_name(pairs[row][1])}"
         thumbnails.append(trials.thumbnail(scored, scored.photo(row).pixels, scored.caption(row)))
         thumbnails.append(trials.thumbnail(scored, variants(row)[1], caption))
     return result, turned, Strip(f"With another class's {prop.name}", thumbnails)

@@ -2,20 +2,24 @@
 
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypedDict
 
 import numpy as np
 import scipy  # which loads each part when it is first used
 from PIL import Image
 
-from cnnviz_cli.audit import trials
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.marks.regions import as_bytes
 from cnnviz_cli.audit.trials import Change
-from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.render.exhibits import Grid, Strip
-from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.render import exhibits
+from cnnviz_cli.render.exhibits import Grid, Strip, Thumbnail
+from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.text import capital
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
+from cnnviz_cli.tasks.evaluation import Evaluation
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE
 
 USUAL_SIDE = 224  # one pixel of blur at this size is as mild as less in a smaller input
@@ -108,19 +112,19 @@ class RobustnessRow(TypedDict):
 
 
 def run(context: Context) -> Finding:
-    scored, nothing = context.scored, {"robustness": list[RobustnessRow]()}
-    if scored.kind == "regression":
-        return Finding("not_run", trials.NEEDS_CLASSES, fields=nothing)
-    sample = scored.balanced(PROPOSING + CONFIRMING)
-    if len(sample) < LEAST_PICTURES:
-        summary = f"It takes {LEAST_PICTURES} different pictures to tell a loss from chance."
-        return Finding("not_run", summary, "Add pictures.", nothing)
-    split = min(PROPOSING, len(sample) * 2 // 5)
+    scored, scale = context.scored, context.scored.sample_scale
+    sample = scored.balanced(round((PROPOSING + CONFIRMING) * scale))
+    if len(sample) < (least := round(LEAST_PICTURES * max(scale, 0.6))):
+        summary = f"It takes {least} different pictures to tell a loss from chance."
+        return Finding("not_run", summary, "Add pictures.")
+    if scored.weights(sample) @ scored.merits[sample] < 2 * LEAST_LOSS:
+        return Finding("not_run", "The model gets too little right to lose any of it.")
+    split = min(round(PROPOSING * scale), len(sample) * 2 // 5)
     first, second = sample[:split], sample[split:]
     names = corruptions_for(scored.session.model.description.channels)
-    proposed = _changes(scored, first, _right_under(scored, first, names))
+    proposed = _changes(scored, first, _merits_under(scored, first, names))
     suspects = sorted(names, key=lambda name: -proposed[name].loss)[:FINALISTS]
-    rights = _right_under(
+    rights = _merits_under(
         scored, second, [n for n in suspects if proposed[n].loss > LEAST_LOSS / 3]
     )
     tried = _changes(scored, second, rights)
@@ -139,9 +143,9 @@ def run(context: Context) -> Finding:
         }
         for name, change in sorted((proposed | tried).items(), key=lambda pair: -pair[1].loss)
     ]
-    measure, fields = trials.measure_name(scored), {"robustness": rows}
+    measure, fields = scored.merit_name, {"robustness": rows}
     grid = Grid(
-        measure.capitalize(),
+        capital(measure),
         ["Under", "Pictures", "As they are", "Changed"],
         [(row["change"], row["pictures"], row["before"], row["after"]) for row in rows],
         "Every change was tried on one part of a sample, and the worst again on the rest.",
@@ -156,20 +160,23 @@ def run(context: Context) -> Finding:
     worst, *others = confirmed
     change = tried[worst]
     lost = [
-        row for row, right in zip(second, rights[worst], strict=True) if scored.right[row] > right
+        row for row, right in zip(second, rights[worst], strict=True) if scored.merits[row] > right
     ]
     summary = f"Under {worst}, {measure} falls from {change.control:.0%} to {change.after:.0%}."
-    summary += _first_to_go(scored, second, rights[worst])
+    if isinstance(scored, ClassEvaluation):
+        summary += _first_to_go(scored, second, rights[worst])
     if others:
         also = " and ".join(f"to {tried[name].after:.0%} under {name}" for name in others)
         summary += f" It also falls {also}."
-    chance = 1 / len(scored.names)
-    is_grave = change.loss >= max(GRAVE_LOSS, (change.control - chance) / 2)
+    is_grave = change.loss >= max(GRAVE_LOSS, (change.control - scored.chance) / 2)
     thumbnails = []
     for row in lost[:EXAMPLES]:
-        pixels = scored.photo(row).pixels
-        thumbnails.append(trials.thumbnail(scored, pixels, scored.caption(row)))
-        thumbnails.append(trials.thumbnail(scored, corrupted(pixels, worst), "Changed"))
+        photos = [photo := scored.photo(row), _changed(photo, worst)]
+        captions = zip([scored.caption(row), "Changed"], scored.run(photos), photos, strict=True)
+        thumbnails += [
+            Thumbnail(exhibits.as_shown(x.pixels), f"{caption}: {scored.answer_text(output)}")
+            for caption, output, x in captions
+        ]
     return Finding(
         "problem" if is_grave else "caution",
         summary,
@@ -180,24 +187,32 @@ def run(context: Context) -> Finding:
     )
 
 
-def _right_under(scored: Scored, rows: Sequence[int], names: Sequence[str]) -> dict[str, Mask]:
-    def variants(row: int) -> list[Floats]:
-        pixels = scored.photo(row).pixels
-        return [corrupted(pixels, name) for name in names]
+def _changed(photo: Photo, name: str) -> Photo:
+    seen = Placement.over(VIEWS[name]).inside(photo.seen) if name in VIEWS else photo.seen
+    return replace(photo, levels=corrupted(photo.pixels, name), seen=seen)
+
+
+def _merits_under(
+    scored: Evaluation, rows: Sequence[int], names: Sequence[str]
+) -> dict[str, Floats]:
+    def work(row: int) -> Floats:
+        photo = scored.photo(row)
+        outputs = scored.run([_changed(photo, name) for name in names])
+        return scored.merits_of(outputs, [row] * len(names))
 
     if not names:
         return {}
-    logits = trials.logits_under(scored, "trying mild changes", rows, variants)
-    return {name: scored.right_with(own, rows) for name, own in zip(names, logits, strict=True)}
+    merits = scored.session.map("trying mild changes", work, rows, len(rows) * len(names))
+    return dict(zip(names, np.array(list(merits)).T, strict=True))
 
 
-def _changes(scored: Scored, rows: list[int], rights: dict[str, Mask]) -> dict[str, Change]:
-    return {name: Change.of(scored, rows, scored.right[rows], now) for name, now in rights.items()}
+def _changes(scored: Evaluation, rows: list[int], merits: dict[str, Floats]) -> dict[str, Change]:
+    return {name: Change.of(scored, rows, scored.merits[rows], now) for name, now in merits.items()}
 
 
-def _first_to_go(scored: Scored, rows: list[int], right: Mask) -> str:
+def _first_to_go(scored: ClassEvaluation, rows: list[int], right: Floats) -> str:
     """A sentence on the class that loses most, of those with enough pictures to tell."""
-    members = scored.groups[rows]
+    members = scored.truth[rows]
     counts = np.maximum(members.sum(0), 1)
     before, after = (mask.astype(float) @ members / counts for mask in (scored.right[rows], right))
     losses = np.where(counts >= LEAST_IN_CLASS, before - after, 0)

@@ -19,7 +19,7 @@ from cnnviz_cli.datasets.cells import as_number
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Grid, Strip, Thumbnail
 from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.classes.measures import Indices, class_ids
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE
 
@@ -52,17 +52,14 @@ class SliceRow(TypedDict):
 
 
 def run(context: Context) -> Finding:
-    scored, nothing = context.scored, {"slices": list[SliceRow]()}
-    if scored.truth is None:
-        advice = "" if scored.kind == "regression" else "Give class folders or --truth."
-        return Finding("not_run", "It needs each picture's true class.", advice, nothing)
+    scored = context.classified
     count, mistakes = len(scored.shuffled), int((~scored.right[scored.shuffled]).sum())
     if count < LEAST_PICTURES:
         summary = f"It takes {LEAST_PICTURES} different pictures to compare kinds of picture."
-        return Finding("not_run", summary, "Add pictures.", nothing)
+        return Finding("not_run", summary, "Add pictures.")
     if mistakes < LEAST_MISTAKES:
         summary = "There are too few mistakes for any kind of picture to stand out."
-        return Finding("clear", summary, fields=nothing)
+        return Finding("clear", summary)
     classes, half = class_ids(scored.truth), np.zeros(len(scored.images), int)
     half[scored.shuffled[1::2]] = 1
     slices = [s for s in _slices(context) if LEAST_IN_SLICE <= s.inside.sum() <= 0.7 * len(s.rows)]
@@ -89,7 +86,7 @@ def run(context: Context) -> Finding:
             f"None of {len(slices)} kinds of picture, such as the dark, blurred or small, was "
             "shown to do clearly worse."
         )
-        return Finding("clear", summary, fields=nothing)
+        return Finding("clear", summary)
     sentences = [
         f"On {row['slice']} ({row['pictures']:,}), accuracy is {row['accuracy']:.0%}, against "
         f"{row['others']:.0%} on others of the same classes."
@@ -113,7 +110,7 @@ def run(context: Context) -> Finding:
 
 
 def _slices(context: Context) -> Iterator[Slice]:
-    scored, sample = context.scored, context.once(measured)
+    scored, sample = context.classified, context.once(measured)
     rows = np.array(sample.rows)
     for trait, ends in ENDS.items():
         yield from _tails(rows, sample.column(trait), *(f"the {end} pictures" for end in ends))
@@ -159,7 +156,7 @@ def _excess_p_value(wrong: Mask, inside: Mask, classes: Indices) -> float:
     return float(scipy.special.ndtr(-excess / np.sqrt(variance.sum()))) if variance.any() else 1.0
 
 
-def _row(scored: Scored, part: Slice, classes: Indices) -> SliceRow:
+def _row(scored: ClassEvaluation, part: Slice, classes: Indices) -> SliceRow:
     right, ids, inside = scored.right[part.rows], classes[part.rows], part.inside
     others = np.bincount(ids, ~inside)
     expected = np.bincount(ids, right & ~inside) / np.maximum(others, 1)
@@ -172,12 +169,12 @@ def _row(scored: Scored, part: Slice, classes: Indices) -> SliceRow:
     }
 
 
-def _strip(scored: Scored, part: Slice) -> Strip:
+def _strip(scored: ClassEvaluation, part: Slice) -> Strip:
     wrong = [row for row in part.rows[part.inside].tolist() if not scored.right[row]]
     thumbnails = [
         Thumbnail(
             exhibits.thumbnail(scored.photo(row).picture),
-            f"{scored.caption(row)}: {scored.answer_text(scored.logits[row])}",
+            f"{scored.caption(row)}: {scored.answer_text(scored.outputs[row])}",
         )
         for row in wrong[:EXAMPLES]
     ]

@@ -1,4 +1,4 @@
-"""What `leaks` and `duplicates` share: a kept thumbnail of each picture, and the search."""
+"""Searches grey thumbnails of the pictures for pairs that show the same thing."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -150,12 +150,12 @@ EDITS = "resized, recompressed, flipped, turned, cropped or brightened"
 def fingerprints(cache: PictureCache, images: Sequence[Found]) -> Computed:
     """Return a small grey thumbnail of each picture, from the cache where it has one."""
     value_range = cache.session.value_range
-    name = f"fingerprints-1.{digest_of(value_range)[:8]}" if value_range else "fingerprints-1"
+    name = digest_of(SIDE, value_range)
 
     def thumbnail(image: Found) -> Bytes:
         return np.asarray(grey_thumbnail(image.path, SIDE, value_range))
 
-    return cache.compute(name, images, thumbnail, "fingerprinting")
+    return cache.thumbnails(name, images, thumbnail)
 
 
 def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) -> list[Match]:
@@ -175,10 +175,5 @@ def figures(cache: PictureCache, captioned: Iterable[tuple[Found, str]]) -> list
             picture = decode(image.path, cache.session.value_range)
         except ImageError:  # it has gone since it was fingerprinted
             continue
-        made.append(Thumbnail(exhibits.thumbnail(picture), f"{remark}: {short_name(image)}"))
+        made.append(Thumbnail(exhibits.thumbnail(picture), f"{remark}: {exhibits.caption(image)}"))
     return made
-
-
-def short_name(image: Found) -> str:
-    """A picture's name with its class folder, and nothing that tells of this machine."""
-    return image.relative if "/" in image.relative else image.public_name

@@ -17,10 +17,10 @@ from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.render import exhibits
-from cnnviz_cli.render.exhibits import ClassView, Exhibit, Grid, Strip, Thumbnail
-from cnnviz_cli.support.arrays import Bytes, Floats, Size
+from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip, Thumbnail
+from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size
 from cnnviz_cli.support.text import score_text
-from cnnviz_cli.tasks.classes.evaluation import Scored
+from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 
 SAMPLE = 960
 # With fewer, the held-out half is too small for McNemar's test to confirm a mark that is there.
@@ -57,6 +57,14 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class ClassView:
+    index: int
+    pictures: int
+    mean_map: str | None  # None if every map was empty
+    concepts: list[tuple[float, list[Thumbnail]]]  # each with its share of the evidence
+
+
+@dataclass(frozen=True)
 class Study:
     index: int
     conclusive: bool  # there were enough pictures for finding no mark to mean something
@@ -82,10 +90,29 @@ class _Member:
         return box.rescaled(self.size, Size(*self.picture.size))
 
 
-def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
+def follows_truth(scored: ClassEvaluation) -> Mask:
+    """For each class, False if the model gives it far more readily to others' pictures.
+
+    That happens when a mark has changed sides, or the labels are in the wrong order.
+    """
+    predicted, truth = scored.answers.predicted, scored.truth
+    if not scored.has_truth:
+        return np.zeros(predicted.shape[1], bool)
+    own, others = (
+        (predicted & rows).sum(0) / np.maximum(rows.sum(0), 1) for rows in (truth, ~truth)
+    )
+    too_few = np.minimum(truth.sum(0), predicted.sum(0)) < LEAST_PICTURES
+    return np.asarray((2 * own >= others) | too_few)
+
+
+def study_classes(scored: ClassEvaluation, sample: int = SAMPLE) -> list[Study]:
     """Study as many classes as `sample` pictures cover."""
-    session, chosen = scored.session, _chosen(scored, sample)
-    turns = itertools.zip_longest(*_by_class(scored).values())
+    # The pictures that show what the model takes for each class.
+    members = np.where(follows_truth(scored), scored.truth, scored.answers.predicted)
+    order, present = np.array(scored.shuffled), np.flatnonzero(members.any(0)).tolist()
+    by_class = {index: order[members[order, index]].tolist() for index in present}
+    session, chosen = scored.session, _chosen(scored, by_class, sample)
+    turns = itertools.zip_longest(*by_class.values())
     rows = list(dict.fromkeys(row for turn in turns for row in turn if row is not None))[:POOL]
     if scored.kind == "multilabel":  # a picture may have no label at all
         rows = scored.balanced(POOL)
@@ -95,32 +122,30 @@ def study_classes(scored: Scored, sample: int = SAMPLE) -> list[Study]:
     pool = dict(zip(rows, read, strict=True))
 
     def work(index: int) -> Study:
-        others = [pixels for row, pixels in pool.items() if not scored.members[row, index]]
+        others = [pixels for row, pixels in pool.items() if not members[row, index]]
         return _study(scored, index, chosen[index], others[:MOST_EACH])
 
     return list(session.map("studying", work, list(chosen), sum(map(len, chosen.values()))))
 
 
-def _by_class(scored: Scored) -> dict[int, list[int]]:
-    order = np.array(scored.shuffled)
-    present = np.flatnonzero(scored.members.any(0)).tolist()
-    return {index: order[scored.members[order, index]].tolist() for index in present}
-
-
-def _chosen(scored: Scored, sample: int) -> dict[int, list[int]]:
+def _chosen(
+    scored: ClassEvaluation, by_class: dict[int, list[int]], sample: int
+) -> dict[int, list[int]]:
     """If the sample cannot cover every class, take the easiest: a shortcut makes a class easy."""
-    by_class = {index: rows for index, rows in _by_class(scored).items() if rows}
+    by_class = {index: rows for index, rows in by_class.items() if rows}
     each = min(max(sample // max(len(by_class), 1), ENOUGH_PICTURES), MOST_EACH)
 
     def ease(index: int) -> tuple[int, float]:
-        margins = scored.answers_to(scored.logits[by_class[index]]).margin(index)
+        margins = scored.answers_to(scored.outputs[by_class[index]]).margin(index)
         return min(len(margins), ENOUGH_PICTURES), float(np.median(margins))
 
     easiest = sorted(by_class, key=ease, reverse=True)[: max(sample // each, 1)]
     return {index: by_class[index][:each] for index in sorted(easiest)}
 
 
-def _study(scored: Scored, index: int, rows: Sequence[int], others: Sequence[Bytes]) -> Study:
+def _study(
+    scored: ClassEvaluation, index: int, rows: Sequence[int], others: Sequence[Bytes]
+) -> Study:
     session, members = scored.session, []
     for row in rows:
         photo = scored.photo(row)
@@ -141,7 +166,7 @@ def _study(scored: Scored, index: int, rows: Sequence[int], others: Sequence[Byt
         return scored.answers_to(session.probe.logits(variants)).margin(index)
 
     # A mark is likeliest where the model is surest, and the search starts from the first members.
-    margins = scored.answers_to(scored.logits[rows[::2]]).margin(index)
+    margins = scored.answers_to(scored.outputs[rows[::2]]).margin(index)
     first, held_out = [members[2 * at] for at in np.argsort(-margins)], members[1::2]
     found = find_shortcuts(
         ClassSample([member.pixels for member in first], others[::2]),
@@ -153,7 +178,9 @@ def _study(scored: Scored, index: int, rows: Sequence[int], others: Sequence[Byt
     return Study(index, fewest >= ENOUGH_PICTURES, view, marks)
 
 
-def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, list[Thumbnail]]]:
+def _concepts(
+    scored: ClassEvaluation, members: Sequence[_Member]
+) -> list[tuple[float, list[Thumbnail]]]:
     cells = [(member, cell) for member in members for cell in member.cells]
     if not cells:
         return []
@@ -173,7 +200,11 @@ def _concepts(scored: Scored, members: Sequence[_Member]) -> list[tuple[float, l
 
 
 def _mark(
-    scored: Scored, index: int, found: Shortcut, members: Sequence[_Member], others: Sequence[Bytes]
+    scored: ClassEvaluation,
+    index: int,
+    found: Shortcut,
+    members: Sequence[_Member],
+    others: Sequence[Bytes],
 ) -> Mark:
     session, clearest = scored.session, list(found.regions.items())[:EXAMPLES]
     examples = [(members[at], members[at].box_of(region)) for at, region in clearest]
@@ -183,7 +214,7 @@ def _mark(
         "label": label,
         "where": found.where,
         "same_pixels": found.recurs,
-        "among": "true" if scored.follows_truth[index] else "predicted",
+        "among": "true" if follows_truth(scored)[index] else "predicted",
         "examples": [{"image": scored.images[m.row], "box": list(box)} for m, box in examples],
         "pasted": {**found.pasted.shares, "pictures": len(others)},
         "erased": {**found.erased.shares, "pictures": len(members)},

@@ -5,15 +5,14 @@ from collections import Counter, defaultdict
 
 from markupsafe import Markup
 
-from cnnviz_cli.audit.remarks import remarks, worst_first
+from cnnviz_cli.audit.page.gallery import Illustrations
+from cnnviz_cli.audit.verdict import worst_first
 from cnnviz_cli.render.colour_key import css_gradient
-from cnnviz_cli.render.exhibits import Illustrations
 from cnnviz_cli.render.overlay import CLEAR
 from cnnviz_cli.render.templates import render
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.text import counted, printable
 
-PAGE_BYTES = 11_000_000  # for pictures; tables and names may add three million more
 MOST_IN_MATRIX, MOST_IN_TABLE, MOST_CONFUSED_WITH, MOST_PROBLEMS = 16, 2000, 6, 2000
 MEASURES = {
     "balanced_accuracy": "Mean recall",
@@ -44,7 +43,7 @@ def page(record: Record, shown: Illustrations, subject: str) -> bytes:
         classes = sorted(present, key=lambda row: (row["recall"] or 0, -row["count"]))
     rows, columns = _matrix(counts)
     data = {
-        "groups": {key: [group.count, group.rows] for key, group in shown.groups.items()},
+        "groups": shown.groups,
         "listed": {row: [*map(printable, about)] for row, about in shown.listed.items()},
     }
     pieces = render(
@@ -54,7 +53,7 @@ def page(record: Record, shown: Illustrations, subject: str) -> bytes:
         subject=subject,
         data=data,
         checks=worst_first(record["checks"]),
-        remarks=remarks(record),
+        remarks=shown.remarks,
         counted=counted,
         jointed=_jointed,
         percent=lambda value: "–" if value is None else f"{value:.1%}",

@@ -1,7 +1,7 @@
 """A detector, which scores each class for many candidate boxes. Each box is explained by itself."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from cnnviz_cli.tasks.boxes.candidates import (
     stands_for,
 )
 from cnnviz_cli.tasks.task import TOP, Selection, Task
+
+if TYPE_CHECKING:
+    from cnnviz_cli.tasks.evaluation import Evaluation
 
 NO_BOX = -1  # a target's candidate, where the picture has none to explain
 SUREST = 1 - 1e-7  # keeps log-odds finite
@@ -70,6 +73,12 @@ class Boxes(Task):
     @staticmethod
     def fits(head: Head) -> bool:
         return head.detector is not None
+
+    @property
+    def evaluation(self) -> type["Evaluation"]:
+        from cnnviz_cli.tasks.boxes.evaluation import BoxEvaluation
+
+        return BoxEvaluation
 
     def logits(self, raw: Floats) -> Floats:
         return _best_scores(raw)

@@ -1,65 +1,43 @@
-"""The one pass of a model over all of the pictures, and what follows from its logits."""
+"""Scores a classifier, which gives one class or several labels, by its accuracy."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from cnnviz_cli.audit.marks.search import LEAST_PICTURES
-from cnnviz_cli.audit.record import Kind
-from cnnviz_cli.datasets.classes import is_regression
-from cnnviz_cli.datasets.dataset import Dataset
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
-from cnnviz_cli.running.settings import input_settings
-from cnnviz_cli.store.scores import Computed, PictureCache
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.support.digests import digest_of
-from cnnviz_cli.support.errors import CnnvizError, ImageError
-from cnnviz_cli.support.text import file_name_part, score_text
-from cnnviz_cli.tasks.classes.measures import Answers
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.text import counted, numbers_text
+from cnnviz_cli.tasks.classes import measures, remarks
+from cnnviz_cli.tasks.classes.measures import Answers, WrongAnswer
+from cnnviz_cli.tasks.evaluation import (
+    MISTAKES_DRAWN,
+    Evaluation,
+    Measure,
+    Mistake,
+    Outputs,
+    Remark,
+    Verdict,
+)
+from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar, p_text, wilson_interval
 
 if TYPE_CHECKING:
     from cnnviz_cli.running.session import Session
-    from cnnviz_cli.runtime.probe import Pass
 
-ROWS_AT_ONCE = 512
-MOST_WITH_FEATURES = 10_000  # in a larger set, the few that checks need are made later
-
-
-def kind_of(model: Model) -> Kind:
-    if is_regression(model):
-        return "regression"
-    return "multilabel" if model.head.kind == "multilabel" else "classes"
+ROWS_AT_ONCE, CLASSES_NAMED = 512, 10
 
 
 def takes_threshold(model: Model) -> bool:
     head = model.head
     return head.has_probabilities and (head.kind == "multilabel" or head.class_count == 2)
-
-
-def require_auditable(model: Model, what: str, threshold: float | None = None) -> None:
-    """Refuse a model that gives no single answer for a picture, or that has no threshold."""
-    if model.head.detector:
-        raise CnnvizError(f"{what} is for classifiers, and {model.name} is a detector.")
-    if model.head.grid:
-        raise CnnvizError(
-            f"{what} needs one answer for each picture, and {model.name} gives one for "
-            "every pixel. `cnnviz gradcam` and `check --masks` work on segmenters."
-        )
-    if threshold is not None and not takes_threshold(model):
-        model.require_probabilities("--threshold")
-        raise CnnvizError(
-            f"--threshold is for two classes or independent sigmoids, and {model.name} picks one "
-            f"of {model.head.class_count:,} classes."
-        )
 
 
 def answers_of(model: Model, logits: Floats, threshold: float | None = None) -> Answers:
@@ -69,165 +47,278 @@ def answers_of(model: Model, logits: Floats, threshold: float | None = None) -> 
         for start in range(0, len(logits), ROWS_AT_ONCE):  # each is worked out in doubles
             rows = slice(start, start + ROWS_AT_ONCE)
             probabilities[rows] = model.head.probabilities(logits[rows])
-    return Answers(logits, probabilities, kind_of(model) == "multilabel", threshold)
+    return Answers(logits, probabilities, model.head.kind == "multilabel", threshold)
 
 
-def score(
-    session: "Session", images: Sequence[Found], cache: PictureCache, reuse: bool
-) -> tuple[Computed, dict[Found, Floats]]:
-    """Return the logits of each usable picture, and the features of those that were run now."""
-    model, head = session.model, session.model.head
-    settings = input_settings(session)
-    key = digest_of(model.digest, head.name, head.kind, head.final_activation, settings)
-    name = f"{file_name_part(PurePath(model.source.short_name).stem, 32)}.{key[:16]}"
-    layers, features = cam_layers(model, None), dict[Found, Floats]()
+class ClassEvaluation(Evaluation):
+    """Its outputs are logits, and its masks are pictures × classes."""
 
-    def logits(image: Found) -> Floats:
-        pixels = session.read(image.path).pixels
-        if len(images) > MOST_WITH_FEATURES:
-            return np.asarray(session.probe.logits([pixels])[0], np.float32)
-        forward = session.probe.forward(pixels, layers)
-        features[image] = pooled_features(forward)
-        return np.asarray(forward.logits, np.float32)
-
-    scores = replace(cache, session=session).compute(name, images, logits, "scoring", reuse)
-    return replace(scores, values=scores.values.reshape(-1, head.class_count)), features
-
-
-def pooled_features(forward: "Pass") -> Floats:
-    """The mean of each channel of the pass's maps or, for a model without any, its logits."""
-    return np.concatenate([maps.mean((0, 1)) for maps in forward.maps] or [forward.logits])
-
-
-@dataclass(frozen=True)
-class Scored:
-    """The pictures that a model was run on. Each array has a row for each picture."""
-
-    session: "Session"
-    dataset: Dataset
-    images: list[Found]
-    digests: list[str]
-    logits: Floats
-    threshold: float | None = None
-    features: Mapping[Found, Floats] = field(default_factory=dict)  # those that scoring has left
+    measure = Measure("accuracy", "accuracy", ".1%")
+    limits = ("min_accuracy", "min_recall")
+    truth_advice = "class folders or --truth"
+    mistakes_title = "The surest mistakes"
 
     @property
-    def kind(self) -> Kind:
-        return kind_of(self.session.model)
+    def kind(self) -> str:  # type: ignore[override]
+        return "multilabel" if self.answers.multilabel else "classes"
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.session.model.labels.names
+    @classmethod
+    def require_threshold(cls, model: Model) -> None:
+        model.require_probabilities("--threshold")
+        if not takes_threshold(model):
+            raise CnnvizError(
+                f"--threshold is for two classes or independent sigmoids, and {model.name} picks "
+                f"one of {model.head.class_count:,} classes."
+            )
+
+    def run(self, photos: Sequence[Photo], session: "Session | None" = None) -> Outputs:
+        return self.aligned((session or self.session).probe.logits(x.pixels for x in photos))
+
+    def logits_for(self, images: Iterable[Floats]) -> Floats:
+        """The logits of edited inputs, as images × classes."""
+        return self.aligned(self.session.probe.logits(images))
 
     @cached_property
     def answers(self) -> Answers:
-        return self.answers_to(self.logits)
+        return self.answers_to(self.outputs)
+
+    def answers_to(self, logits: Floats) -> Answers:
+        return answers_of(self.session.model, logits, self.threshold)
 
     @cached_property
-    def truth(self) -> Mask | None:
-        """Pictures × classes. None for a regression, or with no truth."""
-        if not self.dataset.source or self.kind == "regression":
-            return None
+    def truth(self) -> Mask:
+        """The true classes or, with no truth, the model's own answers."""
+        if not self.has_truth:
+            return self.answers.predicted
         return self._mask(self.dataset.truths[image].classes for image in self.images)
 
     @cached_property
     def known(self) -> Mask:
-        """Pictures × classes. False where the truth is uncertain about a label."""
+        """False where the truth is uncertain about a label."""
         truths = self.dataset.truths
         return ~self._mask(truths[i].uncertain if i in truths else () for i in self.images)
 
     @cached_property
-    def values(self) -> Floats | None:
-        """A regression's true values, as pictures × outputs."""
-        if not self.dataset.source or self.kind != "regression":
-            return None
-        return np.array([self.dataset.truths[image].values for image in self.images])
+    def right(self) -> Mask:
+        return self.answers.right(self.truth, self.known) & self.answered
+
+    def right_with(self, logits: Floats, rows: Sequence[int]) -> Mask:
+        """Whether other logits for these rows would be right."""
+        return self.answers_to(logits).right(self.truth[list(rows)], self.known[list(rows)])
+
+    def merits_of(self, outputs: Outputs, rows: Sequence[int]) -> Floats:
+        return self.right_with(outputs, rows).astype(float)
 
     @property
-    def groups(self) -> Mask:
-        """The truth or, with none, the model's own answers."""
-        return self.answers.predicted if self.truth is None else self.truth
+    def merit_name(self) -> str:
+        return "mean recall" if self.has_truth else "agreement with its own answers"
 
-    @cached_property
-    def right(self) -> Mask:
-        """Whether each picture's answer is that of `groups`."""
-        return self.answers.right(self.groups, self.known)
-
-    @cached_property
-    def members(self) -> Mask:
-        """Pictures × classes: the pictures that show what the model takes for each class."""
-        return np.where(self.follows_truth, self.groups, self.answers.predicted)
-
-    @cached_property
-    def follows_truth(self) -> Mask:
-        """For each class, False if the model gives it far more readily to others' pictures.
-
-        That happens when a mark has changed sides, or the labels are in the wrong order.
-        """
-        predicted, truth = self.answers.predicted, self.truth
-        if truth is None:
-            return np.zeros(predicted.shape[1], bool)
-        own, others = (
-            (predicted & rows).sum(0) / np.maximum(rows.sum(0), 1) for rows in (truth, ~truth)
-        )
-        too_few = np.minimum(truth.sum(0), predicted.sum(0)) < LEAST_PICTURES
-        return np.asarray((2 * own >= others) | too_few)
-
-    @cached_property
-    def shuffled(self) -> list[int]:
-        """One row for each distinct file, in an order that neither names nor shards change."""
-        first = {digest: row for row, digest in reversed(list(enumerate(self.digests)))}
-        return [first[digest] for digest in sorted(first)]
+    def weights(self, rows: Sequence[int]) -> Floats:
+        """Every class counts alike, so that a rare one cannot hide."""
+        return measures.class_weights(self.truth[list(rows)])
 
     def balanced(self, count: int, together: int = 1) -> list[int]:
-        """Up to `count` rows of `shuffled` in random order, with the classes as even as can be.
-
-        Each class gives `together` pictures in its turn, so that with many classes none is alone.
-        """
-        if self.kind == "regression":
-            return self.shuffled[:count]
+        """Each class gives `together` pictures in its turn, so that none is alone in a sample."""
         ranks, seen, turns = dict[bytes, int](), Counter[bytes](), {}
         for row in self.shuffled:
-            key = np.flatnonzero(self.groups[row]).tobytes()
+            key = np.flatnonzero(self.truth[row]).tobytes()
             turns[row] = seen[key] // together, ranks.setdefault(key, len(ranks))
             seen[key] += 1
         chosen = sorted(turns, key=turns.__getitem__)[:count]
         return [chosen[at] for at in np.random.default_rng(0).permutation(len(chosen))]
 
-    def subset(self, rows: Sequence[int]) -> "Scored":
-        images, digests = [self.images[row] for row in rows], [self.digests[row] for row in rows]
-        return replace(self, images=images, digests=digests, logits=self.logits[list(rows)])
+    def class_name(self, row: int) -> str:
+        return self._names_of(self.truth[row])
 
-    def answers_to(self, logits: Floats) -> Answers:
-        return answers_of(self.session.model, logits, self.threshold)
+    @property
+    def baseline(self) -> tuple[float, str] | None:
+        answer, hits = measures.commonest_answer(self.truth, self.known)
+        if hits == len(self.images):
+            return None
+        return hits / len(self.images), f"always answering {self._names_of(answer)}"
 
-    def right_with(self, logits: Floats, rows: Sequence[int]) -> Mask:
-        """Whether other logits for these rows would be right."""
-        return self.answers_to(logits).right(self.groups[list(rows)], self.known[list(rows)])
+    @property
+    def chance(self) -> float:
+        return 1 / len(self.names)
 
-    def photo(self, row: int, session: "Session | None" = None) -> Photo:
-        """Read a picture again, with the pixels that this model, or another, is shown."""
-        image = self.images[row]
-        try:
-            return (session or self.session).read(image.path)
-        except ImageError as error:
-            raise CnnvizError(
-                f"{image.given} changed during the run: {error} Run again."
-            ) from error
+    @property
+    def absent_classes(self) -> list[int]:
+        return list(np.flatnonzero(~self.truth.any(0)).tolist())
 
-    def caption(self, row: int) -> str:
-        """A picture's name for the page, without the folder searched if more than that is left."""
-        image = self.images[row]
-        return image.relative if "/" in image.relative else image.public_name
+    def summary(self) -> Record:
+        answers, truth, known, count = self.answers, self.truth, self.known, len(self.images)
+        rows = measures.class_measures(answers, truth if self.has_truth else None, known)
+        classes = [{"index": i, "label": self.names[i], **row} for i, row in enumerate(rows)]
+        if not self.has_truth:
+            return {"classes": classes}
+        has_threshold = takes_threshold(self.session.model)
+        return {
+            "accuracy": self.figure,
+            "interval": list(wilson_interval(int(self.right.sum()), count)),
+            "commonest_accuracy": measures.commonest_answer(truth, known)[1] / count,
+            "measures": measures.overall_measures(answers, truth, known),
+            "calibration": measures.calibration_of(answers, truth, known),
+            "thresholds": measures.at_thresholds(answers, truth, known) if has_threshold else [],
+            "mistake_count": count - int(self.right.sum()),
+            "classes": classes,
+            "confusions": measures.confusions(answers, truth),
+        }
 
-    def answer_text(self, logits: Floats) -> str:
-        """The answer for one picture's logits, such as "cat 97.0%"."""
-        index = int(self.answers_to(logits[None]).top[0])
-        top = prediction(self.session.model, logits, index)
-        return f"{top.label} {score_text(top.probability, top.logit)}"
+    def remarks(self, record: Record) -> Iterator[Remark]:
+        return remarks.remarks(record)
+
+    def gate(self, option: str, least: float, left_out: Sequence[Problem]) -> Verdict:
+        """What could not be judged counts as wrong, so that it cannot help a model pass."""
+        gate = self._recall_gate if option == "min_recall" else self._accuracy_gate
+        return gate(least, left_out)
+
+    def _accuracy_gate(self, least: float, left_out: Sequence[Problem]) -> Verdict:
+        right, judged = int(self.right.sum()), len(self.images)
+        count = judged + len(left_out)
+        passed_over = [problem.image for problem in left_out if problem.cause == "passed over"]
+        summary = f"Accuracy is {right / count:.1%} ({right:,} of {count:,})"
+        if left_out:
+            summary += f", with {len(left_out):,} that could not be used counted as wrong"
+        if passed_over:
+            files = counted(len(passed_over), "file")
+            summary += f" ({files} passed over, as {passed_over[0].relative})"
+        failures = [f"{summary}, below --min-accuracy {least:g}."] if right / count < least else []
+        if self.baseline and right <= (hits := round(self.baseline[0] * judged)):
+            failures.append(
+                f"The model is no better than {self.baseline[1]}, which is right for "
+                f"{hits:,} of {judged:,}, against its {right:,}."
+            )
+        fields = {"accuracy": right / count, "images": count, "passed_over": passed_over}
+        drawn = self.mistakes(MISTAKES_DRAWN) if failures else []
+        return Verdict("accuracy", f"{summary}.", failures, fields, drawn)
+
+    def _recall_gate(self, least: float, left_out: Sequence[Problem]) -> Verdict:
+        hits, counts = (self.truth & self.answers.predicted).sum(0), self.truth.sum(0)
+        for problem in left_out:
+            if truth := self.dataset.truths.get(problem.image):
+                counts[list(truth.classes)] += 1
+        recalls = {i: float(hits[i] / counts[i]) for i in np.flatnonzero(counts).tolist()}
+
+        def text(i: int) -> str:
+            return f"{recalls[i]:.1%} for {self.names[i]} ({hits[i]:,} of {counts[i]:,})"
+
+        ranked = sorted(recalls, key=recalls.__getitem__)
+        low = [index for index in ranked if recalls[index] < least]
+        failures = [
+            f"Recall is {text(index)}, below --min-recall {least:g}."
+            for index in low[:CLASSES_NAMED]
+        ]
+        if more := len(low[CLASSES_NAMED:]):
+            failures.append(f"So is the recall of {more:,} more.")
+        if not ranked:
+            failures.append("No picture has a label, so no recall was tested.")
+        summary = f"The lowest recall is {text(ranked[0])}." if ranked else failures[0]
+        wrong = [answer for answer in self._wrong if answer.truth in low][:MISTAKES_DRAWN]
+        rows = [{"index": i, "label": self.names[i], "recall": recalls[i]} for i in ranked]
+        drawn = list(map(self._mistake, wrong))
+        return Verdict("recall", summary, failures, {"classes": rows}, drawn)
+
+    def mistakes(self, most: int) -> list[Mistake]:
+        return list(map(self._mistake, self._wrong[:most]))
+
+    @cached_property
+    def _wrong(self) -> list[WrongAnswer]:
+        return measures.wrong_answers(self.answers, self.truth, self.known)
+
+    def _mistake(self, answer: WrongAnswer) -> Mistake:
+        row, true, wrong, names = answer.picture, answer.truth, answer.predicted, self.names
+        logits, index = self.outputs[row], next(i for i in (wrong, true) if i is not None)
+        fields = {
+            key: None if i is None else prediction(self.session.model, logits, i).record
+            for key, i in (("truth", true), ("predicted", wrong))
+        }
+        if self.answers.multilabel or true is None:
+            faults = [(v, i) for v, i in (("Added", wrong), ("Missed", true)) if i is not None]
+            text = ". ".join(f"{verb} {self.class_text(logits, i)}" for verb, i in faults)
+            return Mistake(row, text, Target(index), f"Evidence for {names[index]}", fields)
+        text = f"{self.class_text(logits, index)}, but labelled {names[true]}"
+        why = f"Why {names[index]} rather than {names[true]}"
+        return Mistake(row, text, Target(index, true), why, fields)
+
+    def main_class(self, row: int) -> int:
+        return int(np.lexsort((self.outputs[row], self.truth[row]))[-1])
+
+    def answer_text(self, output: Outputs) -> str:
+        return self.class_text(output, int(self.answers_to(output[None]).top[0]))
+
+    def cells(self, row: int) -> dict[str, str | int]:
+        predicted, chances = np.flatnonzero(self.answers.predicted[row]), self.answers.probabilities
+        return {
+            "prediction": ";".join(self.names[index] for index in predicted),
+            "probability": "" if chances is None else numbers_text(chances[row, predicted]),
+            "correct": int(self.right[row]) if self.has_truth else "",
+        }
+
+    def tables(self, record: Record) -> None:
+        return None
+
+    def picture_lists(self) -> dict[str, list[int]]:
+        """Each cell of the page's tables has its mistakes first, and the surest first."""
+        answers, truth, cells = self.answers, self.truth, defaultdict(list)
+        scores = self.outputs if answers.probabilities is None else answers.probabilities
+        for row in np.lexsort((-scores.max(1), self.right)).tolist():
+            predicted = answers.predicted[row] & self.known[row]
+            if not self.has_truth:
+                keys = [f"called-{index}" for index in np.flatnonzero(predicted)]
+            elif answers.multilabel:
+                kinds = {
+                    "missed": ~predicted & truth[row],
+                    "added": predicted & ~truth[row],
+                    "found": predicted & truth[row],
+                }
+                keys = [f"{kind}-{i}" for kind, some in kinds.items() for i in np.flatnonzero(some)]
+            else:
+                true, top = truth[row].argmax(), answers.top[row]
+                keys = [f"{true}-{top}"] if true == top else [f"{true}-{top}", f"missed-{true}"]
+            for key in keys:
+                cells[key].append(row)
+        return cells
+
+    def changes(self, other: Self) -> dict[str, list[int]]:
+        """With no truth, the rows that the two models answer differently."""
+        return super().changes(other) or {"differ": np.flatnonzero(self._differs(other)).tolist()}
+
+    def comparison_fields(self, other: Self) -> Record:
+        fields = {"disagreements": int(self._differs(other).sum())}
+        return {**fields, "worse_classes": self._worse_classes(other)} if self.has_truth else fields
+
+    def regressions(self, other: Self, has_limit: bool) -> list[str]:
+        return [
+            f"{change['label']} is worse beyond chance: {counted(change['broken'], 'picture')} "
+            f"broken and {change['fixed']:,} fixed ({p_text(change['p_value'])})."
+            for change in self._worse_classes(other)[:CLASSES_NAMED]
+        ]
+
+    def _differs(self, other: Self) -> Mask:
+        differs = (other.answers.predicted != self.answers.predicted).any(1)
+        return np.asarray(differs | ~other.answered)
+
+    def _worse_classes(self, other: Self) -> list[Record]:
+        """Classes whose recall has fallen beyond chance, with Bonferroni's correction."""
+        distinct, present = np.array(self.shuffled), np.flatnonzero(self.truth.any(0)).tolist()
+        changes = []
+        for index in present:
+            rows = distinct[self.truth[distinct, index]]
+            ours, theirs = (
+                x.answers.predicted[rows, index] & x.answered[rows] for x in (self, other)
+            )
+            fixed, broken = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
+            p_value = min(1.0, mcnemar(ours, theirs) * len(present))
+            if broken > fixed and p_value < SIGNIFICANCE:
+                counts = {"fixed": fixed, "broken": broken, "p_value": p_value}
+                changes.append({"index": index, "label": self.names[index], **counts})
+        return sorted(changes, key=lambda change: change["p_value"])
+
+    def _names_of(self, classes: Mask) -> str:
+        return " and ".join(self.names[index] for index in np.flatnonzero(classes)) or "no label"
 
     def _mask(self, indices: Iterable[Sequence[int]]) -> Mask:
-        mask = np.zeros(self.logits.shape, bool)
+        mask = np.zeros(self.outputs.shape, bool)
         for row, some in zip(mask, indices, strict=True):
             row[list(some)] = True
         return mask

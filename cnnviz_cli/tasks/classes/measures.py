@@ -82,13 +82,6 @@ class AtThreshold(TypedDict):
     precision: float | None
 
 
-class RegressionErrors(TypedDict, total=False):
-    mean_absolute_error: float
-    root_mean_squared_error: float
-    bias: float
-    r2: float | None
-
-
 def share(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
@@ -214,7 +207,7 @@ def commonest_answer(truth: Mask, known: Mask) -> tuple[Mask, int]:
 
 
 @dataclass(frozen=True)
-class Mistake:
+class WrongAnswer:
     """A wrong answer. With several labels, it names those most surely missed and added."""
 
     picture: int
@@ -222,7 +215,7 @@ class Mistake:
     predicted: int | None
 
 
-def mistakes(answers: Answers, truth: Mask, known: Mask) -> list[Mistake]:
+def wrong_answers(answers: Answers, truth: Mask, known: Mask) -> list[WrongAnswer]:
     """The wrong answers, the surest first."""
     wrong = np.flatnonzero(~answers.right(truth, known))
     logits, true = answers.logits[wrong], truth[wrong]
@@ -235,22 +228,10 @@ def mistakes(answers: Answers, truth: Mask, known: Mask) -> list[Mistake]:
         scores = answers.logits if answers.probabilities is None else answers.probabilities
         keys = [added.max(1) - missed.min(1), scores[wrong, answers.top[wrong]]]
     return [
-        Mistake(
+        WrongAnswer(
             int(wrong[at]),
             int(missed[at].argmin()) if np.isfinite(missed[at].min()) else None,
             int(added[at].argmax()) if np.isfinite(added[at].max()) else None,
         )
         for at in np.lexsort(-np.array(keys))
     ]
-
-
-def regression_errors(values: Floats, truth: Floats) -> RegressionErrors:
-    """The errors of one output."""
-    errors = values.astype(np.float64) - truth
-    unexplained = share(float(np.mean(errors**2)), float(truth.var()))
-    return {
-        "mean_absolute_error": float(np.abs(errors).mean()),
-        "root_mean_squared_error": float(np.sqrt(np.mean(errors**2))),
-        "bias": float(errors.mean()),
-        "r2": None if unexplained is None else 1 - unexplained,
-    }

@@ -1,0 +1,85 @@
+"""An audit in plain sentences: the verdict, and the remarks that every task shares."""
+
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from cnnviz_cli.audit.context import Status
+from cnnviz_cli.audit.ledger import CAUSES, Ledger, causes_text
+from cnnviz_cli.store.records import Record
+from cnnviz_cli.support.text import counted, joined_by_and
+from cnnviz_cli.tasks.evaluation import Evaluation, Level, Remark
+
+MOST_SPLITS_NAMED = 10
+
+
+def worst_first(checks: Sequence[Record]) -> list[Record]:
+    return sorted(checks, key=lambda check: get_args(Status).index(check["status"]))
+
+
+def remarks(scored: Evaluation, record: Record, ledger: Ledger) -> Iterator[Remark]:
+    for problem in record["problems"]:
+        if problem["cause"] not in CAUSES:
+            yield Remark("problem", "the truth", problem["message"], "problems")
+    if faults := ledger.faults:
+        text = f"Left out: {causes_text(faults)}."
+        if (worst := record.get("accuracy_at_worst")) is not None:
+            text += f" Counted as mistakes, they make the accuracy {worst:.1%}."
+        level: Level = "problem" if len(faults) > ledger.judged / 20 else "caution"
+        yield Remark(level, "what was left out", text, "problems")
+    if not scored.has_truth:
+        count = counted(len(scored.images), "picture")
+        text = f"The {count} came with no truth. For errors, give {scored.truth_advice}."
+        yield Remark("note", "the truth", text)
+        return
+    yield from scored.remarks(record)
+    if scored.absent_classes:
+        yield Remark("caution", "absent classes", absent_text(scored))
+    measure = scored.measure
+    splits = [split for split in record["splits"] if split[measure.key] is not None]
+    if len(splits) > 1:
+        figures = (
+            f"{split['name']} {measure.text(split[measure.key])} of "
+            + (f"a sample of {split['scored']:,}" if "scored" in split else f"{split['images']:,}")
+            for split in splits[:MOST_SPLITS_NAMED]
+        )
+        yield Remark("note", "splits", f"By split: {', '.join(figures)}.")
+    elif splits and splits[0]["name"].lower().startswith("train") and splits[0]["held_out"]:
+        text = f"These pictures are in {splits[0]['name']}, and a model does best on its own."
+        yield Remark("caution", "the split", text)
+
+
+def absent_text(scored: Evaluation) -> str:
+    first, *rest = scored.absent_classes
+    others = f" and {counted(len(rest), 'other')}" if rest else ""
+    return f"There is no picture of {scored.names[first]}{others}, so that is untested."
+
+
+def findings_text(record: Record, remarks: Sequence[Remark]) -> list[str]:
+    """Every sentence of the audit, the problems first."""
+    checks = [(check["status"], check["summary"]) for check in worst_first(record["checks"])]
+    others = [(remark.level, remark.text) for remark in remarks]
+    first = [text for level, text in [*checks, *others] if level == "problem"]
+    return first + [text for level, text in [*others, *checks] if level != "problem"]
+
+
+def verdict(record: Record, remarks: Sequence[Remark]) -> str:
+    """The answer to "can I ship this?". It claims nothing beyond the checks that ran."""
+    entries = [(check["status"], check["name"]) for check in record["checks"]]
+    entries += [(remark.level, remark.topic) for remark in remarks]
+    problems, cautions, not_run = (
+        list(dict.fromkeys(name for status, name in entries if status == wanted))
+        for wanted in ("problem", "caution", "not_run")
+    )
+    if problems:
+        count = "is a problem" if len(problems) == 1 else "are problems"
+        return f"Do not ship this model yet: there {count} with {joined_by_and(problems)}."
+    if not record["truth"]:
+        return "This audit cannot say whether to ship: the pictures came with no truth."
+    ran, skipped = len(record["checks"]) - len(not_run), counted(len(not_run), "check")
+    if ran < len(not_run):
+        return f"This audit cannot say whether to ship: {skipped} could not run."
+    ending = f" {skipped} could not run." if not_run else ""
+    if cautions:
+        read = "the caution" if len(cautions) == 1 else f"the {len(cautions)} cautions"
+        return f"No problem was found, but read {read} before you ship.{ending}"
+    return f"{ran} checks found nothing against shipping, for pictures like these.{ending}"
