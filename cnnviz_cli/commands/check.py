@@ -63,6 +63,7 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     unusable = {problem.image: problem.message for problem in problems}
     checker, outputs = PictureChecker(session, images, options), dict[Found, Outputs | None]()
     expects_class = options.expects_class or bool(dataset.source and not options.on_whole_set)
+    evaluation = session.probe.task.evaluation if options.on_whole_set else None
 
     def work(image: Found) -> Outcome:
         photo = session.read(image.path)
@@ -75,8 +76,9 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
             )
         except NotFiniteError:
             return Outcome([_failed(NOT_FINITE)])
-        keep = session.probe.task.evaluation.output if options.on_whole_set else None
-        outputs[image] = keep(session, photo, forward) if keep else None
+        outputs[image] = evaluation.output(session, photo, forward) if evaluation else None
+        if evaluation and not evaluation.lists_pictures and record["passed"]:
+            return Outcome([])
         return Outcome([{**record, "notices": list(dict.fromkeys(notices + record["notices"]))}])
 
     held: list[Record] = []  # the last of these gets the ledger

@@ -257,7 +257,7 @@ def test_overlapping_missing_and_unmounted_folders_raise_no_accuracy(val, cli):
     options = [*MARKED, "--labels", "labels.txt", "--min-accuracy", 0.97]
     twice = cli("check", "val/cat", "val", "val/cat", *options)
     assert twice.code == 1
-    assert re.search("77 of 80 images passed with .*; 3 missed", twice.out)
+    assert re.search("Found 80: 80 judged", twice.out)
     shutil.rmtree("val/coffee")
     assert "There is no picture of coffee" in cli("check", "val", *options).out
     for link in ("val/coffee", "val/002.Coffee"):

@@ -89,7 +89,7 @@ def test_a_model_passes_against_one_that_is_no_better(cli):
         0.25,
         3,
     )
-    assert "borrows --preprocess" in within_chance.err
+    assert "old.onnx is fed by the first model's pipeline" in within_chance.err
     assert "Broken (3): val/cat/10.png" in Path("s.md").read_text()
     assert "from 100.0% to 90.9%" in last(cli(*check, "--max-drop", 0.05))["failures"][0]
     folder("val/cat", PURPLE, 5, start=13)
@@ -117,7 +117,7 @@ def test_a_class_that_is_worse_fails_though_the_accuracy_is_the_same(cli):
     assert not verdict["passed"]
 
 
-def test_the_other_model_is_matched_by_name_and_borrows_only_what_it_lacks():
+def test_the_other_model_is_matched_by_name_and_keeps_a_fixed_size():
     folders(count=2)
     model("any.onnx", side="side")
     model("fixed.onnx", side=24)
@@ -125,14 +125,9 @@ def test_the_other_model_is_matched_by_name_and_borrows_only_what_it_lacks():
     lens = cnnviz_cli.load("any.onnx", preprocess="unit", labels=colours.NAMES, input_size=16)
     turned = cnnviz_cli.load("turned.onnx", preprocess="unit", labels=["Dog", "Fox", "Cat"])
     assert lens.check("val", against=turned).records[-1]["against"]["disagreements"] == 0
-    for other, borrowed in (
-        ("any.onnx", "--input-size, --preprocess"),
-        ("fixed.onnx", "--preprocess"),
-    ):
-        assert (
-            f"{other} borrows {borrowed} from the first model."
-            in lens.check("val", against=other).notices
-        )
+    for other, size in (("any.onnx", "16×16"), ("fixed.onnx", "24×24")):
+        notices = " ".join(lens.check("val", against=other).notices)
+        assert f"the first model's pipeline: size {size}, fit stretch, preprocess unit" in notices
     strange = cnnviz_cli.load("turned.onnx", preprocess="unit", labels=["dog", "fox", "hen"])
     with pytest.raises(cnnviz_cli.CnnvizError, match="has no 'cat'"):
         lens.check("val", against=strange)

@@ -1,5 +1,8 @@
 """A new kind of output is one subclass of Task, and one row in the table."""
 
+from pathlib import Path
+import colours
+from cnnviz_cli.tasks.evaluation import Evaluation, Measure
 from dataclasses import dataclass
 
 import keras
@@ -67,3 +70,35 @@ def test_a_toy_task_reaches_every_command(monkeypatch):
     )
     assert [made.peak for made in found.maps] == [(2, 1), (2, 1), (5, 6), (5, 6)]
     assert "The votes are pooled." in found.notices
+
+
+class Nearness(Evaluation):
+    """A toy measure: the answer is half right if it is next to the true class."""
+
+    kind, limits = "nearness", ("min_accuracy",)
+    measure = Measure("nearness", "nearness", ".2f")
+
+    def merits_of(self, outputs, rows):
+        true = [self.dataset.truths[self.images[row]].classes[0] for row in rows]
+        return 1 - np.abs(outputs.argmax(1) - true) / 2
+
+
+class Ordinal(Task):
+    evaluation = Nearness
+
+
+def test_a_toy_task_is_audited_gated_and_compared(cli, records, monkeypatch):
+    monkeypatch.setattr(table, "TASKS", [Ordinal])
+    colours.folders(count=8)
+    colours.model("old.onnx")
+    # It calls every fox a dog.
+    options = ["val", *colours.model("new.onnx", [[20, 0, 0], [0, 20, 0], [0, 20, 0]])]
+    (record,) = records("audit", *options, "--against", "old.onnx")
+    assert (record["kind"], record["nearness"]) == ("nearness", pytest.approx(20 / 24))
+    assert [Path(row["image"]).parent.name for row in record["mistakes"]] == ["fox"] * 8
+    assert (record["against"]["nearness"], record["against"]["p_value"]) == (1, 2 / 2**8)
+    assert "being worse than old.onnx" in record["verdict"]
+    assert "Nearness is 0.83 on 24 pictures" in Path(record["outputs"][0]).read_text()
+    gates = [["--min-accuracy", 0.8], ["--min-accuracy", 0.9], ["--against", "old.onnx"]]
+    assert [cli("check", *options, *gate).code for gate in gates] == [0, 1, 1]
+    assert cli("check", *options, "--min-recall", 0.1).refused("does not apply", "nearness")

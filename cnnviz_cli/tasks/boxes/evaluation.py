@@ -78,7 +78,7 @@ class BoxEvaluation(Evaluation):
     limits = ("min_map",)
     truth_advice = "YOLO's labels beside them, or COCO's JSON as --truth"
     mistakes_title = "The clearest mistakes"
-    needs_same_classes = False
+    needs_same_classes = lists_pictures = False
     sample_scale = 0.25
 
     @classmethod
