@@ -3,7 +3,6 @@
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.running.parallel import ordered_map
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
 
@@ -36,5 +35,4 @@ def gains(records):
         # Both curves have the same two ends, which cancel.
         return [area(fill(pixels), pixels) - area(pixels, fill(pixels)) for fill in FILLS.values()]
 
-    workers = session.plan(len(records), 36 * len(records))
-    return np.array(list(ordered_map(one, records, workers)))
+    return np.array(list(session.map("filling", one, records, 36 * len(records))))

@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cnnviz_cli.api.lens import Lens, load
+    from cnnviz_cli.api.lens import Lens, cache_clear, cache_list, list_models, load, report
     from cnnviz_cli.api.results import (
         Activations,
         Audit,
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
         GradcamMap,
         Predictions,
     )
-    from cnnviz_cli.api.standalone import cache_clear, cache_list, list_models, report
     from cnnviz_cli.api.watch import Watch
     from cnnviz_cli.models.predictions import Prediction
     from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
@@ -52,7 +51,6 @@ else:
                 "support.errors",
                 "api.results",
                 "api.lens",
-                "api.standalone",
                 "api.watch",
             ):
                 if found := getattr(import_module(f"{__name__}.{module}"), name, None):

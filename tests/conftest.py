@@ -13,7 +13,6 @@ from support import Result
 
 from cnnviz_cli.cli.app import make_app
 from cnnviz_cli.running.parallel import workers_joined
-from cnnviz_cli.runtime import backend
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests also run ONNX Runtime by itself
 
@@ -59,7 +58,6 @@ def cli(capfd):
     """Runs the command line in this process, which spares importing TensorFlow each time."""
 
     def run(*arguments):
-        backend._announced.clear()  # as in a new process
         words = list(map(str, arguments))
         capfd.readouterr()
         # A real process takes its workers with it when it exits.

@@ -12,7 +12,7 @@ from cnnviz_cli.images.decode import large_pictures
 from cnnviz_cli.options.declaration import Options, fields_of
 from cnnviz_cli.running.parallel import workers_joined
 from cnnviz_cli.support import machine
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.errors import CnnvizError, exit_as_error
 from cnnviz_cli.support.overrides import SharedOverride
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ LISTINGS = {"`cnnviz layers`": "lens.layers", "`cnnviz classes`": "lens.labels"}
 
 @functools.cache
 def _numpys_blas() -> Any:
-    """The OpenBLAS in NumPy's own wheels. One that a framework shares is left alone."""
+    """Returns a controller for NumPy's own OpenBLAS. A BLAS that a framework uses is left out."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
-# Its threads spin after each small product, and would take the cores from the network.
+# OpenBLAS's threads spin after each small product, and would take the cores from the network.
 _one_blas_thread = SharedOverride(
     lambda: nullcontext() if machine.is_own_process else _numpys_blas().limit(limits=1)
 )
@@ -58,7 +58,7 @@ def per_image(method: Callable[..., Returned]) -> PerImage[Returned]:
 
 
 def takes(options: type[Options]) -> Callable[[Function], Function]:
-    """For a function whose `**options` are these: shows them in its signature and docstring."""
+    """Decorates a function that takes `**options`, to list them in its signature and docstring."""
 
     def decorate(function: Function) -> Function:
         signature, fields = inspect.signature(function), fields_of(options)
@@ -82,7 +82,7 @@ def in_python(function: Callable[Arguments, Returned]) -> Callable[Arguments, Re
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         try:
-            with workers_joined(), large_pictures, _one_blas_thread:
+            with exit_as_error(), workers_joined(), large_pictures, _one_blas_thread:
                 return function(*args, **kwargs)
         except CnnvizError as error:
             flags = re.findall(r"(?<!\S)--(?!debug)([a-z][a-z-]+)", str(error))

@@ -1,11 +1,7 @@
-"""From whatever a caller has as images to photos that remember where they came from."""
+"""Turns what a Python caller passes, as images and as their classes, into lists for the runner."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,49 +9,21 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cnnviz_cli.images.arrays import as_batch, from_array, from_pillow
-from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo, fit_photo
 from cnnviz_cli.options.values import as_list, class_names
+from cnnviz_cli.running.runner import UNNAMED, Picture, blamed
 from cnnviz_cli.running.session import Session, find_inputs
-from cnnviz_cli.store.folder import path_id
-from cnnviz_cli.store.publisher import Origin
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.support.text import counted
 
-UNNAMED = "image"
-Gathered = Found | Image.Image | Photo  # a file, a picture, or one that is fitted already
 
-
-@dataclass(frozen=True)
-class Input:
-    """A photo, and the file that it came from, if any."""
-
-    image: Found
-    photo: Photo
-    path: Path | None  # absolute, as the caller may change folder before saving
-    file_digest: str | None
-
-    def origin(self, folder: Path) -> Origin:
-        """A picture without a file is told from others by its pixels."""
-        if self.path and self.file_digest:
-            return Origin(self.image, path_id(self.path, folder), self.file_digest)
-        digest = digest_of(self.photo.size, sha256(self.photo.picture.tobytes()).hexdigest())
-        return Origin(self.image, digest, digest)
-
-    @property
-    def files(self) -> list[Found]:
-        """What must not be written over."""
-        return [Found(str(self.path), self.image.relative)] if self.path else []
-
-
-def gather(images: Any, session: Session) -> tuple[list[Gathered], bool]:
+def gather(images: Any, session: Session) -> tuple[list[Picture], bool]:
     """Each of the images, and whether they were several rather than one. Files are not read yet."""
     if isinstance(images, str | os.PathLike):
         return [*find_inputs([os.fspath(images)])], os.path.isdir(images)
     if isinstance(images, list | tuple | Iterator):
         return [image for part in images for image in gather(part, session)[0]], True
-    with blamed(UNNAMED):
+    with blamed(UNNAMED.given):
         if isinstance(images, Image.Image):
             return [from_pillow(images, session.value_range)], False
         if hasattr(images, "detach"):  # PyTorch, whose bfloat16 NumPy lacks
@@ -67,7 +35,7 @@ def gather(images: Any, session: Session) -> tuple[list[Gathered], bool]:
         return _from_values(values, session)
 
 
-def _from_values(values: NDArray[Any], session: Session) -> tuple[list[Gathered], bool]:
+def _from_values(values: NDArray[Any], session: Session) -> tuple[list[Picture], bool]:
     model = session.model
     size, channels = model.description.input_size, model.description.channels
     shape = (size.height, size.width, channels)
@@ -105,40 +73,3 @@ def classes_of_each(
             "Give one class, or one for each image."
         )
     return entries if len(entries) == count else entries * count
-
-
-def photo(image: Gathered, session: Session) -> Photo:
-    """The image as this session's model is shown it. It may have been gathered for another."""
-    if isinstance(image, Found):
-        return session.read(image.path)
-    return session.fitted(image.picture if isinstance(image, Photo) else image)
-
-
-def origin(image: Gathered, session: Session, folder: Path) -> Origin:
-    """Which image this is, to results in the folder. A file is not decoded for that."""
-    if isinstance(image, Found) and not image.error:
-        with blamed(image.given):
-            return Origin.of(image, folder)
-    return read(image, session).origin(folder)
-
-
-def read(image: Gathered, session: Session) -> Input:
-    """The image as the model is shown it, together with where it came from."""
-    if not isinstance(image, Found):
-        fitted = image if isinstance(image, Photo) else session.fitted(image)
-        return Input(Found(UNNAMED, UNNAMED), fitted, None, None)
-    with blamed(image.given):
-        if image.error:
-            raise ImageError(image.error)
-        digest = Origin.of(image, Path()).digest
-        return Input(image, session.read(image.path), image.path.absolute(), digest)
-
-
-@contextmanager
-def blamed(name: str) -> Iterator[None]:
-    """Put the image's name in front of any ImageError that is raised inside."""
-    try:
-        yield
-    except ImageError as error:
-        error.args = (f"{name}: {error}",)
-        raise

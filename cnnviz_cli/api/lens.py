@@ -1,13 +1,14 @@
-"""`load`, and the Lens that it gives: each command as a method."""
+"""`load`, the Lens that it gives with each command as a method, and commands with no model."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cnnviz_cli.api.calls import in_python, per_image, takes
 from cnnviz_cli.images.decode import large_pictures
@@ -19,15 +20,18 @@ from cnnviz_cli.options.looking import (
     FiltersOptions,
     GradcamOptions,
     PredictOptions,
+    ReportOptions,
 )
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import AuditOptions, CheckOptions
 from cnnviz_cli.options.settings import Settings, read_settings
-from cnnviz_cli.running.session import Session
+from cnnviz_cli.running import runner
+from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.runtime.cache import Cache
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.store.records import Record
-from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.errors import CnnvizError, ImageError, exit_as_error
 from cnnviz_cli.support.hush import audible, hushed
 
 if TYPE_CHECKING:
@@ -42,21 +46,24 @@ if TYPE_CHECKING:
     )
 
 Chosen = TypeVar("Chosen", bound=Options)
+Result = TypeVar("Result")
 File = str | os.PathLike[str]
 Notify = Callable[[str], None]
 Progress = Callable[[str, float], None]
 LOG = logging.getLogger("cnnviz")
-# By name, so that a command imports only its own workflow.
+# Both tables give names, so that a command imports only its own code.
+PICTURE_COMMANDS = {
+    PredictOptions: "predict:Predictor",
+    GradcamOptions: "gradcam:Explainer",
+    ActivationsOptions: "activations:Viewer",
+}
 RUNS = {
-    PredictOptions: "answers:run_predict",
-    GradcamOptions: "answers:run_gradcam",
-    ActivationsOptions: "answers:run_activations",
-    FiltersOptions: "answers:run_filters",
-    FigureOptions: "answers:run_figure",
+    FiltersOptions: "lens:_run_filters",
+    FigureOptions: "lens:_run_figure",
     AuditOptions: "auditing:run_audit",
     CheckOptions: "auditing:run_check",
 }
-# They are about the command line's files, so a settings file does not impose them on Python.
+# These are about the command line's files, so Python does not take them from a settings file.
 NOT_FROM_SETTINGS = ("out", "skip_existing", "shard")
 
 
@@ -85,9 +92,24 @@ def load(
     named = None if isinstance(config, bool) else config
     settings = Settings() if config is False else read_settings(named)
     chosen = _with_settings(ModelOptions, {"model": model, **options}, settings, notify)
-    # Whoever has a live model has started its framework already.
+    # With a live model the framework has already started, so there is no start-up log to mute.
     quiet = not debug and isinstance(chosen.model, str)
     return Lens(chosen, notify, progress, settings, quiet)
+
+
+class Notifier:
+    """Passes notices on. `once` is for those about opening a model, which are not repeated."""
+
+    def __init__(self, notify: Notify) -> None:
+        self._notify, self._given = notify, set[str]()
+
+    def __call__(self, notice: str) -> None:
+        self._notify(notice)
+
+    def once(self, notice: str) -> None:
+        if notice not in self._given:
+            self._given.add(notice)
+            self._notify(notice)
 
 
 class Lens:
@@ -103,9 +125,13 @@ class Lens:
     ) -> None:
         """Opens the model. Call `load` instead. `quiet` mutes the libraries while they start."""
         self.options, self._settings, self._quiet = options, settings or Settings(), quiet
+        # A lens that is opened beside this one shares it, so neither repeats the other's notices.
+        notify = self._notifier = notify if isinstance(notify, Notifier) else Notifier(notify)
         preparing = hushed if quiet else nullcontext
         with preparing():
-            probe = open_probe(**vars(options), notify=audible(notify) if quiet else notify)
+            probe = open_probe(
+                **vars(options), notify=audible(notify.once) if quiet else notify.once
+            )
         probe.backend.preparing = preparing
         if isinstance(options.labels, tuple):
             _ = probe.model.labels  # refuses a wrong count now
@@ -143,10 +169,9 @@ class Lens:
         Args:
             images: A path, a folder, a PIL image, an array or a tensor, or a list of them.
         """
-        from cnnviz_cli.api import answers
+        from cnnviz_cli.api.results import Predictions
 
-        chosen = self._chosen(PredictOptions, top=top, **options)
-        return answers.predict(self.session, images, chosen)  # type: ignore[no-any-return]
+        return self._each(self._chosen(PredictOptions, top=top, **options), images, Predictions.of)
 
     @per_image
     @takes(GradcamOptions)
@@ -164,13 +189,13 @@ class Lens:
         Example:
             lens.gradcam("cat.jpg", "tabby", style="clear").save("tabby.png")
         """
-        from cnnviz_cli.api import answers
+        from cnnviz_cli.api.results import Gradcam
 
         # The settings file's class counts only where none is given.
         chosen = self._chosen(
             GradcamOptions, target=None if target is None else (), out=out, **options
         )
-        return answers.gradcam(self.session, images, target, chosen, out is not None)  # type: ignore[no-any-return]
+        return self._each(chosen, images, Gradcam.of, out is not None, target)
 
     @per_image
     @takes(ActivationsOptions)
@@ -183,10 +208,10 @@ class Lens:
             images: A path, a folder, a PIL image, an array or a tensor, or a list of them.
             out: A folder to write the command line's files to at once.
         """
-        from cnnviz_cli.api import answers
+        from cnnviz_cli.api.results import Activations
 
         chosen = self._chosen(ActivationsOptions, layer=layer, out=out, **options)
-        return answers.activations(self.session, images, chosen, out is not None)  # type: ignore[no-any-return]
+        return self._each(chosen, images, Activations.of, out is not None)
 
     @takes(FiltersOptions)
     def filters(
@@ -197,10 +222,17 @@ class Lens:
         Args:
             out: A folder to write the command line's files to at once.
         """
-        from cnnviz_cli.api import answers
+        from cnnviz_cli.api.results import Filters
+        from cnnviz_cli.commands.filters import FilterVisualiser
 
         chosen = self._chosen(FiltersOptions, layer=layer, filters=filters, out=out, **options)
-        return answers.filters(self.session, chosen, out is not None)
+        command, sheets = FilterVisualiser(self.session, chosen), []
+        with closing(command.run(None if out is None else chosen.out)) as steps:
+            for record, sheet in steps:
+                if sheet is None:
+                    raise ImageError(record["error"])
+                sheets.append(sheet)
+        return Filters.of(command, sheets)
 
     @takes(FigureOptions)
     def figure(self, images: Any, *, out: File | None = None, **options: Any) -> "Figure":
@@ -214,9 +246,19 @@ class Lens:
         Example:
             lens.figure(["a.jpg", "b.jpg"], method=["gradcam", "layercam"]).save("figure.pdf")
         """
-        from cnnviz_cli.api import answers
+        from cnnviz_cli.api.inputs import gather
+        from cnnviz_cli.api.results import Figure
+        from cnnviz_cli.commands.figure import figure
 
-        return answers.figure(self, images, self._chosen(FigureOptions, out=out, **options))
+        chosen = self._chosen(FigureOptions, out=out, **options)
+        sessions = _sessions(self, chosen)
+        pictures, _ = gather(images, sessions[0])
+        if not pictures:
+            raise ImageError("A figure needs pictures, and the list is empty.")
+        drawing = figure(sessions, pictures, chosen)
+        if drawing.failures:
+            raise ImageError(drawing.failures[0]["error"])
+        return Figure([drawing.record], drawing)
 
     @takes(AuditOptions)
     def audit(self, images: Any, *, out: File | None = None, **options: Any) -> "Audit":
@@ -252,9 +294,14 @@ class Lens:
 
     def run(self, options: Options, paths: Sequence[str] = ()) -> Iterator[Record]:
         """Runs the command that these are the options of. It writes and yields as it goes."""
-        run = resolve_name(f"cnnviz_cli.api.{RUNS[type(options)]}")
         with large_pictures:
-            yield from run(self, paths, options)
+            if type(options) in PICTURE_COMMANDS:
+                pictures = find_inputs(paths)
+                for records, _ in runner.run(_picture_command(self.session, options), pictures):
+                    yield from records
+            else:
+                run = resolve_name(f"cnnviz_cli.api.{RUNS[type(options)]}")
+                yield from run(self, paths, options)
 
     def beside(self, model: Any, **changes: Any) -> "Lens":
         """Opens another model with this lens's options, but for `changes`. A Lens is kept."""
@@ -268,20 +315,71 @@ class Lens:
 
     @property
     def session(self) -> Session:
-        """The model as it is now: a live one may have been trained since the last call."""
-        with self._lock:
+        """A new call's session, on the model as it is now. A live one may have been trained."""
+        with self._lock, exit_as_error():
             known, backend = self._session.model, self._session.probe.backend
             backend.refresh()
             if backend.digest != known.digest or backend.description is not known.description:
                 self._session = self._session.with_choices(
                     digest=backend.digest, description=backend.description
                 )
-            return self._session
+            return self._session.for_call()
+
+    def _each(
+        self,
+        options: Any,
+        images: Any,
+        make_result: Callable[[Any, runner.Input, Any], Result],
+        writes: bool = False,
+        target: Any = None,
+    ) -> Result:
+        """Runs a per-picture command. Several images give a list, as `per_image` declares."""
+        from cnnviz_cli.api.inputs import classes_of_each, gather
+
+        session = self.session
+        pictures, is_several = gather(images, session)
+        targets = classes_of_each(target, len(pictures), is_several)
+        commands = {
+            classes: _picture_command(
+                session, replace(options, target=classes) if classes else options
+            )
+            for classes in dict.fromkeys(targets or [()])
+        }
+        first, variants = next(iter(commands.values())), [commands[key] for key in targets]
+        finished = runner.run(first, pictures, writes, make_result, variants)
+        results = [result for _, result in finished if result is not None]  # else it was skipped
+        is_list = is_several or options.shard or getattr(options, "skip_existing", False)
+        return cast(Result, results if is_list else results[0])
 
     def _chosen(self, kind: type[Chosen], **given: Any) -> Chosen:
         if given.get("skip_existing") and given.get("out") is None:
             raise CnnvizError("--skip-existing needs --out, the folder to look in.")
-        return _with_settings(kind, given, self._settings, self._session.say_once)
+        return _with_settings(kind, given, self._settings, self._notifier.once)
+
+
+def _picture_command(session: Session, options: Any) -> runner.PictureCommand[Any]:
+    kind = resolve_name(f"cnnviz_cli.commands.{PICTURE_COMMANDS[type(options)]}")
+    return cast(runner.PictureCommand[Any], kind(session, options))
+
+
+def _run_filters(lens: Lens, paths: Sequence[str], options: FiltersOptions) -> Iterator[Record]:
+    from cnnviz_cli.commands.filters import FilterVisualiser
+
+    return (record for record, _ in FilterVisualiser(lens.session, options).run(options.out))
+
+
+def _run_figure(lens: Lens, paths: Sequence[str], options: FigureOptions) -> Iterator[Record]:
+    from cnnviz_cli.commands.figure import figure
+
+    drawing = figure(_sessions(lens, options), find_inputs(paths, but=options.out), options)
+    yield from drawing.failures
+    if drawing.failures:
+        raise CnnvizError(f"{options.out} was not written. Mend or leave out the images above.")
+    yield {**drawing.record, "outputs": [str(options.out)]}
+
+
+def _sessions(lens: Lens, options: FigureOptions) -> list[Session]:
+    return [lens.session, *(lens.beside(model).session for model in options.model)]
 
 
 def _with_settings(
@@ -291,3 +389,40 @@ def _with_settings(
     if defaults:
         notify(settings.notice(defaults))
     return kind.of(**given | defaults)
+
+
+@in_python
+def report(folder: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Gathers a folder of results into one HTML page, and gives the page's path.
+
+    Args:
+        folder: An output folder of cnnviz.
+        out: The page to write. By default it is `report.html` in that folder.
+    """
+    from cnnviz_cli.commands.report import report
+
+    *unreadable, record = report(Path(folder), ReportOptions.of(out=out).out)
+    if unreadable:
+        raise ImageError(f"{unreadable[0]['error']} The report was written without it.")
+    return Path(record["outputs"][0])
+
+
+def list_models() -> list[Record]:
+    """Lists the models that have a name, with a record for each."""
+    from cnnviz_cli.commands import listings
+
+    return list(listings.models())
+
+
+def cache_list() -> list[Record]:
+    """Lists the compiled models, the most recently used first."""
+    from cnnviz_cli.commands import listings
+
+    return list(listings.cache_entries(Cache().listings()))
+
+
+def cache_clear() -> list[Record]:
+    """Empties the cache, and lists what it held. Downloaded weights stay."""
+    from cnnviz_cli.commands import listings
+
+    return list(listings.cache_entries(Cache().clear()))

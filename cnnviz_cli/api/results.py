@@ -24,16 +24,22 @@ from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import printable, score_text
 
 if TYPE_CHECKING:
+    from cnnviz_cli.commands.activations import View, Viewer
     from cnnviz_cli.commands.figure import Drawing
-    from cnnviz_cli.render.explanations import Explanation, Painter
+    from cnnviz_cli.commands.filters import FilterVisualiser, Sheet
+    from cnnviz_cli.commands.gradcam import Explained, Explainer
+    from cnnviz_cli.commands.predict import Predictor
+    from cnnviz_cli.render.heatmaps import Explanation, Painter
+    from cnnviz_cli.running.runner import Input, PictureCommand
     from cnnviz_cli.store.records import GradcamRecord
 
-# Given a folder, and a file's name or None for the command line's names.
+# Makes a result's files, given a folder and a file's name. None gives the command line's names.
 Files = Callable[[Path, str | None], Iterable[tuple[Path, bytes]]]
 SHOWN_SIDE, SHOWN_LINES = 1600, 20
 
 
 def frozen(values: Any) -> Any:
+    """Returns a copy as an array that cannot be changed."""
     copy = np.array(values)
     copy.flags.writeable = False
     return copy
@@ -41,6 +47,8 @@ def frozen(values: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """What every result has: its records and notices."""
+
     _records: Sequence[Record] = field(repr=False)
 
     @property
@@ -59,8 +67,8 @@ class Result:
         return tuple(self._records[0]["notices"])
 
     def _html(self, body: str, *lines: str) -> str:
-        said = "".join(f"<div>{_text(line)}</div>" for line in (*lines, *self.notices))
-        return f"<div>{body}{said}</div>"
+        notes = "".join(f"<div>{_text(line)}</div>" for line in (*lines, *self.notices))
+        return f"<div>{body}{notes}</div>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +76,11 @@ class Predictions(Result, Sequence[Prediction]):
     """An image's likeliest classes or, from a detector, its boxes. The best come first."""
 
     classes: tuple[Prediction, ...]
+
+    @classmethod
+    def of(cls, command: "Predictor", image: "Input", record: Record) -> "Predictions":
+        answers = record[command.session.probe.task.answer_field]
+        return cls(_records_of(command, image, record), tuple(map(Prediction.of_record, answers)))
 
     @overload
     def __getitem__(self, index: int) -> Prediction: ...
@@ -87,21 +100,23 @@ class Predictions(Result, Sequence[Prediction]):
 
     def _repr_html_(self) -> str:
         rows = "".join(
-            f"<tr><td>{score_text(said.probability, said.logit)}</td><td>{said.index}</td>"
-            f'<td style="text-align: left">{_text(said.label)}</td></tr>'
-            for said in self
+            f"<tr><td>{score_text(entry.probability, entry.logit)}</td><td>{entry.index}</td>"
+            f'<td style="text-align: left">{_text(entry.label)}</td></tr>'
+            for entry in self
         )
         return self._html(f"<table>{rows}</table>")
 
 
 @dataclass(frozen=True, eq=False)
 class Drawn(Result):
+    """A result with pictures. It holds no closure, so that it can be pickled."""
+
     _draw: Sequence[Callable[[], Image.Image]] = field(repr=False)
     _files: Files = field(repr=False)
 
     @property
     def picture(self) -> Image.Image:
-        """The main one."""
+        """The main picture."""
         return self._draw[0]().copy()
 
     @property
@@ -142,7 +157,7 @@ class GradcamMap:
     _overlay: Callable[[], Image.Image] = field(repr=False)
 
     @classmethod
-    def of(
+    def of_explanation(
         cls, explanation: "Explanation", record: "GradcamRecord", painter: "Painter"
     ) -> "GradcamMap":
         heatmap, photo, peak = explanation.heatmap, painter.photo, record["peak"]
@@ -177,12 +192,25 @@ class Gradcam(Drawn, GradcamMap):
 
     maps: tuple[GradcamMap, ...] = field(repr=False)  # in the order of the records
 
+    @classmethod
+    def of(cls, command: "Explainer", image: "Input", explained: "Explained") -> "Gradcam":
+        painter = command.painter(image.photo)
+        pairs = [pair for layer in explained for pair in zip(*layer, strict=True)]
+        maps = tuple(GradcamMap.of_explanation(*pair, painter) for pair in pairs)
+        return cls(
+            **vars(maps[0]),
+            maps=maps,
+            _records=_records_of(command, image, explained),
+            _draw=[partial(painter.overlay, explanation.heatmap) for explanation, _ in pairs],
+            _files=partial(command.files, image, explained),
+        )
+
     @property
     def _caption(self) -> tuple[str, ...]:
-        said, how = self.prediction, " at ".join(filter(None, [self.method, self.layer]))
+        shown, how = self.prediction, " at ".join(filter(None, [self.method, self.layer]))
         rival = self._records[0].get("versus")
         versus = f" versus {rival['label']}" if rival else ""
-        first = f"{said.label}, {score_text(said.probability, said.logit)}{versus}: {how}"
+        first = f"{shown.label}, {score_text(shown.probability, shown.logit)}{versus}: {how}"
         return (first, *super()._caption)
 
 
@@ -192,6 +220,16 @@ class Activations(Drawn):
 
     layers: tuple[str, ...]
     _maps: Sequence[Floats] = field(repr=False)
+
+    @classmethod
+    def of(cls, command: "Viewer", image: "Input", view: "View") -> "Activations":
+        return cls(
+            _records_of(command, image, view),
+            [page.draw for page in view.pages],
+            partial(command.files, image, view),
+            tuple(layer.name for layer in view.layers),
+            [frozen(layer.maps) for layer in view.layers],
+        )
 
     @property
     def maps(self) -> Mapping[str, Floats]:
@@ -206,6 +244,19 @@ class Filters(Drawn):
     layer: str
     indices: tuple[int, ...]
     patterns: Bytes = field(repr=False)  # filters × height × width × channels
+
+    @classmethod
+    def of(cls, command: "FilterVisualiser", sheets: Sequence["Sheet"]) -> "Filters":
+        records = list(map(command.record, sheets))
+        patterns = [pattern for sheet in sheets for pattern in sheet.patterns]
+        return cls(
+            records,
+            [sheet.picture.copy for sheet in sheets],
+            partial(command.files, sheets),
+            records[0]["layer"],
+            tuple(pattern.index for pattern in patterns),
+            frozen([pattern.picture for pattern in patterns]),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,6 +336,11 @@ class Figure(Result):
 
     def _repr_png_(self) -> bytes:
         return _preview(self.picture)
+
+
+def _records_of(command: "PictureCommand[Any]", image: "Input", computed: Any) -> list[Record]:
+    about = partial(command.session.about, command.name, image.image)
+    return list(map(about, command.records(computed)))
 
 
 def _preview(picture: Image.Image) -> bytes:

@@ -17,17 +17,15 @@ from PIL import Image
 
 from cnnviz_cli.api import inputs
 from cnnviz_cli.api.calls import in_python
-from cnnviz_cli.api.inputs import Input
 from cnnviz_cli.api.lens import File, Lens, load
-from cnnviz_cli.commands.explaining import Explainer
 from cnnviz_cli.commands.figure import MOST_ROWS, PHOTO
-from cnnviz_cli.commands.gradcam import GradcamWriter
+from cnnviz_cli.commands.gradcam import Explainer
 from cnnviz_cli.options.common import DEFAULT_OUT
 from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.options.model import ModelOptions
-from cnnviz_cli.render.figure import INCH, Map, Row, lay_out
-from cnnviz_cli.render.figure_files import require_writable, write_figure
-from cnnviz_cli.render.overlay import Style
+from cnnviz_cli.render.figure import INCH, Map, Row, lay_out, require_writable, write_figure
+from cnnviz_cli.render.heatmaps import Style
+from cnnviz_cli.running.runner import Input, blamed, file_of, origin_of, read
 from cnnviz_cli.store.folder import write_file
 from cnnviz_cli.store.records import png_bytes, read_record
 from cnnviz_cli.support.choices import Look
@@ -104,7 +102,7 @@ class Watch:
         self._options = GradcamOptions.of(
             layer=layer, method=method, style=style, max_size=PICTURE_SIDE
         )
-        # In a loop of your own, the model comes only after an epoch, which a typo would waste.
+        # Checked now: in a loop of your own, a typo would otherwise show only after an epoch.
         ModelOptions.of(**{name: options[name] for name in options.keys() - LOAD_ONLY})
         self._lens: Lens | None = None
         self._opened: Any = None  # the model that the lens is on
@@ -159,8 +157,7 @@ class Watch:
                 explainer, photo = Explainer(session, row.options), row.image.photo
                 made = explainer.explain(photo)
                 name = f"{number:02}-{file_name_part(row.image.image.path.stem, 64)}"
-                writer = GradcamWriter(explainer, row.image.files, folder, f"{name}.png")
-                for path, content in writer.outcome(row.image.origin(folder), photo, made).files:
+                for path, content in explainer.files(row.image, made, folder, f"{name}.png"):
                     write_file(path, content)
                 explanation = made[0][0][0]
                 top = explanation.prediction
@@ -209,7 +206,10 @@ class Watch:
             truths = inputs.classes_of_each(self._truth, len(gathered), True, "truth")
             rows = []
             for item, target, truth in zip(gathered, targets, truths, strict=True):
-                image, options = inputs.read(item, session), replace(self._options, target=target)
+                with blamed(file_of(item).given):
+                    origin = origin_of(item, self._out)
+                    image = read(item, session, origin.digest if origin else None)
+                options = replace(self._options, target=target)
                 Explainer(session, options)  # refuses a wrong class, layer, method or scaling
                 lines = [image.image.path.name] if image.path else []
                 if truth:

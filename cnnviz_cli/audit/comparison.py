@@ -10,7 +10,7 @@ import numpy as np
 from cnnviz_cli.audit.maps import heatmap_of
 from cnnviz_cli.audit.record import ClassChange, Comparison
 from cnnviz_cli.datasets.classes import has_names
-from cnnviz_cli.explain.comparison import shift
+from cnnviz_cli.explain.explain import shift
 from cnnviz_cli.images.geometry import within
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.render import exhibits

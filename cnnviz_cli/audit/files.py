@@ -16,7 +16,7 @@ from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.render.exhibits import Illustrations
-from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.folder import path_id, require_replaceable
 from cnnviz_cli.store.publisher import model_id
 from cnnviz_cli.store.records import Record

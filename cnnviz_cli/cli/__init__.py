@@ -1,1 +1,1 @@
-"""Options in, one workflow call, results out. The only package that prints."""
+"""The command line: it parses options, runs a command, and prints. No other package prints."""

@@ -10,8 +10,7 @@ import typer
 
 from cnnviz_cli import __version__
 from cnnviz_cli.cli import audit, check, listings, looking
-from cnnviz_cli.cli.command import INTERRUPTED, command
-from cnnviz_cli.cli.usage import StrictCommand
+from cnnviz_cli.cli.command import INTERRUPTED, StrictCommand, command
 from cnnviz_cli.support import machine
 
 # Each command, with its panel in the help and an example.
@@ -93,7 +92,7 @@ def _root(
 def main(when_ready: Callable[[], object] = lambda: None) -> None:
     # The workers fill the cores; BLAS threads would only spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as would PyTorch's, on a shared machine
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # PyTorch's threads would spin too
     machine.is_own_process = True
     code = 0
     try:
@@ -105,5 +104,5 @@ def main(when_ready: Callable[[], object] = lambda: None) -> None:
         code = INTERRUPTED
     with suppress(OSError):
         sys.stdout.flush()
-    # Every file is closed. Python's own exit would wait for abandoned workers and for TensorFlow.
+    # Every file is closed by now. A normal exit would wait for stopped workers and for TensorFlow.
     os._exit(code)

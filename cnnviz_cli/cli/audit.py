@@ -3,8 +3,7 @@ import textwrap
 from collections.abc import Iterator
 
 from cnnviz_cli.cli.command import Images, open_lens, paths_of
-from cnnviz_cli.cli.tables import padded, written
-from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.cli.terminal import Record, Terminal, padded, written
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.support.text import counted

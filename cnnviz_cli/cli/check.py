@@ -5,10 +5,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.cli.command import Images, open_lens, paths_of
-from cnnviz_cli.cli.tables import written
-from cnnviz_cli.cli.terminal import Record, Terminal
-from cnnviz_cli.cli.usage import StrictCommand
+from cnnviz_cli.cli.command import Images, StrictCommand, open_lens, paths_of
+from cnnviz_cli.cli.terminal import Record, Terminal, written
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.support.text import score_text

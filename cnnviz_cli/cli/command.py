@@ -1,7 +1,9 @@
 """Turns a function into a command: declared options in, an exit code out."""
 
+import copy
 import functools
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from cnnviz_cli.cli.terminal import Terminal, open_terminal
 from cnnviz_cli.options.common import TerminalOptions
@@ -19,6 +22,68 @@ from cnnviz_cli.support.errors import CnnvizError, explained
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.lens import Lens
+
+Typed = dict[str, list[str]]  # by parameter, every value on the command line
+
+EMPTY = "it is empty. Is a shell variable unset?"
+
+
+class StrictCommand(TyperCommand):
+    """A command that refuses empty and conflicting values."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed = ctx.meta["typed"] = self._typed(args)
+        try:
+            rest = super().parse_args(ctx, args)
+            for parameter in self.params:
+                if fault := _fault(parameter, typed.get(str(parameter.name), []), ctx):
+                    raise typer.BadParameter(fault, ctx, parameter)
+        except typer.TyperException as error:
+            self.on_wrong_usage(ctx, error.format_message())
+            raise
+        return rest
+
+    def on_wrong_usage(self, ctx: Any, message: str) -> None:
+        """Lets a subclass report wrong usage elsewhere too, as `check` does in JUnit.
+
+        `ctx.meta["typed"]` has what was typed.
+        """
+
+    def _typed(self, args: list[str]) -> Typed:
+        """Collects every value on the command line, whatever else is wrong with it."""
+        lenient = typer.Context(self, resilient_parsing=True, ignore_unknown_options=True)
+        parser = self.make_parser(lenient)
+        for parameter in self.params:
+            if isinstance(parameter, TyperOption) and not parameter.is_flag:
+                repeatable = copy.copy(parameter)
+                repeatable.multiple = True
+                repeatable.add_to_parser(parser, lenient)
+        return {
+            name: [value] if isinstance(value, str) else list(value)
+            for name, value in parser.parse_args(list(args))[0].items()
+            if isinstance(value, str | list | tuple)
+        }
+
+
+def _fault(parameter: Any, values: list[str], ctx: typer.Context) -> str | None:
+    """Says what is wrong with the values that were typed for a parameter, or returns None."""
+    is_option = isinstance(parameter, TyperOption)
+    if "" in values and (is_option or parameter.required):
+        return EMPTY
+    # Taken as unset, an empty CNNVIZ_MODEL would have the default model checked instead.
+    is_path = re.search("PATH|FILE|DIR", parameter.metavar or "")
+    if is_path and not values and os.environ.get(parameter.envvar or "") == "":
+        return f"{parameter.envvar} is set but empty. Give it a path, or unset it."
+    if is_option and not parameter.multiple:
+        is_path_type = parameter.type.name == "path"
+        distinct = {
+            Path(value) if is_path_type else parameter.type(value, parameter, ctx): value
+            for value in values
+        }
+        if len(distinct) > 1:
+            return f"it takes one value, but got {' and '.join(map(repr, distinct.values()))}."
+    return None
+
 
 INTERRUPTED = 130
 METAVARS = {int: "N", float: "X"}
@@ -50,7 +115,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     _, *parameters = inspect.signature(function).parameters.values()
     groups = {p.name: p.annotation for p in parameters if _declares_options(p.annotation)}
     arguments = [p for p in parameters if p.name not in groups]
-    # Of two options with one name, the first stands for both.
+    # If two groups have an option of the same name, the first group gets it.
     fields: dict[str, tuple[str, Field]] = {}
     for group, kind in {**groups, "terminal": TerminalOptions}.items():
         for name, field in fields_of(kind).items():
@@ -132,6 +197,7 @@ def _declares_options(annotation: Any) -> bool:
 
 
 def _typer_option(field: Field) -> inspect.Parameter:
+    """Declares one of our options to Typer, as a function's parameter."""
     option = field.option
     kind: Any = field.kind if field.kind in (bool, int, float, Path) else str
     if option.convert and kind is not Path:
@@ -160,6 +226,7 @@ def _parameter(
 
 
 def _exit_code(body: Callable[[], None], terminal: Terminal, debug: bool) -> int:
+    """Runs a command, prints any error, and returns the exit code."""
     try:
         body()
     except KeyboardInterrupt:
@@ -167,7 +234,7 @@ def _exit_code(body: Callable[[], None], terminal: Terminal, debug: bool) -> int
         return INTERRUPTED
     except BrokenPipeError:
         pass
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # only a user's transform or model exits here
         if debug:
             import traceback
 

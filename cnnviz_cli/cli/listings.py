@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from cnnviz_cli.cli.command import open_lens
-from cnnviz_cli.cli.tables import shape_text, show_table
-from cnnviz_cli.cli.terminal import Terminal
+from cnnviz_cli.cli.terminal import Terminal, shape_text, show_table
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.support.errors import CnnvizError, brief
 

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from cnnviz_cli.cli.command import Images, open_lens, paths_of
-from cnnviz_cli.cli.tables import class_cells, shape_text, written
-from cnnviz_cli.cli.terminal import Record, Terminal
+from cnnviz_cli.cli.terminal import Record, Terminal, class_cells, shape_text, written
 from cnnviz_cli.options.looking import (
     ActivationsOptions,
     FigureOptions,
@@ -89,7 +88,7 @@ def _box_text(detection: Record, number: int | None) -> str:
 
 
 def _map_rows(record: Record) -> Iterator[str]:
-    from cnnviz_cli.render.verdict import verdict
+    from cnnviz_cli.explain.faithfulness import verdict
 
     peak = record["peak"]
     where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"

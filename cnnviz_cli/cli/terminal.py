@@ -5,12 +5,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.text import printable
+from cnnviz_cli.support.text import printable, score_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 Rows = Callable[[Record], Iterable[str]]
 
-# A quick run never pays for importing Rich, and a log gets a line now and then.
+# The bar starts late, so a quick run never imports Rich. Without a terminal, lines replace it.
 SECONDS_BEFORE_BAR, SECONDS_BETWEEN_LINES = 0.5, 15
 
 
@@ -164,3 +165,41 @@ def _taken(descriptor: int, others_go_to: int) -> Iterator[TextIO]:
         os.dup2(stream.fileno(), descriptor)
         with suppress(OSError):  # a failed write has been reported already
             stream.close()
+
+
+def padded(text: str, width: int) -> str:
+    """Pads text to a width in terminal cells, where an East Asian character takes two."""
+    cells = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return text + " " * (width - cells)
+
+
+def class_cells(entry: Record, label_width: int = 24) -> str:
+    """Formats a class of a record as its score, index and label."""
+    score = score_text(entry["probability"], entry["logit"])
+    return f"  {score:>7}  {entry['index']:>4}  {padded(entry['label'], label_width)}"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))
+
+
+def written(record: Record) -> list[str]:
+    """Returns a line for each of the record's output files."""
+    verb = "kept" if record.get("skipped") else "wrote"
+    return [f"    {verb} {path}" for path in record.get("outputs", ())]
+
+
+def show_table(
+    terminal: Terminal,
+    records: Iterable[Record],
+    heading: list[str],
+    cells: Callable[[Record], list[str]],
+) -> None:
+    """Shows a short list of records in aligned columns. `cells` gives one record's row."""
+    records = list(records)
+    widths = [max(map(len, column)) for column in zip(heading, *map(cells, records), strict=True)]
+
+    def line(row: list[str]) -> str:
+        return "  ".join(map(padded, row, widths))
+
+    terminal.show(records, lambda record: [line(cells(record))], line(heading))

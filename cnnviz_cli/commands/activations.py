@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,13 @@ from PIL import Image
 
 from cnnviz_cli.explain.activations import strongest
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import activation_layers
 from cnnviz_cli.options.looking import ActivationsOptions
-from cnnviz_cli.render.activation_sheets import ActivationPainter, LayerMaps
 from cnnviz_cli.render.colours import colormap
+from cnnviz_cli.render.sheets import ActivationPainter, LayerMaps
 from cnnviz_cli.running.parallel import ordered_map
+from cnnviz_cli.running.runner import Input, PictureCommand
 from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.store.folder import Destination
 from cnnviz_cli.store.publisher import Origin, Publisher, model_caption, paths_of, skipped_record
@@ -47,27 +47,14 @@ class View:
     pages: list[ActivationPage]  # the overview if there is one, and then each layer's
 
 
-def activations(
-    session: Session, images: Sequence[Found], options: ActivationsOptions
-) -> Iterator[Record]:
-    """Writes each image's sheets, and yields a record for each layer."""
-    viewer = Viewer(session, options)
-    writer = ActivationsWriter(viewer, images, options.out)
-
-    def work(image: Found) -> Outcome:
-        origin = Origin.of(image, options.out)
-        if options.skip_existing and (skipped := writer.skipped(origin)):
-            return skipped
-        return writer.outcome(origin, viewer.view(session.read(image.path), image.path.name))
-
-    return session.each_image("activations", images, work)
-
-
-class Viewer:
+class Viewer(PictureCommand[View]):
     """Checks the options against the model, and computes a View of each photo."""
 
+    name = "activations"
+    options: ActivationsOptions
+
     def __init__(self, session: Session, options: ActivationsOptions) -> None:
-        self.session, self.options = session, options
+        super().__init__(session, options)
         colormap(options.colormap)
         layers = activation_layers(session.model, options.layer)
         widest = max(layers, key=lambda layer: layer.channels)
@@ -86,8 +73,17 @@ class Viewer:
         count = len(self.channels[layer])
         return math.ceil(min(count, self.options.top or count) / self.per_page)
 
-    def view(self, photo: Photo, name: str) -> View:
-        """Runs the model on a photo, and plans its sheets. `name` goes in their titles."""
+    def records(self, computed: View) -> list[ActivationsRecord]:
+        return computed.records
+
+    def writer(
+        self, inputs: Sequence[Found], out: Path, name: str | None = None
+    ) -> "ActivationsWriter":
+        return ActivationsWriter(self, inputs, out, name)
+
+    def compute(self, image: Input, batched: None = None) -> View:
+        """Runs the model on a photo, and plans its sheets."""
+        photo, name = image.photo, image.image.path.name
         options, caption = self.options, model_caption(self.session.model)
         painter = ActivationPainter(photo.pixels, name, caption, options.scale, options.colormap)
         outputs = self.session.probe.activations(photo.pixels, [*self.channels])
@@ -119,8 +115,8 @@ class Viewer:
 def _overview_channels(layer: LayerMaps) -> list[int]:
     """Picks the strongest channels, leaving out silent ones: 0 would beat a negative mean."""
     channels = range(layer.maps.shape[2])
-    lively = [channel for channel in channels if channel not in layer.silent]
-    return strongest(layer.maps, lively or channels, OVERVIEW_CHANNELS)
+    active = [channel for channel in channels if channel not in layer.silent]
+    return strongest(layer.maps, active or channels, OVERVIEW_CHANNELS)
 
 
 class ActivationsWriter:
@@ -143,8 +139,9 @@ class ActivationsWriter:
             return Outcome(_listed(records, overview, plans))
         return None
 
-    def outcome(self, origin: Origin, view: View) -> Outcome:
+    def outcome(self, image: Input, computed: View) -> Outcome:
         """Returns the image's records, and the content of its files."""
+        origin, view = image.origin(self._publisher.folder.root), computed
         overview, plans = self._plan(origin)
         targets = [(target, plan) for plan in (overview, *plans) for target in plan]
 

@@ -1,15 +1,15 @@
-"""Computes a baseline's results again with today's model, and says what has changed."""
+"""`check --baseline`: repeats stored results with today's model, and says what has changed."""
 
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from cnnviz_cli.commands.baseline_changes import Relabelling, score_changes
-from cnnviz_cli.commands.baseline_settings import REMEDY, other_scaling, require_comparable
-from cnnviz_cli.commands.revisions import BaselineIndex
-from cnnviz_cli.explain.comparison import shift
-from cnnviz_cli.explain.explain import Heatmap, explain
+from cnnviz_cli.explain.explain import Heatmap, explain, shift
 from cnnviz_cli.explain.methods import METHODS
 from cnnviz_cli.explain.question import Question, Subject
 from cnnviz_cli.images.find import Found
@@ -17,18 +17,150 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers
-from cnnviz_cli.models.predictions import Prediction, best
+from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.predictions import Prediction, best, prediction
 from cnnviz_cli.models.targets import Target
-from cnnviz_cli.render.explanations import Explanation
-from cnnviz_cli.running.session import Session
-from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.render.heatmaps import Explanation
+from cnnviz_cli.running.session import Session, input_settings
 from cnnviz_cli.store.records import Record
+from cnnviz_cli.store.results import BaselineIndex
 from cnnviz_cli.support.arrays import Floats, Size
-from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.tasks.task import on_input
 
-# In results without a `transform`, these methods had another formula.
+ROUNDING = 1e-5
+LABELS_REMEDY = "Put the labels right, or renew the baseline."
+
+
+class Relabelling:
+    """Checks that the classes still have the names that a stored result was made with."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names, self._unnamed = names, _unnamed(enumerate(names))
+        # Adding classes at the end is no relabelling, so any prefix of the names may match.
+        self._starts_with = cache(
+            lambda digest: any(digest_of(names[:n]) == digest for n in range(len(names), 0, -1))
+        )
+
+    def since(self, result: Record) -> str | None:
+        """Returns a sentence if the names differ. Unnamed classes match any names."""
+        then = {
+            entry["index"]: entry["label"] for entry in [result["class"], *result["predictions"]]
+        }
+        if self._unnamed or _unnamed(then.items()):
+            return None
+        for index, old in then.items():
+            if index < len(self._names) and self._names[index] != old:
+                return (
+                    f"The labels changed: class {index} was {old} in the baseline "
+                    f"and is now {self._names[index]}. {LABELS_REMEDY}"
+                )
+        # A record names only its likeliest classes; the digest covers the rest.
+        if self._starts_with(result["settings"]["labels"]):
+            return None
+        return f"The labels of other classes changed since the baseline. {LABELS_REMEDY}"
+
+
+def _unnamed(names: Iterable[tuple[int, str]]) -> bool:
+    """Whether all of the names are placeholders such as `class 3`."""
+    return all(re.fullmatch(f"(class|output) {index}", name) for index, name in names)
+
+
+def score_changes(result: Record, model: Model, logits: Floats, tolerance: float) -> Iterator[str]:
+    """Yields a sentence for each class whose score has moved by more than the tolerance.
+
+    Args:
+        result: The stored result, which lists only the likeliest classes.
+        model: The model that is being checked.
+        logits: Its logits for the same picture.
+        tolerance: How far a probability may move. A value may move by this share of itself.
+    """
+    stored = [
+        Prediction(**x) for x in (*result["predictions"], *result.get("further_predictions", ()))
+    ]
+    known = {entry.index: entry for entry in [*stored, Prediction(**result["class"])]}
+    if gone := [entry.label for entry in known.values() if entry.index >= len(logits)]:
+        yield f"The model no longer has the class {gone[0]}."
+    old = [entry for entry in known.values() if entry.index < len(logits)]
+    new = [prediction(model, logits, entry.index) for entry in old]
+    allowed = f"--probability-tolerance allows {tolerance:g}"
+    for what, entry, then, now, scale in _measures(model, old, new):
+        if abs(now - then) > tolerance * scale + ROUNDING:
+            yield f"The {what} of {entry.label} moved from {then:.3f} to {now:.3f}; {allowed}."
+    # A class that was not stored had at most the probability of the last one that was.
+    if (bound := stored[-1].probability) is None:
+        return
+    for risen in best(model, logits, len(known) + 1):
+        if risen.index not in known and (risen.probability or 0) > bound + tolerance + ROUNDING:
+            yield (
+                f"The probability of {risen.label} moved from at most {bound:.3f} "
+                f"to {risen.probability:.3f}; {allowed}."
+            )
+
+
+def _measures(
+    model: Model, old: Sequence[Prediction], new: Sequence[Prediction]
+) -> Iterator[tuple[str, Prediction, float, float, float]]:
+    """Yields each comparison: its name, the class, both numbers, and the tolerance's scale."""
+    head, lacks_probabilities = model.head, False
+    for then, now in zip(old, new, strict=True):
+        if then.probability is not None and now.probability is not None:
+            yield "probability", now, then.probability, now.probability, 1
+            continue
+        lacks_probabilities = True
+        if not head.has_probabilities:
+            peers = [then] if head.kind == "regression" else [old[0], then]
+            yield "value", now, then.logit, now.logit, max(abs(entry.logit) for entry in peers)
+    if lacks_probabilities and head.kind != "regression":
+        # Unscaled scores are most often logits, where a small change can move a probability far.
+        as_logits = head if head.has_probabilities else head.read_as("logits")
+        sides = (as_logits.probabilities(np.array([x.logit for x in xs])) for xs in (old, new))
+        for entry, *shares in zip(new, *map(np.asarray, sides), strict=True):
+            yield "probability, from the scores as logits,", entry, shares[0], shares[1], 1
+
+
+# If one of these settings differs, the model sees another picture, so nothing can be compared.
+MUST_MATCH = ("fit", "loader", "crop", "inputs")
+# These may differ, since an export of the same model can need other values.
+SCALING = ("preprocess", "mean", "std", "input_size", "range")
+REMEDY = "Check it with the same, or renew the baseline."
+
+
+def require_comparable(then: Record, now: Record) -> None:
+    """Stops the run if the baseline's pictures were read in another way."""
+    then = {"loader": now["loader"], **then}  # 0.1 stored none
+    differences = list(_differences(then, now, MUST_MATCH))
+    if ("transform" in then) != ("transform" in now):  # an edited transform is still compared
+        differences.append("with --transform" if "transform" in then else "without --transform")
+    if differences:
+        raise CnnvizError(f"The baseline was made {' and '.join(differences)}. {REMEDY}")
+
+
+def other_scaling(then: Record, now: Record) -> str | None:
+    """Returns a sentence that names the scaling settings that differ, or None."""
+    differences = " and ".join(_differences(then, now, SCALING))
+    return f"The baseline was made {differences}." if differences else None
+
+
+def _differences(then: Record, now: Record, names: tuple[str, ...]) -> Iterator[str]:
+    for name in names:
+        old, new = then.get(name), now.get(name)
+        if name == "inputs" and old != new:
+            yield "with other --input values"
+        elif old != new:
+            flag = f"--{name.replace('_', '-')}"
+            here = f"this run has {_text(new, name)}" if new else "this run has none"
+            yield f"with {flag} {_text(old, name)} ({here})" if old else f"without {flag}"
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, list):
+        return ("x" if name == "input_size" else ",").join(f"{number:g}" for number in value)
+    return "as the model's config says" if value == "config" else str(value)
+
+
+# These methods had another formula in cnnviz 0.1, whose results have no `transform`.
 REVISED = ("gradcam++", "scorecam", "guided")
 
 
@@ -142,20 +274,23 @@ class Baseline:
         # A detector's box is found again by its place.
         place = result.get("region") or (result.get("detection") or {}).get("box")
         target = Target(index, versus, region=on_input(place, photo))
-        settings = {"integrate_from": "black", **result["settings"]}  # all that 0.1 had
+        settings = {
+            "integrate_from": "black",
+            **result["settings"],
+        }  # 0.1 always started from black
         question = Question(
             subject, target, settings["scorecam_channels"], settings["integrate_from"]
         )
         now = explain(question, method)
-        # Rounded as the stored one was.
+        # The new map is rounded as the stored one was, so that equal maps compare equal.
         then = now = Heatmap(now.summary.round(4), now.placement, box=now.box)
         if result["heatmap"]:
             cells = np.array(result["heatmap"], np.float32)
             then = Heatmap(cells, _stored_placement(result, photo, now))
-        said = subject.probe.task.prediction(subject.forward.raw, target)
+        predicted = subject.probe.task.prediction(subject.forward.raw, target)
         return (
             Explanation(Prediction(**result["class"]), f"baseline, {method}", then),
-            Explanation(said, f"now, {method}", now),
+            Explanation(predicted, f"now, {method}", now),
         )
 
     def _changes(
@@ -167,7 +302,7 @@ class Baseline:
             result["predictions"][0],
             best(self._session.model, subject.forward.logits, 1),
         )
-        if "detection" in result:  # the class is one box's, and the others are the picture's
+        if "detection" in result:  # `class` is about one box, and `predictions` about the picture
             then, now = before.prediction, after.prediction
             if abs((then.probability or 0) - (now.probability or 0)) > self._probability_tolerance:
                 changes.append(

@@ -6,11 +6,10 @@ import numpy as np
 
 from cnnviz_cli.commands.baseline import Baseline
 from cnnviz_cli.commands.check_pictures import FailurePictures
-from cnnviz_cli.commands.explaining import choose_layers
+from cnnviz_cli.commands.gradcam import choose_layers
 from cnnviz_cli.commands.predict import predictions_record
 from cnnviz_cli.datasets.dataset import Truth
-from cnnviz_cli.explain.comparison import focus
-from cnnviz_cli.explain.explain import Heatmap, default_method, explain
+from cnnviz_cli.explain.explain import Heatmap, default_method, explain, focus
 from cnnviz_cli.explain.question import Question, Subject
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo

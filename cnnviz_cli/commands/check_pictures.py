@@ -13,9 +13,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
-from cnnviz_cli.render.explanations import Explanation, Painter
-from cnnviz_cli.render.overlay import Style
-from cnnviz_cli.render.panel import CELL
+from cnnviz_cli.render.heatmaps import CELL, Explanation, Painter, Style
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.store.folder import path_id, write_file
 from cnnviz_cli.store.publisher import Publisher, model_id

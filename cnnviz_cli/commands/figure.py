@@ -1,21 +1,32 @@
 """`cnnviz figure`: compares maps of several photos in one figure for print."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from PIL import Image
 
-from cnnviz_cli.commands.explaining import Explainer
+from cnnviz_cli.commands.gradcam import Explainer
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.looking import FigureOptions, GradcamOptions
 from cnnviz_cli.render.captions import RANDOM_WEIGHTS, font_for
-from cnnviz_cli.render.explanations import Explanation
-from cnnviz_cli.render.figure import INCH, TALLEST, Map, Page, Row, cell_width, lay_out
-from cnnviz_cli.render.figure_files import picture_of, require_writable, write_figure
+from cnnviz_cli.render.figure import (
+    INCH,
+    TALLEST,
+    Map,
+    Page,
+    Row,
+    cell_width,
+    lay_out,
+    picture_of,
+    require_writable,
+    write_figure,
+)
+from cnnviz_cli.render.heatmaps import Explanation
+from cnnviz_cli.running.runner import UNNAMED, Picture, read
 from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.store.records import GradcamRecord, Record
 from cnnviz_cli.support.errors import CnnvizError
@@ -73,33 +84,43 @@ class Drawing:
 
 
 def figure(
-    sessions: Sequence[Session], images: Sequence[Found], options: FigureOptions
-) -> Iterator[Record]:
-    """Writes the figure and yields its record, or yields one for each unusable picture."""
-    assert options.out
-    require_writable(options.out, (image.path for image in images))
-    drawing = draw(sessions, images, options, lambda session, image: session.read(image.path))
-    yield from drawing.failures
-    if drawing.failures:  # a row would be missing, and a good figure might be replaced
-        raise CnnvizError(f"{options.out} was not written. Mend or leave out the images above.")
-    drawing.save(options.out)
-    yield {**drawing.record, "outputs": [str(options.out)]}
-
-
-def draw(
-    sessions: Sequence[Session],
-    images: Sequence[Found],
-    options: FigureOptions,
-    read: Callable[[Session, Found], Photo],
+    sessions: Sequence[Session], pictures: Sequence[Picture], options: FigureOptions
 ) -> Drawing:
-    """Makes each model's maps of each image, and lays them out.
+    """Makes each model's maps of each picture, and lays them out. It writes `options.out`, if any.
+
+    If a picture cannot be used nothing is written, since a good figure might be replaced.
 
     Args:
         sessions: One for each model.
-        images: One for each row.
+        pictures: One for each row. Any that are already fitted were fitted for the first model.
         options: The command's options.
-        read: Gives an image as a session's model is shown it.
     """
+    images = [
+        picture if isinstance(picture, Found) else replace(UNNAMED, relative=str(number))
+        for number, picture in enumerate(pictures)
+    ]
+    by_row = dict(zip(images, pictures, strict=True))
+    if options.out:
+        require_writable(options.out, (image.path for image in images))
+
+    def photo_for(session: Session, image: Found) -> Photo:
+        picture = by_row[image]
+        if isinstance(picture, Photo) and session is not sessions[0]:
+            picture = picture.picture
+        return read(picture, session).photo
+
+    drawing = _draw(sessions, images, options, photo_for)
+    if options.out and not drawing.failures:
+        drawing.save(options.out)
+    return drawing
+
+
+def _draw(
+    sessions: Sequence[Session],
+    images: Sequence[Found],
+    options: FigureOptions,
+    photo_for: Callable[[Session, Found], Photo],
+) -> Drawing:
     width = parse_width(options.width)
     sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
     sessions = _only_where_lacking(sessions, "chosen_labels", lambda model: model.has_own_labels)
@@ -108,14 +129,14 @@ def draw(
         Explainer(session, GradcamOptions(**shared), one_each=True) for session in sessions
     ]
     columns = sum(explainer.count for explainer in explainers)
-    _refuse_the_impossible(options, len(images), columns)
+    _check_layout(options, len(images), columns)
     longest = round(TALLEST * cell_width(width, columns + 1) * options.dpi / INCH)
     made: dict[Found, tuple[Row, list[FigureCell]]] = {}
 
     def work(image: Found) -> Outcome:
         cells, maps = [], []
         for explainer in explainers:
-            photo, model = read(explainer.session, image), explainer.session.model
+            photo, model = photo_for(explainer.session, image), explainer.session.model
             for explanations, records in explainer.explain(photo):
                 pairs = zip(explanations, records, strict=True)
                 cells += [FigureCell(model, *pair) for pair in pairs]
@@ -187,7 +208,7 @@ def _has_scaling(model: Model) -> bool:
         return False
 
 
-def _refuse_the_impossible(options: FigureOptions, rows: int, columns: int) -> None:
+def _check_layout(options: FigureOptions, rows: int, columns: int) -> None:
     """Raises if there are too many rows, or if the labels do not match the rows and columns."""
     if rows > MOST_ROWS:
         raise CnnvizError(

@@ -1,32 +1,116 @@
-"""`cnnviz filters`."""
+"""`cnnviz filters`: draws what filters or classes look for, with examples from photos."""
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from cnnviz_cli.commands.examples import ExampleSearch
-from cnnviz_cli.explain.filters.fourier import ascend_spectrum
-from cnnviz_cli.explain.filters.pixel import ascend_pixels
-from cnnviz_cli.explain.filters.result import Pattern
+from cnnviz_cli.explain.filters import (
+    Pattern,
+    Response,
+    ascend_pixels,
+    ascend_spectrum,
+    class_responses,
+    filter_responses,
+    receptive_field,
+)
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.description import LayerInfo
-from cnnviz_cli.models.layers import filter_layer
+from cnnviz_cli.models.layers import cam_layers, filter_layer
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.looking import FiltersOptions
-from cnnviz_cli.render.filter_sheet import filter_sheet
-from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.render.sheets import EXAMPLES, filter_sheet, tile_size
+from cnnviz_cli.running.session import Outcome, Session, find_inputs
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.store.folder import Destination, path_id, write_file
 from cnnviz_cli.store.publisher import Publisher, model_caption
-from cnnviz_cli.store.records import FiltersRecord, Record, TileRecord, png_bytes
+from cnnviz_cli.store.records import ExampleRecord, FiltersRecord, Record, TileRecord, png_bytes
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
+
+
+@dataclass(frozen=True)
+class Example:
+    """A crop of a photo to which a filter responds strongly."""
+
+    image: Found
+    response: Response
+    crop: Image.Image
+
+    def record(self, public: bool) -> ExampleRecord:
+        """Returns its fields. A `public` record, which is stored, has no absolute path."""
+        return {
+            "image": self.image.public_name if public else self.image.given,
+            "box": list(self.response.box),
+            "activation": float(f"{self.response.activation:.6g}"),
+        }
+
+
+class ExampleSearch:
+    """Finds the photos, and the places in them, that excite each filter most.
+
+    Args:
+        session: The model and its settings.
+        layer: The filters' layer, or None to search for classes.
+        indices: The filters or the classes.
+        size: The size of the filters' pictures.
+    """
+
+    def __init__(
+        self, session: Session, layer: LayerInfo | None, indices: Sequence[int], size: Size
+    ) -> None:
+        self._session, self._layer, self._indices, self._size = session, layer, indices, size
+        self._kept: dict[int, list[Example]] = {index: [] for index in indices}
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A lock cannot be pickled, and a finished search needs none."""
+        return {**vars(self), "_lock": None}
+
+    def best(self, index: int) -> list[Example]:
+        """Returns a filter's examples, strongest first."""
+        return self._kept[index]
+
+    def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
+        """Searches the photos, and yields an error record for each that cannot be read."""
+        probe, layer = self._session.probe, self._layer
+        layers = [layer] if layer else cam_layers(probe.model, None)
+        if not layers or not layers[0].placement:
+            raise CnnvizError("--examples needs a layer whose cells have a place on the picture.")
+        field = receptive_field(probe, layer, self._indices, self._size) if layer else 0
+
+        def work(image: Found) -> Outcome:
+            photo = self._session.read(image.path)
+            if layer:
+                responses = filter_responses(probe, photo, layer, self._indices, field)
+            else:
+                responses = class_responses(probe, photo, layers, self._indices)
+            for index, response in zip(self._indices, responses, strict=True):
+                if response.activation or not layer:  # exactly zero: the filter never fired
+                    self._offer(index, image, response, photo.picture)
+            return Outcome([])
+
+        return self._session.each_image("filters", photos, work)
+
+    def _offer(self, index: int, image: Found, response: Response, picture: Image.Image) -> None:
+        """Keeps a crop if it is among the filter's best so far."""
+
+        def rank(example: Example) -> tuple[float, str]:
+            # Ties go by name, so that the result does not depend on the threads' timing.
+            return -example.response.activation, example.image.given
+
+        with self._lock:
+            kept = self._kept[index]
+            if len(kept) < EXAMPLES or (-response.activation, image.given) < rank(kept[-1]):
+                crop = ImageOps.fit(picture.crop(response.box), tile_size(self._size))
+                kept[:] = sorted([*kept, Example(image, response, crop)], key=rank)[:EXAMPLES]
+
 
 PER_SHEET = 64
 GPU_ROUNDS = 2
@@ -35,6 +119,8 @@ ASCENTS = {"fourier": ascend_spectrum, "pixel": ascend_pixels}
 
 @dataclass(frozen=True)
 class Tuning:
+    """The defaults of one kind of ascent."""
+
     size: int
     steps: int
     learning_rate: float
@@ -47,39 +133,14 @@ FOURIER_CLASS = Tuning(144, 256, 0.12)
 
 @dataclass(frozen=True)
 class Sheet:
+    """Up to 64 filters' pictures, drawn together, and the box of each on the sheet."""
+
     patterns: Sequence[Pattern]
     picture: Image.Image
     boxes: Sequence[Sequence[int]]
 
 
-def filters(session: Session, options: FiltersOptions) -> Iterator[Record]:
-    """A record per sheet. On Ctrl-C the finished pictures get a sheet before the run ends."""
-    run = Artist(session, options)
-    publisher = run.publisher(options.out)
-
-    def write(patterns: Sequence[Pattern]) -> Record:
-        sheet = run.sheet(patterns)
-        path, content = run.file(sheet, publisher)
-        write_file(path, content)
-        return {**run.record(sheet), "outputs": [str(path)]}
-
-    yield from run.search_examples()
-    finished: list[Pattern] = []
-    try:
-        for patterns in run.ascend():
-            finished += patterns
-            while len(finished) >= PER_SHEET:
-                record, finished = write(finished[:PER_SHEET]), finished[PER_SHEET:]
-                yield record
-    except KeyboardInterrupt:
-        if finished:
-            yield {**write(finished), "interrupted": True}
-        raise
-    if finished:
-        yield write(finished)
-
-
-class Artist:
+class FilterVisualiser:
     """Checks the options against the model, and then draws its filters or classes."""
 
     def __init__(self, session: Session, options: FiltersOptions) -> None:
@@ -102,11 +163,47 @@ class Artist:
         self._size = self._choose_size(tuning)
         self._search = ExampleSearch(session, layer, self._indices, self._size)
 
-    def search_examples(self) -> Iterator[Record]:
-        """Yields a record for each photo that cannot be read."""
-        return self._search.scan(self._photos) if self._photos else iter(())
+    def run(self, out: Path | None) -> Generator[tuple[Record, Sheet | None], None, None]:
+        """Yields an error record for each unreadable example, and then each sheet with its record.
 
-    def ascend(self) -> Iterator[list[Pattern]]:
+        With `out`, each sheet is written there first. On Ctrl-C the finished pictures get a sheet.
+        """
+        publisher = self._publisher(out) if out else None
+
+        def finish(patterns: Sequence[Pattern], **more: bool) -> tuple[Record, Sheet]:
+            sheet = self._sheet(patterns)
+            record = self.record(sheet)
+            if publisher:
+                path, content = self._file(sheet, publisher)
+                write_file(path, content)
+                record["outputs"] = [str(path)]
+            return record | more, sheet
+
+        if self._photos:
+            yield from ((error, None) for error in self._search.scan(self._photos))
+        finished: list[Pattern] = []
+        try:
+            for patterns in self._ascend():
+                finished += patterns
+                while len(finished) >= PER_SHEET:
+                    full, finished = finish(finished[:PER_SHEET]), finished[PER_SHEET:]
+                    yield full
+        except KeyboardInterrupt:
+            if finished:
+                yield finish(finished, interrupted=True)
+            raise
+        if finished:
+            yield finish(finished)
+
+    def files(
+        self, sheets: Sequence[Sheet], out: Path, name: str | None
+    ) -> list[tuple[Path, bytes]]:
+        """Returns the sheets' files, for a result that is saved after the run."""
+        publisher = self._publisher(out, name)
+        return [self._file(sheet, publisher) for sheet in sheets]
+
+    def _ascend(self) -> Iterator[list[Pattern]]:
+        """Runs the gradient ascent, and yields the pictures a batch at a time."""
         indices, options, probe = self._indices, self._options, self._session.probe
         # Several rounds on each core, so that Ctrl-C finds something finished.
         rounds = 4 * machine.cores()
@@ -123,11 +220,11 @@ class Artist:
 
         return self._session.map("filters", work, batches, self._passes)
 
-    def publisher(self, out: Path, name: str | None = None) -> Publisher:
+    def _publisher(self, out: Path, name: str | None = None) -> Publisher:
         settings = {"steps": self._steps, "learning_rate": self._rate, "seed": self._options.seed}
         return Publisher(self._session, "filters", out, self._photos, settings, name)
 
-    def file(self, sheet: Sheet, publisher: Publisher) -> tuple[Path, bytes]:
+    def _file(self, sheet: Sheet, publisher: Publisher) -> tuple[Path, bytes]:
         target = self._target([pattern.index for pattern in sheet.patterns], publisher)
         inside = publisher.stored(None, target, self._record(sheet, public=True), [target])
         return target.path, png_bytes(sheet.picture, inside)
@@ -135,7 +232,7 @@ class Artist:
     def record(self, sheet: Sheet) -> Record:
         return {**self._session.new_record("filters"), **self._record(sheet, public=False)}
 
-    def sheet(self, patterns: Sequence[Pattern]) -> Sheet:
+    def _sheet(self, patterns: Sequence[Pattern]) -> Sheet:
         options, model = self._options, self._session.model
         indices = [pattern.index for pattern in patterns]
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
@@ -176,8 +273,8 @@ class Artist:
     def _target(self, indices: list[int], publisher: Publisher) -> Destination:
         options = self._options
         stem = f"filters_for_layer_{self._layer}" if self._layer else "classes"
-        run = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
-        which = f"{indices[0]}-{indices[-1]}" if run else "_".join(map(str, indices))
+        is_range = len(indices) > 1 and indices == list(range(indices[0], indices[-1] + 1))
+        which = f"{indices[0]}-{indices[-1]}" if is_range else "_".join(map(str, indices))
         folder = options.examples and path_id(options.examples, publisher.folder.root)
         subject = self._layer or [self._session.model.head_id]
         identity = [subject, options.method, indices, options.seed, folder]
@@ -185,6 +282,7 @@ class Artist:
         return publisher.target(stem, words, identity, "sheet")
 
     def _choose(self) -> tuple[LayerInfo | None, list[int]]:
+        """Returns the layer and its filters to draw, or None and the classes."""
         options, session = self._options, self._session
         if options.target:
             if options.layer is not None or options.filters is not None:
@@ -209,7 +307,8 @@ class Artist:
     def _choose_size(self, tuning: Tuning) -> Size:
         options, probe = self._options, self._session.probe
         own, soft = probe.model.description.input_size, options.method == "fourier"
-        # Past its own size a small model only repeats itself; the recipe wants its 200 regardless.
+        # A picture larger than the model's input only repeats its pattern. The classic recipe
+        # for filters is an exception, as it is defined at 200 pixels.
         if not options.size and tuning.size >= max(own) and (soft or not self._layer):
             return own
         side = options.size or tuning.size

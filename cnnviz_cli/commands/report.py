@@ -1,4 +1,4 @@
-"""`cnnviz report`."""
+"""`cnnviz report`: gathers a folder of results into one HTML page."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.render.report import REPORT_MARK, Card, card, classes_in, page
+from cnnviz_cli.render.pages import REPORT_MARK, Card, card, classes_in, page
 from cnnviz_cli.running.parallel import ordered_map
 from cnnviz_cli.store.folder import require_replaceable, write_file
 from cnnviz_cli.store.records import Record, new_record
@@ -23,7 +23,7 @@ def report(
     out: Path | None,
     progress: Callable[[str, float], None] = lambda label, done: None,
 ) -> Iterator[Record]:
-    """A record for each picture that cannot be read, then one for the report."""
+    """Writes the page. Yields a record for each unreadable picture, and then one for the page."""
     path = out or folder / "report.html"
     if path.suffix.lower() not in SUFFIXES:
         raise CnnvizError(

@@ -12,9 +12,9 @@ from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.support.arrays import Floats, Size, sigmoid
 
 SMOOTHING, LEAST_SIGMA = 0.125, 0.75  # as a share of the box's side, and in cells
-SATURATED, DIMMINGS = 12, (0.6, 0.3, 0.1, 0.03)  # in log-odds, and as shares of the layers
+SATURATED, DIMMINGS = 12, (0.6, 0.3, 0.1, 0.03)  # log-odds, and factors for the activations
 MASK_CELLS, MAP_SIZE = 12, Size(48, 48)
-MOST_KEPT = 200  # of a masked picture's pairs of candidate and class
+MOST_KEPT = 200  # the best pairs of candidate and class that are kept for each masked picture
 
 
 def odam(question: Question) -> Floats:
@@ -22,7 +22,7 @@ def odam(question: Question) -> Floats:
 
     The gradient is not averaged over places, so two objects of one class get different maps. As in
     the paper, the smoothing grows with the box. Here it is a Gaussian mean of the square roots,
-    squared, so that one stray cell, such as attention uses for storage, cannot take the peak.
+    squared, so that one outlier, such as a transformer's high-norm token, cannot take the peak.
     """
     roots = np.sqrt((question.activation * _gradient(question)).clip(min=0).sum(axis=-1))
     focus, to_input = question.subject.probe.focus, question.placement.centres(roots.shape)
@@ -31,17 +31,17 @@ def odam(question: Question) -> Floats:
     sides = np.abs(np.linalg.inv(to_input[:, :2]) @ (box.width, box.height))  # in cells
     sigmas, shifts = np.maximum(SMOOTHING * sides, LEAST_SIGMA), np.zeros(2)
     if question.subject.forward.layers[question.branch].set_aside:
-        # A token is told that it stands for a tile, while padding centres its receptive field on
-        # the tile's corner. On DETR, evidence was measured to lie halfway between the two.
+        # A token's position embedding points to the middle of its tile, while padding centres its
+        # receptive field on the corner. On DETR, evidence was measured to lie halfway between.
         shifts = (0.5 - np.linalg.solve(to_input[:, :2], to_input[:, 2])) / 2
     across, down = map(_gaussian, roots.shape[::-1], sigmas, shifts)
     return np.asarray(np.square(down @ roots @ across.T))
 
 
 def _gradient(question: Question) -> Floats:
-    """The gradient at the layer, taken with dimmer layers if the model's own sigmoid saturates.
+    """Returns the gradient at the layer, scaling the activations down if the sigmoid saturates.
 
-    A probability that has rounded to 1 moves with nothing, and would give an empty map.
+    A probability that has rounded to 1 has a zero gradient, and would give an empty map.
     """
     subject, target = question.subject, question.target
     forward, detector = subject.forward, subject.probe.model.detector
@@ -66,24 +66,24 @@ def _gaussian(count: int, sigma: float, shift: float) -> Floats:
 def drise(question: Question) -> Floats:
     """Petsiuk et al., 2021, "Black-box Explanation of Object Detectors via Saliency Maps".
 
-    Each random mask is weighed by how well the box outlasts it: the highest product of a
+    Each random mask is weighted by how well the box is still found: the highest product of a
     candidate's probability and its overlap with the box. The map is the covariance of the masks
     with those weights, which needs fewer masks than the paper's weighted sum.
     """
     subject, focus = question.subject, question.subject.probe.focus
     assert focus
     if "drise" not in subject.shared:
-        subject.shared["drise"] = list(_trials(subject))
+        subject.shared["drise"] = list(_masked_detections(subject))
     masks, weights = [], []
-    for mask, boxes, labels, chances in subject.shared["drise"]:
-        matches = chances * overlap(boxes, np.array(focus.box))
+    for mask, boxes, labels, probabilities in subject.shared["drise"]:
+        matches = probabilities * overlap(boxes, np.array(focus.box))
         signs = question.target.weights(subject.probe.model.head.class_count)[labels]
         masks.append(mask)
         weights.append((matches * (signs > 0)).max() - (matches * (signs < 0)).max())
     return np.asarray(np.tensordot(np.subtract(weights, np.mean(weights)), masks, 1) / len(masks))
 
 
-def _trials(subject: Subject) -> Iterator[tuple[Floats, ...]]:
+def _masked_detections(subject: Subject) -> Iterator[tuple[Floats, ...]]:
     """Yields each mask, with the boxes, classes and probabilities that are found through it."""
     for mask in _masks(subject.size):
         raw = subject.probe.forward(subject.pixels * mask[..., None], subject.layers).raw

@@ -6,20 +6,27 @@ The formulas take one image or a batch, with channels last. They use only what N
 PyTorch's tensors have in common, so that a batch's maps can stay on the GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from cnnviz_cli.explain.question import Cam, Question
+import numpy as np
+
+from cnnviz_cli.explain.question import Cam, Question, Subject
+from cnnviz_cli.images.fit import Levels
+from cnnviz_cli.models.description import LayerInfo
+from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.jobs import OpenPass
+from cnnviz_cli.runtime.probe import Pass, Probe
 from cnnviz_cli.support.arrays import Floats
 
 Array = TypeVar("Array")
 SPACE = {"axis": (-3, -2), "keepdims": True}
-# What is left of a sum, as a share of its terms' sizes, when they cancel but for rounding.
+# A sum below this share of its terms' absolute values is only rounding error, and counts as 0.
 CHANNELS_CANCEL, CELLS_CANCEL = 1e-5, 1e-3
 
 
 def weighted_sum(activation: Array, weights: Any) -> Array:
-    """Over channels; `weights` has one value per channel, or one per cell and channel."""
+    """Sums over channels. `weights` has one value per channel, or one per cell and channel."""
     terms = activation * weights
     total = terms.sum(-1)
     kept: Array = total * (abs(total) > CHANNELS_CANCEL * abs(terms).sum(-1))
@@ -82,6 +89,8 @@ def cam(method: str, activation: Any, gradient: Any) -> Cam:
 
 
 def _method(name: str) -> Callable[[Question], Floats]:
+    """Returns the explanation method of this name. It reuses a map that a batch has made."""
+
     def evidence(question: Question) -> Floats:
         found = question.subject.cams.get((name, question.target, question.branch))
         if found is None:
@@ -105,3 +114,46 @@ gradcam_plus_plus = _method("gradcam++")
 hirescam = _method("hirescam")
 layercam = _method("layercam")
 xgradcam = _method("xgradcam")
+
+
+# Given a picture's number in the batch and its logits, gives the targets to explain.
+Choose = Callable[[int, Floats], Sequence[Target]]
+
+
+def subjects_with_cams(
+    probe: Probe,
+    images: Sequence[Levels],
+    layers: Sequence[LayerInfo],
+    methods: Sequence[str],
+    choose: Choose,
+) -> list[Subject | None]:
+    """Makes a batch's class activation maps in one pass, leaving the layers on the device.
+
+    Each image gets a Subject that holds only its logits and these methods' maps, or None if the
+    model gives NaN or infinity for it.
+    """
+
+    def use(rows: range, opened: OpenPass) -> list[Subject | None]:
+        logits = opened.logits
+        is_finite = np.asarray(np.isfinite(logits).all(axis=1))
+        targets = [choose(row, own) for row, own in zip(rows, np.nan_to_num(logits), strict=True)]
+        subjects = [
+            Subject(probe, images[row], layers, Pass(images[row], tuple(layers), [], own, own))
+            for row, own in zip(rows, logits, strict=True)
+        ]
+        for subject, own in zip(subjects, targets, strict=True):
+            subject.targets = own
+        for turn in range(max(map(len, targets))):
+            # A picture with fewer targets repeats its last.
+            now = [own[min(turn, len(own) - 1)] for own in targets]
+            weights = np.array([target.weights(logits.shape[1]) for target in now])
+            for branch, pair in enumerate(opened.maps_and_gradients(weights)):
+                for method in methods:
+                    cells, cancels = map(opened.fetch, cam(method, *pair))
+                    is_finite &= np.isfinite(cells).all(axis=(1, 2))
+                    flags = np.broadcast_to(cancels, len(now))
+                    for subject, target, *found in zip(subjects, now, cells, flags, strict=True):
+                        subject.cams[method, target, branch] = Cam(*found)
+        return [subject if ok else None for subject, ok in zip(subjects, is_finite, strict=True)]
+
+    return probe.in_batches(images, layers, use)

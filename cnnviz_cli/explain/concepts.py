@@ -1,4 +1,4 @@
-"""The few things that a class is recognised by: clusters of its hot cells' features."""
+"""Finds the few concepts that a class is recognised by, as clusters of hot cells' features."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from cnnviz_cli.audit.marks.regions import unit
 from cnnviz_cli.support.arrays import Floats
 
 MOST_CONCEPTS, ROUNDS = 4, 12
-DISTINCT = 0.94  # clusters whose centres have a greater cosine are one thing
+DISTINCT = 0.94  # clusters whose centres have a greater cosine are one concept
 LEAST_SHARE = 0.08
 
 
@@ -37,7 +37,7 @@ def concepts(features: Floats, evidence: Floats) -> list[Concept]:
 
 
 def _centres(directions: Floats, weights: Floats, count: int) -> Floats:
-    """Each start is the cell with the most evidence that the starts so far leave unexplained."""
+    """Runs k-means. Each seed is the cell with the most evidence, far from the earlier seeds."""
     centres = directions[[weights.argmax()]]
     while len(centres) < count:
         unexplained = weights * (1 - (directions @ centres.T).max(1))

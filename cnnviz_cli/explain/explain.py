@@ -1,4 +1,4 @@
-"""Chooses and runs an explanation method, and turns its raw evidence into a heatmap."""
+"""Chooses and runs an explanation method, and makes and compares heatmaps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,15 +7,15 @@ from pkgutil import resolve_name
 
 import numpy as np
 
-from cnnviz_cli.explain.branches import summed
 from cnnviz_cli.explain.methods import METHODS, Need
-from cnnviz_cli.explain.question import Question
+from cnnviz_cli.explain.question import Question, summed
 from cnnviz_cli.images.geometry import Box, Placement, averaged, enlarge, peak, within
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import is_bypassed, joined_name, stops_short
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.tasks.table import task_of
 
 # Positive values this far below the map's negative ones are rounding, not evidence.
 ROUNDING = 1e-6
@@ -95,8 +95,8 @@ def default_method(
         fall_back: Whether to take the first method that can run, where Grad-CAM cannot.
     """
     usable = usable_methods(model, layers)
-    if model.head.detector:
-        return "odam" if "odam" in usable else "drise"
+    if own := [name for name in task_of(model).own_methods if name in usable]:
+        return own[0]
     if "rollout" in usable and not layer_chosen:
         return "rollout"
     if "hirescam" in usable and model.head.keeps_places:
@@ -117,8 +117,8 @@ def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
     """Names the first thing that the method needs and the model lacks, or returns None."""
     features = {"map": layers, "relu": model.head.has_relu, "attention": model.head.attending}
     has = {*model.description.calls, *(need for need, present in features.items() if present)}
-    if model.head.detector:  # these methods alter the picture, and the box may then be another's
-        has = has - {"pixel gradient"} | {"boxes"}
+    task = task_of(model)
+    has = has - task.withholds | task.provides
     if "layer gradient" in has or ("channel gradient" in has and all(t.averaged for t in layers)):
         has |= {"channel gradient", "cell gradient", "box gradient", "layer gradient"}
     return next((LACKS.get(need, need) for need in METHODS[method].needs if need not in has), None)
@@ -133,7 +133,7 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     focus = question.subject.probe.focus
     if focus and focus.is_blank:
         return Heatmap(np.zeros((1, 1), np.float32), notices=(focus.notice or "",), strength=0)
-    function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
+    function = resolve_name(f"cnnviz_cli.explain.{METHODS[method].function}")
     evidence, placement = (
         summed(function, question) if cells == "layer" else (function(question), Placement())
     )
@@ -172,3 +172,27 @@ def normalised(evidence: Floats) -> Floats:
         return np.zeros(evidence.shape, np.float32)
     values: Floats = (np.maximum(evidence, 0) / highest).astype(np.float32)
     return values
+
+
+MEASURING_SIDE = 512
+
+
+def focus(heatmap: Heatmap, mask: Floats, size: Size, seen: Placement) -> float:
+    """Returns the share of a map's heat that falls on a mask.
+
+    Args:
+        heatmap: The map.
+        mask: Values from 0 to 1 that cover the whole picture.
+        size: The picture's size.
+        seen: Where the model's input lies on the picture.
+    """
+    small = within(size, MEASURING_SIDE)
+    heat = heatmap.on(small, seen.rescaled(size, small))
+    return float((heat * averaged(mask, small)).sum() / (heat.sum() or 1))
+
+
+def shift(before: Floats, after: Floats) -> float:
+    """Returns the share of the heat, from 0 to 1, that must move to turn one map into the other."""
+    if not before.any() or not after.any():
+        return float(before.any() != after.any())
+    return float(np.abs(before / before.sum() - after / after.sum()).sum() / 2)

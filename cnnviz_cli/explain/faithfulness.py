@@ -10,8 +10,9 @@ margin's rim, since a detector still finds a blurred object.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from cnnviz_cli.support.arrays import Floats, Size, blurred, tied_ranks
 STEPS = 10
 BOX_MARGIN = 0.25  # on each side, as a share of the box
 BLUR_SHARE = 10 / 224
-TIE_LEVELS = 1 << 16  # finer differences are rounding
+TIE_LEVELS = 1 << 16  # values closer than one of these levels count as tied
 PASSES = 2 * (STEPS - 1)
 
 
@@ -111,3 +112,24 @@ def _changed_shares(priority: Floats) -> Iterator[Floats]:
     ahead, tied = tied_ranks(-levels)
     for step in range(1, STEPS):
         yield np.clip((priority.size * step / STEPS - ahead) / tied, 0, 1)
+
+
+TOO_CLOSE = 0.01  # a smaller lead does not show in two decimals, and is no win
+
+
+def gain(scores: Mapping[str, Any], prefix: str = "") -> float | None:
+    """Returns insertion minus deletion, or None for an empty map."""
+    insertion, deletion = scores[f"{prefix}insertion"], scores[f"{prefix}deletion"]
+    return None if insertion is None else round(insertion - deletion, 4)
+
+
+def verdict(scores: Mapping[str, Any]) -> str:
+    """Says whether the map scores better than one that simply favours the centre."""
+    own, centre = gain(scores), gain(scores, "centre_")
+    if own is None or centre is None:
+        return "not scored: the map is empty"
+    words = "beats" if own - centre >= TOO_CLOSE else "does not beat"
+    return (
+        f"insertion {scores['insertion']:.2f}, deletion {scores['deletion']:.2f}: "
+        f"{words} the centre ({own:.2f} against {centre:.2f})"
+    )

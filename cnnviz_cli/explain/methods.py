@@ -23,7 +23,7 @@ Need = Literal[
 class Method:
     """How to run one explanation method, and what it needs from the model."""
 
-    function: str  # in cnnviz_cli.engine; takes a Question and gives a 2-D map of evidence
+    function: str  # in cnnviz_cli.explain; takes a Question and gives a 2-D map of evidence
     # The map's cells: the layer's, the tokens, a coarse grid over the input, or its pixels.
     cells: Literal["layer", "tokens", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
@@ -41,17 +41,17 @@ METHODS = {
     "xgradcam": Method("cams:xgradcam"),
     "scorecam": Method("perturbation:scorecam", passes=SCORECAM_CHANNELS, needs=("map",)),
     "guided": Method(
-        "pixel_maps:guided_gradcam",
+        "gradients:guided_gradcam",
         "pixels",
         1,
         ("map", "pixel gradient", "layer gradient", "relu"),
     ),
     "integrated-gradients": Method(
-        "pixel_maps:integrated_gradients", "pixels", 56, ("pixel gradient",)
+        "gradients:integrated_gradients", "pixels", 56, ("pixel gradient",)
     ),
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
     "refined": Method("refined:refined", "grid", 124, ("map", "pixel gradient", "layer gradient")),
-    "rollout": Method("attention:rollout", "tokens", 1, ("pixel gradient", "attention")),
+    "rollout": Method("gradients:rollout", "tokens", 1, ("pixel gradient", "attention")),
     "odam": Method("boxes:odam", needs=("boxes", "map", "box gradient")),
     "drise": Method("boxes:drise", "grid", DRISE_MASKS, ("boxes",)),
 }

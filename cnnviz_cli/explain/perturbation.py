@@ -58,18 +58,18 @@ def occlusion(question: Question) -> Floats:
         pixels[ys[row] : ys[row + span], xs[column] : xs[column + span]] = GREY
         return pixels
 
-    # The whole picture goes the same way, so that rounding cannot pass for a fall.
+    # The unchanged picture is run in the same batches, so rounding cannot look like a drop.
     variants = itertools.chain([subject.pixels], itertools.starmap(hidden, corners))
     whole, *logits = question.target.score(subject.logits_of(variants, "occlusion"))
-    falls, counts = np.zeros((cells, cells)), np.zeros((cells, cells))
+    drops, counts = np.zeros((cells, cells)), np.zeros((cells, cells))
     for (row, column), logit in zip(corners, logits, strict=True):
-        falls[row : row + span, column : column + span] += whole - logit
+        drops[row : row + span, column : column + span] += whole - logit
         counts[row : row + span, column : column + span] += 1
-    return falls / counts * _seen(subject, xs, ys)
+    return drops / counts * _seen(subject, xs, ys)
 
 
 def _seen(subject: Subject, xs: NDArray[np.int_], ys: NDArray[np.int_]) -> Mask:
-    """The cells that outlast a crop inside the model. Windows that straddle it blame the rest."""
+    """Marks the cells left by any crop inside the model. Others get heat only from overlap."""
     model = subject.probe.model
     seen = np.full((len(ys) - 1, len(xs) - 1), model.head.bypassed)
     for layer in map(model.description.layer, model.head.last_layers):

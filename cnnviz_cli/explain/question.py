@@ -1,6 +1,7 @@
-"""What a method is given: one image in one network, and the target to explain."""
+"""What a method is given: one image in one network, the target, and the branches to sum."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -33,21 +34,21 @@ class Subject:
         self.size = Size(pixels.shape[1], pixels.shape[0])
         self.forward = forward or probe.forward(pixels, layers)
         self._last_gradients: tuple[object, list[Floats]] | None = None
-        # Maps that were made with a batch, by their method, target and branch.
-        self.targets: Sequence[Target] = ()  # those that the batch chose
+        self.targets: Sequence[Target] = ()  # set if a batch chose them
+        # The maps that a batch has made, by their method, target and branch.
         self.cams: dict[tuple[str, Target, int], Cam] = {}
         self._shared_logits: dict[object, Floats] = {}
         self.shared: dict[str, Any] = {}  # what a method keeps for all of the image's targets
 
     def gradients(self, target: Target, per_cell: bool = False) -> list[Floats]:
-        """The target's gradient at each layer. Those that were asked for last are kept."""
+        """Returns the target's gradient at each layer. The latest result is cached."""
         if not self._last_gradients or self._last_gradients[0] != (target, per_cell):
             found = self.probe.layer_gradients(self.forward, target, per_cell)
             self._last_gradients = (target, per_cell), found
         return self._last_gradients[1]
 
     def logits_of(self, variants: Iterable[Floats], shared_as: object = None) -> Floats:
-        """Of altered copies of the image. A named set is run once, whichever target asks."""
+        """Returns the logits of altered copies. Those with a `shared_as` key are run only once."""
         if shared_as is None or shared_as not in self._shared_logits:
             self._shared_logits[shared_as] = self.probe.logits(variants, self.layers)
         return self._shared_logits[shared_as]
@@ -64,16 +65,19 @@ class Subject:
         return focused
 
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
+        """Enlarges a map to a value for each pixel of the model's input."""
         return enlarge(cells, placement.inside(Placement.over(Box.around(self.size))), self.size)
 
 
 @dataclass(frozen=True)
 class Question:
+    """What to explain: an image in a network, a target, and the methods' options."""
+
     subject: Subject
     target: Target
     scorecam_channels: int = SCORECAM_CHANNELS
     integrate_from: IntegrateFrom = "blur"
-    branch: int = 0  # which of the subject's layers is meant below
+    branch: int = 0  # which of the subject's layers the properties below are about
     notices: list[str] = field(default_factory=list)  # what a method has to say about its map
 
     def __post_init__(self) -> None:
@@ -96,7 +100,30 @@ class Question:
 
     @property
     def cell_gradient(self) -> Floats:
-        """The gradient, or at least its part along each cell's own values."""
+        """The gradient, or only its component along each cell's activation if that is all we get."""
         if "cell gradient" not in self.subject.probe.model.description.calls:
             return self.gradient
         return self.subject.gradients(self.target, True)[self.branch].astype(np.float64)
+
+
+def summed(method: Callable[[Question], Floats], question: Question) -> tuple[Floats, Placement]:
+    """Runs a method at each branch's layer, and returns the sum with its placement.
+
+    Maps on different grids are first enlarged to one grid, as fine as the finest of them.
+    """
+    branches = [replace(question, branch=n) for n in range(len(question.subject.forward.layers))]
+    maps, placements = list(map(method, branches)), [branch.placement for branch in branches]
+    if len({(cells.shape, place) for cells, place in zip(maps, placements, strict=True)}) == 1:
+        return np.sum(maps, axis=0), placements[0]
+    view = Box.union(placement.view for placement in placements)
+    sizes = [place.cell_size(cells.shape) for cells, place in zip(maps, placements, strict=True)]
+    finest = np.maximum(np.min(sizes, axis=0), 1 / np.array(question.subject.size))
+    grid = Size(*(math.ceil(side - 0.01) for side in (view.width, view.height) / finest))
+    x, y = grid.width / view.width, grid.height / view.height
+    on_grid = Placement((x, 0, -x * view.left, 0, y, -y * view.top))
+    total = np.zeros(grid[::-1])
+    for cells, placement, size in zip(maps, placements, sizes, strict=True):
+        # A coarse cell's evidence is spread over all that it covers.
+        largest = np.abs(cells).max() or 1  # keeps float32 in range while enlarging
+        total += enlarge(cells / largest, placement.inside(on_grid), grid) * (largest / size.prod())
+    return total, Placement.over(view)

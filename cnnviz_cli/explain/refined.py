@@ -6,25 +6,25 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnviz_cli.explain.branches import summed
 from cnnviz_cli.explain.cams import gradcam
-from cnnviz_cli.explain.question import Question, Subject
+from cnnviz_cli.explain.question import Question, Subject, summed
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, blurred, tied_ranks
 
 STEPS, RATE, MOMENTUM, DECAY = 60, 0.12, 0.8, 0.15
-ADAM_FLOOR = 0.3  # or places with no gradient, such as empty background, would move as fast as any
+# Added to Adam's second moment, or an empty background would move as fast as the object.
+ADAM_FLOOR = 0.3
 GRID = 28  # Gaussian bumps along each side make up the correction
 BLURS, JITTER = (10 / 224, 40 / 224), 6 / 224  # as shares of the input's side
-EDGE = 0.05  # of the soft threshold, in ranks
+EDGE = 0.05  # the width of the mask's soft threshold, in ranks
 FIRST_SHARE, SHARES, SHARE_STEP = 0.25, (0.08, 0.6), 0.3
-MARGIN = 1.0  # in logits: how decided a share must leave the class
-# The least rank can move this much as far as the highest, which keeps stray spots down.
+MARGIN = 1.0  # the lead in logits by which the class should win when kept, and lose when removed
+# The coldest pixels move only this share as far as the hottest, which suppresses stray spots.
 LEAST_FREEDOM = 0.3
-# Among the pixels that every share includes, Grad-CAM's own order decides.
+# Ranks saturate at CEILING, so that Grad-CAM's own order decides among the hottest pixels.
 CEILING, PEAK = 1.1, 0.6
 CONTRAST = 1.5
-FAINT = 0.02  # the heat that keeps the order of what Grad-CAM leaves cold
+FAINT = 0.02  # a little heat for the pixels that Grad-CAM leaves at zero, to keep their order
 
 
 def refined(question: Question) -> Floats:
@@ -50,19 +50,19 @@ def refined(question: Question) -> Floats:
     blanks = [blurred(question.subject.pixels, share * side) for share in BLURS]
     pairs = [[_Trial(question, blank, keeps) for keeps in (True, False)] for blank in blanks]
     for step in range(STEPS):
-        current, pull = priority(), np.zeros_like(correction)
+        current, ascent = priority(), np.zeros_like(correction)
         trials = pairs[step % len(pairs)]
         images = [trial.image(current, rng) for trial in trials]
-        # The true gradient changes wholly with a shift of one pixel. Soft gates steady it.
+        # The true gradient changes completely with a shift of one pixel. Smoothed ReLUs steady it.
         found = question.subject.probe.pixel_gradient(
             images, [trial.target for trial in trials], "soft", low_precision=True
         )
         for trial, logits, at_pixels in zip(trials, found.outputs, found.at_pixels, strict=True):
             gradient, weight = trial.learn(logits, at_pixels)
             slope = down.T @ gradient @ across
-            pull += weight * slope / (np.sqrt(np.square(slope).mean()) + 1e-30)
-        mean += (1 - MOMENTUM) * (pull - mean)
-        square += (np.square(pull) - square) / (step + 1)
+            ascent += weight * slope / (np.sqrt(np.square(slope).mean()) + 1e-30)
+        mean += (1 - MOMENTUM) * (ascent - mean)
+        square += (np.square(ascent) - square) / (step + 1)
         rate = RATE * min(1, 3 * (1 - step / STEPS))
         correction += rate * mean / np.sqrt(square + ADAM_FLOOR * square.mean() + 1e-30)
         correction *= 1 - DECAY * rate
@@ -72,7 +72,7 @@ def refined(question: Question) -> Floats:
 
 
 class _Trial:
-    """Keeping, or removing, the share of the picture at which the class hangs in the balance."""
+    """Keeps, or removes, a share of the picture. The share adapts until the class barely flips."""
 
     def __init__(self, question: Question, blank: Floats, keeps: bool) -> None:
         self._question, self._blank, self._keeps = question, blank, keeps
@@ -90,7 +90,7 @@ class _Trial:
         return _shifted(image, self._shift)
 
     def learn(self, logits: Floats, at_pixels: Floats) -> tuple[Floats, float]:
-        """From the model's answer: the way in which the priorities do better, and its weight."""
+        """Adapts the share, and returns the gradient for the priorities with its weight."""
         mask, shift = self._mask, self._shift
         self.target = self._against_rival(logits)
         margin = float(self.target.score(logits))
@@ -98,7 +98,7 @@ class _Trial:
         self._share = np.clip(self._share * np.exp(-SHARE_STEP * np.tanh(surplus / 2)), *SHARES)
         gradient = np.einsum("hwc,hwc->hw", _shifted(at_pixels, -shift), self._detail)
         edge = mask * (1 - mask)
-        # The share is fixed, so a pixel can only gain a place at the cost of the others.
+        # The mask's area is fixed, so the part of the gradient that would change it is removed.
         gradient = edge * (gradient - (gradient * edge).sum() / edge.sum())
         return gradient, 1 / (1 + (margin / 4) ** 2)
 
@@ -111,7 +111,7 @@ class _Trial:
 
 
 def _steady_gradcam(question: Question) -> Floats:
-    """The sum over four copies half a cell apart, which evens out the layer's grid."""
+    """Sums the Grad-CAMs of four copies half a cell apart, which evens out the layer's grid."""
     subject, layers = question.subject, question.subject.forward.layers
     reach = (question.placement.cell_size(layers[0].shape) * subject.size / 4).round()[::-1]
     total = np.zeros(subject.pixels.shape[:2], np.float32)
@@ -129,7 +129,7 @@ def _shifted(values: Floats, by: NDArray[np.int_]) -> Floats:
 
 
 def _bumps(length: int) -> Floats:
-    """Pixels × bumps, along one side."""
+    """Returns the Gaussian basis of the correction along one side, as pixels × bumps."""
     count = min(GRID, length)
     distance = np.subtract.outer((np.arange(length) + 0.5) * count / length, np.arange(count) + 0.5)
     weights = np.exp(-(distance**2) / 2)
@@ -137,6 +137,6 @@ def _bumps(length: int) -> Floats:
 
 
 def _ranks(values: Floats) -> Floats:
-    """From 0 to 1. Those that tie share their mean."""
+    """Returns each value's rank, from 0 to 1. Tied values share their mean rank."""
     lower, tied = tied_ranks(values)
     return np.asarray((lower + tied / 2) / values.size, np.float32)

@@ -147,7 +147,9 @@ class CiFiles:
             self._write_junit()
             self._append_summary(markdown(self.verdicts, self.model))
         except BaseException as error:
-            self.stopped(explained(error) if isinstance(error, Exception) else "Interrupted.")
+            self.stopped(
+                explained(error) if isinstance(error, Exception | SystemExit) else "Interrupted."
+            )
             raise
 
     def noted(self, records: Iterable[Record]) -> Iterator[Record]:

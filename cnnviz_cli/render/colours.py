@@ -1,4 +1,4 @@
-"""Colour maps as 256 × 3 tables."""
+"""Colour maps, as tables of 256 colours and as CSS gradients."""
 
 import json
 from functools import cache
@@ -9,6 +9,13 @@ from PIL import Image
 
 from cnnviz_cli.support.arrays import Bytes
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
+
+
+def css_gradient(name: str) -> str:
+    """Returns a colour map as a CSS gradient, for the keys of the HTML pages."""
+    table = colormap(name)
+    stops = (table[3 * level : 3 * level + 3].hex() for level in range(0, 256, 17))
+    return f"linear-gradient(to right, {', '.join(f'#{stop}' for stop in stops)})"
 
 
 @cache

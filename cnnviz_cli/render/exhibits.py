@@ -13,7 +13,7 @@ from cnnviz_cli.explain.explain import Heatmap
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.render.colours import colourise
-from cnnviz_cli.render.overlay import CLEAR, overlay
+from cnnviz_cli.render.heatmaps import CLEAR, overlay
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
 LARGE, SMALL = 400, 128

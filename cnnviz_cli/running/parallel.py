@@ -1,4 +1,4 @@
-"""Keeping every core busy, with results in order and memory bounded."""
+"""Shares work among threads and shards, with the results in order and memory bounded."""
 
 import itertools
 import threading
@@ -7,23 +7,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Given = TypeVar("Given")
-Found = TypeVar("Found")
+Middle = TypeVar("Middle")
 
 QUEUED_PER_WORKER = 3
-
-
-@dataclass(frozen=True)
-class Waiting(Generic[Given, Found, Result]):
-    """An item's work, paused where it would run the network so that a batch can do that."""
-
-    given: Given  # what the batch needs of it
-    finish: Callable[[Found | None], Result]  # given None, it runs the network itself
 
 
 class _Pool(ThreadPoolExecutor):
@@ -49,7 +39,7 @@ def ordered_map(
     workers, the caller's own thread does the work.
     """
     if not workers:
-        yield from map(work, items)
+        yield from (work(item) for item in items)  # `map` would take a StopIteration for the end
         return
     pool = _Pool(workers)
     if (pools := _to_join.get()) is not None:
@@ -68,48 +58,44 @@ def ordered_map(
 
 
 def batched_map(
-    start: Callable[[Item], Result | Waiting[Given, Found, Result]],
-    run: Callable[[list[Given]], Sequence[Found | None]],
+    read: Callable[[Item], Middle],
+    run: Callable[[list[Middle]], Sequence[Middle]],
+    finish: Callable[[Middle], Result],
     items: Iterable[Item],
     workers: int,
     size: int,
-) -> Iterator[Result]:
-    """An ordered map whose middle step takes `size` items at once.
+) -> Generator[Result, None, None]:
+    """An ordered map in three steps, of which `run` takes `size` items at once.
 
-    While one batch is in `run`, the workers start the next and finish the one before.
+    While one batch is in `run`, the workers read the next and finish the one before.
     """
-
-    def run_batch(batch: list[Any]) -> list[tuple[Any, Found | None]]:
-        given = [step.given for step in batch if isinstance(step, Waiting)]
-        found = iter(run(given) if given else ())
-        return [(step, next(found) if isinstance(step, Waiting) else None) for step in batch]
-
-    started = ordered_map(start, items, workers, size + workers)
-    batches = iter(lambda: list(itertools.islice(started, size)), [])
-    pairs = itertools.chain.from_iterable(ordered_map(run_batch, batches, min(workers, 1), 2))
-    return ordered_map(lambda pair: finished(*pair), pairs, workers, size + workers)
+    loaded = ordered_map(read, items, workers, size + workers)
+    batches = iter(lambda: list(itertools.islice(loaded, size)), [])
+    ran = itertools.chain.from_iterable(ordered_map(run, batches, min(workers, 1), 2))
+    return ordered_map(finish, ran, workers, size + workers)
 
 
-def finished(step: Result | Waiting[Given, Found, Result], found: Found | None = None) -> Result:
-    """The result of an item's work, with what a batch found for it or else alone."""
-    return step.finish(found) if isinstance(step, Waiting) else step
+def shard_of(items: Sequence[Item], shard: tuple[int, int] | None) -> list[Item]:
+    """Returns the items of `--shard K/N`: every Nth, starting at the Kth. None gives them all."""
+    part, parts = shard or (1, 1)
+    return list(items[part - 1 :: parts])
 
 
 def give_up_if_stopped() -> None:
-    """For long work to call now and then, since a thread cannot be interrupted."""
+    """Raises in a worker whose map has ended. Long work calls it, as threads cannot be killed."""
     if (stopped := _stopped.get()) and stopped.is_set():
         raise CancelledError
 
 
 @contextmanager
 def workers_joined() -> Iterator[None]:
-    """For a process that goes on: however the block ends, no worker of its maps outlives it."""
+    """Waits, however the block ends, for the workers of every map that was started inside it."""
     token = _to_join.set(pools := list[_Pool]())
     try:
         yield
     finally:
         _to_join.reset(token)
         for pool in pools:
-            pool.stop()  # a traceback can keep a map from ever ending
+            pool.stop()  # a traceback can keep a map's generator alive, and its workers with it
         for pool in pools:
             pool.shutdown()

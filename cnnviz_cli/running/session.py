@@ -1,43 +1,65 @@
-"""What every command that runs a model shares: the probe, the reader, and who is told what."""
+"""An open model: how it reads pictures, what it tells the user, and how it maps over many."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
+from cnnviz_cli import __version__
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found, find_images
-from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.loaders import load_photo
+from cnnviz_cli.images.fit import Photo, fit_photo
+from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.running.fitting import model_input
-from cnnviz_cli.running.parallel import (
-    Item,
-    Result,
-    Waiting,
-    batched_map,
-    finished,
-    give_up_if_stopped,
-    ordered_map,
-)
-from cnnviz_cli.runtime.probe import Probe
+from cnnviz_cli.running.parallel import Item, Result, batched_map, give_up_if_stopped, ordered_map
+from cnnviz_cli.runtime.backend import worker_count
+from cnnviz_cli.runtime.probe import Probe, on_passes
 from cnnviz_cli.store.folder import write_file
 from cnnviz_cli.store.records import Record, new_record, read_record
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import AnyFit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.tasks.table import TASKS
+
+
+def model_input(picture: Image.Image, model: Model, fit: AnyFit, loader: Loader | None) -> Photo:
+    """Applies the user's transform, and then the fit."""
+    size, channels = model.description.input_size, model.description.channels
+    resampling = PIPELINES[loader].resampling if loader else model.resampling
+    if model.transform:
+        picture = model.transform(picture)
+    if fit == "config":
+        if not (framing := model.description.config.framing):
+            raise CnnvizError(f"{model.name} has no config that says how to crop.")
+        # The transform may have done the cropping itself.
+        if model.transform and picture.size == size and not framing.keeps_shape:
+            return fit_photo(picture, size, channels, "stretch", resampling)
+        return framing.apply(picture, size, channels)
+    if fit == "crop" and model.chosen_crop:
+        if resampling == "bilinear" and not loader:
+            resampling = "antialiased"  # as torchvision's Resize
+        framing = Framing.of_crop(model.chosen_crop, size, resampling)
+        return framing.apply(picture, size, channels)
+    return fit_photo(picture, size, channels, fit, resampling)
+
 
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
 DECODED_BYTES = 40 << 20  # that photo alone
-# A function that runs the network once for several waiting items, and returns a result for each.
-Batch = Callable[[list[Any]], Sequence[Any]]
+
+
+class Batching(NamedTuple):
+    """The two steps that come before a map's `work`, when the network takes items in batches."""
+
+    read: Callable[[Any], Any]  # for each item
+    run: Callable[[list[Any]], Sequence[Any]]  # for several at once; `work` gets each result
 
 
 @dataclass(frozen=True)
@@ -46,6 +68,12 @@ class Outcome:
 
     records: Sequence[Mapping[str, Any]]
     files: list[tuple[Path, bytes]] = field(default_factory=list)
+
+    @classmethod
+    def of_error(cls, image: Found, error: ImageError | MemoryError) -> "Outcome":
+        """Returns the one record of a picture that cannot be used."""
+        cause = str(error) or "not enough memory for this picture."
+        return cls([{"error": f"{image.given}: {cause}"}])
 
 
 def _ignore(*arguments: object) -> None:
@@ -64,17 +92,17 @@ def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found
 
 @dataclass(frozen=True)
 class Session:
-    """An open model, with the way its pictures are read and the callbacks that hear of it."""
+    """An open model, how its pictures are read, and the callbacks for notices and progress."""
 
     probe: Probe
     chosen_fit: AnyFit | None = None
     value_range: ValueRange | None = None
     notify: Callable[[str], None] = lambda message: None
     progress: Callable[[str, float], None] = lambda label, share_done: None
-    _said: set[str] = field(default_factory=set, init=False)
+    _announced: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
-        """A picture from `--input` is read and scaled as the others are."""
+        """Reads and scales any picture that `--input` gives, in the same way as the images."""
         pictures = {}
         for fixed in self.model.source.inputs:
             if fixed.picture:
@@ -87,10 +115,16 @@ class Session:
             backend = self.probe.backend.with_pictures(pictures)
             object.__setattr__(self, "probe", Probe(self.model, backend, self.probe.fast))
 
+    def __copy__(self) -> "Session":
+        """Unlike a pickle, a copy keeps the network and the callbacks."""
+        session = object.__new__(type(self))
+        vars(session).update(vars(self))
+        return session
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickled result keeps what it needs to be saved, and none of the network."""
         probe = copy(self.probe)
-        del probe.backend, probe.on_passes
+        del probe.backend
         return {**vars(self), "probe": probe, "notify": _ignore, "progress": _ignore}
 
     @property
@@ -120,13 +154,20 @@ class Session:
         """Whether even a picture that has the model's size may be changed on its way in."""
         return self.fit == "config" or bool(self.model.transform or self.model.chosen_crop)
 
+    def for_call(self) -> "Session":
+        """Returns a copy for one call, which has given no notice yet."""
+        session = copy(self)
+        object.__setattr__(session, "_announced", set())
+        return session
+
     def with_choices(self, **choices: Any) -> "Session":
-        """The same network, with other fields of `Model`."""
+        """Returns a session on the same network, with these fields of its `Model` changed."""
         probe = copy(self.probe)
         probe.model = replace(self.model, **choices)
         return replace(self, probe=probe)
 
     def new_record(self, command: str) -> Record:
+        """Returns the fields that every record of this model starts with."""
         record = new_record(command, self.model.name, self.model.source.is_random)
         return record | {"fast": True} if self.probe.fast else record
 
@@ -137,8 +178,8 @@ class Session:
         """
         model = self.model
         notices = [*model.head_notices, *self.probe.task.notices] if head and model.labels else []
-        is_told = model.source.entry or model.chosen_preprocess or model.description.config.mean
-        if model.preprocess == "raw" and not is_told:
+        is_stated = model.source.entry or model.chosen_preprocess or model.description.config.mean
+        if model.preprocess == "raw" and not is_stated:
             self.notify(f"{model.name} scales its own input, so it is fed 0-255.")
         if self.loader and not model.chosen_loader:
             self.notify(
@@ -163,11 +204,13 @@ class Session:
         return notices
 
     def say_once(self, notice: str) -> None:
-        if notice not in self._said:
-            self._said.add(notice)
+        """Gives a notice, unless this call has given it already."""
+        if notice not in self._announced:
+            self._announced.add(notice)
             self.notify(notice)
 
     def announce_passed_over(self, images: Sequence[Found]) -> None:
+        """Says how many files in the searched folders were not pictures."""
         for image in images:
             if image.search and image.search.notice:
                 self.notify(image.search.notice)
@@ -187,43 +230,38 @@ class Session:
         self,
         command: str,
         images: Sequence[Found],
-        work: Callable[[Found], Outcome | Waiting[Any, Any, Outcome]],
+        work: Callable[[Found], Outcome],
         passes: int = 1,
-        batch: Batch | None = None,
     ) -> Iterator[Record]:
-        """Writes each image's files, then yields its records. A bad image costs one record.
+        """A `map` over files that yields their records. An unusable one gets an error record.
 
         Args:
             command: Its name, for the records and the progress bar.
             images: The pictures.
-            work: Gives one image's records and files, or a `Waiting` for `batch` to run.
+            work: Gives one image's records and files.
             passes: About how many times each image goes through the network.
-            batch: Runs the network once for several waiting images.
         """
 
-        def guarded(image: Found, step: Callable[[Any], Any], given: Any) -> Any:
+        def guarded(image: Found) -> Outcome:
             try:
                 if image.error:
                     raise ImageError(image.error)
-                done = step(given)
+                return work(image)
             except (ImageError, MemoryError) as error:
-                cause = f"{image.given}: {str(error) or 'not enough memory for this picture.'}"
-                return Outcome([{"error": cause}])
-            if isinstance(done, Waiting):
-                return Waiting(done.given, partial(guarded, image, done.finish))
-            return done
+                return Outcome.of_error(image, error)
 
         if not images:
             self.notify("This shard has no images.")
         self.announce_passed_over(images)
-        outcomes: Iterator[Outcome] = self.map(
-            command, lambda image: guarded(image, work, image), images, passes * len(images), batch
-        )
+        outcomes = self.map(command, guarded, images, passes * len(images))
         for image, outcome in zip(images, outcomes, strict=True):
-            for path, content in outcome.files:
-                write_file(path, content)
-            for record in outcome.records:
-                yield self.about(command, image, record)
+            yield from self.publish(command, image, outcome)
+
+    def publish(self, command: str, image: Found, outcome: Outcome) -> list[Record]:
+        """Writes an image's files, and returns its completed records."""
+        for path, content in outcome.files:
+            write_file(path, content)
+        return [self.about(command, image, record) for record in outcome.records]
 
     def about(self, command: str, image: Found, record: Mapping[str, Any]) -> Record:
         """Add the command, model and image to a record's fields, and say its notices once."""
@@ -234,47 +272,59 @@ class Session:
     def map(
         self,
         label: str,
-        work: Callable[[Item], Result | Waiting[Any, Any, Result]],
-        items: Sequence[Item],
+        work: Callable[[Item], Result],
+        items: Sequence[Any],
         passes: int,
-        batch: Batch | None = None,
         threads: bool = True,
-    ) -> Iterator[Result]:
-        """The result of `work` for each item, in order.
+        batching: Batching | None = None,
+    ) -> Generator[Result, None, None]:
+        """Yields the result of `work` for each item, in order, and reports the progress.
 
         Args:
             label: What the progress bar says.
-            work: It may return a `Waiting`, to have its pass run with those of other items.
+            work: What to do with each item.
             items: What to work on.
             passes: About how many images go through the network, in all.
-            batch: Runs the `given` of several `Waiting`s at once, where the model gains by that.
             threads: Whether to use every core, or only the caller's thread.
+            batching: Steps that each item goes through before `work`.
         """
         planned = self.plan(len(items) if threads else 1, passes)
         workers = planned if threads else 0
-        if batch and self.probe.takes_batches:
-            size = self._batch_size(len(items)) if threads else self.probe.backend.largest_batch
-            results = batched_map(work, batch, items, workers, size)
-        else:
-            results = ordered_map(lambda item: finished(work(item)), items, workers)
-        lock, done = threading.Lock(), 0.0
+        lock, done, is_over = threading.Lock(), 0.0, False
 
         def advance(by: int = 0, at_least: float = 0) -> None:
             nonlocal done
             give_up_if_stopped()
             with lock:
                 done = max(done + by, at_least)
-                self.progress(label, min(done / passes, 0.99))
+                if not is_over:
+                    self.progress(label, min(done / max(passes, 1), 0.99))
 
-        self.probe.on_passes = advance
+        def in_this_call(step: Callable[[Any], Any], given: Any) -> Any:
+            """Other threads may be using the same model, so nothing is set on the model itself."""
+            counter, count = on_passes.set(advance), worker_count.set(planned)
+            try:
+                return step(given)
+            finally:
+                on_passes.reset(counter)
+                worker_count.reset(count)
+
+        finish = partial(in_this_call, work)
+        if batching:
+            size = self._batch_size(len(items)) if threads else self.probe.backend.largest_batch
+            read, run = (partial(in_this_call, step) for step in batching)
+            results = batched_map(read, run, finish, items, workers, size)
+        else:
+            results = ordered_map(finish, items, workers)
         try:
-            with self.probe.backend.working() if threads else nullcontext():
+            with self.probe.backend.working() if threads else nullcontext(), closing(results):
                 for count, result in enumerate(results, 1):
                     advance(at_least=passes * count / len(items))  # skipped items run no passes
                     yield result
         finally:
-            self.probe.on_passes = lambda count: give_up_if_stopped()
-            self.progress(label, 1)
+            with lock:
+                is_over = True
+                self.progress(label, 1)
 
     def plan(self, items: int, passes: int) -> int:
         """Tell the backend what is coming, and return how many workers to run."""
@@ -296,3 +346,37 @@ class Session:
             return 1
         fitting = machine.available_memory() // (2 * 4 * DECODED_BYTES)
         return max(1, min(self.probe.backend.largest_batch, fitting))
+
+
+def input_settings(session: Session) -> Record:
+    """Everything that shapes a score, except the model and the picture."""
+    return {
+        "version": __version__,
+        "input_size": list(session.model.description.input_size),
+        "preprocess": session.model.preprocess,
+        "fit": session.fit,
+        "loader": session.loader,
+        "range": session.value_range and list(session.value_range),
+        **({"fast": True} if session.probe.fast else {}),
+        **({"inputs": session.model.source.stored_inputs} if session.model.source.inputs else {}),
+        **_own_pipeline(session),
+        **_task_settings(session.model),
+    }
+
+
+def _task_settings(model: Model) -> Record:
+    """The settings of each task that one of the model's heads has. No head need be chosen."""
+    tasks = [task for task in TASKS if any(map(task.fits, model.description.heads))]
+    return {name: value for task in tasks for name, value in task.settings(model).items()}
+
+
+def _own_pipeline(session: Session) -> Record:
+    """`--mean`, `--std`, `--crop` and `--transform`, as far as they are in force."""
+    model, settings = session.model, Record()
+    if model.preprocess == "custom" and model.chosen_mean_std:
+        settings |= {key: list(values) for key, values in model.chosen_mean_std._asdict().items()}
+    if session.fit == "crop" and model.chosen_crop:
+        settings["crop"] = model.chosen_crop
+    if model.transform:
+        settings["transform"] = model.transform.stored
+    return settings

@@ -7,6 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import asdict
 from functools import cache, cached_property
@@ -35,8 +36,8 @@ GPU_START_SECONDS = 2
 # On one core, per value that the layers put out or per byte of weights, whichever gives more.
 SECONDS_PER_VALUE, SECONDS_PER_WEIGHT_BYTE = 2e-9, 5e-10
 
-# An audit opens a model again at other sizes, and need not say so each time.
-_announced: set[tuple[str, str]] = set()
+# How many threads of the current call run the network at once. They share the cores.
+worker_count = ContextVar("worker_count", default=1)
 
 
 class Backend(ABC):
@@ -52,7 +53,7 @@ class Backend(ABC):
         self._has_sought_gpu = False
         self._notify = notify
         self._cache = Cache() if runtime == "auto" else None
-        self._cores = self._threads = machine.cores()
+        self._cores = machine.cores()
         self._programs: dict[Job, Program] = {}
         self._low_precision_programs: dict[Job, Program] = {}
         self._pictures: dict[str, Floats] = {}
@@ -63,9 +64,7 @@ class Backend(ABC):
     @cached_property
     def description(self) -> Description:
         def entry() -> CacheEntry:
-            if (model := (self.source.name, self.digest)) not in _announced:
-                _announced.add(model)
-                self._notify(f"Reading {self.source.name}; this happens once per model.")
+            self._notify(f"Reading {self.source.name}; this happens once per model.")
             return CacheEntry(asdict(self._describe()))
 
         found = self._cached("description", entry)
@@ -154,7 +153,12 @@ class Backend(ABC):
 
     def plan(self, workers: int, passes: int) -> None:
         """Say how many threads will call at once, and about how many images they will run."""
-        self._threads = max(1, self._cores // workers)
+        worker_count.set(workers)
+
+    @property
+    def _threads(self) -> int:
+        """How many cores one run of the network may use."""
+        return max(1, self._cores // worker_count.get())
 
     def with_pictures(self, pictures: dict[str, Floats]) -> Self:
         """A copy that feeds these to the inputs so named. Each is a scaled batch of one."""

@@ -1,8 +1,9 @@
-"""The engine's only view of a network: 0–255 RGB or grey pixels in, NumPy arrays out."""
+"""Runs any network in one way: RGB or grey pixels from 0 to 255 in, NumPy arrays out."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +39,9 @@ LARGEST_BATCH_PER_CORE = 32
 # For one layer's output. Larger arrays get fresh pages at every call, and so cost more per picture.
 CPU_BATCH_BYTES = 16 << 20
 
+# Is told how many images each batch had. A call sets it in its own threads, to count its progress.
+on_passes: ContextVar[Callable[[int], None]] = ContextVar("on_passes", default=lambda count: None)
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -52,7 +56,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Gradient:
-    """For each image of a batch."""
+    """The gradient at the pixels and the scores, with a row for each image of a batch."""
 
     at_pixels: Floats
     outputs: Floats  # every class's logit, or every channel's mean
@@ -61,14 +65,13 @@ class Gradient:
 
 
 class Probe:
-    """Safe to share between threads. No call depends on an earlier one."""
+    """A model and its runtime. Threads may share it, as no call depends on an earlier one."""
 
     def __init__(self, model: Model, backend: Backend, fast: bool = False) -> None:
         self.model = model
         self.backend = backend
         self.fast = fast and bool(backend.low_precision)  # the numbers are approximate
         self.focus: Focus | None = None  # the part of the output that its logits are about
-        self.on_passes: Callable[[int], None] = lambda count: None
 
     @property
     def task(self) -> Task:
@@ -81,6 +84,7 @@ class Probe:
         return probe
 
     def forward(self, pixels: Floats, layers: Sequence[LayerInfo]) -> Pass:
+        """Runs one image, and keeps the outputs of these layers."""
         outputs = self._run(Forward(self.model.head, _names(layers)), [[pixels]])
         *maps, raw, logits = (batch[0] for batch in outputs)
         old, new = self.model.description.input_size, Size(*pixels.shape[1::-1])
@@ -89,25 +93,25 @@ class Probe:
         return Pass(pixels, tuple(layers), maps, logits, raw)
 
     def logits(self, images: Iterable[Floats], layers: Sequence[LayerInfo] | None = None) -> Floats:
-        """Images × classes. It shares the program of `forward` at these layers, or the default."""
+        """Returns images × classes. `layers` picks the program of `forward` that is reused."""
         head = self.model.head
         job = Forward(head, head.default_layers if layers is None else _names(layers))
         return self._run(job, ([pixels] for pixels in images), slice(-1, None))[0]
 
     def activations(self, pixels: Floats, layers: Sequence[LayerInfo]) -> list[Floats]:
-        """Needs no head."""
+        """Returns each layer's output for one image. The model needs no head for this."""
         return [maps[0] for maps in self._run(Forward(None, _names(layers)), [[pixels]])]
 
     def layer_gradients(
         self, forward: Pass, target: Target, per_cell: bool = False
     ) -> list[Floats]:
-        """At each layer of the pass, for the cost of the layers after it."""
+        """Returns the target's gradient at each layer of the pass, running only later layers."""
         job = LayerGradient(self.model.head, _names(forward.layers), per_cell)
         row = [forward.pixels, target.weights(len(forward.logits)), *forward.maps]
         return [gradient[0] for gradient in self._run(job, [row])]
 
     def weighted_attention(self, pixels: Floats, weights: Floats) -> Floats:
-        """Blocks × queries × keys, for the sum of the logits with these weights."""
+        """Returns attention × the gradient of the weighted logits: blocks × queries × keys."""
         return np.asarray(self._run(AttentionGradient(self.model.head), [[pixels, weights]])[0][0])
 
     def pixel_gradient(
@@ -118,8 +122,9 @@ class Probe:
         centre_only: bool = False,
         low_precision: bool = False,
     ) -> Gradient:
-        """Of a target for each image, all in one layer or the head. Images may have any size.
+        """Returns the gradient of each image's target at its pixels. Images may have any size.
 
+        The targets must all be in one layer, or all in the head.
         `low_precision` allows reduced precision, for a loop whose result is only a picture.
         """
         model, layer = self.model, targets[0].layer
@@ -133,7 +138,7 @@ class Probe:
     @property
     def takes_batches(self) -> bool:
         """Whether a job's pictures should be gathered for `in_batches`."""
-        return self.backend.is_shared and self.backend.batches and not self.model.head.grid
+        return self.backend.is_shared and self.backend.batches and self.task.is_per_picture
 
     def in_batches(
         self,
@@ -157,7 +162,7 @@ class Probe:
         return [result for part in parts for result in part]
 
     def batch_size(self, size: Size) -> int:
-        """As many images as fit in half of the free memory."""
+        """Returns how many images of this size fit in half of the free memory."""
         backend = self.backend
         if not backend.batches:
             return 1
@@ -192,7 +197,7 @@ class Probe:
                 backend.largest_batch = min(backend.largest_batch, size // 2)
                 step, waiting = min(step, size // 2), itertools.chain(batch, waiting)
             else:
-                self.on_passes(len(batch) if counts else 0)
+                on_passes.get()(len(batch) if counts else 0)
 
     def _run(
         self,
@@ -201,7 +206,7 @@ class Probe:
         wanted: slice = slice(None),
         low_precision: bool = False,
     ) -> list[Floats]:
-        """Each row is one image's pixels, and the job's other inputs for it."""
+        """Runs a job in batches. Each row is one image's pixels, and its other inputs."""
         preprocess = self.model.normalization.apply
         program = self.backend.program(job, preprocess)
         size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size

@@ -8,8 +8,7 @@ from cnnviz_cli.images.decode import require_file
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.render.captions import RANDOM_WEIGHTS
-from cnnviz_cli.running.session import Session
-from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.running.session import Session, input_settings
 from cnnviz_cli.store.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.store.records import Record, is_whole, read_record
 from cnnviz_cli.support.digests import file_digest
@@ -38,6 +37,7 @@ class Origin:
 
 
 def model_caption(model: Model) -> str:
+    """Names the model for a picture's title."""
     name = model.source.short_name
     return f"{name} ({RANDOM_WEIGHTS})" if model.source.is_random else name
 
@@ -47,7 +47,7 @@ def model_id(model: Model, folder: Path) -> str:
     source = model.source
     if source.from_hub:
         return f"hub:{source.name}"
-    if source.live is not None:  # it has no place, and each training of it is another model
+    if source.live is not None:  # it has no path, so its weights identify it
         return f"live:{model.digest}"
     weights = "stock" if source.stock else path_id(source.path, folder) if source.path else "random"
     kind = source.entry.name if source.entry else "file"
@@ -66,7 +66,7 @@ class Publisher:
         settings: Record,
         name: str | None = None,
     ) -> None:
-        """`name` is the user's own, for the file in `out`."""
+        """`name` is a file name that the user chose, in place of the usual ones."""
         self.folder = OutputFolder(out, (image.path for image in inputs), name)
         self.folder.check_writable()
         model = self._model = session.model
@@ -85,7 +85,7 @@ class Publisher:
     def target(
         self, about: Origin | str, words: Sequence[str], identity: object, product: str
     ) -> Destination:
-        """Where a file goes. `about` is its image, whose folders are mirrored, or else a stem."""
+        """Chooses a file's path. `about` is its image, whose subfolders are mirrored, or a stem."""
         place = PurePath(about.image.relative) if isinstance(about, Origin) else None
         model = PurePath(self._model.source.short_name).stem
         if self._model.source.is_random:
@@ -107,6 +107,7 @@ class Publisher:
         record: Mapping[str, object],
         outputs: Sequence[Destination],
     ) -> Record:
+        """Returns the record to put in the file `target`. It holds no path of this machine."""
         about = {"image": origin.image.public_name, "source": origin.stored} if origin else {}
         names = [output.path.relative_to(self.folder.root).as_posix() for output in outputs]
         return {
@@ -138,7 +139,7 @@ class Publisher:
 
 
 def skipped_record(stored: Record, fields: Iterable[str], targets: Iterable[Destination]) -> Record:
-    """What a run would have printed, from what an earlier one stored."""
+    """Rebuilds a skipped image's record from the one that is stored in its file."""
     kept = {key: stored[key] for key in fields if key in stored}
     return {**kept, "outputs": paths_of(targets), "skipped": True}
 

@@ -28,13 +28,13 @@ class Faithfulness(TypedDict):
     centre_deletion: float
 
 
-class Qualified(TypedDict):
+class WithNotices(TypedDict):
     """A record with notices, which say why its result may need care."""
 
     notices: list[str]
 
 
-class PredictRecord(Qualified):
+class PredictRecord(WithNotices):
     predictions: list[ClassRecord]
 
 
@@ -59,7 +59,7 @@ class GradcamRecord(_OfClass, PredictRecord):
     faithfulness: NotRequired[Faithfulness]
 
 
-class ActivationsRecord(Qualified):
+class ActivationsRecord(WithNotices):
     layer: str
     shape: list[int]
     channels: list[int]
@@ -81,16 +81,11 @@ class TileRecord(TypedDict):
     examples: NotRequired[list[ExampleRecord]]
 
 
-class FiltersRecord(Qualified):
+class FiltersRecord(WithNotices):
     layer: str
     method: str
     size: list[int]
     filters: list[TileRecord]
-
-
-class CheckRecord(PredictRecord):
-    passed: bool
-    failures: list[str]
 
 
 SCHEMA = 1
@@ -99,18 +94,22 @@ PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_END = b"IEND\xaeB`\x82"
 PNG_RGB, PNG_FILTER_UP = 2, 2
 NPY_MARK = b"\ncnnviz\n"
-NPY_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.npy$")  # another's array may be too large to read
+NPY_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.npy$")  # only ours are read: others may be huge
 
 Record = dict[str, Any]
 
 
 def new_record(command: str, model: str | None, random_weights: bool = False) -> Record:
+    """Returns the fields that every record starts with."""
     random = {"weights": "random"} if random_weights else {}
     return {"schema": SCHEMA, "command": command, "model": model, **random}
 
 
 def png_bytes(picture: "Image.Image", record: Record) -> bytes:
-    """With one fixed row filter and ISA-L: an eighth of Pillow's time, for a tenth more bytes."""
+    """Encodes a PNG that holds the record.
+
+    With one fixed row filter and ISA-L it takes an eighth of Pillow's time, for a tenth more bytes.
+    """
     import numpy as np
     from isal import isal_zlib
 
@@ -133,7 +132,7 @@ def png_bytes(picture: "Image.Image", record: Record) -> bytes:
 
 
 def npy_bytes(values: "Floats", record: Record) -> bytes:
-    """The record follows the array, where NumPy never looks."""
+    """Encodes an .npy file. The record follows the array, where NumPy never looks."""
     import numpy as np
 
     buffer = io.BytesIO()
@@ -142,7 +141,7 @@ def npy_bytes(values: "Floats", record: Record) -> bytes:
 
 
 def read_record(path: Path) -> Record | None:
-    """None for anything that cnnviz did not write."""
+    """Returns the record in a file, or None if cnnviz did not write the file."""
     is_array = NPY_NAME.search(path.name)
     if not (is_array or path.suffix.lower() == ".png") or not os.path.isfile(path):
         return None
@@ -156,14 +155,14 @@ def read_record(path: Path) -> Record | None:
 
 
 def is_whole(path: Path) -> bool:
-    """A copy or a download may have cut a PNG short after its record."""
+    """Whether a file is complete. A copy or a download may cut a PNG short after its record."""
     with path.open("rb") as file:
         file.seek(-len(PNG_END), os.SEEK_END)
         return path.suffix == ".npy" or file.read() == PNG_END
 
 
 def results_in(record: Record) -> list[Record]:
-    """A panel stands for several results; any other file, for its own."""
+    """Lists the results in a file's record: several for a panel, and one for any other file."""
     return [{**record, **result} for result in record.get("results", [{}])]
 
 
@@ -172,7 +171,7 @@ def _text(record: Record) -> str:
 
 
 def _chunk(file: BinaryIO) -> bytes:
-    """Without decoding the picture, wherever an optimiser has moved the chunk."""
+    """Returns our text chunk from anywhere in a PNG, without decoding the picture."""
     if file.read(len(PNG_SIGNATURE)) != PNG_SIGNATURE:
         return b""
     prefix = KEYWORD.encode() + b"\0"

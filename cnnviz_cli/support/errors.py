@@ -1,8 +1,13 @@
 """The errors that users see, and helpers that word them."""
 
 import difflib
+import os
 import re
-from collections.abc import Iterable
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import TypeVar
 
 Choice = TypeVar("Choice", bound=str)
@@ -40,10 +45,51 @@ def require_choice(option: str, typed: str, choices: Iterable[Choice]) -> Choice
     return by_name[typed.lower()]
 
 
-def explained(error: Exception) -> str:
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Turns `sys.exit()` in a user's transform or model into a CnnvizError.
+
+    Use it only where a call begins. Further in, a handler might take the error for a refusal that
+    it can work around. An exit from one of the program's own signal handlers is let through.
+    """
+    try:
+        yield
+    except SystemExit as stop:
+        handlers = [
+            getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals
+        ]
+        if any(frame.f_code in handlers for frame, _ in _frames(stop)):
+            raise
+        raise CnnvizError(explained(stop)) from stop
+
+
+def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Lists the frames of an error's traceback with their line numbers, the innermost last."""
+    from traceback import walk_tb
+
+    return list(walk_tb(error.__traceback__))
+
+
+def _exit_message(stop: SystemExit) -> str:
+    """Names the innermost caller outside the standard library, since argparse exits too."""
+    callers = [
+        f"{frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)}, line {line},"
+        for frame, line in _frames(stop)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
+    ]
+    code = "" if stop.code is None else repr(stop.code)
+    return (
+        f"The run did not finish: {callers[-1] if callers else 'your code'} called "
+        f"sys.exit({code}). A transform or a model must return a result, or raise an error."
+    )
+
+
+def explained(error: Exception | SystemExit) -> str:
     """Returns the message to show for any error, expected or not."""
     if isinstance(error, CnnvizError):
         return str(error)
+    if isinstance(error, SystemExit):
+        return _exit_message(error)
     return f"Unexpected {type(error).__name__}: {brief(error)}. --debug shows where."
 
 

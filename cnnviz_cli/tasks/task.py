@@ -80,6 +80,10 @@ class Task:
     has_rivals = False  # its classes exclude one another
     count_varies = False  # a picture may have fewer targets than there are choices
     score_suffix = ""  # follows a class's probability in a caption
+    answer_field = "predictions"  # the one of `fields` that lists the model's answers
+    own_methods: tuple[str, ...] = ()  # explanation methods made for this task, the best first
+    provides: frozenset[str] = frozenset()  # what it adds to the things that a method can need
+    withholds: frozenset[str] = frozenset()  # what methods may not use, though the model has it
 
     def __init__(self, model: Model) -> None:
         self.model, self.head = model, model.head
@@ -88,6 +92,16 @@ class Task:
     def fits(head: Head) -> bool:
         """Whether this is the task for the head."""
         return True
+
+    @staticmethod
+    def settings(model: Model) -> dict[str, Any]:
+        """The options that shape this task's answers, as records store them."""
+        return {}
+
+    @property
+    def is_per_picture(self) -> bool:
+        """Whether the raw output is one score for each class, for the picture as a whole."""
+        return not self.head.grid
 
     @property
     def notices(self) -> list[str]:

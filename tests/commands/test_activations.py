@@ -10,7 +10,7 @@ from support import BOTH, STRIPES, pixels, stored
 
 from cnnviz_cli.explain.activations import tiles
 from cnnviz_cli.render.colours import colormap
-from cnnviz_cli.render.sheet import LABEL, MARGIN, TITLE
+from cnnviz_cli.render.sheets import LABEL, MARGIN, TITLE
 
 
 def test_tiles_by_hand():

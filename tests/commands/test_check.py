@@ -23,8 +23,7 @@ from support import (
     stripes_parts,
 )
 
-from cnnviz_cli.explain.comparison import focus, shift
-from cnnviz_cli.explain.explain import Heatmap
+from cnnviz_cli.explain.explain import Heatmap, focus, shift
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.masks import read_mask
 from cnnviz_cli.support.arrays import Size

@@ -20,7 +20,7 @@ from cnnviz_cli.explain.explain import Heatmap
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.render.captions import length, wrapped
 from cnnviz_cli.render.figure import Map, Row, lay_out
-from cnnviz_cli.render.overlay import CLEAR
+from cnnviz_cli.render.heatmaps import CLEAR
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_width
 

@@ -24,8 +24,7 @@ from support import (
 )
 
 from cnnviz_cli.commands import filters
-from cnnviz_cli.explain.filters.jitter import Warp
-from cnnviz_cli.explain.filters.spectrum import Spectrum
+from cnnviz_cli.explain.filters import Spectrum, Warp
 from cnnviz_cli.support.arrays import Size
 
 METHODS = pytest.mark.parametrize("method", ["fourier", "pixel"])

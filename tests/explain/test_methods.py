@@ -12,11 +12,10 @@ from PIL import Image, ImageFilter
 from support import BOTH, HORIZONTAL, PATCHES, STRIPES, inside, pixels
 
 from cnnviz_cli.explain import cams, faithfulness, perturbation
-from cnnviz_cli.explain.branches import summed
 from cnnviz_cli.explain.explain import Heatmap, explain
+from cnnviz_cli.explain.gradients import attributions
 from cnnviz_cli.explain.methods import METHODS
-from cnnviz_cli.explain.pixel_maps import attributions
-from cnnviz_cli.explain.question import Question, Subject
+from cnnviz_cli.explain.question import Question, Subject, summed
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head

@@ -8,10 +8,13 @@ import tensorflow as tf
 from PIL import Image
 from support import SAMPLES, pixels, taped_gradcam, tile_of
 
-from cnnviz_cli.commands import activations, filters, gradcam
+from cnnviz_cli.commands.activations import Viewer
+from cnnviz_cli.commands.filters import FilterVisualiser
+from cnnviz_cli.commands.gradcam import Explainer
 from cnnviz_cli.images.find import find_images
 from cnnviz_cli.options.looking import ActivationsOptions, FiltersOptions, GradcamOptions
-from cnnviz_cli.render.sheet import LABEL, MARGIN, TITLE
+from cnnviz_cli.render.sheets import LABEL, MARGIN, TITLE
+from cnnviz_cli.running.runner import run
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.opening import open_probe
 
@@ -52,7 +55,7 @@ def as_bytes(values):
 
 def test_gradcam(xception, session, tmp_path):
     options = GradcamOptions(target=["260"], out=tmp_path)
-    (record,) = gradcam.gradcam(session, find_images([str(PHOTO)]), options)
+    (record,), _ = next(run(Explainer(session, options), find_images([str(PHOTO)])))
     head = keras.Sequential(xception.layers[-2:])
     expected = taped_gradcam(up_to(xception, "block14_sepconv2_act"), head, BATCH, 260)
     assert record["layer"] == "block14_sepconv2_act"
@@ -76,7 +79,7 @@ def test_gradcam(xception, session, tmp_path):
 
 def test_activation_tiles(xception, session, tmp_path):
     options = ActivationsOptions(out=tmp_path, layer=["block2_sepconv1"], channels="0-17")
-    (record,) = activations.activations(session, find_images([str(PHOTO)]), options)
+    (record,), _ = next(run(Viewer(session, options), find_images([str(PHOTO)])))
     maps = up_to(xception, "block2_sepconv1")(BATCH).numpy()[0]
     grid, side = pixels(record["outputs"][0]).astype(int), 147
     for channel in (0, 15, 17):
@@ -91,7 +94,7 @@ def test_activation_tiles(xception, session, tmp_path):
 
 def test_filter_pattern(xception, session, tmp_path):
     options = FiltersOptions(out=tmp_path, method="pixel", filters="2,5", steps=3)
-    (record,) = filters.filters(session, options)
+    ((record, _),) = FilterVisualiser(session, options).run(options.out)
     assert record["layer"] == "block3_sepconv1"
     headless = keras.applications.Xception(weights=None, include_top=False)
     headless.set_weights(xception.get_weights()[:-2])

@@ -12,7 +12,7 @@ from support import BOTH, FORMS
 import cnnviz_cli as cnnviz
 from cnnviz_cli.explain import cams
 from cnnviz_cli.options.looking import GradcamOptions, PredictOptions
-from cnnviz_cli.running.parallel import Waiting, batched_map
+from cnnviz_cli.running.parallel import batched_map
 from cnnviz_cli.runtime.torch.backend import TorchBackend
 from cnnviz_cli.runtime.torch.queue import DeviceQueue
 
@@ -295,16 +295,12 @@ def test_calls_that_wait_for_the_device_are_joined():
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-def test_a_batched_map_keeps_the_order_and_passes_over_what_is_done(workers):
+def test_a_batched_map_keeps_the_order(workers):
     batches = []
-
-    def start(number):
-        return Waiting(number, str) if number % 3 else "done"
 
     def run(numbers):
         batches.append(numbers)
         return [-number for number in numbers]
 
-    found = list(batched_map(start, run, range(7), workers, 3))
-    assert found == ["done", "-1", "-2", "done", "-4", "-5", "done"]
-    assert batches == [[1, 2], [4, 5]]
+    assert list(batched_map(int, run, str, "12345", workers, 3)) == ["-1", "-2", "-3", "-4", "-5"]
+    assert batches == [[1, 2, 3], [4, 5]]

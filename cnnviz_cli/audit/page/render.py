@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from markupsafe import Markup
 
 from cnnviz_cli.audit.remarks import remarks, worst_first
-from cnnviz_cli.render.colour_key import css_gradient
+from cnnviz_cli.render.colours import css_gradient
 from cnnviz_cli.render.exhibits import Illustrations
-from cnnviz_cli.render.overlay import CLEAR
-from cnnviz_cli.render.templates import render
+from cnnviz_cli.render.heatmaps import CLEAR
+from cnnviz_cli.render.pages import render
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.text import counted, printable
 

@@ -30,6 +30,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
 from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.overrides import SharedOverride
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.torch.configs import Config
@@ -50,7 +51,7 @@ class TorchBackend(Backend):
         super().__init__(source, runtime, notify)
         self._passes, self._sets_threads = 0, machine.is_own_process
         self._kernels: dict[Any, Any] = {}
-        self._queue = DeviceQueue()
+        self._queue, self._working = DeviceQueue(), SharedOverride(self._threads_restored)
 
     @property
     def batches(self) -> bool:
@@ -75,8 +76,11 @@ class TorchBackend(Backend):
         super().plan(workers, passes)
         self._passes = max(self._passes, passes)
 
+    def working(self) -> SharedOverride:
+        return self._working
+
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def _threads_restored(self) -> Iterator[None]:
         """Workers set PyTorch's thread count, which new threads of the caller's would inherit."""
         if machine.is_own_process or self.is_shared:
             yield

@@ -29,7 +29,7 @@ class _Call:
 
 
 class DeviceQueue:
-    """Safe from any thread. Each method waits for its result."""
+    """Runs calls on the device's thread. Any thread may use it, and waits for its own result."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "cnnviz-device")
@@ -53,6 +53,7 @@ class DeviceQueue:
         return call.outputs.result()
 
     def _serve(self, first: _Call, most: int) -> None:
+        """Runs a call together with the waiting calls of its kind, and shares out the outputs."""
         calls, rows = [], 0
         with self._lock:
             if first not in self._waiting:  # it went with an earlier call
@@ -75,7 +76,7 @@ class DeviceQueue:
 
 
 def _is_main_thread() -> bool:
-    """It keeps its own plans for good, so it need not pay for handing work to another thread."""
+    """The main thread lasts, and so do its cuDNN plans, so it calls the device directly."""
     return threading.current_thread() is threading.main_thread()
 
 

@@ -11,8 +11,7 @@ from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.running.session import Session
-from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.running.session import Session, input_settings
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.digests import digest_of

@@ -66,6 +66,15 @@ class Boxes(Task):
     """For the picture as a whole, a class's probability is that of its best candidate."""
 
     count_varies = True
+    answer_field = "detections"
+    own_methods = ("odam", "drise")
+    provides = frozenset({"boxes"})
+    # Methods with gradients at the pixels alter the picture, and the box may then be another's.
+    withholds = frozenset({"pixel gradient"})
+
+    @staticmethod
+    def settings(model: Model) -> dict[str, Any]:
+        return {"min_score": model.min_score, "iou": model.chosen_iou}
 
     @staticmethod
     def fits(head: Head) -> bool:

@@ -18,7 +18,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
-from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.scores import Computed, PictureCache
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.digests import digest_of

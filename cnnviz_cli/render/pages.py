@@ -1,28 +1,44 @@
-"""One self-contained HTML page of results."""
+"""Fills in HTML templates, escaping users' text, and makes the page of `cnnviz report`."""
 
 import base64
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
-from cnnviz_cli.render.colour_key import css_gradient
-from cnnviz_cli.render.overlay import Style
-from cnnviz_cli.render.templates import render
-from cnnviz_cli.render.verdict import gain, verdict
+from cnnviz_cli.explain.faithfulness import gain, verdict
+from cnnviz_cli.render.colours import css_gradient
+from cnnviz_cli.render.heatmaps import Style
 from cnnviz_cli.store.records import Record, results_in
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.support.text import counted, score_text
+from cnnviz_cli.support.text import counted, printable, score_text
+
+
+def render(name: str, **values: object) -> Iterator[bytes]:
+    """Fills in a template at this path in cnnviz_cli, and yields the page in pieces of UTF-8."""
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parents[1]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    return map(str.encode, environment.get_template(name).generate(values))
+
 
 REPORT_MARK = b'<meta name="generator" content="cnnviz">'
-# The pictures share this many pixels, which keeps a thousand of them to about what mail takes.
+# The pictures share this many pixels, so that a page of a thousand can still be sent by email.
 PIXEL_BUDGET = 100_000_000
 SMALLEST_PIXELS, LARGEST_PIXELS = 240 * 240, 1800 * 1800
 
 
 @dataclass(frozen=True)
 class Card:
+    """One result as the page shows it."""
+
     file: str
     command: str
     title: str
@@ -36,6 +52,7 @@ class Card:
 
 
 def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
+    """Makes the card of a stored file. `among` is how many cards share the page."""
     results = results_in(record) if record["command"] == "gradcam" else []
     facts = [("class", _class_text(result, len(results) > 1)) for result in results]
     scores = [result["faithfulness"] for result in results if "faithfulness" in result]
@@ -80,7 +97,7 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
 
 
 def _colour_key(record: Record) -> str | None:
-    """A filter's picture has its own colours. `check` draws in the default style."""
+    """Returns the gradient of a result's colour map, or None for a filter, which has none."""
     if record["command"] == "filters":
         return None
     try:
@@ -96,17 +113,17 @@ def classes_in(record: Record) -> list[str]:
 
 
 def page(title: str, classes: Iterable[str], cards: Iterable[Card]) -> Iterator[bytes]:
-    """Piece by piece, so that only a few cards are in memory at once."""
+    """Yields the page in pieces, so that only a few cards are in memory at once."""
     numbers = {label: n for n, label in enumerate(sorted(sorted(classes), key=str.casefold))}
     return render("render/report.html", title=title, cards=cards, class_numbers=numbers)
 
 
 def _class_text(result: Record, with_method: bool) -> str:
-    said = result["class"]
+    entry = result["class"]
     method = f", {result['method']}" if with_method else ""
     method += f", versus {result['versus']['label']}" if "versus" in result else ""
-    score = score_text(said["probability"], said["logit"])
-    return f"{said['label']} ({said['index']}), {score}{method}"
+    score = score_text(entry["probability"], entry["logit"])
+    return f"{entry['label']} ({entry['index']}), {score}{method}"
 
 
 def _jpeg(picture: Image.Image, among: int) -> str:

@@ -1,11 +1,48 @@
-"""Methods that give a value for every pixel."""
+"""Methods that take a gradient through the whole network: to its attention, or to the pixels."""
 
 import numpy as np
 
-from cnnviz_cli.explain.branches import summed
 from cnnviz_cli.explain.cams import gradcam
-from cnnviz_cli.explain.question import Question
+from cnnviz_cli.explain.question import Question, summed
 from cnnviz_cli.support.arrays import Floats, blurred
+
+# How much of the attention with a negative gradient is kept. With 0, whatever draws attention is
+# warm for every class. With 1, most of the map is clipped to zero and its ranking is lost.
+AGAINST = 0.25
+
+
+def rollout(question: Question) -> Floats:
+    """Computes gradient-weighted attention rollout.
+
+    After Chefer et al., 2021, "Generic Attention-model Explainability", equations 5 and 6:
+
+        R = I, and then for each block R = R + ĀR, with Ā = mean over heads of (A × ∂y/∂A)
+
+    A is the block's attention. The map is the rows of R − I for the tokens that the classifier
+    reads. The paper drops each head's negative values and takes the logit as y. Here a quarter of
+    Ā's negative values is kept and y is the log-odds, which tells classes apart better.
+    """
+    subject = question.subject
+    model = subject.probe.model
+    assert model.head.attending
+    blocks = subject.probe.weighted_attention(subject.pixels, _log_odds(question))
+    read = blocks[-1].any(axis=1)  # the tokens that the classifier reads; others get no gradient
+    gathered = np.zeros(len(read))
+    for block in blocks[::-1]:
+        gathered += (read + gathered) @ np.maximum(block, AGAINST * block)
+    return model.description.layer(model.head.attending).grid_of(gathered)
+
+
+def _log_odds(question: Question) -> Floats:
+    """Returns the weights on the logits that give the gradient of the target's log-odds."""
+    logits, target = question.subject.forward.logits, question.target
+    weights = target.weights(len(logits))
+    if not question.subject.probe.task.has_rivals or target.versus is not None:
+        return weights
+    others = np.where(weights, -np.inf, logits)
+    log_odds: Floats = weights - np.exp(others - np.logaddexp.reduce(others))
+    return log_odds
+
 
 FIRST_STEPS = 32
 STEPS_PER_ROUND = 8
@@ -41,8 +78,8 @@ def attributions(question: Question) -> Floats:
 
     The baseline B is a blurred copy or, as in the paper, black, which favours bright pixels.
     The paper advises adding steps until the sum is within 5% of the logit's rise. That holds for
-    each stretch of the path too, so steps go where it is furthest off: mostly close to B,
-    where a thousand even steps can miss the point at which the network first sees something.
+    each segment of the path too, so steps are added where the error is largest. That is mostly near
+    B, where a thousand even steps can miss the point at which the network first sees something.
     """
     subject = question.subject
     baseline = np.zeros_like(subject.pixels)
@@ -52,7 +89,7 @@ def attributions(question: Question) -> Floats:
     logit_at: dict[float, float] = {}
     slopes_at: dict[float, Floats] = {}
     fractions = np.linspace(0, 1, FIRST_STEPS + 1) ** 2
-    # Rounds, not points: at a jump in the logit, halving soon finds no new point.
+    # Rounds are counted, not points, since at a jump in the logit halving soon adds no new point.
     for _ in range(1 + (MOST_STEPS - FIRST_STEPS) // STEPS_PER_ROUND):
         batch = baseline + fractions[:, None, None, None].astype(np.float32) * change
         gradient = subject.probe.pixel_gradient(batch, [question.target] * len(batch))

@@ -1,0 +1,249 @@
+"""Runs a command on each picture, for the command line and for Python alike.
+
+A command subclasses `PictureCommand`, and says only what it computes and which files that makes.
+`run` does the rest: shards, reading, skipping, batches, threads, progress, errors and writing.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from PIL import Image
+
+from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.fit import Photo
+from cnnviz_cli.running.parallel import shard_of
+from cnnviz_cli.running.session import Batching, Outcome, Session
+from cnnviz_cli.store.folder import path_id
+from cnnviz_cli.store.publisher import Origin
+from cnnviz_cli.store.records import Record
+from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.support.errors import ImageError
+
+Computed = TypeVar("Computed")
+Computed_contra = TypeVar("Computed_contra", contravariant=True)
+Picture = Found | Image.Image | Photo  # a file, a picture in memory, or one already fitted
+# Runs the network once for several photos, each with its command, and returns a value for each.
+Batch = Callable[[list[tuple[Any, Photo]]], Sequence[Any]]
+UNNAMED = Found("image", "image")  # stands for a picture that has no file
+FEWEST_FOR_THREADS = 16  # pictures; each thread first packs its own copy of the weights
+
+
+@dataclass(frozen=True)
+class Input:
+    """A photo, and the file that it came from, if any."""
+
+    image: Found
+    photo: Photo
+    path: Path | None = None  # absolute, as the caller may change folder before saving
+    file_digest: str | None = None
+
+    def origin(self, folder: Path) -> Origin:
+        """Identifies it to the results in a folder: by its file, or else by its pixels."""
+        if self.path and self.file_digest:
+            return Origin(self.image, path_id(self.path, folder), self.file_digest)
+        digest = digest_of(self.photo.size, sha256(self.photo.picture.tobytes()).hexdigest())
+        return Origin(self.image, digest, digest)
+
+
+class Writer(Protocol[Computed_contra]):
+    """Names and encodes a command's files for one output folder."""
+
+    def skipped(self, origin: Origin) -> Outcome | None:
+        """Returns the stored records, if the folder already has all of this image's files."""
+
+    def outcome(self, image: Input, computed: Computed_contra) -> Outcome:
+        """Returns the image's records, and the content of its files."""
+
+
+class PictureCommand(ABC, Generic[Computed]):
+    """What a command does with one picture. Its constructor checks the options against the model.
+
+    The options must have `shard`. If they have `out` and `skip_existing`, the command makes files,
+    and must define `writer`. Its methods are called from several threads at once.
+    """
+
+    name: str  # in records and on the progress bar
+
+    def __init__(self, session: Session, options: Any) -> None:
+        self.session, self.options = session, options
+
+    @property
+    def passes(self) -> int:
+        """About how many times each picture goes through the network."""
+        return 1
+
+    @property
+    def batch(self) -> Batch | None:
+        """The part of the work that can be done for several pictures at once, if any."""
+        return None
+
+    @abstractmethod
+    def compute(self, image: Input, batched: Any = None) -> Computed:
+        """Does the work. `batched` is what `batch` gave for the picture, or None without one."""
+
+    @abstractmethod
+    def records(self, computed: Computed) -> Sequence[Mapping[str, Any]]:
+        """Returns a picture's records, without the names of any files."""
+
+    def writer(
+        self, inputs: Sequence[Found], out: Path, name: str | None = None
+    ) -> Writer[Computed]:
+        """Returns a writer for the folder `out`, which never replaces one of the `inputs`."""
+        raise NotImplementedError
+
+    def files(
+        self, image: Input, computed: Computed, out: Path, name: str | None
+    ) -> list[tuple[Path, bytes]]:
+        """Returns the files of one picture, for a result that is saved after the run."""
+        inputs = [Found(str(image.path), image.image.relative)] if image.path else []
+        return self.writer(inputs, out, name).outcome(image, computed).files
+
+
+@dataclass
+class Job:
+    """One picture on its way through `run`."""
+
+    picture: Picture
+    command: PictureCommand[Any]
+    input: Input | None = None  # from when it is read until it is computed
+    batched: Any = None
+    outcome: Outcome = field(default_factory=lambda: Outcome([]))
+    result: Any = None
+
+
+def run(
+    command: PictureCommand[Any],
+    pictures: Sequence[Picture],
+    writes: bool = True,
+    make_result: Callable[[Any, Input, Any], Any] | None = None,
+    variants: Sequence[PictureCommand[Any]] | None = None,
+) -> Iterator[tuple[list[Record], Any]]:
+    """Writes each picture's files, and then yields its records and its result, in order.
+
+    Args:
+        command: What to do with each picture.
+        pictures: All of them. Only those of the options' shard are run.
+        writes: Whether to write the files, if the command makes any.
+        make_result: Makes a Python result of the command, the input and what was computed. With it,
+            an unusable picture raises. Without it, such a picture gets a record with `error`.
+        variants: The command for each picture, where their options differ, as targets may.
+    """
+    session, options = command.session, command.options
+    pairs = shard_of(
+        [*zip(pictures, variants or [command] * len(pictures), strict=True)], options.shard
+    )
+    files = [picture for picture, _ in pairs if isinstance(picture, Found)]
+    out: Path | None = getattr(options, "out", None)
+    commands = dict.fromkeys(variants or [command])
+    writers = {each: each.writer(files, out) for each in commands} if writes and out else {}
+
+    @contextmanager
+    def guarded(job: Job) -> Iterator[None]:
+        try:
+            with blamed(file_of(job.picture).given) if make_result else nullcontext():
+                yield
+        except (ImageError, MemoryError) as error:
+            if make_result:
+                raise
+            job.outcome = Outcome.of_error(file_of(job.picture), error)
+
+    def start(pair: tuple[Picture, PictureCommand[Any]]) -> Job:
+        job = Job(*pair)
+        with guarded(job):
+            _read_or_skip(job, writers.get(job.command), out)
+        return job
+
+    def together(jobs: list[Job]) -> list[Job]:
+        if batch and (ready := [job for job in jobs if job.input]):
+            photos = [(job.command, job.input.photo) for job in ready if job.input]
+            for job, batched in zip(ready, batch(photos), strict=True):
+                job.batched = batched
+        return jobs
+
+    def finish(job: Job) -> Job:
+        # A finished job may wait for those before it, and must not hold its photo meanwhile.
+        image, batched, job.input, job.batched = job.input, job.batched, None, None
+        if image:
+            with guarded(job):
+                computed = job.command.compute(image, batched)
+                if writers:
+                    job.outcome = writers[job.command].outcome(image, computed)
+                else:
+                    job.outcome = Outcome(job.command.records(computed))
+                if make_result:
+                    job.result = make_result(job.command, image, computed)
+        return job
+
+    if options.shard and not pairs:
+        session.notify("This shard has no images.")
+    session.announce_passed_over(files)
+    passes, batch = command.passes * len(pairs), command.batch
+    session.probe.backend.expect(passes)  # it may take the GPU, which decides what follows
+    threads = not make_result or _threads_pay(command, [pair[0] for pair in pairs], bool(writers))
+    if batch and session.probe.takes_batches:
+        jobs = session.map(command.name, finish, pairs, passes, threads, Batching(start, together))
+    else:
+        jobs = session.map(command.name, lambda pair: finish(start(pair)), pairs, passes, threads)
+    with closing(jobs):
+        for job in jobs:
+            yield session.publish(command.name, file_of(job.picture), job.outcome), job.result
+
+
+def read(picture: Picture, session: Session, digest: str | None = None) -> Input:
+    """Returns the picture as the model is shown it. `digest` is that of its file, if known."""
+    if not isinstance(picture, Found):
+        return Input(UNNAMED, picture if isinstance(picture, Photo) else session.fitted(picture))
+    return Input(picture, session.read(picture.path), picture.path.absolute(), digest)
+
+
+def origin_of(picture: Picture, folder: Path) -> Origin | None:
+    """Identifies a file to the results in a folder, without decoding it. Raises if it is bad."""
+    if not isinstance(picture, Found):
+        return None
+    if picture.error:
+        raise ImageError(picture.error)
+    return Origin.of(picture, folder)
+
+
+def file_of(picture: Picture) -> Found:
+    return picture if isinstance(picture, Found) else UNNAMED
+
+
+@contextmanager
+def blamed(name: str) -> Iterator[None]:
+    """Puts the image's name in front of any ImageError that is raised inside."""
+    try:
+        yield
+    except ImageError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+
+
+def _read_or_skip(job: Job, writer: Writer[Any] | None, out: Path | None) -> None:
+    """Sets the job's input or, if `--skip-existing` finds its files, its outcome."""
+    picture, session = job.picture, job.command.session
+    if error := file_of(picture).error:
+        raise ImageError(error)
+    origin = origin_of(picture, out) if out else None  # only files need the picture's digest
+    image = None if origin else read(picture, session)
+    if writer and out and job.command.options.skip_existing:
+        origin = image.origin(out) if image else origin
+        if origin and (skipped := writer.skipped(origin)):
+            job.outcome = skipped
+            return
+    job.input = image or read(picture, session, origin.digest if origin else None)
+
+
+def _threads_pay(command: PictureCommand[Any], pictures: Sequence[Picture], writes: bool) -> bool:
+    """Whether a Python call gains from threads. The command line always uses them."""
+    session = command.session
+    if session.probe.backend.is_shared:  # threads decode and encode while the device runs
+        is_fitted = all(isinstance(picture, Photo) for picture in pictures)
+        return len(pictures) > 1 and (writes or not command.batch or not is_fitted)
+    # Each thread would run the network, which a live Keras model must be spared.
+    return len(pictures) >= FEWEST_FOR_THREADS and session.model.source.live is None
