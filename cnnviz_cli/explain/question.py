@@ -100,7 +100,7 @@ class Question:
 
     @property
     def cell_gradient(self) -> Floats:
-        """The gradient, or only its component along each cell's activation if that is all we get."""
+        """The gradient or, from some runtimes, only its component along each cell's values."""
         if "cell gradient" not in self.subject.probe.model.description.calls:
             return self.gradient
         return self.subject.gradients(self.target, True)[self.branch].astype(np.float64)

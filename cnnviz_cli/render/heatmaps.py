@@ -262,10 +262,8 @@ class Painter:
             share = shown.heatmap.strength / (max(rivals) or 1) if comparing else 1
             scaled = replace(shown.heatmap, values=shown.heatmap.values * share)
             versus = f" vs {shown.versus.label}" if shown.versus else ""
-            captions = [
-                f"{predicted.label} ({predicted.index}){versus}, {score_text(predicted.probability, predicted.logit)}",
-                shown.method,
-            ]
+            score = score_text(predicted.probability, predicted.logit)
+            captions = [f"{predicted.label} ({predicted.index}){versus}, {score}", shown.method]
             if comparing and len(rivals) > 1:
                 captions[1] += f", strength {share:.2f}"
             caption, detail = reversed(captions) if methods > 1 else captions

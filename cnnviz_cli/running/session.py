@@ -19,7 +19,7 @@ from cnnviz_cli.images.fit import Photo, fit_photo
 from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
-from cnnviz_cli.running.parallel import Item, Result, batched_map, give_up_if_stopped, ordered_map
+from cnnviz_cli.running.parallel import Result, batched_map, give_up_if_stopped, ordered_map
 from cnnviz_cli.runtime.backend import worker_count
 from cnnviz_cli.runtime.probe import Probe, on_passes
 from cnnviz_cli.store.folder import write_file
@@ -272,7 +272,7 @@ class Session:
     def map(
         self,
         label: str,
-        work: Callable[[Item], Result],
+        work: Callable[[Any], Result],
         items: Sequence[Any],
         passes: int,
         threads: bool = True,

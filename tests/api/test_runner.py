@@ -35,8 +35,8 @@ def test_two_threads_on_one_lens_keep_their_own_progress_and_results():
     def progress(label, share):
         heard.setdefault((threading.get_ident(), label), []).append(share)
 
-    def call(method, *arguments, **options):
-        results = method([BOTH, HORIZONTAL, VERTICAL], *arguments, **options)
+    def call(command, *arguments, **options):
+        results = command([BOTH, HORIZONTAL, VERTICAL], *arguments, **options)
         return threading.get_ident(), results
 
     lens = cnnviz.load(ONNX, preprocess="unit", transform=in_step, progress=progress)
@@ -54,7 +54,7 @@ def test_two_threads_on_one_lens_keep_their_own_progress_and_results():
     assert heard[first, "predict"] == pytest.approx([1 / 3, 1 / 3, 2 / 3, 2 / 3, 0.99, 0.99, 1])
     assert heard[second, "gradcam"] == progress_alone
     probabilities = [by_index(result.record) for result in predictions]
-    np.testing.assert_allclose(probabilities, EXPECTED["stripes"], atol=1e-4)
+    np.testing.assert_allclose(probabilities, EXPECTED["stripes.onnx"], atol=1e-4)
     assert [result.record for result in maps] == [result.record for result in alone]
 
 

@@ -9,6 +9,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, overlap
 from cnnviz_cli.models.detectors import FIRST_SCORE, NO_SCORE
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import Prediction, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, sigmoid
