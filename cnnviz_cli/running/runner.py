@@ -6,8 +6,9 @@ A command subclasses `PictureCommand`, and says only what it computes and which 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -142,20 +143,14 @@ def run(
     commands = dict.fromkeys(variants or [command])
     writers = {each: each.writer(files, out) for each in commands} if writes and out else {}
 
-    @contextmanager
-    def guarded(job: Job) -> Iterator[None]:
+    def guarded(step: Callable[[Job], None], job: Job) -> Job:
         try:
-            with blamed(file_of(job.picture).given) if make_result else nullcontext():
-                yield
+            step(job)
         except (ImageError, MemoryError) as error:
             if make_result:
-                raise
+                with blamed(file_of(job.picture).given):
+                    raise
             job.outcome = Outcome.of_error(file_of(job.picture), error)
-
-    def start(pair: tuple[Picture, PictureCommand[Any]]) -> Job:
-        job = Job(*pair)
-        with guarded(job):
-            _read_or_skip(job, writers.get(job.command), out)
         return job
 
     def together(jobs: list[Job]) -> list[Job]:
@@ -165,20 +160,23 @@ def run(
                 job.batched = batched
         return jobs
 
-    def finish(job: Job) -> Job:
+    def compute(job: Job) -> None:
         # A finished job may wait for those before it, and must not hold its photo meanwhile.
         image, batched, job.input, job.batched = job.input, job.batched, None, None
-        if image:
-            with guarded(job):
-                computed = job.command.compute(image, batched)
-                if writers:
-                    job.outcome = writers[job.command].outcome(image, computed)
-                else:
-                    job.outcome = Outcome(job.command.records(computed))
-                if make_result:
-                    job.result = make_result(job.command, image, computed)
-        return job
+        if not image:  # it was skipped, or could not be read
+            return
+        computed = job.command.compute(image, batched)
+        if writers:
+            job.outcome = writers[job.command].outcome(image, computed)
+        elif not make_result:  # a result has its records inside it
+            job.outcome = Outcome(job.command.records(computed))
+        if make_result:
+            job.result = make_result(job.command, image, computed)
 
+    def start(pair: tuple[Picture, PictureCommand[Any]]) -> Job:
+        return guarded(partial(_read_or_skip, writers.get(pair[1]), out), Job(*pair))
+
+    finish = partial(guarded, compute)
     if options.shard and not pairs:
         session.notify("This shard has no images.")
     session.announce_passed_over(files)
@@ -224,7 +222,7 @@ def blamed(name: str) -> Iterator[None]:
         raise
 
 
-def _read_or_skip(job: Job, writer: Writer[Any] | None, out: Path | None) -> None:
+def _read_or_skip(writer: Writer[Any] | None, out: Path | None, job: Job) -> None:
     """Sets the job's input or, if `--skip-existing` finds its files, its outcome."""
     picture, session = job.picture, job.command.session
     if error := file_of(picture).error:
