@@ -9,8 +9,7 @@ from cnnviz_cli.options.declaration import fields_of
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import ReviewOptions
 from cnnviz_cli.options.settings import read_settings
-from cnnviz_cli.running.session import Session
-from cnnviz_cli.running.settings import input_settings, pipeline_text
+from cnnviz_cli.running.session import Session, input_settings, pipeline_text
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError
 

@@ -17,7 +17,7 @@ from cnnviz_cli.audit.verdict import findings_text, remarks, verdict
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.images.find import Found, with_names
 from cnnviz_cli.options.review import AuditOptions
-from cnnviz_cli.running.settings import pipeline_text
+from cnnviz_cli.running.session import pipeline_text
 from cnnviz_cli.store.folder import OutputFolder, write_file
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache

@@ -19,8 +19,7 @@ from cnnviz_cli.datasets.folders import from_folders
 from cnnviz_cli.images.find import Found, distinct, with_names
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import CheckOptions
-from cnnviz_cli.running.session import Outcome, Session
-from cnnviz_cli.running.settings import pipeline_text
+from cnnviz_cli.running.session import Outcome, Session, pipeline_text
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import DIGITS, PictureCache
 from cnnviz_cli.support.digests import file_digest

@@ -9,7 +9,7 @@ from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.maps import heatmap_of, maps_cheaply
 from cnnviz_cli.audit.marks.study import ClassView
 from cnnviz_cli.audit.table import CheckRow
-from cnnviz_cli.explain.comparison import shift
+from cnnviz_cli.explain.explain import shift
 from cnnviz_cli.images.geometry import within
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target

@@ -22,7 +22,7 @@ from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.review import ReviewOptions
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Thumbnail
-from cnnviz_cli.running.settings import input_settings
+from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.digests import digest_of

@@ -9,6 +9,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, overlap
 from cnnviz_cli.models.detectors import FIRST_SCORE, NO_SCORE
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import Prediction, prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, sigmoid
@@ -69,6 +70,15 @@ class Boxes(Task):
     """For the picture as a whole, a class's probability is that of its best candidate."""
 
     count_varies = True
+    answer_field = "detections"
+    own_methods = ("odam", "drise")
+    provides = frozenset({"boxes"})
+    # Methods with gradients at the pixels alter the picture, and the box may then be another's.
+    withholds = frozenset({"pixel gradient"})
+
+    @staticmethod
+    def settings(model: Model) -> dict[str, Any]:
+        return {"min_score": model.min_score, "iou": model.chosen_iou}
 
     @staticmethod
     def fits(head: Head) -> bool:
