@@ -17,6 +17,7 @@ from cnnviz_cli.audit.verdict import findings_text, remarks, verdict
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.images.find import Found, with_names
 from cnnviz_cli.options.review import AuditOptions
+from cnnviz_cli.running.parallel import shard_of
 from cnnviz_cli.running.session import pipeline_text
 from cnnviz_cli.store.folder import OutputFolder, write_file
 from cnnviz_cli.store.records import Record
@@ -54,8 +55,9 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     if out:
         OutputFolder(out).check_writable()
     cache, trained_on = PictureCache(session, out), dataset.training()
-    part, parts = options.shard or (1, 1)
-    share, training = (x[part - 1 :: parts] for x in (dataset.images, inputs.all_training(dataset)))
+    share, training = (
+        shard_of(x, options.shard) for x in (dataset.images, inputs.all_training(dataset))
+    )
     session.announce_passed_over(share)
     everything, problems = _score(inputs, dataset, share, cache, options)
     scored = everything.subset([r for r, x in enumerate(everything.images) if x not in trained_on])
@@ -87,7 +89,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
         record |= {"against": comparison.record, "notices": [*notices, comparison.notice]}
     if options.shard:
         fingerprints(cache, [*scored.images, *training])
-        return Audited(errors, {**with_names(record), "shard": f"{part}/{parts}"})
+        return Audited(errors, {**with_names(record), "shard": "{}/{}".format(*options.shard)})
     if not scored.images:
         return Audited(errors, None)
 

@@ -19,6 +19,7 @@ from cnnviz_cli.datasets.folders import from_folders
 from cnnviz_cli.images.find import Found, distinct, with_names
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import CheckOptions
+from cnnviz_cli.running.parallel import shard_of
 from cnnviz_cli.running.session import Outcome, Session, pipeline_text
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import DIGITS, PictureCache
@@ -49,10 +50,10 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
         )
     trained_on = dataset.training() if options.on_whole_set else set()
     notices, start = inputs.announce(dataset), session.new_record("check")
-    part, parts = options.shard or (1, 1)
+    part, _ = options.shard or (1, 1)
     held_out = [image for image in dataset.images if image not in trained_on]
     wanted = set(held_out).difference(p.image for p in dataset.problems if not p.is_fault)
-    images = [image for image in held_out if image in wanted][part - 1 :: parts]
+    images = shard_of([image for image in held_out if image in wanted], options.shard)
     own = set(images)
     session.announce_passed_over([x for x in dataset.images if x not in wanted and part == 1])
     # The first shard answers for the labels that have no picture.

@@ -144,7 +144,7 @@ def test_wrong_usage_spoils_no_file(cli):
 def test_the_terminal_ends_with_the_totals(cli):
     arguments = ["check", HORIZONTAL, VERTICAL, "gone.png", *MODEL, "--expect", 0]
     for text in (cli(*arguments).out, cli(*arguments, "--json").err):
-        assert text.splitlines()[-1].startswith("1 of 3 images passed")
+        assert text.splitlines()[-1].startswith("FAILED: 1 of 3 images passed")
         assert text.endswith("1 failed; 1 could not be used.\n")
 
 

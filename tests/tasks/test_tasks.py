@@ -1,10 +1,9 @@
 """A new kind of output is one subclass of Task, and one row in the table."""
 
-from pathlib import Path
-import colours
-from cnnviz_cli.tasks.evaluation import Evaluation, Measure
 from dataclasses import dataclass
+from pathlib import Path
 
+import colours
 import keras
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from keras import layers
 
 import cnnviz
 from cnnviz_cli.tasks import table
+from cnnviz_cli.tasks.evaluation import Evaluation, Measure
 from cnnviz_cli.tasks.task import Task
 
 
