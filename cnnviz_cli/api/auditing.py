@@ -90,7 +90,8 @@ def _inputs(
             raise CnnvizError("Pictures in memory have no paths, so `truth` must be a list.")
         if paths and any(map(os.path.isdir, paths)):
             raise CnnvizError("With a list as `truth`, give a list of files in the same order.")
-        return from_memory(paths or data, truth, session.model, session.value_range, scratch, noun)
+        data = paths if paths and not isinstance(data, set | frozenset) else data
+        return from_memory(data, truth, session.model, session.value_range, scratch, noun)
 
     found = gathered(images, None if isinstance(options.truth, Path) else options.truth, "image")
     training: Sequence[Found] = ()
@@ -113,7 +114,7 @@ def _inputs(
 
 
 def _uncropped(session: Session) -> Session:
-    """For pictures that have been through the model's whole pipeline, and must not be again."""
+    """Returns the session for pictures that a loader has already cropped and transformed."""
     return replace(session.with_choices(chosen_crop=None, transform=None), chosen_fit="stretch")
 
 
@@ -122,9 +123,11 @@ def _paths(data: Any) -> list[str] | None:
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
     is_column = getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O")
-    if not (is_column or isinstance(data, list | tuple | set)):
+    if not (is_column or isinstance(data, list | tuple | set | frozenset)):
         return None
     if not len(data):
         raise ImageError("This needs pictures, and the list is empty.")
     are_paths = all(isinstance(item, str | os.PathLike) for item in data)
-    return list(map(os.fspath, data)) if are_paths else None
+    if not are_paths:
+        return None
+    return (sorted if isinstance(data, set | frozenset) else list)(map(os.fspath, data))

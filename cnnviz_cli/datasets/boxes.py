@@ -1,9 +1,11 @@
 """Finds a detector's truth, and matches its classes to the model's."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -11,11 +13,15 @@ from cnnviz_cli.datasets.classes import has_names
 from cnnviz_cli.datasets.coco import find_coco, read_coco
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.objects import Annotations
-from cnnviz_cli.datasets.yolo import read_yolo
+from cnnviz_cli.datasets.splits import FolderSplits, folders_of, side_of
+from cnnviz_cli.datasets.yolo import other_labels, read_yolo
 from cnnviz_cli.images.find import Found, distinct
-from cnnviz_cli.models.labels import SPLIT, Labels
+from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError
+
+LABEL_FOLDERS = ("labels", "Labels", "annotations", "Annotations")
+LABEL_TABLE = re.compile(r"(?i).*(annot|instances|coco|boxes).*\.(jsonl?|xml|csv|txt)")
 
 
 def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | None) -> Dataset:
@@ -29,12 +35,26 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
     if isinstance(images, Dataset):
         raise CnnvizError("A detector's truth is read from YOLO's or COCO's files. Give paths.")
     images = distinct(images)
-    found = read_coco(images, coco) if coco else read_yolo(images)
-    if not found and (coco := find_coco(images)):
-        found = read_coco(images, coco)
-    splits = {image: split for image in images if (split := _split(image))}
-    if not found:
+
+    def is_class(name: str) -> bool:
+        return model.labels.find(name) is not None
+
+    splits = FolderSplits(images, is_class).splits
+    found = read_coco(images, coco) if coco else read_yolo(images, splits, model.labels.names)
+    if not (found := found or find_coco(images)):
+        if unread := _unread_labels(images):
+            raise CnnvizError(
+                f"{os.path.relpath(unread)} seems to hold labels, but none could be read for these "
+                "pictures. Give a YOLO text file for each, or COCO's JSON as --truth."
+            )
         return Dataset(images, splits=splits)
+    own_names = set(found.names.values())
+    layout = FolderSplits(images, lambda name: name in own_names or is_class(name))
+    layout.require_clear(found.objects)
+    # What has no picture is in the split that its folder shares with the pictures.
+    splits, known = dict(layout.splits), set(layout.splits.values())
+    files = {problem.image for problem in found.problems}.difference(images)
+    splits |= {file: name for file in files for name in folders_of(file) if name in known}
     used = {int(number) for own in found.objects.values() for number in own.classes}
     index_of, labels, notices = _classes(model, found, used)
     objects, problems = {}, list(found.problems)
@@ -49,9 +69,24 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
     return Dataset(images, found.source, objects, labels, splits, {}, problems, notices)
 
 
-def _split(image: Found) -> str | None:
-    folders = PurePath(image.relative).parts[:-1]
-    return next((name for name in folders if SPLIT.fullmatch(re.sub(r"\d{4}$", "", name))), None)
+def _unread_labels(images: Sequence[Found]) -> Path | None:
+    """Returns a file or a folder near the pictures that looks like their labels."""
+    folders = {Path(os.path.abspath(image.path)).parent for image in images}
+    others = (file.path for image in images if image.search for file in image.search.others)
+    beside = (
+        above / name
+        for folder in folders
+        for above in (folder, *folder.parents[: 1 + bool(side_of(folder.name))])
+        for name in LABEL_FOLDERS
+    )
+    return next(
+        chain(
+            filter(None, map(other_labels, images)),
+            (path for path in others if LABEL_TABLE.fullmatch(path.name)),
+            (path for path in beside if os.path.isdir(path) and any(path.glob("*"))),
+        ),
+        None,
+    )
 
 
 def _classes(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.models.model import Model
@@ -12,23 +12,68 @@ NAME_THEM = "Name the classes with --labels."
 PLACEHOLDER = re.compile(r"(class |output |LABEL_)\d+")
 
 
+@dataclass(frozen=True)
+class Classes:
+    """All that the readers of truth need to know of a model.
+
+    Attributes:
+        owner: The model's name, for messages.
+        labels: Its classes' names, which may be placeholders such as `class 0`.
+        is_multilabel: A picture may have any number of the classes.
+        is_regression: The outputs are values, and `labels` names those.
+        is_bare: Nothing says whether the outputs are class scores or values.
+        is_built_in: The model is one of the catalogue's, so the data may not be meant for it.
+        names_wanted: How many class names the data may give it; 0 if it has its own.
+    """
+
+    owner: str
+    labels: Labels
+    is_multilabel: bool = False
+    is_regression: bool = False
+    is_bare: bool = False
+    is_built_in: bool = False
+    names_wanted: int = 0
+
+    @classmethod
+    def of(cls, model: "Model | Classes") -> "Classes":
+        if isinstance(model, Classes):
+            return model
+        # A lone bare output becomes a binary classifier once it has two names.
+        named = replace(model, chosen_labels=Labels(("a", "b")))
+        wanted = 0 if has_names(model) or is_regression(named) else named.head.class_count
+        return cls(
+            model.name,
+            model.labels,
+            is_multilabel=model.head.kind == "multilabel",
+            is_regression=is_regression(model),
+            is_bare=model.head.kind == "values",
+            is_built_in=bool(model.source.entry),
+            names_wanted=wanted,
+        )
+
+    @property
+    def count(self) -> int:
+        return len(self.labels.names)
+
+    def has(self, name: str) -> bool:
+        return self.labels.find(name) is not None
+
+    def as_labels(self, names: Sequence[str]) -> Labels | None:
+        """Returns `names` as the labels, if the model wants that many names."""
+        return Labels(tuple(names)) if names and len(names) == self.names_wanted else None
+
+    def named(self, labels: Labels) -> "Classes":
+        return replace(self, labels=labels, is_regression=False, names_wanted=0)
+
+
 def has_names(model: Model) -> bool:
     """Whether the classes have real names, from the user or the model's own files."""
     return not all(map(PLACEHOLDER.fullmatch, model.labels.names))
 
 
 def is_regression(model: Model) -> bool:
-    """Several bare outputs count as class scores until the user says that they are values."""
+    """Whether the outputs are values. Several bare ones are class scores until told otherwise."""
     return model.head.kind == "regression" or model.head.class_count == 1
-
-
-def as_labels(model: Model, names: Sequence[str]) -> Labels | None:
-    """Return `names` as the model's labels, or None if it has its own or the count differs."""
-    if has_names(model):
-        return None
-    named = replace(model, chosen_labels=Labels(tuple(names)))
-    fits = named.head.class_count == len(names) and not is_regression(named)
-    return named.chosen_labels if fits else None
 
 
 def naming_notice(labels: Labels, source: str) -> str:

@@ -5,75 +5,121 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any
 
 from cnnviz_cli.datasets.dataset import Problem
+from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
 from cnnviz_cli.datasets.objects import Annotations, Objects
+from cnnviz_cli.datasets.paths import PictureIndex, absent
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.text import counted
 
 
-def find_coco(images: Sequence[Found]) -> Path | None:
-    """Returns the file where exports usually put it, if the pictures have exactly one."""
-    found: set[Path] = set()
-    for folder in {Path(os.path.abspath(image.path)).parent for image in images}:
-        found.update(folder.glob("*annotations*.json"))
-        for above in folder.parents[:2]:
-            found.update(
-                filter(Path.is_file, [above / "annotations" / f"instances_{folder.name}.json"])
+def find_coco(images: Sequence[Found]) -> Annotations | None:
+    """Reads the files that lie where exports put them, which may be one for each folder."""
+    by_folder, by_file = defaultdict(list), defaultdict[Path, list[Found]](list)
+    for image in images:
+        by_folder[Path(os.path.abspath(image.path)).parent].append(image)
+    for folder, own in by_folder.items():
+        name = f"instances_{folder.name}.json"
+        above = (parent / "annotations" / name for parent in folder.parents[:2])
+        files = sorted([*folder.glob("*annotations*.json"), *filter(os.path.lexists, above)])
+        if files[1:]:
+            raise CnnvizError(
+                f"Both {files[0].name} and {files[1].name} may hold the labels of {folder.name}. "
+                "Say which with --truth."
             )
-    return found.pop() if len(found) == 1 else None
+        for file in files:
+            by_file[file] += own
+    if len(by_file) < 2:
+        return next((read_coco(images, file) for file in by_file), None)
+    others = defaultdict(list)
+    for other in passed_over(images):
+        others[os.path.dirname(other.given)].append(other)
+    parts = [
+        read_coco(own, file, others[os.path.dirname(own[0].given)]) for file, own in by_file.items()
+    ]
+    names = {number: name for part in parts for number, name in part.names.items()}
+    if any(part.names.items() - names.items() for part in parts):
+        raise CnnvizError(
+            "The folders' COCO files number the classes differently. Give one folder."
+        )
+    listed = {image for own in by_file.values() for image in own}
+    unlisted = [image for image in images if image not in listed and not image.error]
+    return Annotations(
+        "COCO files",
+        {image: objects for part in parts for image, objects in part.objects.items()},
+        names,
+        [
+            *(problem for part in parts for problem in part.problems),
+            *(Problem("no row", image, "its folder has no COCO file.") for image in unlisted),
+        ],
+        [notice for part in parts for notice in part.notices],
+    )
 
 
-def read_coco(images: Sequence[Found], path: Path) -> Annotations:
-    """Matches the file's pictures to these, by the ends of their paths."""
+def read_coco(
+    images: Sequence[Found], path: Path, unreadable: Sequence[Found] | None = None
+) -> Annotations:
+    """Matches the file's entries to the pictures, and to the files beside them that are none."""
     try:
         data = json.loads(path.read_bytes())
         names = {int(entry["id"]): str(entry["name"]) for entry in data["categories"]}
         entries = sorted(data["images"], key=lambda entry: entry["id"])
         by_image = defaultdict(list)
         for annotation in data["annotations"]:
-            by_image[annotation["image_id"]].append(annotation)
-        files = [str(entry["file_name"]).replace("\\", "/").split("/") for entry in entries]
+            by_image[str(annotation["image_id"])].append(annotation)
+        files = [str(entry["file_name"]) for entry in entries]
     except KeyError as error:
         raise CnnvizError(f"{path} is not in COCO's format: it lacks {error}.") from error
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise CnnvizError(f"Cannot read {path} as COCO's JSON: {brief(error)}.") from error
-    objects, problems, matched = {}, [], _matched(images, files)
-    for image, number in sorted(matched.items(), key=lambda pair: pair[1]):
+    ids = {str(entry["id"]) for entry in entries}
+    if len(ids) < len(entries):
+        raise CnnvizError(f"In {path}, several pictures have the same id. Give each its own.")
+    if strays := sorted(by_image.keys() - ids):
+        raise CnnvizError(f"{path} has objects for the id {strays[0]}, which no picture has.")
+
+    unreadable = passed_over(images) if unreadable is None else unreadable
+    index = PictureIndex([*images, *unreadable], path.parent)
+    entries_of, problems, matches = defaultdict(list), [], index.find(files)
+    folders = {(x.root, os.path.dirname(x.relative)) for own in matches for x in own[:1]}
+    for number, (file, pictures) in enumerate(zip(files, matches, strict=True)):
+        missing = absent(file, number)
+        if len(folders) == 1:  # where it should be, which also gives its split
+            ((root, folder),) = folders
+            relative = f"{folder}/{missing.relative}".lstrip("/")
+            missing = Found(root + relative, relative, row=number)
+        if len(pictures) == 1:
+            entries_of[pictures[0]].append(entries[number])
+        elif not pictures and index.exists(file):
+            problems.append(Problem("not asked for", missing, f"{path.name} lists it."))
+        else:
+            cause = f"{len(pictures)} pictures have that name" if pictures else "it is missing"
+            message = f"{path.name} lists it, but {cause}."
+            problems.append(Problem("no file", missing, message))
+    if not entries_of:
+        raise CnnvizError(f"{path} lists none of these pictures.")
+    problems += [Problem("passed over", x, NO_PICTURE) for x in unreadable if entries_of.pop(x, 0)]
+    objects = {}
+    for image in [*entries_of, *(image for image in images if image not in entries_of)]:
+        if image.error:
+            continue
+        if len(own := entries_of.get(image, [])) != 1:
+            cause = "lists it more than once" if own else "does not list it"
+            problems.append(Problem("no row", image, f"{path.name} {cause}."))
+            continue
         try:
-            objects[image] = _objects(entries[number], by_image[entries[number]["id"]])
+            objects[image] = _objects(own[0], by_image[str(own[0]["id"])])
         except (KeyError, TypeError, ValueError) as error:
             cause = f"an annotation lacks {error}" if isinstance(error, KeyError) else brief(error)
             problems.append(Problem("unknown label", image, f"in {path.name}, {cause}."))
-    if not matched:
-        raise CnnvizError(f"{path} lists none of these pictures.")
-    unlisted = [image for image in images if image not in matched and not image.error]
-    problems += [
-        Problem("no row", image, f"{path.name} does not list it once.") for image in unlisted
-    ]
-    absent = len(entries) - len(set(matched.values()))
-    notice = f"{path.name} also lists {counted(absent, 'picture')} that this run does not have."
-    return Annotations(path.name, objects, names, problems, [notice] if absent else [])
-
-
-def _matched(images: Sequence[Found], files: Sequence[list[str]]) -> dict[Found, int]:
-    """Gives each picture the one entry whose path shares the longest end with its own."""
-    by_name, matched = defaultdict(list), {}
-    for number, parts in enumerate(files):
-        by_name[parts[-1]].append(number)
-    for image in images:
-        own = Path(os.path.abspath(image.path)).parts[::-1]
-        shared = {n: sum(takewhile(bool, map(eq, own, files[n][::-1]))) for n in by_name[own[0]]}
-        best = [number for number in shared if shared[number] == max(shared.values())]
-        if len(best) == 1:
-            matched[image] = best[0]
-    return matched
+    unasked = sum(problem.cause == "not asked for" for problem in problems)
+    notice = f"{path.name} also lists {counted(unasked, 'file')} that you did not ask for."
+    return Annotations(path.name, objects, names, problems, [notice] if unasked else [])
 
 
 def _objects(entry: dict[str, Any], annotations: Sequence[dict[str, Any]]) -> Objects:

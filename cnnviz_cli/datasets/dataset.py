@@ -1,12 +1,12 @@
 """A set of pictures with the right answer for each."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from cnnviz_cli.datasets.splits import side_of
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.labels import SPLIT, Labels
+from cnnviz_cli.models.labels import Labels
 
 Cause = Literal[
     "unreadable",
@@ -18,8 +18,6 @@ Cause = Literal[
     "not asked for",
     "set aside",
 ]
-SPLIT_NAME = re.compile(rf"{SPLIT.pattern}([ _-]?(images?|imgs?|data|dir))?")
-TRAINING = re.compile(r"(?i)(seg_)?train.*")
 
 
 class Truth(NamedTuple):
@@ -53,7 +51,7 @@ class Dataset:
         source: Where the truth came from, or None if there is none.
         truths: The right answer for each picture that has one, in the form that its task reads.
         labels: Class names that the data gave to a model without any.
-        splits: Each picture's split, such as "val", where it has one.
+        splits: The split, such as "val", of each picture or problem that has one.
         columns: The table's other columns by heading, with each picture's cell.
         also_trained: Held-out pictures that are listed for training as well.
         is_fitted: The pictures came from a data loader, which has resized and cropped them.
@@ -72,6 +70,6 @@ class Dataset:
 
     def training(self) -> set[Found]:
         """The pictures of the training split, if there are others to judge the model by."""
-        training = {image for image, split in self.splits.items() if TRAINING.fullmatch(split)}
+        training = {image for image, split in self.splits.items() if side_of(split) == "training"}
         has_others = any(image not in training and not image.error for image in self.images)
         return training if has_others else set()

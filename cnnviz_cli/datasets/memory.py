@@ -6,6 +6,7 @@ little memory, and a shuffled or augmented one stays the same for every check.
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cnnviz_cli.datasets import classes
-from cnnviz_cli.datasets.dataset import Dataset, Truth
-from cnnviz_cli.images.arrays import CHANNELS, SURELY_LEVELS, from_array, from_pillow
+from cnnviz_cli.datasets.classes import Classes, naming_notice
+from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
+from cnnviz_cli.images.arrays import SURELY_LEVELS, as_array, as_batch, from_array, from_pillow
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.support.errors import CnnvizError, ImageError
@@ -53,6 +53,11 @@ def from_memory(
     """
     if hasattr(data, "element_spec") and int(data.cardinality()) == -1:
         raise CnnvizError("This data set repeats for ever. Pass it before `.repeat()`.")
+    if truth is not None and _is_unordered(data):
+        raise CnnvizError(
+            "These pictures come in no fixed order, so a list as `truth` cannot be matched to "
+            "them. Pass a list or a loader that does not shuffle, or pairs of picture and label."
+        )
     items = _items(data, model.description.channels == 1)
     first = list(itertools.islice(items, FIRST_PICTURES))
     if not first:
@@ -73,19 +78,45 @@ def from_memory(
         except (ImageError, OSError) as error:
             raise ImageError(f"{name}: {error}") from error
         images.append(Found(name, name, file=str(file)))
-    size = model.description.input_size
-    is_fitted = bool(arrays) and all(
-        array.dtype.kind == "f" and array.shape[:2] == (size.height, size.width) for array in arrays
-    )
-    dataset = Dataset(images, notices=notices, is_fitted=is_fitted)
+    is_fitted = _is_fitted(data, arrays, model, is_normalised=bool(notices))
+    dataset, classes = Dataset(images, notices=notices, is_fitted=is_fitted), Classes.of(model)
     if truth is None:
-        has_labels = any(label is not None for label in labels)
-        return _with_truth(dataset, labels, model, _class_names(data)) if has_labels else dataset
+        if all(label is None for label in labels):
+            return replace(dataset, images=list(dict.fromkeys(images)))
+        return _with_truth(dataset, labels, classes, _class_names(data, classes))
     if any(label is not None for label in labels):
         raise CnnvizError("This data set has its own labels, so leave out `truth`.")
     if len(truth) != len(images):
         raise CnnvizError(f"`truth` has {len(truth):,} entries for {len(images):,} pictures.")
-    return _with_truth(dataset, truth, model, None)
+    return _with_truth(dataset, truth, classes, None)
+
+
+def _is_unordered(data: Any) -> bool:
+    """Whether it is a set, or a loader of PyTorch or Keras that shuffles."""
+    samplers = [getattr(x, "sampler", None) for x in (data, getattr(data, "batch_sampler", None))]
+    shuffles = any("Random" in type(sampler).__name__ for sampler in samplers)
+    return isinstance(data, set | frozenset) or shuffles or getattr(data, "shuffle", None) is True
+
+
+def _is_fitted(
+    data: Any, arrays: Sequence[NDArray[Any]], model: Model, is_normalised: bool
+) -> bool:
+    """Whether a loader has already cropped and transformed the pictures for the model."""
+    size = model.description.input_size
+    shape = (size.height, size.width)
+    if not arrays or any(x.dtype.kind != "f" or x.shape[:2] != shape for x in arrays):
+        return False
+    if is_normalised:
+        return True
+    if isinstance(data, list | tuple) or hasattr(data, "ndim"):
+        return False
+    # A pipeline that ends in a tensor is the loader's own. Any other may or may not have run.
+    if model.transform and not model.transform.scaling:
+        raise CnnvizError(
+            f"It is not clear whether this data set has applied {model.transform.name}. "
+            "If it has, load the model without it. If not, pass the pictures as uint8."
+        )
+    return True
 
 
 def _items(data: Any, grey_model: bool) -> Iterator[Item]:
@@ -99,6 +130,7 @@ def _items(data: Any, grey_model: bool) -> Iterator[Item]:
         raise ImageError(f"A {type(data).__name__} is no set of pictures.")
     if hasattr(data, "__len__") and hasattr(data, "on_epoch_end"):  # Keras's generators never end
         elements = (data[index] for index in range(len(data)))
+    has_grey_batches = False
     for element in elements:
         picture, label = element, None
         if isinstance(element, Mapping):
@@ -113,37 +145,16 @@ def _items(data: Any, grey_model: bool) -> Iterator[Item]:
         elif isinstance(picture, Image.Image):
             yield picture, label
         else:
-            batch, is_batch = _channels_last(_as_array(picture), grey_model)
-            labels: Any = (
-                [label] * len(batch) if label is None or not is_batch else _as_array(label)
-            )
+            values = as_array(picture)
+            if has_grey_batches and values.ndim == 3:  # the last may hold three, like colours
+                values = values[..., None]
+            batch, _ = as_batch(values, grey_model)
+            has_grey_batches |= values.ndim == 3 and len(batch) > 1
+            is_shared = label is None or len(batch) == 1
+            labels: Any = [label] * len(batch) if is_shared else as_array(label)
             if np.ndim(labels) == 0 or len(labels) != len(batch):
                 raise CnnvizError(f"A batch of {len(batch)} pictures has not as many labels.")
             yield from zip(batch, labels, strict=True)
-
-
-def _as_array(value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach"):  # PyTorch, whose bfloat16 NumPy lacks
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() else value
-    return np.asarray(value)
-
-
-def _channels_last(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
-    """The values as a batch of height × width × channels, and whether they came as a batch."""
-    if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4):
-        raise ImageError(
-            f"{values.dtype} of shape {values.shape} is no picture. Each element must be a picture "
-            "or a batch, a pair of that and its labels, or a mapping with `image` and `label`."
-        )
-    if values.ndim == 2:
-        return values[None, ..., None], False
-    is_grey_batch = values.ndim == 3 and grey_model and len(values) == 3
-    if values.shape[-1] not in CHANNELS and values.shape[-3] in (1, 3) and not is_grey_batch:
-        values = np.moveaxis(values, -3, -1)
-    if values.ndim == 3 and values.shape[-1] not in CHANNELS:
-        return values[..., None], True
-    return (values, True) if values.ndim == 4 else (values[None], False)
 
 
 def _scaling(
@@ -193,39 +204,77 @@ def _as_picture(
     return from_array(picture[None], value_range)[0][0]
 
 
-def _class_names(data: Any) -> list[str] | None:
-    """The names behind the set's own indices, as torchvision and Keras keep them."""
-    while data is not None:
-        for attribute in ("classes", "class_names", "class_indices"):
-            names = getattr(data, attribute, None)
-            if isinstance(names, list | tuple | dict) and all(isinstance(n, str) for n in names):
-                return list(names)
-        data = getattr(data, "dataset", None)  # of a DataLoader or a Subset
+def _class_names(data: Any, classes: Classes) -> list[str] | None:
+    """Returns the names behind the set's labels, as torchvision and Keras keep them.
+
+    None means that the labels are the model's own indices.
+    """
+    if isinstance(parts := getattr(data, "datasets", None), list | tuple):  # a ConcatDataset
+        first, *rest = (_class_names(part, classes) or list(classes.labels.names) for part in parts)
+        if any(names != first for names in rest):
+            raise CnnvizError(
+                "The parts of this data set number their classes differently. Pass them one at a "
+                "time, or give their folders."
+            )
+        return None if first == list(classes.labels.names) else first
+    for attribute in ("class_to_idx", "class_indices", "classes", "class_names"):
+        names = getattr(data, attribute, None)
+        if isinstance(names, dict) and sorted(map(str, names.values())) == sorted(
+            map(str, range(len(names)))
+        ):
+            names = sorted(names, key=names.__getitem__)
+        elif isinstance(names, dict) and names:  # renumbered by hand, and so for the model
+            return None
+        if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
+            return _after_target_transform(data, list(names), classes)
+    inner = getattr(data, "dataset", None)  # of a DataLoader or a Subset
+    return None if inner is None else _class_names(inner, classes)
+
+
+def _after_target_transform(data: Any, names: list[str], classes: Classes) -> list[str] | None:
+    """Tries the set's `target_transform` on each class, to see whether it renumbers them."""
+    if not (transform := getattr(data, "target_transform", None)):
+        return names
+    try:
+        entries = [as_array(transform(index)).ravel().tolist() for index in range(len(names))]
+    except Exception:  # the user's code, which may be written for other labels than indices
+        entries = []
+    moved = [np.flatnonzero(entry).tolist() if len(entry) > 1 else entry for entry in entries]
+    if moved == [[index] for index in range(len(names))]:
+        return names
+    for name, entry in zip(names, moved, strict=False):
+        index = classes.labels.find(name)
+        given = [classes.labels.find(x) if isinstance(x, str) else x for x in entry]
+        if index is not None and index not in given:
+            raise CnnvizError(
+                f"The data set's target_transform turns '{name}' into {entry}, and the model's "
+                f"'{name}' is class {index}. Leave it out: classes are matched by name."
+            )
     return None
 
 
 def _with_truth(
-    dataset: Dataset, labels: Sequence[Any], model: Model, names: list[str] | None
+    dataset: Dataset, labels: Sequence[Any], classes: Classes, names: list[str] | None
 ) -> Dataset:
-    entries = [_as_array(list(x) if isinstance(x, set) else x).ravel().tolist() for x in labels]
+    entries = [as_array(list(x) if isinstance(x, set) else x).ravel().tolist() for x in labels]
     entries = [[x.decode() if isinstance(x, bytes) else x for x in entry] for entry in entries]
     words = {item for entry in entries for item in entry if isinstance(item, str)}
-    if named := classes.as_labels(model, names or sorted(words)):
-        model = replace(model, chosen_labels=named)
-        notice = classes.naming_notice(named, "the data set's own")
+    if named := classes.as_labels(names or sorted(words)):
+        classes, notice = classes.named(named), naming_notice(named, "the data set's own")
         dataset = replace(dataset, labels=named, notices=[*dataset.notices, notice])
-    own = Labels(tuple(names)) if names else model.labels
-    found = [model.labels.find(name) for name in own.names]
-    if None in found and len(own.names) != len(model.labels.names):
-        lacking = own.names[found.index(None)]
-        raise CnnvizError(
-            f"The data set's class '{lacking}' is none of the model's. Give --labels."
-        )
-    if None in found:  # the names differ throughout, so only the order can be meant
-        if names and any(index not in (None, place) for place, index in enumerate(found)):
+    found = (
+        list(map(classes.labels.find, names)) if names else list[int | None](range(classes.count))
+    )
+    if names and None in found:
+        if len(names) != classes.count:
+            lacking = names[found.index(None)]
+            raise CnnvizError(
+                f"The data set's class '{lacking}' is none of the model's. Give --labels."
+            )
+        if any(index not in (None, place) for place, index in enumerate(found)):
             raise CnnvizError("The data set's classes are not the model's. Give --labels.")
-        found = list(range(len(found)))
-    regression, multilabel = classes.is_regression(model), model.head.kind == "multilabel"
+        found = list(range(len(found)))  # the names differ, so only the order can be meant
+    regression, multilabel = classes.is_regression, classes.is_multilabel
     are_vectors = all(len(e) == len(found) > 1 and set(e) <= {0, 1} for e in entries)
 
     def truth(image: Found, entry: list[Any]) -> Truth:
@@ -241,8 +290,23 @@ def _with_truth(
                 f"The truth of {image.given}, {entry}, is not a class's name, an index from 0 to "
                 f"{len(found) - 1}, or a 1 or 0 for every class."
             )
-        indices = {model.labels.by_name(i) if isinstance(i, str) else found[int(i)] for i in items}
+        indices = {
+            classes.labels.by_name(i) if isinstance(i, str) else found[int(i)] for i in items
+        }
         return Truth(tuple(sorted(index or 0 for index in indices)))
 
-    truths = {image: truth(image, e) for image, e in zip(dataset.images, entries, strict=True)}
-    return replace(dataset, source="the data set", truths=truths)
+    # A path may be listed more than once.
+    answers = defaultdict(set)
+    for image, entry in zip(dataset.images, entries, strict=True):
+        answers[image].add(truth(image, entry))
+    return replace(
+        dataset,
+        images=list(answers),
+        source="the data set",
+        truths={image: next(iter(own)) for image, own in answers.items() if len(own) == 1},
+        problems=[
+            Problem("unknown label", image, "it is listed with different labels.")
+            for image, own in answers.items()
+            if len(own) > 1
+        ],
+    )

@@ -1,79 +1,156 @@
-"""Which picture a table's cell means."""
+"""Finds the picture that a path in a table or in COCO's JSON means."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.datasets.splits import folders_of, side_of
+from cnnviz_cli.images.find import EXTENSIONS, Found
 
 # Label Studio puts eight hex digits before the name of each file that is uploaded to it.
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
-FOREIGN = re.compile(r"/|\.\./|[A-Za-z][A-Za-z0-9]*:/")  # from another machine, or an address
+FOREIGN = re.compile(r"/|~|\.\./|[A-Za-z][A-Za-z0-9]*:/")  # from another machine, or an address
 MOST_ROOTS = 100
+Folders = tuple[str, ...]
+ByEnding = dict[Folders, list[Found]]
 
 
 class PictureIndex:
     """Finds pictures by their place, or else by the end of their path."""
 
     def __init__(self, images: Sequence[Found], table_folder: Path) -> None:
-        self._real = cache(os.path.realpath)
+        self._real, self._listing = cache(os.path.realpath), cache(_listing)
+        self._endings = cache(self._endings_of)
         self._by_place = {self._place(image.given): image for image in images}
         self._by_name: dict[str, list[Found]] = defaultdict(list)
         for image in images:
             name = _normal(image.path.name).casefold()
             for known_as in {name, os.path.splitext(name)[0]}:
                 self._by_name[known_as].append(image)
-        self._bases = [str(table_folder), ""]
-        roots = {_normal(image.given.removesuffix(image.relative)) for image in images}
+        self._table_folder = str(table_folder)
+        roots = {_normal(image.root) for image in images}
         self._roots = sorted(roots) if len(roots) < MOST_ROOTS else []
 
     def named(self, cell: str) -> list[Found]:
-        """The pictures with this file name, in any folder. The extension may be left out."""
+        """Returns the pictures with this file name, which may lack its extension."""
+        return self._by_name.get(self._name(cell), [])
+
+    def count(self, cells: Iterable[str]) -> int:
+        """Returns how many pictures have a name that is in these cells."""
+        names = set(map(self._name, set(cells)))
+        return len({id(image) for name in names for image in self._by_name.get(name, ())})
+
+    def find(self, cells: Sequence[str]) -> list[Sequence[Found]]:
+        """Returns the pictures that each path may mean."""
+        found = {cell: self._find(cell) for cell in set(cells)}
+        if not any(found.values()):
+            found |= self._under_renamed_root(found)
+        return [found[cell] for cell in cells]
+
+    def is_exact(self, cell: str) -> bool:
+        """Whether the path leads from the table's folder straight to a picture."""
+        return self._place(os.path.join(self._table_folder, _normal(cell))) in self._by_place
+
+    def exists(self, cell: str) -> bool:
+        """Whether the path means a file near the table or the pictures, asked for or not."""
+        folder, name = os.path.split(_normal(cell))
+        bases = [self._table_folder, "", *self._roots]
+        places = [os.path.join(base, folder) for base in bases]
+        if folder:
+            places += [os.path.join(root, os.pardir, folder) for root in self._roots]
+        if "/" in folder:  # the table may call its own folder by another name
+            places.append(os.path.join(self._table_folder, folder.partition("/")[2]))
+        return any(name.casefold() in self._listing(place) for place in places)
+
+    def _name(self, cell: str) -> str:
         name = _normal(cell).rpartition("/")[2].casefold()
         if name in self._by_name:
-            return self._by_name[name]
+            return name
         name = _normal(unquote(name)).removeprefix("?d=").rpartition("/")[2].partition("?")[0]
-        return self._by_name.get(name) or self._by_name.get(UPLOAD_PREFIX.sub("", name), [])
+        return name if name in self._by_name else UPLOAD_PREFIX.sub("", name)
 
-    def find(self, cell: str) -> list[Found] | None:
-        """The pictures that a path may mean, or None for a file that was not asked for."""
+    def _find(self, cell: str) -> Sequence[Found]:
         path = _normal(cell)
-        places = [os.path.join(base, path) for base in self._bases]
-        for bases in ([self._bases[0]], [""], self._roots):
-            found = (self._by_place.get(self._place(os.path.join(base, path))) for base in bases)
+        if not self.named(path):
+            return []
+        for bases in ([self._table_folder], [""], self._roots):
+            places = [os.path.join(base, path) for base in bases]
+            found = (self._by_place.get(self._place(place)) for place in places)
             if pictures := list(dict.fromkeys(filter(None, found))):
                 return pictures
-        if any(map(os.path.isfile, places)):
-            return None
-        folders = _folders(unquote(path).replace("?d=", ""))
+        if any(os.path.isfile(os.path.join(base, path)) for base in (self._table_folder, "")):
+            return []
+        folders = _folders(path)
+        if "/data/upload/" in path:  # Label Studio keeps no folders
+            folders = ()
+        if pictures := self._endings(self._name(path))[0].get(folders, []):
+            return pictures
+        return self._by_searched_part(path)[1] if FOREIGN.match(path) else []
 
-        def shared(image: Found) -> int:
-            own = _folders(_normal(os.path.abspath(image.given)))
-            return sum(takewhile(bool, map(str.__eq__, own[::-1], folders[::-1])))
+    def _by_searched_part(self, path: str) -> tuple[Folders, Sequence[Found]]:
+        """Matches all of a picture's path under the folder searched, and returns what is left."""
+        folders, whole = _folders(path), self._endings(self._name(path))[1]
+        for start in range(len(folders) + 1):
+            if pictures := whole.get(folders[start:]):
+                # The same name may occur in each split.
+                theirs = side_of(folders[start - 1]) if start else None
+                ours = next(filter(None, map(side_of, folders_of(pictures[0]))), None)
+                if theirs and ours and theirs != ours and not any(map(side_of, folders[start:])):
+                    break
+                return folders[:start], pictures
+        return (), []
 
-        def needed(image: Found) -> int:
-            """A foreign path need only agree on the part under the folder that was searched."""
-            if "/data/upload/" in path:  # Label Studio keeps no folders
-                return 0
-            return image.relative.count("/") if FOREIGN.match(path) else len(folders)
+    def _under_renamed_root(self, cells: Iterable[str]) -> dict[str, Sequence[Found]]:
+        """Matches paths that all start with one folder that is now called otherwise."""
+        found = {cell: self._by_searched_part(cell) for cell in cells if self.named(cell)}
+        found = {c: match for c, match in found.items() if match[1] and not self.exists(c)}
+        is_one_root = len({root for root, _ in found.values()}) == 1
+        return {cell: pictures for cell, (_, pictures) in found.items()} if is_one_root else {}
 
-        fits = {image: n for image in self.named(path) if (n := shared(image)) >= needed(image)}
-        return [image for image, count in fits.items() if count == max(fits.values())]
+    def _endings_of(self, name: str) -> tuple[ByEnding, ByEnding]:
+        """The pictures of one name by each ending of their folders, and by the long ones only."""
+        every: ByEnding = defaultdict(list)
+        whole: ByEnding = defaultdict(list)
+        for image in self._by_name[name]:
+            folders = _folders(os.path.abspath(image.given))
+            for start in range(len(folders) + 1):
+                every[folders[start:]].append(image)
+                if len(folders) - start >= image.relative.count("/"):
+                    whole[folders[start:]].append(image)
+        return every, whole
 
     def _place(self, path: str) -> str:
         folder, name = os.path.split(path)
         return _normal(os.path.join(self._real(folder), name))
 
 
+def absent(cell: str, row: int) -> Found:
+    """Returns a stand-in for a row's missing file, which shows no path of another machine."""
+    path = cell.replace("\\", "/")
+    name = PurePosixPath(path).name
+    return Found(name if FOREIGN.match(path) else cell, name, row=row)
+
+
+def _listing(folder: str) -> set[str]:
+    """The folded names in a folder, and those of its pictures without their extension too."""
+    try:
+        names = {_normal(name).casefold() for name in os.listdir(folder or os.curdir)}
+    except (OSError, ValueError):
+        return set()
+    pairs = map(os.path.splitext, names)
+    stems = {stem for stem, extension in pairs if EXTENSIONS.fullmatch(extension)}
+    return stems | {name for name in names if "." in name}
+
+
 def _normal(path: str) -> str:
     return unicodedata.normalize("NFC", path.replace("\\", "/"))
 
 
-def _folders(path: str) -> list[str]:
-    return [folder for folder in path.casefold().split("/")[:-1] if folder not in ("", ".")]
+def _folders(path: str) -> Folders:
+    parts = _normal(unquote(path)).replace("?d=", "").casefold().split("/")
+    return tuple(folder for folder in parts[:-1] if folder not in ("", "."))

@@ -1,39 +1,22 @@
 """Reading a truth table into columns, and finding the column of paths by its content."""
 
-import csv
-import io
 import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from cnnviz_cli.datasets.paths import PictureIndex
-from cnnviz_cli.images.find import EXTENSIONS, Found
+from cnnviz_cli.images.find import EXTENSIONS
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
+from cnnviz_cli.support.tables import Column, Rows, columns_of, split_rows
 
 MAX_BYTES = 256 << 20
 RIVAL_SHARE = 0.8  # a column that finds this share of the best one's pictures could be meant too
-Rows = list[tuple[int, list[str]]]  # each with its line number
-
-
-@dataclass(frozen=True, eq=False)
-class Column:
-    number: int  # from 1
-    heading: str
-    cells: Sequence[str]
-
-    def __str__(self) -> str:
-        return f"'{self.heading}'" if self.heading else f"column {self.number}"
-
-    def is_headed(self, pattern: str) -> bool:
-        """Match the heading as lower-case words, however they were joined."""
-        words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.heading))
-        return bool(re.fullmatch(pattern, " ".join(words).lower()))
+MAX_ROW = 1 << 20  # characters of a file that is one JSON object
 
 
 @dataclass(frozen=True)
@@ -59,8 +42,7 @@ def read_table(file: Path, index: PictureIndex, path_column: str | None = None) 
     else:
         delimiter, rows = _delimited_rows(text, index, file)
         header, rows = _split_header(rows, index)
-    cells = zip_longest(header, *(row for _, row in rows), fillvalue="")
-    columns = [Column(number, first, rest) for number, (first, *rest) in enumerate(cells, 1)]
+    columns = columns_of(header, (row for _, row in rows))
     if path_column is None:
         paths = _path_column(columns, index, file)
     else:
@@ -116,6 +98,15 @@ def _json_rows(text: str, file: Path) -> tuple[list[str], Rows]:
         elif value is not None:
             yield key, str(value).strip()
 
+    # Parsing takes many times the file's size, so what can only be one row is refused first.
+    if re.match(r"\s*\{", text) and not re.search(r"\}\s*\{", text):
+        if re.search(r'"annotations"\s*:', text) and re.search(r'"images"\s*:', text):
+            raise CnnvizError(
+                f"--truth {file} is in COCO's format, which is for detectors. "
+                "Give a table with a path and a label in each row."
+            )
+        if len(text) > MAX_ROW:
+            raise CnnvizError(f"--truth {file} is one JSON object. Give one for each picture.")
     objects: list[tuple[int, dict[str, list[str]]]] = []
     decoder, position, line = json.JSONDecoder(), 0, 1
     try:
@@ -141,16 +132,10 @@ def _delimited_rows(text: str, index: PictureIndex, file: Path) -> tuple[str, Ro
     for delimiter in (mark for mark in ",;\t| " if mark in text):
         if best[0] and delimiter in "| ":  # these also separate the labels within a cell
             break
-        lines = io.StringIO(text, newline="")
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise CnnvizError(
-                f"Cannot read --truth {file} at line {reader.line_num}: {brief(error)}. "
-                "Look for a quotation mark that is never closed."
-            ) from error
-        rows = [(line, row) for line, row in rows if any(row) and not re.match("#( |$)", row[0])]
+            rows = [row for row in split_rows(text, delimiter) if not re.match("#( |$)", row[1][0])]
+        except ValueError as error:
+            raise CnnvizError(f"Cannot read --truth {file}: {error}.") from error
         votes = sum(len(row) > 1 and any(map(index.named, row)) for _, row in rows)
         if votes > best[0]:
             best = votes, delimiter, rows
@@ -159,10 +144,8 @@ def _delimited_rows(text: str, index: PictureIndex, file: Path) -> tuple[str, Ro
 
 def _split_header(rows: Rows, index: PictureIndex) -> tuple[list[str], Rows]:
     """The header is the fullest line above the first row that looks like data."""
-    found: dict[int, set[Found]] = defaultdict(set)
-    for position, cell in {pair for _, row in rows for pair in enumerate(row)}:
-        found[position].update(index.named(cell))
-    paths = max(sorted(found), key=lambda position: len(found[position]), default=0)
+    found = [index.count(c.cells) for c in columns_of([], (row for _, row in rows))]
+    paths = found.index(max(found)) if found else 0
 
     def is_data(row: list[str]) -> bool:
         """A row whose picture is missing still has an extension, or an id that is mostly digits."""
@@ -188,10 +171,7 @@ def _has_extension(cell: str) -> bool:
 
 def _path_column(columns: Sequence[Column], index: PictureIndex, file: Path) -> Column:
     """The column whose cells find the most pictures."""
-    found = {
-        column: len({image for cell in set(column.cells) for image in index.named(cell)})
-        for column in columns
-    }
+    found = {column: index.count(column.cells) for column in columns}
     most = max(found.values(), default=0)
     if not most:
         raise CnnvizError(
@@ -214,4 +194,4 @@ def _path_column(columns: Sequence[Column], index: PictureIndex, file: Path) -> 
     if len(rivals) == 1:
         return rivals[0]
     # They give the same names, so take the one whose folders single out the most pictures.
-    return max(rivals, key=lambda c: sum(len(index.find(cell) or ()) == 1 for cell in c.cells))
+    return max(rivals, key=lambda c: sum(len(found) == 1 for found in index.find(c.cells)))

@@ -133,7 +133,7 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     focus = question.subject.probe.focus
     if focus and focus.is_blank:
         return Heatmap(np.zeros((1, 1), np.float32), notices=(focus.notice or "",), strength=0)
-    function = resolve_name(f"cnnviz_cli.engine.{METHODS[method].function}")
+    function = resolve_name(f"cnnviz_cli.explain.{METHODS[method].function}")
     evidence, placement = (
         summed(function, question) if cells == "layer" else (function(question), Placement())
     )

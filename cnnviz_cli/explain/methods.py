@@ -23,7 +23,7 @@ Need = Literal[
 class Method:
     """How to run one explanation method, and what it needs from the model."""
 
-    function: str  # in cnnviz_cli.engine; takes a Question and gives a 2-D map of evidence
+    function: str  # in cnnviz_cli.explain; takes a Question and gives a 2-D map of evidence
     # The map's cells: the layer's, the tokens, a coarse grid over the input, or its pixels.
     cells: Literal["layer", "tokens", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share

@@ -27,16 +27,18 @@ def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Image.Ima
     return on_white(upright)
 
 
+def as_array(value: Any) -> NDArray[Any]:
+    """Returns any framework's tensor as a NumPy array."""
+    if hasattr(value, "detach"):  # PyTorch, whose bfloat16 NumPy lacks
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    return np.asarray(value)
+
+
 def from_array(
     values: NDArray[Any], value_range: ValueRange | None, grey_model: bool = False
 ) -> tuple[list[Image.Image], bool]:
     """The pictures, and whether they came as a batch. One range holds for all of a batch."""
-    if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4) or not values.size:
-        raise ImageError(
-            f"{values.dtype} of shape {values.shape} is no picture. Pass a path, a PIL image, "
-            "or numbers of height × width × channels. Of a data set, pass one batch's images "
-            "without their labels."
-        )
     batch, is_batch = as_batch(values, grey_model)
     if batch.dtype != np.uint8:
         if not np.isfinite(batch).all():
@@ -49,6 +51,12 @@ def from_array(
 def as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
     """The values as pictures × height × width × channels, and whether they came as a batch."""
     shape = values.shape
+    if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4) or not values.size:
+        raise ImageError(
+            f"{values.dtype} of shape {shape} is no picture. Pass a path, a PIL image, or numbers "
+            "of height × width × channels. `audit` and `check` also take pairs of pictures and "
+            "labels, or mappings with `image` and `label`; elsewhere leave the labels out."
+        )
     if values.ndim == 2:
         return values[None, :, :, None], False
     if values.ndim == 3 and shape[2] not in CHANNELS:

@@ -29,6 +29,8 @@ Ignore = Callable[[Path], bool]
 
 @dataclass(frozen=True)
 class Search:
+    """A folder that was searched, and the files in it that are no pictures."""
+
     folder: str  # as typed
     notice: str | None  # of the files that were passed over
     others: tuple["Found", ...] = field(default=(), compare=False)  # those files
@@ -36,16 +38,24 @@ class Search:
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """A file that was given or found, or that a row of a table names."""
+
     given: str  # the path as typed, or as found under a folder that was typed
     relative: str  # the part under that folder; for a file that was typed, its name
     error: str | None = None
     # Only on a folder's first picture, so that one shard answers for the folder as a whole.
     search: Search | None = None
     file: str | None = None  # where a picture that came from memory is kept; `given` is its name
+    row: int | None = None  # tells apart the rows that name the same missing file
 
     @property
     def path(self) -> Path:
         return Path(self.file or self.given)
+
+    @property
+    def root(self) -> str:
+        """The folder that was searched, as typed. For a file that was typed, its own folder."""
+        return self.given.removesuffix(self.relative)
 
     @property
     def public_name(self) -> str:
@@ -76,7 +86,7 @@ def distinct(images: Iterable[Found]) -> list[Found]:
 
 
 def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[Found]:
-    """All but the hidden ones, in sorted order."""
+    """Yields the files under a folder in sorted order, but for the hidden ones."""
     return _walk(folder, "", set(), ignore)
 
 

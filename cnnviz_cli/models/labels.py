@@ -85,7 +85,8 @@ class Labels:
         """The classes by exact name, folded name, WordNet id and synonym, tried in that order."""
         lookups: list[dict[str, list[int]]] = [{}, {}, {}, {}]
         for index, name in enumerate(self.names):
-            keys = [{name}, {_fold(name)}]
+            # CUB's classes.txt counts its lines from 1, and its folders have no such number.
+            keys = [{name}, {_fold(name), _fold(name.removeprefix(f"{index + 1} "))}]
             if self.wordnet_ids:
                 keys += [{self.wordnet_ids[index]}, set(map(_fold, self.synonyms[index]))]
             for lookup, some in zip(lookups, keys, strict=False):
@@ -124,7 +125,7 @@ def config_labels(names: tuple[str, ...]) -> Labels:
 
 def read_labels(path: Path) -> Labels:
     """Reads labels from a file, from a folder of class folders, or from `cat,dog` itself."""
-    if _is_list(path):
+    if is_list_of_names(path):
         return Labels(tuple(name.strip() for name in path.name.split(",")))
     try:
         names = _subfolders(path) if path.is_dir() else _listed_in(path)
@@ -135,7 +136,7 @@ def read_labels(path: Path) -> Labels:
         raise CnnvizError(f"Cannot use the labels in {path}: {brief(error)}.") from error
 
 
-def _is_list(path: Path) -> bool:
+def is_list_of_names(path: Path) -> bool:
     """Whether this is names with commas between them, and cannot be a mistyped path."""
     names = [name.strip() for name in str(path).split(",")]
     is_like_path = len(path.parts) > 1 or re.fullmatch(r"\.[a-zA-Z]{2,5}", path.suffix)

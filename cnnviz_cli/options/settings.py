@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.options import looking, review
+from cnnviz_cli.options import looking, review, values
 from cnnviz_cli.options.common import TerminalOptions
 from cnnviz_cli.options.declaration import Field, Options, fields_of
 from cnnviz_cli.options.model import ModelOptions
@@ -73,6 +73,11 @@ class Settings:
             value = declared.value_of(given)
         except CnnvizError as error:
             raise CnnvizError(f"{self.path}: {error}") from error
+        if option.convert is values.labels and isinstance(value, Path):
+            from cnnviz_cli.models.labels import is_list_of_names, read_labels
+
+            if is_list_of_names(value) and not os.path.lexists(folder / value):
+                return read_labels(value).names
         if isinstance(value, Path):
             value = folder / value.expanduser()
         elif option.may_be_path:
@@ -115,7 +120,7 @@ def read_settings(named: str | os.PathLike[str] | None) -> Settings:
         return Settings()
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if not named and path == PROJECT_FILE and "cnnviz" not in text:
+        if not named and path == PROJECT_FILE and "cnnviz" not in text.lower():
             return Settings()
         import tomllib
 
@@ -130,12 +135,29 @@ def read_settings(named: str | os.PathLike[str] | None) -> Settings:
         raise CnnvizError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
         raise CnnvizError(f"Cannot read the settings in {path}: {brief(error)}.") from error
-    if path.name == PROJECT_FILE.name or isinstance(table.get("tool"), dict):
-        table = table.get("tool", {}).get("cnnviz", None if named else {})
-    if not isinstance(table, dict):
-        raise CnnvizError(f"{path} has no [tool.cnnviz] table.")
+    if path.name == PROJECT_FILE.name or (path.name != OWN_FILE.name and "tool" in table):
+        table = _project_table(path, table, bool(named))
+    elif table.keys() == {"tool"}:
+        table = _project_table(path, table, True)
     _require_known_keys(path, table)
     return Settings(path, table, bool(named))
+
+
+def _project_table(path: Path, whole: Mapping[str, Any], is_needed: bool) -> dict[str, Any]:
+    """Returns `[tool.cnnviz]`, and refuses settings that stand outside it and would be lost."""
+    tools = whole["tool"] if isinstance(whole.get("tool"), dict) else {}
+    ours = {"cnnviz", *COMMANDS, *_every_key()}
+    strays = [key for key in whole if key.lower() in ours]
+    strays += [f"tool.{key}" for key in tools if key != "cnnviz" and "cnnviz" in key.lower()]
+    if strays:
+        raise CnnvizError(
+            f"{path}: '{strays[0]}' stands outside [tool.cnnviz]. Move it there, or keep the "
+            f"settings in a {OWN_FILE} with no [tool] tables."
+        )
+    table = tools.get("cnnviz", None if is_needed else {})
+    if not isinstance(table, dict):
+        raise CnnvizError(f"{path} has no [tool.cnnviz] table.")
+    return table
 
 
 def _decided(given: Mapping[str, Any]) -> set[str]:
@@ -152,7 +174,7 @@ def _decided(given: Mapping[str, Any]) -> set[str]:
 def _require_known_keys(path: Path, table: Mapping[str, Any]) -> None:
     """Raises an error, with near matches, for a key that no command has."""
     everywhere = _keys(ModelOptions) | _keys(TerminalOptions)
-    general = everywhere.union(*map(_keys, COMMANDS.values()))
+    general = _every_key()
     for key, value in table.items():
         if key in COMMANDS and isinstance(value, dict):
             own = _keys(COMMANDS[key])
@@ -163,9 +185,17 @@ def _require_known_keys(path: Path, table: Mapping[str, Any]) -> None:
                 )
         elif key == "cnnviz":
             raise CnnvizError(f"{path} needs no [cnnviz] heading. Remove that line.")
+        elif key == "tool":
+            raise CnnvizError(
+                f"{path} is for cnnviz's settings alone. Move its [tool] tables to {PROJECT_FILE}."
+            )
         elif key not in general:
             near = did_you_mean(key, [*sorted(general), *COMMANDS])
             raise CnnvizError(f"{path}: there is no setting '{key}'.{near}")
+
+
+def _every_key() -> set[str]:
+    return set().union(*map(_keys, (ModelOptions, TerminalOptions, *COMMANDS.values())))
 
 
 def _keys(options: type[Options]) -> set[str]:

@@ -67,27 +67,24 @@ def answers_in(rows, names=NAMES, kind="multilabel", **options):
         'a.jpg 1\nb.jpg 0\n"é c.jpg" 2\n',
         "image,y_true,y_pred\na.jpg,1,cat\nb.jpg,0,cat\né c.jpg,2,cat\n",
         "image,diagnosis,predicted_label,fold\na.jpg,1,cat,0\nb.jpg,0,cat,1\né c.jpg,2,cat,0\n",
-        "image,label,Ground truth\na.jpg,cat,dog\nb.jpg,cat,cat\né c.jpg,cat,sea lion\n",
         "image,class_id,class_name\na.jpg,2,dog\nb.jpg,1,cat\né c.jpg,3,sea lion\n",
         "image,species,fold\n,,(n)\na.jpg,dog,0\nb.jpg,cat,1\né c.jpg,sea lion,0\n",
         "file\tpred\ttruth\n1\ta.jpg\tcat\tdog\n2\tb.jpg\tcat\tcat\n3\té c.jpg\tcat\t2\n",
         "pred,truth\na.jpg,cat,dog\nb.jpg,cat,cat\né c.jpg,cat,2\n",
-        "file,true.label,label\na.jpg,dog,cat\nb.jpg,cat,cat\né c.jpg,2,cat\n",
         "file,kind,PredLabel\na.jpg,dog,cat\nb.jpg,cat,cat\né c.jpg,2,cat\n",
         "file,x,y,species\na.jpg,10,20,dog\nb.jpg,30,40,cat\né c.jpg,50,60,sea lion\n",
         "image,species,code\na.jpg,dog,1\nb.jpg,cat,0\né c.jpg,sea lion,2\n",
         "id,kind,x1,y1,gt_boxes\na,dog,0,0,1\nb,cat,0,0,1\né c,sea lion,0,0,1\n",
-        "id,species,category_id\na,dog,2\nb,cat,1\né c,sea lion,0\n",
         'image,target\na.jpg,"[0, 1, 0]"\nb.jpg,[1. 0. 0.]\né c.jpg,"[0, 0, 1]"\n',
         'a.jpg 1.000000e+00\nb.jpg 0.000000e+00\n"é c.jpg" 2.000000e+00\n',
         # HAM10000, ISIC, Roboflow and ODIR
-        "lesion_id,image_id,dx,age\nH_1,a,dog,2.0\nH_1,b,cat,1.0\nH_2,é c,sea lion,\n",
+        "lesion_id,image_id,dx,age\nH_1,a,dog,80.0\nH_1,b,cat,5.0\nH_2,é c,sea lion,\n",
         "image,cat,dog,sea lion,UNK\na,0.0,1.0,0.0,0.0\nb,1.0,0.0,0.0,0.0\né c,0.0,0.0,1.0,0.0\n",
         "filename, Unlabeled, cat, dog, sea lion\na.jpg, 0, 0, 1, 0\nb.jpg, 0, 1, 0, 0\n"
         "é c.jpg, 0, 0, 0, 1\n",
         "ID,Left-Fundus,cat,dog,sea lion,labels,target,filename\n"
-        "0,a.jpg,1,1,0,['dog'],\"[0, 1, 0]\",a.jpg\n0,a.jpg,1,1,0,['cat'],\"[1, 0, 0]\",b.jpg\n"
-        "1,é c.jpg,0,0,1,['sea lion'],\"[0, 0, 1]\",é c.jpg\n",
+        "40,a.jpg,1,1,0,['dog'],\"[0, 1, 0]\",a.jpg\n40,a.jpg,1,1,0,['cat'],\"[1, 0, 0]\",b.jpg\n"
+        "41,é c.jpg,0,0,1,['sea lion'],\"[0, 0, 1]\",é c.jpg\n",
         # Label Studio's CSV and JSON, and the hub's JSON Lines
         "annotator,choice,id,image\n1,dog,1,/data/upload/1/0a1b2c3d-a.jpg\n"
         "1,cat,2,/data/local-files/?d=pics/x/b.jpg\n1,sea lion,3,s3://pics/y/%C3%A9%20c.jpg\n",
@@ -114,6 +111,11 @@ def test_tables_as_people_save_them(text):
     ("header", "cells", "names"),
     [
         ("label,old_model", ["1,cat", "0,cat", "2,cat"], NAMES),
+        ("label,Ground truth", ["cat,dog", "cat,cat", "cat,sea lion"], NAMES),
+        ("label_id,top1", ["1,cat", "0,dog", "2,sea lion"], NAMES),
+        ("diagnosis,top1", ["1,cat", "0,cat", "2,cat"], NAMES),
+        ("diagnosis,top1", ["2,cat", "1,cat", "3,cat"], NAMES),
+        ("label,top1", ["hound,cat", "hound,dog", "seal,cat"], NAMES),
         ("species,site", ["hound,0", "kitten,1", "seal,0"], NAMES),
         ("grade,site", ["1,0", "0,1", "2,0"], NAMES),
         ("label,class", ["dog,cat", "cat,cat", "dog,dog"], NAMES),
@@ -192,12 +194,13 @@ def test_every_doubtful_row_and_file_is_named():
     assert [(one.cause, one.image.given) for one in problems] == [
         ("no file", "gone.jpg"),
         ("no file", "a.jpg"),
+        ("not asked for", "train/x/b.jpg"),
         ("unknown label", "val/d.jpg"),
         ("unknown label", "val/e.jpg"),
         ("unknown label", "val/x/b.jpg"),
         ("no row", "val/y/a.jpg"),
     ]
-    assert "line 4 of truth.csv: Unknown class 'cow'" in problems[4].message
+    assert "line 4 of truth.csv: Unknown class 'cow'" in problems[5].message
 
 
 @pytest.mark.parametrize(
@@ -222,7 +225,7 @@ def test_names_come_in_keras_order_when_their_number_fits():
 
 def test_splits_are_not_taken_for_the_classes():
     files = [
-        f"val/{split}/{name}/1.jpg" for split in ("Training", "dev", "fold_1") for name in "abc"
+        f"val/{split}/{name}/1.jpg" for split in ("Training", "dev", "test_2") for name in "abc"
     ]
     assert truth_of(None, files, None)[:2] == (("a", "b", "c"), [(0,), (1,), (2,)] * 3)
 
@@ -269,7 +272,10 @@ def test_minus_one_is_a_doubt_in_chexpert_and_a_no_in_celeba():
 
 def test_rows_of_different_splits_are_never_united():
     rows = "id,label,split\na,cat,val\na,dog,train\nb,dog,val\nb,cat,val\nc,2,val\nd,cat,train"
-    assert truth_of(rows, ABC, kind="multilabel")[1:] == ([(0,), (0, 1), (2,)], [])
+    touch("train/a.jpg", "train/d.jpg")
+    _, answers, problems = truth_of(rows, ABC, kind="multilabel")
+    assert answers == [(0,), (0, 1), (2,)]
+    assert [one.cause for one in problems] == ["not asked for"] * 2
 
 
 def test_splits_come_from_folders_or_a_column():
@@ -303,12 +309,86 @@ def test_a_row_for_a_file_that_was_passed_over_is_not_lost():
     assert [(one.cause, one.image.given) for one in problems] == [("passed over", "val/b.dng")]
 
 
-@pytest.mark.parametrize("splits", [("train_images", "test_images"), ("train", "march")])
-def test_a_training_split_is_known_beside_any_other(splits):
+@pytest.mark.parametrize("splits", [("train_images", "test_images"), ("aug_train", "Val")])
+def test_a_training_split_is_known_by_its_words(splits):
     files = [f"val/{split}/{name}/a.jpg" for split in splits for name in NAMES]
     assert {image.relative.split("/")[0] for image in dataset_of(None, files).training()} == {
         splits[0]
     }
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [("train", "march"), ("train", "val", "extra"), ("val", "fold_1"), ("train", "not_train")],
+)
+def test_a_split_whose_side_is_unclear_is_refused(splits):
+    with pytest.raises(CnnvizError, match=f"trained on the folder '{splits[-1]}'"):
+        dataset_of(None, [f"val/{split}/{name}/a.jpg" for split in splits for name in NAMES])
+    shutil.rmtree("val")
+    rows = "".join(f"{name},cat,{split}\n" for name, split in zip("abc", splits, strict=False))
+    with pytest.raises(CnnvizError, match=f"trained on the split '{splits[-1]}'"):
+        dataset_of(f"id,label,split\n{rows}", ABC)
+
+
+@pytest.mark.parametrize("table", [None, "bus/a.jpg,bus\ntrain/b.jpg,train"])
+@pytest.mark.parametrize("names", [("bus", "train"), 2])
+def test_a_class_called_train_is_no_split(table, names):
+    dataset = dataset_of(table, ["val/bus/a.jpg", "val/train/b.jpg"], names)
+    assert (len(dataset.truths), dataset.training()) == (2, set())
+
+
+def test_a_file_in_both_splits_is_held_out_and_a_picture_may_be_set_aside():
+    rows = "val/a.jpg,cat,train,1\nval/a.jpg,cat,val,1\nval/b.jpg,dog,set-aside,2\nval/c.jpg,dog,train,0"
+    dataset = dataset_of(f"path,label,split,group\n{rows}", ABC)
+    a, b, c = dataset.images
+    assert (dataset.also_trained, dataset.training(), set(dataset.truths)) == ({a}, {c}, {a, c})
+    assert [(one.cause, one.image, one.is_fault) for one in dataset.problems] == [
+        ("set aside", b, False)
+    ]
+    assert dataset.columns == {"group": {a: "1", b: "2", c: "0"}}
+
+
+def test_a_column_of_flags_may_be_the_split():
+    dataset = dataset_of("id,label,is_valid\na,cat,False\nb,dog,True\nc,dog,True", ABC)
+    assert [image.path.name for image in dataset.training()] == ["a.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "answers"),
+    [
+        ("is_cat", [0, 1, 0]),
+        ("hasDog", [1, 0, 1]),
+        ("target", [1, 0, 1]),
+        ("not_dog", None),
+        ("is_feline", None),
+    ],
+)
+def test_a_column_of_yes_and_no_is_read_by_its_heading(heading, answers):
+    rows = f"id,{heading}\na,1\nb,0\nc,1"
+    if answers:
+        assert answers_in(rows, ("cat", "dog"), "softmax") == [(one,) for one in answers]
+    else:
+        with pytest.raises(CnnvizError, match="which class a yes or 1"):
+            answers_in(rows, ("cat", "dog"), "softmax")
+
+
+def test_paths_are_found_under_a_renamed_root_but_not_in_another_split():
+    files = ["val/p1/view.jpg", "val/p2/view.jpg"]
+    assert truth_of("Set-v1/p1/view.jpg,dog\nSet-v1/p2/view.jpg,cat", files)[1:] == (
+        [(1,), (0,)],
+        [],
+    )
+    assert truth_of("train/p1/view.jpg,dog\ntrain/p2/view.jpg,cat", files)[1] == []
+
+
+def test_each_row_without_a_file_is_its_own_problem():
+    problems = truth_of("a.jpg,cat\ngone.jpg,cat\ngone.jpg,cat", ABC[:1])[2]
+    assert len({one.image for one in problems}) == 2
+
+
+def test_coco_s_json_is_refused_for_a_classifier():
+    with pytest.raises(CnnvizError, match="COCO's format"):
+        dataset_of('{"images": [{"file_name": "a.jpg"}], "annotations": []}', ABC)
 
 
 def test_a_class_may_be_called_like_a_column_that_is_never_the_truth():

@@ -64,11 +64,42 @@ def test_normalised_pictures_give_the_same_logits_or_are_refused():
         model.check(PICTURES / 127.5 - 1, truth=TRUTH)
 
 
-def test_a_loaders_pictures_are_not_cropped_or_transformed_again():
-    expected = logits(lens().check(PICTURES, truth=TRUTH))
-    options = {"crop": 0.5, "transform": lambda picture: picture.convert("L").convert("RGB")}
-    model = cnnviz_cli.load("m.onnx", preprocess="unit", labels=colours.NAMES, **options)
-    assert logits(model.check(PICTURES / 255, truth=TRUTH)) == expected
+def test_only_normalised_pictures_are_taken_to_be_transformed_already():
+    swap = {"transform": lambda picture: Image.merge("RGB", picture.split()[::-1])}
+    expected = logits(lens("imagenet").check(PICTURES, truth=TRUTH))
+    model = cnnviz_cli.load("m.onnx", preprocess="imagenet", labels=colours.NAMES, **swap)
+    assert logits(model.check((PICTURES / 255 - MEAN) / STD, truth=TRUTH)) == expected
+    assert accuracy(model, PICTURES / 255, truth=TRUTH) == 5 / 12  # the dogs, and the last
+    with pytest.raises(CnnvizError, match="not clear whether this data set has applied"):
+        model.check(Pairs(PICTURES / 255, TRUTH))
+
+
+class Pairs:
+    """A data set as PyTorch has them."""
+
+    def __init__(self, pictures, labels, **attributes):
+        self.pairs = list(zip(pictures, labels, strict=True))
+        vars(self).update(attributes)
+
+    def __iter__(self):
+        return iter(self.pairs)
+
+
+def test_a_data_set_s_labels_are_followed_through_its_parts_and_its_target_transform():
+    backwards = Pairs(PICTURES, [2 - n for n in TRUTH], classes=colours.NAMES[::-1])
+    joined = Pairs(*zip(*backwards.pairs * 2, strict=True), datasets=[backwards] * 2)
+    mended = Pairs(PICTURES, TRUTH, classes=backwards.classes, target_transform=lambda n: 2 - n)
+    assert accuracy(lens(), joined) == accuracy(lens(), mended) == 11 / 12
+    joined.datasets[1] = Pairs(PICTURES, TRUTH, classes=colours.NAMES)
+    mended.classes = colours.NAMES
+    for data, cause in ((joined, "number their classes differently"), (mended, "turns 'cat'")):
+        with pytest.raises(CnnvizError, match=cause):
+            lens().check(data)
+
+
+def test_a_list_of_truths_needs_pictures_in_a_fixed_order():
+    with pytest.raises(CnnvizError, match="no fixed order"):
+        lens().check({"a.png", "b.png"}, truth=[0, 1])
 
 
 @pytest.mark.parametrize(

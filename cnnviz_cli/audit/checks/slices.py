@@ -15,7 +15,7 @@ from cnnviz_cli.audit.checks.labels import features_of
 from cnnviz_cli.audit.checks.properties import clusters, measured
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.marks.regions import unit
-from cnnviz_cli.datasets.cells import as_number
+from cnnviz_cli.datasets.columns import as_number
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Grid, Strip, Thumbnail
 from cnnviz_cli.support.arrays import Floats, Mask
