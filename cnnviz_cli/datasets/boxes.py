@@ -13,7 +13,7 @@ from cnnviz_cli.datasets.classes import has_names
 from cnnviz_cli.datasets.coco import find_coco, read_coco
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.objects import Annotations
-from cnnviz_cli.datasets.splits import FolderSplits, folders_of, side_of
+from cnnviz_cli.datasets.splits import FolderSplits, side_of
 from cnnviz_cli.datasets.yolo import other_labels, read_yolo
 from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.models.labels import Labels
@@ -49,12 +49,9 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
             )
         return Dataset(images, splits=splits)
     own_names = set(found.names.values())
-    layout = FolderSplits(images, lambda name: name in own_names or is_class(name))
+    files = list(dict.fromkeys([*images, *(problem.image for problem in found.problems)]))
+    layout = FolderSplits(files, lambda name: name in own_names or is_class(name))
     layout.require_clear(found.objects)
-    # What has no picture is in the split that its folder shares with the pictures.
-    splits, known = dict(layout.splits), set(layout.splits.values())
-    files = {problem.image for problem in found.problems}.difference(images)
-    splits |= {file: name for file in files for name in folders_of(file) if name in known}
     used = {int(number) for own in found.objects.values() for number in own.classes}
     index_of, labels, notices = _classes(model, found, used)
     objects, problems = {}, list(found.problems)
@@ -66,7 +63,7 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
             classes = np.array([index_of[number] for number in own.classes.tolist()], np.intp)
             objects[image] = replace(own, classes=classes)
     notices = [*found.notices, *notices]
-    return Dataset(images, found.source, objects, labels, splits, {}, problems, notices)
+    return Dataset(images, found.source, objects, labels, layout.splits, {}, problems, notices)
 
 
 def _unread_labels(images: Sequence[Found]) -> Path | None:

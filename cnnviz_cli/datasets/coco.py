@@ -34,14 +34,20 @@ def find_coco(images: Sequence[Found]) -> Annotations | None:
             )
         for file in files:
             by_file[file] += own
-    if len(by_file) < 2:
-        return next((read_coco(images, file) for file in by_file), None)
+    # A folder's pictures may all have gone.
+    near = (file for image in images if image.search for file in image.search.others)
+    homes = {
+        Path(os.path.abspath(x.path)): x for x in near if x.path.name == "_annotations.coco.json"
+    }
+    if len(files := sorted({*by_file, *homes})) < 2:
+        return read_coco(images, files[0]) if files else None
     others = defaultdict(list)
     for other in passed_over(images):
         others[os.path.dirname(other.given)].append(other)
-    parts = [
-        read_coco(own, file, others[os.path.dirname(own[0].given)]) for file, own in by_file.items()
-    ]
+    parts = []
+    for file in files:
+        home = homes.get(file) or by_file[file][0]
+        parts.append(_read(by_file[file], others[os.path.dirname(home.given)], file, home))
     names = {number: name for part in parts for number, name in part.names.items()}
     if any(part.names.items() - names.items() for part in parts):
         raise CnnvizError(
@@ -61,10 +67,19 @@ def find_coco(images: Sequence[Found]) -> Annotations | None:
     )
 
 
-def read_coco(
-    images: Sequence[Found], path: Path, unreadable: Sequence[Found] | None = None
+def read_coco(images: Sequence[Found], path: Path) -> Annotations:
+    """Reads one file for all of the pictures."""
+    found = _read(images, passed_over(images), path)
+    unlisted = {problem.image for problem in found.problems if problem.cause == "no row"}
+    if not found.objects and all(image.error or image in unlisted for image in images):
+        raise CnnvizError(f"{path} lists none of these pictures.")
+    return found
+
+
+def _read(
+    images: Sequence[Found], unreadable: Sequence[Found], path: Path, home: Found | None = None
 ) -> Annotations:
-    """Matches the file's entries to the pictures, and to the files beside them that are none."""
+    """Matches a file's entries to the pictures. Missing ones belong in the folder of `home`."""
     try:
         data = json.loads(path.read_bytes())
         names = {int(entry["id"]): str(entry["name"]) for entry in data["categories"]}
@@ -83,16 +98,16 @@ def read_coco(
     if strays := sorted(by_image.keys() - ids):
         raise CnnvizError(f"{path} has objects for the id {strays[0]}, which no picture has.")
 
-    unreadable = passed_over(images) if unreadable is None else unreadable
     index = PictureIndex([*images, *unreadable], path.parent)
     entries_of, problems, matches = defaultdict(list), [], index.find(files)
-    folders = {(x.root, os.path.dirname(x.relative)) for own in matches for x in own[:1]}
+    matched = [own[0] for own in matches if own]
+    if len({os.path.dirname(image.given) for image in matched}) == 1:
+        home = matched[0]
     for number, (file, pictures) in enumerate(zip(files, matches, strict=True)):
         missing = absent(file, number)
-        if len(folders) == 1:  # where it should be, which also gives its split
-            ((root, folder),) = folders
-            relative = f"{folder}/{missing.relative}".lstrip("/")
-            missing = Found(root + relative, relative, row=number)
+        if home and "/" not in missing.relative:  # its folder gives its split
+            relative = home.relative.removesuffix(home.path.name) + missing.relative
+            missing = Found(home.root + relative, relative, row=number)
         if len(pictures) == 1:
             entries_of[pictures[0]].append(entries[number])
         elif not pictures and index.exists(file):
@@ -101,8 +116,6 @@ def read_coco(
             cause = f"{len(pictures)} pictures have that name" if pictures else "it is missing"
             message = f"{path.name} lists it, but {cause}."
             problems.append(Problem("no file", missing, message))
-    if not entries_of:
-        raise CnnvizError(f"{path} lists none of these pictures.")
     problems += [Problem("passed over", x, NO_PICTURE) for x in unreadable if entries_of.pop(x, 0)]
     objects = {}
     for image in [*entries_of, *(image for image in images if image not in entries_of)]:

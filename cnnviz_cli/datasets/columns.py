@@ -150,8 +150,9 @@ def _counted_from_one(column: Column, classes: Classes) -> Reading | None:
 
 
 def _disagree(first: Reading, second: Reading) -> bool:
+    """Whether a row has another truth in each, or has one in only one of them."""
     rows = zip(first.rows, second.rows, strict=True)
-    return any(isinstance(a, Truth) and isinstance(b, Truth) and a != b for a, b in rows)
+    return any(a != b and any(isinstance(x, Truth) and x.classes for x in (a, b)) for a, b in rows)
 
 
 def _is_renaming(column: Column, reading: Reading) -> bool:
@@ -326,7 +327,7 @@ def is_ticks(column: Column) -> bool:
     return sum(cell in slips for cell in column.cells) <= 0.1 * len(column.cells)
 
 
-def _class_over(column: Column, labels: Labels) -> int | None:
+def class_over(column: Column, labels: Labels) -> int | None:
     """Returns the class of a heading such as `cat` or `is_cat`."""
     index, flag = labels.find(column.heading), re.fullmatch(FLAG, words(column.heading))
     if index is not None or not flag:
@@ -341,7 +342,7 @@ def _tick_reading(columns: Sequence[Column], classes: Classes, table: Table) -> 
     # A class's column may be empty, and a class may be called `train` or `fold`.
     extra = [c for c in table.columns if labels.find(c.heading) is not None and not any(c.cells)]
     ticked = sorted({*filter(is_ticks, columns), *extra}, key=lambda column: column.number)
-    headed = {c: index for c in ticked if (index := _class_over(c, labels)) is not None}
+    headed = {c: index for c in ticked if (index := class_over(c, labels)) is not None}
     # With nothing but 1 and −1, as in CelebA, −1 is a no. Elsewhere, as in CheXpert, it is a doubt.
     marks = Counter(cell for column in headed or ticked for cell in column.cells)
     signed = 0 not in map(tick, marks) and marks[""] < 0.05 * marks.total()

@@ -133,7 +133,8 @@ def absent(cell: str, row: int) -> Found:
     """Returns a stand-in for a row's missing file, which shows no path of another machine."""
     path = cell.replace("\\", "/")
     name = PurePosixPath(path).name
-    return Found(name if FOREIGN.match(path) else cell, name, row=row)
+    shown = name if FOREIGN.match(path) else path
+    return Found(shown, shown, row=row)
 
 
 def _listing(folder: str) -> set[str]:

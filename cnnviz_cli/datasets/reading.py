@@ -12,7 +12,15 @@ from functools import cache
 from pathlib import Path
 
 from cnnviz_cli.datasets.classes import Classes, naming_notice
-from cnnviz_cli.datasets.columns import NEVER_TRUTH, UNLABELLED, Reading, Row, choose_reading, tick
+from cnnviz_cli.datasets.columns import (
+    NEVER_TRUTH,
+    UNLABELLED,
+    Reading,
+    Row,
+    choose_reading,
+    class_over,
+    tick,
+)
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
 from cnnviz_cli.datasets.folders import NO_PICTURE, from_folders, passed_over
 from cnnviz_cli.datasets.paths import PictureIndex, absent
@@ -81,12 +89,13 @@ def _from_table(
     if classes.is_multilabel and not truth_columns:
         _refuse_denied_labels(table, reading, others, rows_of)
     files = [*images, *filter(rows_of.__contains__, unreadable)]
-    layout = FolderSplits(files, (classes.named(reading.labels) if reading.labels else classes).has)
+    is_class = (classes.named(reading.labels) if reading.labels else classes).has
+    layout = FolderSplits(files, is_class)
 
     truths, also_trained, problems = {}, set(), list(strays.values())
     splits = {stray.image: row_splits[row] for row, stray in strays.items() if row_splits[row]}
     if not split_column:
-        splits = layout.splits | _splits_in_paths(table, strays, layout)
+        splits = FolderSplits([problem.image for problem in problems], is_class).splits
     has_training = "training" in map(side_of, set(row_splits))
     for number, image in enumerate(files):
         rows = rows_of.get(image, [])
@@ -141,7 +150,11 @@ def _splits_in(
 ) -> tuple[Column | None, Sequence[str]]:
     """Returns the column of splits, if there is one, and each row's split or a blank."""
     found: dict[Column, Sequence[str]] = {}
+    # `is_train` is a class's column if the other classes have one too, or if there are only two.
+    ticked = [column for column in table.columns if class_over(column, classes.labels) is not None]
     for column in table.columns:
+        if column in ticked and (len(ticked) > 1 or classes.count == 2):
+            continue
         names = set(column.cells) - {""}
         if not names or column.heading in truth_columns or classes.has(column.heading):
             continue
@@ -175,15 +188,6 @@ def _holds_splits(column: Column, names: set[str], classes: Classes) -> bool:
         return False
     is_headed = column.is_headed(MAY_SAY_SPLIT) and any(map(side_of, names))
     return is_headed or are_splits(names - {SET_ASIDE})
-
-
-def _splits_in_paths(
-    table: Table, strays: dict[int, Problem], layout: FolderSplits
-) -> dict[Found, str]:
-    """Gives a row without a picture the split that its path shares with the pictures."""
-    known = set(layout.splits.values())
-    paths = {s.image: re.split(r"[/\\]", table.paths.cells[row])[:-1] for row, s in strays.items()}
-    return {file: name for file, folders in paths.items() for name in folders if name in known}
 
 
 def _match_rows(

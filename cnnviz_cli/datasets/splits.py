@@ -44,7 +44,8 @@ def are_splits(names: set[str]) -> bool:
 
 def folders_of(file: Found) -> list[str]:
     """Returns the name of the folder that was searched, and of those down to the file."""
-    return [_name_of(file.root, os.getcwd()), *file.relative.split("/")[:-1]]
+    searched = _name_of(file.root, os.getcwd()) if file.root or file.row is None else ""
+    return [searched, *file.relative.split("/")[:-1]]
 
 
 @cache
@@ -103,7 +104,9 @@ class FolderSplits:
         name = path[-1]
         if not (side_of(name) or is_split_name(name)):
             return "class" if self._is_class(name) else "other"
-        if any(map(self._is_class, self._inside.get(path, ()))):
+        if any(
+            self._is_class(inner) and not side_of(inner) for inner in self._inside.get(path, ())
+        ):
             return "split"
         beside = self._inside[path[:-1]] - {name}
         others = (other for other in beside if side_of(other) and is_split_name(other))

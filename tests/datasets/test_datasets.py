@@ -338,7 +338,7 @@ def test_a_class_called_train_is_no_split(table, names):
 
 
 def test_a_file_in_both_splits_is_held_out_and_a_picture_may_be_set_aside():
-    rows = "val/a.jpg,cat,train,1\nval/a.jpg,cat,val,1\nval/b.jpg,dog,set-aside,2\nval/c.jpg,dog,train,0"
+    rows = "a.jpg,cat,train,1\na.jpg,cat,val,1\nb.jpg,dog,set-aside,2\nval/c.jpg,dog,train,0"
     dataset = dataset_of(f"path,label,split,group\n{rows}", ABC)
     a, b, c = dataset.images
     assert (dataset.also_trained, dataset.training(), set(dataset.truths)) == ({a}, {c}, {a, c})
