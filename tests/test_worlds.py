@@ -463,8 +463,7 @@ def try_world(world, form, lenses):
     assert record[task.field] == pytest.approx(figure, abs=1e-4)
     assert passes in (None, checked.passed)
     assert record["images"] == ledger["judged"]
-    if "ledger" in record:
-        assert record["ledger"] == checked.records[-1]["ledger"] == ledger
+    assert record["ledger"] == checked.records[-1]["ledger"] == ledger
     return "agreed"
 
 

@@ -49,9 +49,9 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
             )
         return Dataset(images, splits=splits)
     own_names = set(found.names.values())
-    files = list(dict.fromkeys([*images, *(problem.image for problem in found.problems)]))
-    layout = FolderSplits(files, lambda name: name in own_names or is_class(name))
+    layout = FolderSplits(images, lambda name: name in own_names or is_class(name))
     layout.require_clear(found.objects)
+    splits = layout.splits | layout.of_others(problem.image for problem in found.problems)
     used = {int(number) for own in found.objects.values() for number in own.classes}
     index_of, labels, notices = _classes(model, found, used)
     objects, problems = {}, list(found.problems)
@@ -63,7 +63,7 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
             classes = np.array([index_of[number] for number in own.classes.tolist()], np.intp)
             objects[image] = replace(own, classes=classes)
     notices = [*found.notices, *notices]
-    return Dataset(images, found.source, objects, labels, layout.splits, {}, problems, notices)
+    return Dataset(images, found.source, objects, labels, splits, {}, problems, notices)
 
 
 def _unread_labels(images: Sequence[Found]) -> Path | None:

@@ -95,7 +95,7 @@ def _from_table(
     truths, also_trained, problems = {}, set(), list(strays.values())
     splits = {stray.image: row_splits[row] for row, stray in strays.items() if row_splits[row]}
     if not split_column:
-        splits = FolderSplits([problem.image for problem in problems], is_class).splits
+        splits = layout.of_others(problem.image for problem in problems)
     has_training = "training" in map(side_of, set(row_splits))
     for number, image in enumerate(files):
         rows = rows_of.get(image, [])

@@ -90,6 +90,17 @@ class FolderSplits:
             elif not any(map(side_of, named)) and (doubt := self._doubt(path, kinds)):
                 self._unclear[file] = doubt
 
+    def of_others(self, files: Iterable[Found]) -> dict[Found, str]:
+        """Returns the splits of files that are no pictures, such as labels and missing ones."""
+        known = set(self.splits.values())
+        return {
+            file: name
+            for file in files
+            for name in folders_of(file)
+            if name in known or (is_split_name(name) and not self._is_class(name))
+            if file not in self.others
+        }
+
     def require_clear(self, judged: Iterable[Found]) -> None:
         """Raises an error if any of these files may or may not have been trained on."""
         if folder := next(filter(None, map(self._unclear.get, judged)), None):
