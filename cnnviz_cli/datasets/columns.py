@@ -119,7 +119,7 @@ def _with_rivals(
         if reading.labels or (is_attribute and is_ticks(reading.columns[0])):
             return not claimed
         own = {index for truth in reading.truths for index in truth.classes}
-        covers = has_one_each and 2 * len(own & used) >= len(used)
+        covers = has_one_each and 3 * len(own & used) >= 2 * len(used)
         return len(own) > 1 and (covers or not claimed) and not _is_serial(reading.columns[0])
 
     read = {column for reading in readings for column in reading.columns}

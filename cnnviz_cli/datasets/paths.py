@@ -24,9 +24,9 @@ class PictureIndex:
     """Finds pictures by their place, or else by the end of their path."""
 
     def __init__(self, images: Sequence[Found], table_folder: Path) -> None:
-        self._real, self._listing = cache(os.path.realpath), cache(_listing)
-        self._endings = cache(self._endings_of)
-        self._by_place = {self._place(image.given): image for image in images}
+        self._real = cache(lambda base, folder: _normal(os.path.realpath(Path(base, folder))))
+        self._listing, self._endings = cache(_listing), cache(self._endings_of)
+        self._by_place = {self._place("", image.given): image for image in images}
         self._by_name: dict[str, list[Found]] = defaultdict(list)
         for image in images:
             name = _normal(image.path.name).casefold()
@@ -54,7 +54,7 @@ class PictureIndex:
 
     def is_exact(self, cell: str) -> bool:
         """Whether the path leads from the table's folder straight to a picture."""
-        return self._place(os.path.join(self._table_folder, _normal(cell))) in self._by_place
+        return self._place(self._table_folder, _normal(cell)) in self._by_place
 
     def exists(self, cell: str) -> bool:
         """Whether the path means a file near the table or the pictures, asked for or not."""
@@ -79,8 +79,7 @@ class PictureIndex:
         if not self.named(path):
             return []
         for bases in ([self._table_folder], [""], self._roots):
-            places = [os.path.join(base, path) for base in bases]
-            found = (self._by_place.get(self._place(place)) for place in places)
+            found = (self._by_place.get(self._place(base, path)) for base in bases)
             if pictures := list(dict.fromkeys(filter(None, found))):
                 return pictures
         if any(os.path.isfile(os.path.join(base, path)) for base in (self._table_folder, "")):
@@ -124,9 +123,9 @@ class PictureIndex:
                     whole[folders[start:]].append(image)
         return every, whole
 
-    def _place(self, path: str) -> str:
+    def _place(self, base: str, path: str) -> tuple[str, str]:
         folder, name = os.path.split(path)
-        return _normal(os.path.join(self._real(folder), name))
+        return self._real(base, folder), _normal(name)
 
 
 def absent(cell: str, row: int) -> Found:

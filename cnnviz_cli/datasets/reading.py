@@ -195,31 +195,36 @@ def _match_rows(
 ) -> tuple[dict[Found, list[int]], dict[int, Problem]]:
     """Returns each picture's rows, and a problem for each row that has no picture."""
     cells = table.paths.cells
-    names = {split.casefold() for split in splits}
-    is_dir = cache(os.path.isdir)
-
-    def is_elsewhere(image: Found, cell: str, split: str) -> bool:
-        """Whether the row means a file of the same name in its own split's folder."""
-        for folder in Path(os.path.abspath(image.given)).parents[: len(folders_of(image))]:
-            if folder.name.casefold() in names - {""}:
-                is_own = folder.name.casefold() in (
-                    split.casefold(),
-                    *re.split(r"[/\\]", cell.casefold()),
-                )
-                return not is_own and is_dir(folder.with_name(split))
-        return False
-
+    names = {split.casefold() for split in set(splits)} - {""}
     found = dict(zip(cells, index.find(cells), strict=True))
 
     @cache
+    def other_split(folder: str, depth: int, split: str) -> str | None:
+        """The name of the split's folder that holds this one, if `split` has its own beside it."""
+        path = Path(os.path.abspath(folder))
+        for above in (path, *path.parents[:depth]):
+            if (name := above.name.casefold()) in names:
+                is_other = name != split.casefold() and os.path.isdir(above.parent / split)
+                return name if is_other else None
+        return None
+
+    @cache
     def pictures_of(cell: str, split: str) -> Sequence[Found]:
-        if not (side_of(split) and found[cell]) or "/" in split or index.is_exact(cell):
+        """The same name may occur in each split's folder, so a row keeps to its own."""
+        if not side_of(split):
             return found[cell]
-        return [image for image in found[cell] if not is_elsewhere(image, cell, split)]
+        folders = (
+            other_split(os.path.dirname(x.given), x.relative.count("/"), split) for x in found[cell]
+        )
+        return [
+            image
+            for image, folder in zip(found[cell], folders, strict=True)
+            if not folder or folder in re.split(r"[/\\]", cell.casefold()) or index.is_exact(cell)
+        ]
 
     matches = list(map(pictures_of, cells, splits))
     asked = {split for split, pictures in zip(splits, matches, strict=True) if pictures}
-    chose_split = all(side_of(folders_of(pictures[0])[0]) for pictures in matches if pictures)
+    chose_split = all(side_of(folders_of(own[0])[0]) for own in matches if own)
     rows_of, strays = defaultdict(list), {}
     for row, (cell, split, pictures) in enumerate(zip(cells, splits, matches, strict=True)):
         if len(pictures) == 1:
