@@ -51,7 +51,7 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, coco: Path | N
     own_names = set(found.names.values())
     layout = FolderSplits(images, lambda name: name in own_names or is_class(name))
     layout.require_clear(found.objects)
-    splits = layout.splits | layout.of_others(problem.image for problem in found.problems)
+    splits = layout.splits | layout.of_others(p.image for p in found.problems if p.is_fault)
     used = {int(number) for own in found.objects.values() for number in own.classes}
     index_of, labels, notices = _classes(model, found, used)
     objects, problems = {}, list(found.problems)

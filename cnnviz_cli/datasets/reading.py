@@ -93,9 +93,10 @@ def _from_table(
     layout = FolderSplits(files, is_class)
 
     truths, also_trained, problems = {}, set(), list(strays.values())
-    splits = {stray.image: row_splits[row] for row, stray in strays.items() if row_splits[row]}
+    lost = {row: stray.image for row, stray in strays.items() if stray.is_fault}
+    splits = {image: row_splits[row] for row, image in lost.items() if row_splits[row]}
     if not split_column:
-        splits = layout.of_others(problem.image for problem in problems)
+        splits = layout.of_others(lost.values())
     has_training = "training" in map(side_of, set(row_splits))
     for number, image in enumerate(files):
         rows = rows_of.get(image, [])
