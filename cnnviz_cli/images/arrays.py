@@ -54,8 +54,8 @@ def as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool
     if values.dtype.kind not in "buif" or values.ndim not in (2, 3, 4) or not values.size:
         raise ImageError(
             f"{values.dtype} of shape {shape} is no picture. Pass a path, a PIL image, or numbers "
-            "of height × width × channels. `audit` and `check` also take pairs of pictures and "
-            "labels, or mappings with `image` and `label`; elsewhere leave the labels out."
+            "of height × width × channels, without their labels. Only `audit` and `check` take "
+            "pairs of pictures and labels, or mappings with `image` and `label`."
         )
     if values.ndim == 2:
         return values[None, :, :, None], False
