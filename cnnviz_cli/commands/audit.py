@@ -63,6 +63,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     scored = everything.subset([r for r, x in enumerate(everything.images) if x not in trained_on])
     own_training = [
         *(x for x in share if x in trained_on),
+        *(problem.image for problem in problems if problem.image in trained_on),
         *(x for x in training if x not in trained_on),
     ]
     ledger = Ledger.of(share, scored.images, own_training, problems)
