@@ -20,14 +20,18 @@ __all__ = [
     "Prediction",
     "Predictions",
     "Watch",
+    "augment",
+    "augmenter",
     "cache_clear",
     "cache_list",
     "list_models",
     "load",
     "report",
+    "split",
 ]
 
 if TYPE_CHECKING:
+    from cnnviz_cli.api.data import augment, augmenter, split
     from cnnviz_cli.api.lens import Lens, cache_clear, cache_list, list_models, load, report
     from cnnviz_cli.api.results import (
         Activations,
@@ -51,6 +55,7 @@ else:
                 "support.errors",
                 "api.results",
                 "api.lens",
+                "api.data",
                 "api.watch",
             ):
                 if found := getattr(import_module(f"{__name__}.{module}"), name, None):

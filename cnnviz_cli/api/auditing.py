@@ -1,4 +1,4 @@
-"""`audit` and `check`, each in the two forms that `answers` describes."""
+"""`audit` and `check`, each as a stream of records for the command line, and as a result."""
 
 import os
 import tempfile
@@ -13,10 +13,11 @@ from cnnviz_cli.api.results import Audit, Check
 from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.memory import from_memory
+from cnnviz_cli.images.decode import large_pictures
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.options.review import AuditOptions, CheckOptions, ReviewOptions
 from cnnviz_cli.render.ci import CiFiles
-from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.running.session import NoModel, Session, find_inputs
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
@@ -29,6 +30,19 @@ def run_audit(lens: "Lens", paths: Sequence[str], options: AuditOptions) -> Iter
     from cnnviz_cli.commands.audit import audit
 
     return audit(_inputs(lens, paths, options), options)
+
+
+def run_audit_without_model(
+    session: NoModel,
+    paths: Sequence[str],
+    options: AuditOptions,
+    labels: Path | Sequence[str] | None,
+) -> Iterator[Record]:
+    from cnnviz_cli.commands.audit import audit
+
+    training = _checked(find_inputs([str(options.train)]), options) if options.train else ()
+    with large_pictures:
+        yield from audit(Inputs(session, find_inputs(paths), training, labels=labels), options)
 
 
 def run_check(lens: "Lens", paths: Sequence[str], options: CheckOptions) -> Iterator[Record]:
@@ -97,11 +111,7 @@ def _inputs(
     training: Sequence[Found] = ()
     if options.train is not None:
         given = gathered(options.train, None, "training image")
-        training = given.images if isinstance(given, Dataset) else given
-        if isinstance(options.train, Path) and not os.path.isdir(options.train):
-            raise CnnvizError(f"--train {options.train} is not a folder.")
-        if len(training) == 1 and training[0].error:
-            raise CnnvizError(f"--train {training[0].given}: {training[0].error}")
+        training = _checked(given.images if isinstance(given, Dataset) else given, options)
 
     def resized(size: Size) -> Session:
         return lens.beside(lens.options.model, input_size=tuple(size)).session
@@ -113,6 +123,14 @@ def _inputs(
             other = replace(other, pipelines=pipelines)
         return Inputs(_uncropped(session), found, training, other)
     return Inputs(session, found, training, other, resized if lens.options.input_size else None)
+
+
+def _checked(training: Sequence[Found], options: ReviewOptions) -> Sequence[Found]:
+    if isinstance(options.train, Path) and not os.path.isdir(options.train):
+        raise CnnvizError(f"--train {options.train} is not a folder.")
+    if len(training) == 1 and training[0].error:
+        raise CnnvizError(f"--train {training[0].given}: {training[0].error}")
+    return training
 
 
 def _uncropped(session: Session) -> Session:

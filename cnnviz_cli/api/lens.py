@@ -91,7 +91,7 @@ def load(
     """
     named = None if isinstance(config, bool) else config
     settings = Settings() if config is False else read_settings(named)
-    chosen = _with_settings(ModelOptions, {"model": model, **options}, settings, notify)
+    chosen = with_settings(ModelOptions, {"model": model, **options}, settings, notify)
     # With a live model the framework has already started, so there is no start-up log to mute.
     quiet = not debug and isinstance(chosen.model, str)
     return Lens(chosen, notify, progress, settings, quiet)
@@ -356,7 +356,7 @@ class Lens:
     def _chosen(self, kind: type[Chosen], **given: Any) -> Chosen:
         if given.get("skip_existing") and given.get("out") is None:
             raise CnnvizError("--skip-existing needs --out, the folder to look in.")
-        return _with_settings(kind, given, self._settings, self._notifier.once)
+        return with_settings(kind, given, self._settings, self._notifier.once)
 
 
 def _picture_command(session: Session, options: Any) -> runner.PictureCommand[Any]:
@@ -384,7 +384,7 @@ def _sessions(lens: Lens, options: FigureOptions) -> list[Session]:
     return [lens.session, *(lens.beside(model).session for model in options.model)]
 
 
-def _with_settings(
+def with_settings(
     kind: type[Chosen], given: dict[str, Any], settings: Settings, notify: Notify
 ) -> Chosen:
     defaults = settings.defaults(kind, given | dict.fromkeys(NOT_FROM_SETTINGS, True))

@@ -1,7 +1,7 @@
 """Two models on the same pictures, for `--against`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnviz_cli.audit.checks import preprocessing
-from cnnviz_cli.audit.context import Context
+from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.datasets.classes import has_names
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.store.records import Record
@@ -21,6 +21,7 @@ from cnnviz_cli.tasks.statistics import SIGNIFICANCE, p_text
 
 ROUNDING = 1e-9
 FEWEST_PICTURES = 6  # with fewer, no paired test can reach `SIGNIFICANCE`
+WORSE, UNCOMPARED = "worse", "uncompared"  # the topics of remarks, which the verdict words itself
 OWN_SETTINGS = "Give it its own settings with --against-config."
 
 
@@ -111,12 +112,22 @@ class OtherModel:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Both models' results. Where the other gave no answer, such as NaN, that is its mistake."""
+    """Both models' results. Where the other gave no answer, such as NaN, that is its mistake.
+
+    Attributes:
+        before: The other model's findings by check, if the experiments were run on it.
+        cured: The checks that found a shortcut in the other model, and none in the first.
+        fair: The comparison on pictures in which those shortcuts are of no use.
+    """
 
     ours: Evaluation
     theirs: Evaluation
     name: str
     notice: str
+    before: Mapping[str, Finding] = field(default_factory=dict)
+    cured: Sequence[str] = ()
+    fair: "Comparison | None" = None
+    _tried: dict[str, Finding] = field(default_factory=dict)  # which outlasts `replace`
 
     @cached_property
     def loss(self) -> float:
@@ -140,7 +151,28 @@ class Comparison:
         if ours.has_truth and theirs.answered.any():
             record |= {key: len(rows) for key, rows in self.changes.items()}
             record |= {ours.measure.key: theirs.figure, "p_value": ours.p_value(theirs)}
+        if self.before:
+            record["checks"] = [finding.entry(name) for name, finding in self.before.items()]
+        if fair := self.fair:
+            record["without_shortcut"] = {
+                "cured": list(self.cured),
+                "images": len(fair.ours.images),
+                "accuracy": fair.ours.figure,
+                "other_accuracy": fair.theirs.figure,
+                "p_value": fair.record["p_value"],
+            }
         return record | ours.comparison_fields(theirs)
+
+    @property
+    def whole_summary(self) -> str:
+        """With both figures, where the other model has a shortcut that the first lacks."""
+        if not self.fair:
+            return self.summary
+        return (
+            f"{self.name} has a shortcut that this model lacks ({', '.join(self.cured)}), so they "
+            f"are compared on {len(self.fair.ours.images):,} pictures where it is of no use. "
+            f"{self.fair.summary} On the plain pictures: {self.summary}"
+        )
 
     @property
     def summary(self) -> str:
@@ -168,9 +200,10 @@ class Comparison:
         if "p_value" not in self.record:
             return []
         ours, theirs, measure = self.ours, self.theirs, self.ours.measure
-        is_worse = self.loss > ROUNDING
-        failures = [self.summary] if is_worse and self.record["p_value"] < SIGNIFICANCE else []
-        failures += ours.regressions(theirs, max_drop is not None)
+        is_worse, judged = self.loss > ROUNDING, self.fair or self
+        is_sure = judged.loss > ROUNDING and judged.record["p_value"] < SIGNIFICANCE
+        failures = [self.whole_summary] if is_sure else []
+        failures += judged.ours.regressions(judged.theirs, max_drop is not None)
         change = (
             f"{capital(measure.name)} {'rose' if measure.is_error else 'fell'} from "
             f"{measure.text(theirs.figure or 0)} to {measure.text(ours.figure or 0)}"
@@ -198,22 +231,27 @@ class Comparison:
                 f"There is no comparison: {self.name} ({measure.name} {measure.text(figure)}) does "
                 f"no better than {baseline[1]}, so it may be fed wrongly. {OWN_SETTINGS}"
             )
-        if measure.is_error:
-            return None
-        usable = theirs.subset(np.flatnonzero(theirs.answered).tolist())
-        finding = preprocessing.run(Context(usable, PictureCache(theirs.session)))
-        if finding.status == "problem":
+        if (finding := self.input_finding) and finding.status == "problem":
             return f"There is no comparison with {self.name}. {finding.summary} {OWN_SETTINGS}"
         return None
+
+    @property
+    def input_finding(self) -> Finding | None:
+        """What the check `input` says of the other model, if it applies."""
+        theirs = self.theirs
+        if not (self._tried or theirs.measure.is_error):
+            usable = theirs.subset(np.flatnonzero(theirs.answered).tolist())
+            self._tried["input"] = preprocessing.run(Context(usable, PictureCache(theirs.session)))
+        return self._tried.get("input")
 
     def remarks(self) -> Iterator[Remark]:
         failures = self.failures()
         for failure in failures[:4]:
-            yield Remark("problem", f"being worse than {self.name}", failure, "against")
+            yield Remark("problem", WORSE, failure, "against")
         if not failures and self.obstacle:
-            yield Remark("problem", f"how {self.name} is run", self.obstacle, "against")
-        elif "p_value" in self.record and self.summary not in failures:
-            yield Remark("note", "the comparison", self.summary, "against")
+            yield Remark("problem", UNCOMPARED, self.obstacle, "against")
+        elif "p_value" in self.record and self.whole_summary not in failures:
+            yield Remark("note", "the comparison", self.whole_summary, "against")
         elif "differ" in self.changes:
             count = counted(len(self.changes["differ"]), "picture")
             text = f"{self.name} answers differently on {count}."

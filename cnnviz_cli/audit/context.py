@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
 
 from cnnviz_cli.audit.marks.study import SAMPLE, Study, study_classes
+from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.render.exhibits import Exhibit
 from cnnviz_cli.running.session import Session
@@ -30,6 +31,7 @@ class Finding:
         flagged: A few words for each picture concerned, the clearest first. They fill the check's
             column of the CSV, and a failing gate draws the first few.
         exhibits: Tables and strips of pictures, for the page.
+        is_untested: Part of what the user asked for could not be tested, so a gate fails.
     """
 
     status: Status
@@ -38,6 +40,7 @@ class Finding:
     fields: Mapping[str, Any] = field(default_factory=dict)
     flagged: Mapping[Found, str] = field(default_factory=dict)
     exhibits: Sequence[Exhibit] = ()
+    is_untested: bool = False
 
     def entry(self, name: str) -> dict[str, str]:
         """Its entry in a record's `checks`."""
@@ -57,6 +60,8 @@ class Context:
         training: The training pictures, from --train or the set's own split. They may be none.
         sample: The most pictures to search for marks.
         resized: Opens the model for another input size, if the user had to choose one.
+        group: The value of --group.
+        read_training: Gives the data set with the truth and columns of --train added.
     """
 
     scored: Evaluation
@@ -64,6 +69,8 @@ class Context:
     training: Sequence[Found] = ()
     sample: int = SAMPLE
     resized: Callable[[Size], Session] | None = None
+    group: str | None = None
+    read_training: Callable[[], Dataset] | None = None
     _made: dict[object, Any] = field(default_factory=dict, init=False)
 
     def once(self, function: Callable[["Context"], Made]) -> Made:
@@ -71,6 +78,10 @@ class Context:
         if function not in self._made:
             self._made[function] = function(self)
         return cast(Made, self._made[function])
+
+    @cached_property
+    def with_training(self) -> Dataset:
+        return self.read_training() if self.read_training else self.scored.dataset
 
     @property
     def classified(self) -> ClassEvaluation:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path, PurePath
 
+from cnnviz_cli import __version__
 from cnnviz_cli.audit.comparison import Comparison
 from cnnviz_cli.audit.context import Finding
 from cnnviz_cli.audit.inputs import Inputs
@@ -57,6 +58,7 @@ class AuditFiles:
             inputs.session,
             *(x.session for x in (inputs.other.pipelines if inputs.other else ())),
         ]
+        sessions = [session for session in sessions if session.has_model]
         files = [image for image in dataset.images if not image.file]
         folders = tuple(os.path.join(image.search.folder, "") for image in files if image.search)
         searched = {*folders, *(i.given for i in files if not i.given.startswith(folders))}
@@ -69,17 +71,17 @@ class AuditFiles:
             [{**input_settings(session), "version": None} for session in sessions],
             [(s.model.chosen_head, s.model.chosen_output, s.model.labels.names) for s in sessions],
             [options.truth_column, options.path_column, options.threshold],
+            *filter(any, [[options.only, options.skip, options.group]]),
             [options.sample, options.mistakes, len(inputs.training) > 0],
             # Pictures from memory have no place, so their content and truth tell them apart.
             [(file_digest(i.path), dataset.truths.get(i)) for i in dataset.images if i.file],
             options.truth if isinstance(options.truth, tuple) else None,
         )
-        model = inputs.session.model
-        about = {
-            "model": model.source.short_name,
-            "model_digest": model.digest,
-            "settings": input_settings(inputs.session),
-        }
+        about: Record = {"model": None, "model_digest": None, "settings": {"version": __version__}}
+        for session in sessions[:1]:
+            model = session.model
+            about = {"model": model.source.short_name, "model_digest": model.digest}
+            about["settings"] = input_settings(session)
         models = [session.model for session in sessions]
         return cls({**record, **about}, shown, table, subject, paths, models, settings)
 
@@ -87,7 +89,7 @@ class AuditFiles:
         """Return each file's path and content: the page alone if it has a `name`, else all."""
         places = [path_id(path, out) for path in self.paths]
         audit_id = digest_of(places, [model_id(model, out) for model in self.models], self.settings)
-        model = file_name_part(PurePath(self.record["model"]).stem, 32).rstrip(".")
+        model = file_name_part(PurePath(self.record["model"] or "data").stem, 32).rstrip(".")
         stem = f"audit.{model}.{audit_id[:8]}"
         if name:
             require_replaceable(out / name, AUDIT_MARK)

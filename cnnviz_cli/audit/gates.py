@@ -6,6 +6,7 @@ from dataclasses import replace
 from cnnviz_cli.audit import table
 from cnnviz_cli.audit.comparison import Comparison
 from cnnviz_cli.audit.context import Context, Finding
+from cnnviz_cli.audit.cure import with_experiments
 from cnnviz_cli.audit.table import INPUT, CheckRow, Gate, run_checks
 from cnnviz_cli.audit.verdict import absent_text
 from cnnviz_cli.datasets.dataset import Problem
@@ -52,10 +53,16 @@ def verdicts(
     """
     scored = context.scored
     found = [scored.gate(name, least, left_out) for name, least in options.limits.items()]
-    unsure = [_of_comparison(comparison, options.max_drop)] if comparison else []
     asked: dict[Gate, bool] = {"shortcuts": options.no_shortcuts, "leaks": options.no_leaks}
     gates = [gate for gate in asked if asked[gate]]
-    findings = run_checks(context, [x.name for x in table.CHECKS if x.gate in gates])
+    names = [check.name for check in table.CHECKS if check.gate in gates]
+    names += [
+        INPUT.name
+    ] * options.no_shortcuts  # a model that is fed wrongly is cleared of nothing
+    findings = run_checks(context, names)
+    if comparison and options.no_shortcuts:
+        comparison = with_experiments(comparison, context, findings, names)
+    unsure = [_of_comparison(comparison, options.max_drop)] if comparison else []
     unsure += [_of_checks(scored, gate, findings) for gate in gates]
     found += [_failing(verdict, unjudged(left_out)) for verdict in unsure]
     if options.allow_absent_classes or options.expect or not scored.absent_classes:
@@ -85,7 +92,7 @@ def _of_comparison(comparison: Comparison, max_drop: float | None) -> Verdict:
         replace(x, row=broken[x.row], text=f"{x.text}. {comparison.name} did better")
         for x in mistakes
     ]
-    return Verdict("against", comparison.summary, failures, fields, to_draw)
+    return Verdict("against", comparison.whole_summary, failures, fields, to_draw)
 
 
 def _of_checks(scored: Evaluation, gate: Gate, findings: Mapping[CheckRow, Finding]) -> Verdict:
@@ -96,7 +103,9 @@ def _of_checks(scored: Evaluation, gate: Gate, findings: Mapping[CheckRow, Findi
     failed = {
         check: finding
         for check, finding in own.items()
-        if finding.status == "problem" or (check.must_clear and finding.status != "clear")
+        if finding.status == "problem"
+        or finding.is_untested
+        or (check.must_clear and finding.status != "clear")
     }
     failures = [f"{finding.summary} {finding.advice}".strip() for finding in failed.values()]
     fields = {key: value for finding in own.values() for key, value in finding.fields.items()}

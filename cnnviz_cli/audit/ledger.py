@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.running.session import Session, pipeline_text
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
 
@@ -68,9 +69,10 @@ class Ledger:
         counts = {"judged": self.judged, "training": self.training, "left_out": len(self.left_out)}
         return {"found": sum(counts.values()), **counts}
 
-    def text(self, truth: str | None, pipeline: str) -> str:
+    def text(self, truth: str | None, session: Session) -> str:
         """The ledger in a line, with where the truth came from and how the pictures were fed."""
         causes = f" ({causes_text(self.left_out)})" if self.left_out else ""
+        pipeline = f"Fed at {pipeline_text(session)}." if session.has_model else ""
         source = f"The truth is from {truth}" if truth else "There is no truth"
         return (
             f"Found {self.record['found']:,}: {self.judged:,} judged, {self.training:,} for "

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from cnnviz_cli.audit.checks import (
     background,
     duplicates,
+    groups,
     labels,
     leaks,
     marks,
@@ -16,9 +17,11 @@ from cnnviz_cli.audit.checks import (
     slices,
 )
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.support.errors import NotFiniteError
+from cnnviz_cli.options.review import AuditOptions
+from cnnviz_cli.support.errors import CnnvizError, NotFiniteError, require_choice
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 
+FOR_CLASSIFIERS, NOT_CHOSEN = "This check is for classifiers.", "It was not chosen."
 Gate = Literal["shortcuts", "leaks"]
 
 
@@ -53,7 +56,7 @@ class CheckRow:
         scored = context.scored
         has_classes, advice = isinstance(scored, ClassEvaluation), f"Give {scored.truth_advice}."
         if self.needs_classes and not has_classes:
-            return Finding("not_run", "This check is for classifiers.")
+            return Finding("not_run", FOR_CLASSIFIERS)
         if self.uses_model and scored.measure.is_error:
             return Finding("not_run", "It needs right and wrong answers, and these are values.")
         if not scored.has_truth and (self.needs_truth or (self.uses_model and not has_classes)):
@@ -81,7 +84,15 @@ CHECKS = [
         "leaks",
         must_clear=True,
         uses_model=False,
-        blank={"leaks": [], "accuracy_without_leaks": None},
+        blank={"leaks": [], "accuracy_without_leaks": None, "leaks_with_another_label": []},
+    ),
+    CheckRow(
+        "groups",
+        "Is one patient, slide or recording on both sides?",
+        groups.run,
+        "leaks",
+        uses_model=False,
+        blank={"groups": None},
     ),
     CheckRow(
         "duplicates",
@@ -138,14 +149,33 @@ CHECKS = [
 ]
 
 
-def run_checks(context: Context, names: Collection[str] | None = None) -> dict[CheckRow, Finding]:
-    """Runs every check, or those that are named. `input` joins any that tries the model."""
-    chosen = [check for check in CHECKS if names is None or check.name in names]
-    if any(check.uses_model for check in chosen):
-        chosen = list(dict.fromkeys([INPUT, *chosen]))
+def chosen_checks(options: AuditOptions) -> list[CheckRow]:
+    """The checks that --only and --skip leave."""
+    names = [check.name for check in CHECKS]
+    only, skip = (
+        {require_choice(flag, name, names) for name in given or ()}
+        for flag, given in (("--only", options.only), ("--skip", options.skip))
+    )
+    if not (chosen := [x for x in CHECKS if x.name in (only or names) and x.name not in skip]):
+        raise CnnvizError("--only and --skip leave no check to run.")
+    return chosen
+
+
+def needs_model(options: AuditOptions) -> bool:
+    has_other = options.against is not None or options.against_config
+    return bool(has_other) or any(check.uses_model for check in chosen_checks(options))
+
+
+def run_checks(
+    context: Context, names: Collection[str], known: Mapping[CheckRow, Finding] | None = None
+) -> dict[CheckRow, Finding]:
+    """Runs the checks that are named, but for those whose findings are `known`."""
     findings: dict[CheckRow, Finding] = {}
-    for check in chosen:
-        finding = check.finding(context)
+    for check in CHECKS:
+        if check.name not in names:
+            findings[check] = Finding("not_run", NOT_CHOSEN, fields=check.blank)
+            continue
+        finding = (known or {}).get(check) or check.finding(context)
         is_misfed = INPUT in findings and findings[INPUT].status == "problem"
         if is_misfed and check.uses_model and finding.status == "clear":
             summary = "Nothing was found, which means nothing while the model is fed wrongly."

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
+from cnnviz_cli.audit.comparison import UNCOMPARED, WORSE
 from cnnviz_cli.audit.context import Status
 from cnnviz_cli.audit.ledger import CAUSES, Ledger, causes_text
+from cnnviz_cli.audit.table import FOR_CLASSIFIERS, NOT_CHOSEN
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.text import counted, joined_by_and
 from cnnviz_cli.tasks.evaluation import Evaluation, Level, Remark
@@ -14,6 +16,14 @@ MOST_SPLITS_NAMED = 10
 
 def worst_first(checks: Sequence[Record]) -> list[Record]:
     return sorted(checks, key=lambda check: get_args(Status).index(check["status"]))
+
+
+def folded(checks: Sequence[Record]) -> tuple[list[Record], list[str]]:
+    """The checks that deserve a row, the worst first, and a sentence for each set of the others."""
+    words = {FOR_CLASSIFIERS: "Only for classifiers", NOT_CHOSEN: "Not chosen"}
+    names = {why: [x["name"] for x in checks if x["summary"] == why] for why in words}
+    sentences = [f"{words[why]}: {joined_by_and(own)}." for why, own in names.items() if own]
+    return worst_first([check for check in checks if check["summary"] not in words]), sentences
 
 
 def remarks(scored: Evaluation, record: Record, ledger: Ledger) -> Iterator[Remark]:
@@ -70,15 +80,30 @@ def verdict(record: Record, remarks: Sequence[Remark]) -> str:
         list(dict.fromkeys(name for status, name in entries if status == wanted))
         for wanted in ("problem", "caution", "not_run")
     )
+    if problems and record["model"] is None:
+        return f"Mend this data before you train on it: see {joined_by_and(problems)}."
     if problems:
-        count = "is a problem" if len(problems) == 1 else "are problems"
-        return f"Do not ship this model yet: there {count} with {joined_by_and(problems)}."
+        other = record.get("against", {}).get("model")
+        own = {
+            WORSE: f"it is worse than {other}",
+            UNCOMPARED: f"it could not be compared with {other}",
+        }
+        reasons = [own[topic] for topic in problems if topic in own]
+        if rest := [topic for topic in problems if topic not in own]:
+            count = "are problems" if rest[1:] else "is a problem"
+            reasons.append(f"there {count} with {joined_by_and(rest)}")
+        return f"Do not ship this model yet: {', and '.join(reasons)}."
+    if record["model"] is None:
+        found = (
+            f"read what {joined_by_and(cautions)} found" if cautions else "they found no problem"
+        )
+        return f"Only checks of the data were run, and {found}. This says nothing of a model."
     if not record["truth"]:
         return "This audit cannot say whether to ship: the pictures came with no truth."
     ran, skipped = len(record["checks"]) - len(not_run), counted(len(not_run), "check")
     if ran < len(not_run):
-        return f"This audit cannot say whether to ship: {skipped} could not run."
-    ending = f" {skipped} could not run." if not_run else ""
+        return f"This audit cannot say whether to ship: {skipped} did not run."
+    ending = f" {skipped} did not run." if not_run else ""
     if cautions:
         read = "the caution" if len(cautions) == 1 else f"the {len(cautions)} cautions"
         return f"No problem was found, but read {read} before you ship.{ending}"

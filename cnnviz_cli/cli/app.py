@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cnnviz_cli import __version__
-from cnnviz_cli.cli import audit, check, listings, looking
+from cnnviz_cli.cli import audit, check, data, listings, looking
 from cnnviz_cli.cli.command import INTERRUPTED, StrictCommand, command
 from cnnviz_cli.support import machine
 
@@ -34,6 +34,8 @@ COMMANDS: list[tuple[Callable[..., None], str, str]] = [
     ),
     (audit.audit, "Review", audit.EXAMPLE),
     (check.check, "Review", check.EXAMPLE),
+    (data.split, "Mend", data.SPLIT_EXAMPLE),
+    (data.augment, "Mend", data.AUGMENT_EXAMPLE),
     (looking.report, "Review", "cnnviz report cnnviz-out --out review.html"),
     (listings.models, "List", "cnnviz models"),
     (listings.layers, "List", "cnnviz layers -m model.keras"),

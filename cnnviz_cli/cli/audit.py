@@ -14,20 +14,32 @@ MOST_CLASSES, WIDEST = 6, 100
 
 def audit(terminal: Terminal, images: Images, options: AuditOptions, model: ModelOptions) -> None:
     """Find what is wrong with a model and its data: shortcuts, leaks, mistakes."""
+    from cnnviz_cli.api.auditing import run_audit_without_model
+    from cnnviz_cli.audit.table import needs_model
+    from cnnviz_cli.running.session import NoModel
+
     paths = paths_of(images)
-    terminal.show(open_lens(model, terminal).run(options, paths), _rows)
+    if needs_model(options):
+        records = open_lens(model, terminal).run(options, paths)
+    else:
+        session = NoModel.of(model.range, terminal.notice, terminal.progress)
+        records = run_audit_without_model(session, paths, options, model.labels)
+    terminal.show(records, _rows)
 
 
 def _rows(record: Record) -> Iterator[str]:
-    from cnnviz_cli.audit.verdict import worst_first
+    from cnnviz_cli.audit.verdict import folded
 
     if "shard" in record:
         yield f"Shard {record['shard']} has scored {counted(record['images'], 'picture')}."
         yield "When all have, run once more with --skip-existing in place of --shard."
         return
-    checks = worst_first(record["checks"])
-    of_checks = {check["summary"] for check in checks}
-    yield f"Audit of {record['model']}"
+    checks, idle = folded(record["checks"])
+    of_checks = {check["summary"] for check in record["checks"]}
+    before = {
+        check["name"]: check["status"] for check in record.get("against", {}).get("checks", ())
+    }
+    yield f"Audit of {record['model'] or 'the data'}"
     yield from _wrapped("", record["ledger_text"])
     yield ""
     yield from _wrapped("", record["verdict"])
@@ -35,11 +47,15 @@ def _rows(record: Record) -> Iterator[str]:
         if finding not in of_checks:
             yield from _wrapped("- ", finding)
     yield ""
-    width = max(len(check["name"]) for check in checks)
+    width = max(len(check["name"]) for check in record["checks"])
     for check in checks:
         status = {"problem": "PROBLEM", "not_run": "not run"}.get(check["status"], check["status"])
         text = f"{check['summary']} {check['advice']}"
+        if check["name"] in before:
+            text = f"[before: {before[check['name']].replace('_', ' ')}] {text}"
         yield from _wrapped(f"{status:7}  {check['name']:{width}}  ", text)
+    for sentence in idle:
+        yield from _wrapped("not run  ", sentence)
     yield from _class_rows([row for row in record["classes"] if row["count"]])
     yield ""
     yield from (line.strip() for line in written(record))

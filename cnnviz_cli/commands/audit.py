@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnviz_cli.audit import table
-from cnnviz_cli.audit.context import Context
-from cnnviz_cli.audit.copies.search import fingerprints
+from cnnviz_cli.audit.cure import with_experiments
 from cnnviz_cli.audit.files import AuditFiles, spreadsheet
 from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.audit.ledger import Ledger
@@ -18,7 +17,6 @@ from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.images.find import Found, with_names
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.running.parallel import shard_of
-from cnnviz_cli.running.session import pipeline_text
 from cnnviz_cli.store.folder import OutputFolder, write_file
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
@@ -49,6 +47,7 @@ def audit(inputs: Inputs, options: AuditOptions) -> Iterator[Record]:
 
 def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     """Runs the audit. It writes only scores, to `out` if there is one."""
+    names = [check.name for check in table.chosen_checks(options)]
     session, dataset = inputs.read(options)
     inputs = inputs.for_session(session, options)
     notices = inputs.announce(dataset)
@@ -89,22 +88,25 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
         comparison = inputs.other.compared_with(scored, cache, options.skip_existing)
         record |= {"against": comparison.record, "notices": [*notices, comparison.notice]}
     if options.shard:
-        fingerprints(cache, [*scored.images, *training])
+        cache.thumbnails([*scored.images, *training])
         return Audited(errors, {**with_names(record), "shard": "{}/{}".format(*options.shard)})
     if not scored.images:
         return Audited(errors, None)
 
     mistakes = scored.mistakes(options.mistakes) if scored.has_truth else []
     record["mistakes"] = [{"image": scored.images[x.row], **x.fields} for x in mistakes]
-    context = Context(scored, cache, training, options.sample, inputs.resized)
-    findings = table.run_checks(context)
+    context = inputs.context(scored, cache, options.sample, options)
+    findings = table.run_checks(context, names)
+    if comparison:
+        comparison = with_experiments(comparison, context, findings, names)
+        record["against"] = comparison.record
     record["checks"] = [finding.entry(check.name) for check, finding in findings.items()]
     record |= {key: value for finding in findings.values() for key, value in finding.fields.items()}
     public = with_names(record, lambda image: image.public_name)
-    sentences = [*remarks(scored, public, ledger), *(comparison.remarks() if comparison else ())]
-    words = {"verdict": verdict(public, sentences), "findings": findings_text(public, sentences)}
     if comparison:
         public["against"]["model"] = comparison.name
+    sentences = [*remarks(scored, public, ledger), *(comparison.remarks() if comparison else ())]
+    words = {"verdict": verdict(public, sentences), "findings": findings_text(public, sentences)}
     shown = illustrate(context, public, sentences, findings, mistakes, comparison)
     rows = spreadsheet(everything, problems, findings, comparison)
     files = AuditFiles.of(inputs, options, dataset, public | words, shown, rows)
@@ -119,7 +121,7 @@ def _score(
     options: AuditOptions,
 ) -> tuple[Evaluation, list[Problem]]:
     """Scores this run's held-out pictures, and its part of a sample of the training split."""
-    evaluation, trained_on = inputs.session.probe.task.evaluation, dataset.training()
+    evaluation, trained_on = inputs.evaluation, dataset.training()
     training = [image for image in dataset.images if image in trained_on]
     count = min(len(training), round(TRAINING_SAMPLE * evaluation.sample_scale))
     unsampled = trained_on - {
@@ -146,7 +148,7 @@ def _summary(scored: Evaluation, everything: Evaluation, ledger: Ledger) -> Reco
         "accuracy": None,
         "threshold": scored.threshold,
         "ledger": ledger.record,
-        "ledger_text": ledger.text(dataset.source, f"Fed at {pipeline_text(scored.session)}."),
+        "ledger_text": ledger.text(dataset.source, scored.session),
         "splits": list(_splits(everything)),
         **{key: [] for key in ("classes", "confusions", "values", "mistakes")},
         **(scored.summary() if count else {}),

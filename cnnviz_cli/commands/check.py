@@ -6,7 +6,6 @@ from itertools import chain
 
 import numpy as np
 
-from cnnviz_cli.audit.context import Context
 from cnnviz_cli.audit.gates import require_gates, verdicts
 from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.audit.ledger import Ledger
@@ -20,7 +19,7 @@ from cnnviz_cli.images.find import Found, distinct, with_names
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.running.parallel import shard_of
-from cnnviz_cli.running.session import Outcome, Session, pipeline_text
+from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import DIGITS, PictureCache
 from cnnviz_cli.support.digests import file_digest
@@ -102,15 +101,14 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
         held.append({**start, "image": problem.image.given, "error": error, **_failed(error)})
     judged = scored.images if scored else [*outputs]
     ledger = Ledger.of([*images, *trained_on], judged, [*training, *trained_on], problems)
-    pipeline = f"Fed at {pipeline_text(session)}."
-    account = {"ledger": ledger.record, "ledger_text": ledger.text(dataset.source, pipeline)}
+    account = {"ledger": ledger.record, "ledger_text": ledger.text(dataset.source, session)}
     if not options.on_whole_set:
         yield from [*held[:-1], *(record | account for record in held[-1:])]
     else:
         yield from held
         if not (scored and scored.images):
             raise CnnvizError("No picture could be checked.")
-        for record in _gate_records(inputs, scored, training, ledger, checker.pictures, options):
+        for record in _gate_records(inputs, scored, ledger, checker.pictures, options):
             yield {**start, **record, "notices": notices + record["notices"], **account}
     checker.pictures.remove_earlier(whole_folders=not options.shard)
 
@@ -118,7 +116,6 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
 def _gate_records(
     inputs: Inputs,
     scored: Evaluation,
-    training: Sequence[Found],
     ledger: Ledger,
     pictures: FailurePictures,
     options: CheckOptions,
@@ -127,7 +124,7 @@ def _gate_records(
         raise CnnvizError(f"Nothing could be measured. {scored.figure_text()}")
     cache = PictureCache(scored.session)
     sample = max(SAMPLE, ENOUGH_PICTURES * len(scored.names))
-    context = Context(scored, cache, training, sample, inputs.resized)
+    context = inputs.context(scored, cache, sample, options)
     comparison = inputs.other.compared_with(scored, cache, reuse=False) if inputs.other else None
     for verdict in verdicts(context, comparison, ledger.faults, options):
         product = "broken" if verdict.check == "against" else "failure"
@@ -157,6 +154,7 @@ def _refuse_idle_options(options: CheckOptions, inputs: Inputs) -> None:
         "--min-focus": (options.min_focus, options.masks, "--masks"),
         "--probability-tolerance": (options.probability_tolerance, options.baseline, "--baseline"),
         "--heatmap-tolerance": (options.heatmap_tolerance, options.baseline, "--baseline"),
+        "--group": (options.group, options.no_leaks or None, "--no-leaks"),
         "--max-drop": (options.max_drop, inputs.other, "--against"),
     }
     for name, (value, partner, needed) in needs.items():

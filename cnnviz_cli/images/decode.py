@@ -93,18 +93,21 @@ def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
         return _as_rgb(image, path, value_range)
 
 
-def grey_thumbnail(path: Path, side: int, value_range: ValueRange | None = None) -> Image.Image:
-    """Return a picture stretched to a small grey square. A JPEG is decoded only in part.
+def thumbnail(
+    path: Path, side: int, mode: str, value_range: ValueRange | None = None
+) -> Image.Image:
+    """Return a picture stretched to a small square. A JPEG is decoded only in part.
 
     Args:
         path: The file. A JPEG's EXIF rotation is not applied.
         side: The square's side, in pixels.
+        mode: "L" for grey, or "RGB".
         value_range: The values for black and white in a picture of more than 8 bits.
     """
     with open_picture(path, value_range) as image:
-        draft = image.draft("L", (2 * side, 2 * side))
+        draft = image.draft(mode, (2 * side, 2 * side))
         picture = image if draft else _as_rgb(image, path, value_range)
-        return picture.convert("L").resize(
+        return picture.convert(mode).resize(
             (side, side), Image.Resampling.BILINEAR, draft[1] if draft else None
         )
 

@@ -1,7 +1,9 @@
 """The options of audit and check."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +12,7 @@ from cnnviz_cli.options import values
 from cnnviz_cli.options.common import DEFAULT_OUT, OUTPUT, Out, Shard, SkipExisting
 from cnnviz_cli.options.declaration import Option, Options
 from cnnviz_cli.support.choices import Preprocess
+from cnnviz_cli.support.errors import CnnvizError
 
 SHARE = (0, 1)
 DATA, AGAINST, SET, EACH = "Data", "Another model", "The whole set", "Each picture"
@@ -27,9 +30,48 @@ def _columns(value: Any) -> tuple[str, ...]:
     return tuple(map(str, values.as_list(value)))
 
 
+def _checks(value: Any) -> tuple[str, ...]:
+    names = tuple(values.joined(value).replace(",", " ").split())
+    if not names:
+        raise CnnvizError("--only and --skip take names of checks, such as leaks,groups.")
+    return names
+
+
+def _shares(value: Any) -> tuple[float, ...]:
+    text = values.joined(value)
+    with suppress(ValueError):
+        shares = tuple(map(float, re.split(r"[,/:\s]+", text.replace("%", "").strip())))
+        is_whole = any(abs(sum(shares) - whole) < 0.011 * whole for whole in (1, 100))
+        if len(shares) in (2, 3) and is_whole and min(shares) >= 0 and shares[0] > 0:
+            return (*shares, 0)[:3]
+    raise CnnvizError(
+        f"--shares '{text}' is not TRAIN,VAL,TEST with a sum of 100, such as 70,15,15."
+    )
+
+
+Group = Annotated[
+    str | None,
+    Option("What names a picture's patient or recording.", "COLUMN|folder|PATTERN", DATA),
+]
+Seed = Annotated[int, Option("Another number gives another result.", between=(0, 2**32))]
+Range = Annotated[
+    tuple[float, float] | None,
+    Option("Black and white, for 16-bit pictures.", "LOW,HIGH", DATA, convert=values.value_range),
+]
+ClassNames = Annotated[
+    Path | tuple[str, ...] | None,
+    Option(
+        "The class folders, if unclear.", "FILE|A,B", DATA, convert=values.labels, own_meaning=True
+    ),
+]
+NewFolder = Annotated[
+    Path, Option("An empty folder.", "DIR", OUTPUT, short="-o", required=True, own_meaning=True)
+]
+
+
 @dataclass(frozen=True, kw_only=True)
-class ReviewOptions(Options):
-    """What audit and check share. In Python, `truth` may be a list and `train` a data set."""
+class DataOptions(Options):
+    """Where the truth is. In Python, `truth` may be a list."""
 
     truth: Annotated[
         Path | tuple[Any, ...] | None,
@@ -41,6 +83,42 @@ class ReviewOptions(Options):
     path_column: Annotated[
         str | None, Option("Its column of paths, if unclear.", "NAME", DATA, convert=str)
     ] = None
+
+    @property
+    def table(self) -> Path | None:
+        return self.truth if isinstance(self.truth, Path) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(DataOptions):
+    group: Group = None
+    labels: ClassNames = None
+    range: Range = None
+    shares: Annotated[
+        tuple[float, ...] | None,
+        Option("Of train, val and test; else 70,15,15.", "A,B,C", convert=_shares),
+    ] = None
+    seed: Seed = 0
+    copy: Annotated[bool, Option("Also copy the pictures to folders to train on.")] = False
+    out: NewFolder = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentOptions(DataOptions):
+    audit: Annotated[
+        Any, Option("The record of an audit.", "RECORD.json", convert=_path_or_data, required=True)
+    ] = None
+    labels: ClassNames = None
+    range: Range = None
+    seed: Seed = 0
+    out: NewFolder = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReviewOptions(DataOptions):
+    """What audit and check share. In Python, `train` may be a data set."""
+
+    group: Group = None
     train: Annotated[
         Path | None,
         Option("The training pictures, to find leaks.", "DIR", DATA, convert=_path_or_data),
@@ -66,13 +144,15 @@ class ReviewOptions(Options):
         Option("Its own layers; it is run.", "FILE.py", AGAINST, may_be_path=True, runs_code=True),
     ] = ()
 
-    @property
-    def table(self) -> Path | None:
-        return self.truth if isinstance(self.truth, Path) else None
-
 
 @dataclass(frozen=True, kw_only=True)
 class AuditOptions(ReviewOptions):
+    only: Annotated[
+        tuple[str, ...] | None, Option("Run just these checks.", "CHECK,...", convert=_checks)
+    ] = None
+    skip: Annotated[
+        tuple[str, ...] | None, Option("Run all but these.", "CHECK,...", convert=_checks)
+    ] = None
     mistakes: Annotated[
         int, Option("How many of the surest mistakes to list.", between=(0, 10**6))
     ] = 24
@@ -101,7 +181,7 @@ class CheckOptions(ReviewOptions):
     no_shortcuts: Annotated[
         bool, Option("Fail if a mark or background decides a class.", panel=SET)
     ] = False
-    no_leaks: Annotated[bool, Option("Fail on copies of training pictures.", panel=SET)] = False
+    no_leaks: Annotated[bool, Option("Fail on copies or groups on both sides.", panel=SET)] = False
     allow_absent_classes: Annotated[
         bool, Option("Pass though a class has no picture.", panel=SET)
     ] = False

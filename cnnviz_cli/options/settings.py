@@ -22,6 +22,8 @@ COMMANDS: dict[str, type[Options]] = {
     "figure": looking.FigureOptions,
     "audit": review.AuditOptions,
     "check": review.CheckOptions,
+    "split": review.SplitOptions,
+    "augment": review.AugmentOptions,
     "report": looking.ReportOptions,
 }
 # A path may stand between a name and a function, as in `facts=a.npy` and `layers.py:build`.
@@ -30,6 +32,7 @@ PATH_INSIDE = re.compile(r"(\w+=)?(.+?)(:\w+)?")
 ALTERNATIVES = (
     ({"preprocess"}, {"mean", "std"}),
     ({"fit"}, {"crop"}),
+    ({"only"}, {"skip"}),
     ({"target"}, {"top"}),
     ({"expect"}, {"expect_folders"}, {"truth", "truth_column", "path_column"}),
 )

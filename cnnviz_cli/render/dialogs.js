@@ -1,10 +1,10 @@
 // Each open dialog is an entry in the history, so that Back closes it and stays on the page.
 const openDialogs = [];
-let returning = false, afterReturn = null;
+let returning = false, afterReturn = null, restore = null;
 
 function openDialog(dialog, opener) {
   if (dialog.open) return;
-  openDialogs.push({ dialog, opener });
+  openDialogs.push({ dialog, opener, top: scrollY });
   dialog.showModal();
   dialog.scrollTop = 0;
   const note = () => history.pushState({ dialogs: openDialogs.length }, "");
@@ -13,9 +13,13 @@ function openDialog(dialog, opener) {
 }
 
 function closeTop() {
-  const { dialog, opener } = openDialogs.pop();
+  const { dialog, opener, top } = openDialogs.pop();
   dialog.close();
-  opener()?.focus();
+  restore = () => {
+    scrollTo(scrollX, top);
+    opener()?.focus();
+  };
+  restore();
 }
 
 function dismiss() {
@@ -30,8 +34,10 @@ function dismiss() {
 addEventListener("popstate", ({ state }) => {
   if (returning) afterReturn?.();
   else while (openDialogs.length > (state?.dialogs ?? 0)) closeTop();
+  // Going back to an entry with a #fragment scrolls to it and takes the focus, just after this.
+  if (restore && !afterReturn) setTimeout(restore);
   returning = false;
-  afterReturn = null;
+  afterReturn = restore = null;
 });
 
 for (const dialog of document.querySelectorAll("dialog")) {

@@ -92,6 +92,7 @@ def _jpeg(picture: Image.Image) -> str:
 class Thumbnail:
     jpeg: str
     caption: str
+    is_map: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class Strip:
     title: str
     figures: Sequence[Thumbnail]
     note: str = ""
+    in_pairs: bool = False  # each two pictures belong side by side
 
 
 @dataclass(frozen=True)

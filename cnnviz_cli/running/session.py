@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from PIL import Image
 
@@ -130,6 +130,10 @@ class Session:
     @property
     def model(self) -> Model:
         return self.probe.model
+
+    @property
+    def has_model(self) -> bool:
+        return not isinstance(self, NoModel)
 
     @property
     def loader(self) -> Loader | None:
@@ -317,7 +321,10 @@ class Session:
         else:
             results = ordered_map(finish, items, workers)
         try:
-            with self.probe.backend.working() if threads else nullcontext(), closing(results):
+            with (
+                self.probe.backend.working() if threads and self.has_model else nullcontext(),
+                closing(results),
+            ):
                 for count, result in enumerate(results, 1):
                     advance(at_least=passes * count / len(items))  # skipped items run no passes
                     yield result
@@ -346,6 +353,33 @@ class Session:
             return 1
         fitting = machine.available_memory() // (2 * 4 * DECODED_BYTES)
         return max(1, min(self.probe.backend.largest_batch, fitting))
+
+
+@dataclass(frozen=True)
+class NoModel(Session):
+    """The session of a command that only reads pictures. It has no probe."""
+
+    @classmethod
+    def of(
+        cls,
+        value_range: tuple[float, float] | None,
+        notify: Callable[[str], None],
+        progress: Callable[[str, float], None] | None = None,
+    ) -> "NoModel":
+        limits = ValueRange(*value_range) if value_range else None
+        return cls(cast(Probe, None), None, limits, notify, progress or _ignore)
+
+    def __post_init__(self) -> None:
+        pass
+
+    def new_record(self, command: str) -> Record:
+        return new_record(command, None)
+
+    def announce(self, head: bool = True) -> list[str]:
+        return []
+
+    def plan(self, items: int, passes: int) -> int:
+        return max(1, min(machine.cores(), items, machine.available_memory() // PHOTO_BYTES))
 
 
 def input_settings(session: Session) -> Record:

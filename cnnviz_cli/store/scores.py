@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.datasets.dataset import Problem
-from cnnviz_cli.images.decode import require_file
+from cnnviz_cli.images.decode import require_file, thumbnail
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.options.model import is_library_arch
 from cnnviz_cli.running.session import Session
@@ -29,7 +29,7 @@ FOLDER = "audit-scores"
 FORMAT = 2
 DIGITS = 32
 SECONDS_BETWEEN_PARTS = 3  # the most work that a killed run loses
-VERIFIED_ROWS = 4
+VERIFIED_ROWS, THUMBNAIL_SIDE = 4, 64
 Function = Callable[[Found], NDArray[Any]]
 
 
@@ -80,12 +80,18 @@ class PictureCache:
             store, images, score, "scoring", reuse, bool(has_code or source.trusted)
         )
 
-    def thumbnails(self, name: str, images: Sequence[Found], shrink: Function) -> Computed:
-        """Returns a thumbnail of each picture, and keeps them in the user's cache.
+    def thumbnails(self, images: Sequence[Found]) -> Computed:
+        """Returns a grey thumbnail of each picture, and keeps them in the user's cache.
 
         People upload the output folder, and a thumbnail shows who or what is in a picture.
         """
-        folder = self.out and Cache().thumbnails(digest_of(str(self.out.resolve()), name))
+        limits = self.session.value_range
+        key = self.out and digest_of(str(self.out.resolve()), THUMBNAIL_SIDE, limits)
+        folder = Cache().thumbnails(key) if key else None
+
+        def shrink(image: Found) -> NDArray[Any]:
+            return np.asarray(thumbnail(image.path, THUMBNAIL_SIDE, "L", limits))
+
         return self._compute(Store(folder, is_optional=True), images, shrink, "fingerprinting")
 
     def _compute(

@@ -127,6 +127,7 @@ class Evaluation:
     truth_advice: ClassVar[str] = "--truth"
     mistakes_title: ClassVar[str] = "The worst pictures"
     needs_same_classes: ClassVar[bool] = True  # of two models that are compared
+    has_label_files: ClassVar[bool] = False  # its truth does not fit in a table's cell
     lists_pictures: ClassVar[bool] = True  # beside its gates, `check` has a record for each
     sample_scale: ClassVar[float] = 1  # of the checks' samples; less where a picture holds more
 

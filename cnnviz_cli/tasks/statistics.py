@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -14,12 +14,25 @@ SIGNIFICANCE = 0.05
 CALIBRATION_BINS = 10
 
 
-def wilson_interval(hits: int, count: int, alpha: float = SIGNIFICANCE) -> tuple[float, float]:
+def wilson_interval(hits: float, count: float, alpha: float = SIGNIFICANCE) -> tuple[float, float]:
     """Wilson, 1927: an interval for a share, which stays sound near 0 and 1. By default 95%."""
     z = float(scipy.special.ndtri(1 - alpha / 2))
     centre = (hits + z**2 / 2) / (count + z**2)
-    reach = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
+    reach = z * math.sqrt(hits * max(count - hits, 0) / count + z**2 / 4) / (count + z**2)
     return max(0.0, centre - reach), min(1.0, centre + reach)
+
+
+def cluster_interval(merits: Floats, clusters: Sequence[str]) -> tuple[float, float]:
+    """A 95% interval for the mean of shares that come in clusters (Korn and Graubard, 1998).
+
+    It is Wilson's, for the number of independent pictures that would give the same variance.
+    """
+    mean, ids = float(merits.mean()), np.unique(clusters, return_inverse=True)[1]
+    count = int(ids.max()) + 1
+    variance = (np.bincount(ids, merits - mean) ** 2).sum() / len(merits) ** 2
+    variance *= count / max(count - 1, 1)
+    size = np.clip(mean * (1 - mean) / variance, count, len(merits)) if variance > 1e-12 else count
+    return wilson_interval(mean * float(size), float(size))
 
 
 def mcnemar(first: Mask | Floats, second: Mask | Floats) -> float:

@@ -97,7 +97,7 @@ def test_a_toy_task_is_audited_gated_and_compared(cli, records, monkeypatch):
     assert (record["kind"], record["nearness"]) == ("nearness", pytest.approx(20 / 24))
     assert [Path(row["image"]).parent.name for row in record["mistakes"]] == ["fox"] * 8
     assert (record["against"]["nearness"], record["against"]["p_value"]) == (1, 2 / 2**8)
-    assert "being worse than old.onnx" in record["verdict"]
+    assert "it is worse than old.onnx" in record["verdict"]
     assert "Nearness is 0.83 on 24 pictures" in Path(record["outputs"][0]).read_text()
     gates = [["--min-accuracy", 0.8], ["--min-accuracy", 0.9], ["--against", "old.onnx"]]
     assert [cli("check", *options, *gate).code for gate in gates] == [0, 1, 1]

@@ -115,13 +115,27 @@ def without_subject(pixels: Bytes, subject: Mask) -> Bytes:
     return np.asarray(pixels[rows, columns])
 
 
+def composite(pixels: Bytes, kept: Floats | Mask, backdrop: Bytes | int) -> Floats:
+    share = kept.astype(np.float32)[..., None]
+    return np.asarray(share * pixels + (1 - share) * backdrop, np.float32)
+
+
+def mottled(like: Bytes, seed: int) -> Bytes:
+    """Soft blotches of random greys and colours. `augment` never uses them, so they are a test."""
+    random = np.random.default_rng(seed)
+    cells = random.integers(40, 216, (8, 8, 1)) + random.integers(-30, 31, (8, 8, 3))
+    picture = Image.fromarray(cells.astype(np.uint8)).resize(like.shape[1::-1])
+    return np.asarray(picture)[..., : like.shape[2]]
+
+
 SAMPLE, FRAME_SAMPLE, PLAIN_SAMPLE, LEAST_PICTURES = 450, 120, 60, 40
 TRUSTED_SHARE = 0.6  # of the pictures must have a mask, or none of the masks is trusted
 FRAME = 1 / 12
 LEAST_LOSS, LEAST_FRAME_LOSS, LEAST_PLAIN_LOSS = 0.03, 0.1, 0.2
 PLAIN = {"black": 0, "grey": 128, "white": 255}
 EXAMPLES = 3
-ADVICE = "Photograph every class against the same backgrounds, or swap backgrounds in training."
+UNTAUGHT = "mottled"
+ADVICE = "Photograph every class against the same backgrounds, or retrain with `cnnviz augment`."
 
 
 class BackgroundRecord(TypedDict):
@@ -131,6 +145,8 @@ class BackgroundRecord(TypedDict):
     other_class: float
     p_value: float
     plain: dict[str, float]
+    before: float | None  # on the pictures of `plain`, as they are
+    matters: bool
 
 
 @dataclass(frozen=True)
@@ -143,8 +159,7 @@ class Swap:
     donors: Mapping[int, tuple[int, int]]
 
     def on(self, row: int, backdrop: Bytes | int) -> Floats:
-        kept = self.kept[row].astype(np.float32)[..., None]
-        return np.asarray(kept * self.pixels[row] + (1 - kept) * backdrop, np.float32)
+        return composite(self.pixels[row], self.kept[row], backdrop)
 
     def variants(self, row: int) -> list[Floats]:
         return [self.on(row, self.backdrops[donor]) for donor in self.donors[row]]
@@ -168,6 +183,14 @@ def run(context: Context) -> Finding:
     follows &= change.loss >= (LEAST_LOSS if is_masked else LEAST_FRAME_LOSS)
     plain = _on_plain(scored, swap, rows[:PLAIN_SAMPLE]) if is_masked else {}
     part, measure = "background" if is_masked else "outer frame", scored.merit_name
+    numbers = (
+        f"with another class's {part}, {measure} is {change.after:.0%}, against "
+        f"{change.control:.0%} with its own class's."
+    )
+    worst = min(plain, key=lambda colour: plain[colour].after, default="")
+    harmed = (
+        worst and plain[worst].loss >= LEAST_PLAIN_LOSS and plain[worst].p_value < SIGNIFICANCE / 4
+    )
     record: BackgroundRecord = {
         "swapped": part,
         "pictures": len(rows),
@@ -175,20 +198,16 @@ def run(context: Context) -> Finding:
         "other_class": change.after,
         "p_value": change.p_value,
         "plain": {colour: on_it.after for colour, on_it in plain.items()},
+        "before": plain[worst].control if plain else None,
+        "matters": bool(follows or harmed),
     }
-    numbers = (
-        f"with another class's {part}, {measure} is {change.after:.0%}, against "
-        f"{change.control:.0%} with its own class's."
-    )
-    worst = min(plain, key=lambda colour: plain[colour].after, default="")
-    harmed = (
-        worst and plain[worst].loss >= LEAST_PLAIN_LOSS and plain[worst].p_value < SIGNIFICANCE / 3
-    )
     turned = [row for row, a, b in zip(rows, own, other, strict=True) if a and not b]
     shares = {f"Its own class's {part}": change.control, f"Another class's {part}": change.after}
-    shares |= {f"Plain {colour}": on_it.after for colour, on_it in plain.items()}
+    if plain:
+        shares[f"Their own, on {len(rows[:PLAIN_SAMPLE])} of them"] = plain[worst].control
+    shares |= {f"{colour.capitalize()}, on those": on_it.after for colour, on_it in plain.items()}
     table = list(shares.items())
-    note = f"The plain ones were tried on {len(rows[:PLAIN_SAMPLE])} of them." if plain else ""
+    note = "`cnnviz augment` never teaches a mottled background." if plain else ""
     grid = Grid(f"On {len(rows)} pictures", ["With", measure.capitalize()], table, note)
     shown = turned[:EXAMPLES] if follows else rows[:1]
     exhibits: list[Exhibit] = [
@@ -204,9 +223,9 @@ def run(context: Context) -> Finding:
             )
         if not harmed:
             return Finding("clear", f"{start}: {numbers}", "", fields, {}, exhibits)
-        advice = "Use it only on backgrounds like these, or train it on others too."
+        advice = "Use it only on backgrounds like these, or retrain with `cnnviz augment`."
         summary = (
-            f"On a plain {worst} background, {measure} falls from {plain[worst].control:.0%} to "
+            f"On a {worst} background, {measure} falls from {plain[worst].control:.0%} to "
             f"{plain[worst].after:.0%}. Another class's background was not seen to mislead it."
         )
         return Finding("caution", summary, advice, fields, {}, exhibits)
@@ -218,7 +237,9 @@ def run(context: Context) -> Finding:
     if is_masked or _outweighs_the_centre(scored, swap, rows, change):
         summary = f"The answer follows the background: {numbers}"
         if harmed:
-            summary += f" On plain {worst} it falls to {plain[worst].after:.0%}."
+            summary += (
+                f" On {worst} it falls from {plain[worst].control:.0%} to {plain[worst].after:.0%}."
+            )
         return Finding("problem", summary, ADVICE, fields, flagged, exhibits)
     summary = f"The edges sway the answer, though no more than the centre does: {numbers}"
     advice = f"That is natural if the subject fills the picture. If not: {ADVICE}"
@@ -272,10 +293,15 @@ def _right(
     return [scored.right_with(variant, rows) for variant in logits]
 
 
+def _on(swap: Swap, row: int, name: str) -> Floats:
+    return swap.on(row, PLAIN[name] if name in PLAIN else mottled(swap.pixels[row], row))
+
+
 def _on_plain(scored: ClassEvaluation, swap: Swap, rows: Sequence[int]) -> dict[str, Change]:
-    rights = _right(scored, rows, lambda row: [swap.on(row, level) for level in PLAIN.values()])
+    names = [*PLAIN, UNTAUGHT]
+    rights = _right(scored, rows, lambda row: [_on(swap, row, name) for name in names])
     before = scored.right[list(rows)]
-    pairs = zip(PLAIN, rights, strict=True)
+    pairs = zip(names, rights, strict=True)
     return {colour: Change.of(scored, rows, before, right) for colour, right in pairs}
 
 
@@ -294,9 +320,11 @@ def _strip(scored: ClassEvaluation, swap: Swap, row: int, plain: str) -> Strip:
     own, other = swap.variants(row)
     thumbnails = [
         trials.thumbnail(scored, swap.pixels[row].astype(np.float32), "As it is"),
-        trials.thumbnail(scored, own, "With its own class's"),
-        trials.thumbnail(scored, other, f"With that of {scored.class_name(swap.donors[row][1])}"),
+        trials.thumbnail(scored, own, "On a background of its own class"),
+        trials.thumbnail(
+            scored, other, f"On a background of {scored.class_name(swap.donors[row][1])}"
+        ),
     ]
     if plain:
-        thumbnails.append(trials.thumbnail(scored, swap.on(row, PLAIN[plain]), f"On {plain}"))
+        thumbnails.append(trials.thumbnail(scored, _on(swap, row, plain), f"On {plain}"))
     return Strip(scored.caption(row), thumbnails)

@@ -7,7 +7,6 @@ from cnnviz_cli.audit.copies.search import (
     EDITS,
     copy_groups,
     figures,
-    fingerprints,
     search,
 )
 from cnnviz_cli.datasets.dataset import Truth
@@ -63,7 +62,7 @@ def _groups(context: Context) -> list[list[int]]:
     """Return the rows of the pictures that are copies of one another, the largest group first."""
     scored = context.scored
     distinct = {scored.digests[row]: row for row in scored.shuffled}
-    found = fingerprints(context.cache, [scored.images[row] for row in distinct.values()])
+    found = context.cache.thumbnails([scored.images[row] for row in distinct.values()])
     row_of = {scored.images[row]: row for row in distinct.values()}
     rows = [row_of[image] for image in found.images]
     pairs = [(row, distinct[digest]) for row, digest in enumerate(scored.digests)]

@@ -1,27 +1,29 @@
 """`leaks`: which held-out pictures are copies of training pictures?"""
 
+from dataclasses import replace
+
 import numpy as np
 
+from cnnviz_cli.audit import trials
+from cnnviz_cli.audit.checks.duplicates import labels_differ
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.audit.copies.search import EDITS, figures, fingerprints, search
+from cnnviz_cli.audit.copies.search import EDITS, figures, search
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip
+from cnnviz_cli.render.exhibits import Strip, caption
 from cnnviz_cli.store.scores import Computed, PictureCache
-from cnnviz_cli.support.text import capital, counted
+from cnnviz_cli.support.text import counted, joined_by_and
 
-MOST_SHOWN = 12
+MOST_SHOWN, MOST_NAMED = 12, 3
 REMEDY = (
-    "Take them out of one side. Split the original pictures before making edited copies, and keep "
-    "all pictures of one subject on one side."
+    "Split again with `cnnviz split`, which keeps all copies of a picture on one side, and retrain."
 )
 
 
 def run(context: Context) -> Finding:
     scored, cache = context.scored, context.cache
     if not context.training:
-        advice = "Give them with --train DIR, or audit a folder that has train and test splits."
-        return Finding("not_run", "It needs the training pictures.", advice)
-    held_out, training = fingerprints(cache, scored.images), fingerprints(cache, context.training)
+        return Finding("not_run", "It needs the training pictures.", trials.GIVE_TRAINING)
+    held_out, training = cache.thumbnails(scored.images), cache.thumbnails(context.training)
     unread = [*held_out.problems, *training.problems]
     cause = f"{unread[0].image.public_name}: {unread[0].message}" if unread else ""
     if not training.images:
@@ -30,16 +32,15 @@ def run(context: Context) -> Finding:
 
     originals = _originals(cache, held_out, training)
     is_leak = np.array([image in originals for image in scored.images])
-    measure, parts = (
-        scored.measure,
-        {"Copies of training pictures": is_leak, "The others": ~is_leak},
-    )
-    figures_of = {
-        name: scored.subset(np.flatnonzero(part).tolist()).figure for name, part in parts.items()
-    }
-    without = figures_of["The others"]
+    without = scored.subset(np.flatnonzero(~is_leak).tolist()).figure
+    truths = context.with_training.truths if originals else {}
     leaks = [{"image": image, "copy_of": original} for image, original in originals.items()]
-    fields = {"leaks": leaks, f"{measure.key}_without_leaks": without}
+    relabelled = [x for x, y in originals.items() if labels_differ([truths.get(x), truths.get(y)])]
+    fields = {
+        "leaks": leaks,
+        f"{scored.measure.key}_without_leaks": without,
+        "leaks_with_another_label": relabelled,
+    }
     gap = f" {counted(len(unread), 'picture')} could not be read, such as {cause}" if unread else ""
     if not originals:
         summary = (
@@ -54,20 +55,19 @@ def run(context: Context) -> Finding:
         "is a copy of a training picture" if len(leaks) == 1 else "are copies of training pictures"
     )
     summary = f"{len(leaks):,} of the {counted(len(is_leak), 'picture')} {what}."
-    exhibits: list[Exhibit] = []
-    if without is not None:
-        summary += (
-            f" The {measure.name} is {measure.text(without)} on the others, and "
-            f"{measure.text(scored.figure or 0)} on all."
-        )
-        rows = [
-            (name, int(parts[name].sum()), measure.text(x or 0)) for name, x in figures_of.items()
-        ]
-        exhibits.append(
-            Grid("With and without leaks", ["", "Pictures", capital(measure.name)], rows)
-        )
-    exhibits.append(_strip(cache, originals))
+    sides = trials.by_class(scored, is_leak, ("copies", "the others"))
+    summary += sides.text
     flagged = {image: f"a copy of {other.public_name}" for image, other in originals.items()}
+    exhibits = [*sides.exhibits, _strip(cache, originals)]
+    if relabelled:
+        named = joined_by_and([caption(image) for image in relabelled[:MOST_NAMED]])
+        summary += (
+            f" {len(relabelled):,} of the copies had another label in training"
+            f"{', such as' if relabelled[MOST_NAMED:] else ':'} {named}."
+        )
+        flagged |= {image: f"{flagged[image]}, which has another label" for image in relabelled}
+        pairs = _strip(cache, {image: originals[image] for image in relabelled})
+        exhibits.append(replace(pairs, title="Copies with another label in training"))
     return Finding("problem", summary + gap, REMEDY, fields, flagged, exhibits)
 
 
@@ -96,4 +96,6 @@ def _strip(cache: PictureCache, originals: dict[Found, Found]) -> Strip:
         f"{len(spread):,} of {counted(len(pairs), 'pair')}, from the most alike to the least. "
         "The record and the CSV list them all."
     )
-    return Strip("Each picture beside its training copy", figures(cache, shown), note)
+    return Strip(
+        "Each picture beside its training copy", figures(cache, shown), note, in_pairs=True
+    )

@@ -22,7 +22,10 @@ def run(context: Context) -> Finding:
         return Finding(
             "problem",
             " ".join(sentences),
-            "Remove the mark from the training pictures, or add it to every class, and retrain.",
+            "Retrain with `cnnviz augment`, which gives it to every class."
+            if any(mark.record["same_pixels"] for mark in found)
+            else "Look at what differs there. If it is how the pictures were taken, collect every "
+            "class in the same way.",
             fields,
             {
                 example["image"]: f"a shortcut to {mark.record['label']} {mark.record['where']}"
@@ -49,13 +52,14 @@ def run(context: Context) -> Finding:
 
 def _sentence(mark: ShortcutRecord) -> str:
     label, pasted, erased = mark["label"], mark["pasted"], mark["erased"]
-    thing = "a mark" if mark["same_pixels"] else "whatever is"
+    thing = "a mark" if mark["same_pixels"] else "the region"
     measure = f"{label}'s recall" if mark["among"] == "true" else f"the share still called {label}"
     change = f"is {erased['after']:.0%}, against {erased['before']:.0%}"
+    verb = "relies on" if erased["after"] <= erased["before"] - 0.1 else "can be set off by"
     if erased["after"] < erased["before"] - 0.005:
         change = f"falls from {erased['before']:.0%} to {erased['after']:.0%}"
     return (
-        f"{label} relies on {thing} {mark['where']}: pasted on other pictures it makes "
+        f"{label} {verb} {thing} {mark['where']}: pasted on other pictures it makes "
         f"{pasted['after']:.0%} of them {label}, from {pasted['before']:.0%}; "
         f"erased, {measure} {change}."
     )

@@ -21,7 +21,7 @@ from cnnviz_cli.audit.marks.regions import as_bytes, shrunk
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.classes.measures import Indices, class_ids
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
@@ -59,22 +59,29 @@ def measured(context: Context) -> Measured:
     def work(row: int) -> Traits:
         photo = scored.photo(row)
         with open_picture(scored.images[row].path, scored.session.value_range) as file:
-            kind = "JPEG" if file.format == "MPO" else file.format or "another format"
-            width, height = file.size if scored.session.model.transform else photo.size
-        small = shrunk(as_bytes(photo.pixels))
-        colourfulness = np.abs(np.diff(small, axis=2)).mean()
-        return Traits(
-            width * height,
-            round(width / height, 2),
-            kind,
-            bool(colourfulness < GREY),
-            float(small.mean()),
-            float(small.std()),
-            sharpness(photo.pixels),
-            np.median(small[frame(small.shape, EDGE_SHARE)], axis=0),
-        )
+            kind = format_of(file)
+            size = Size(*file.size) if scored.session.model.transform else photo.size
+        return traits_of(photo.pixels, size, kind)
 
     return Measured(rows, list(scored.session.map("measuring", work, rows, len(rows))))
+
+
+def format_of(file: Image.Image) -> str:
+    return "JPEG" if file.format == "MPO" else file.format or "another format"
+
+
+def traits_of(pixels: Floats, size: Size, kind: str) -> Traits:
+    small = shrunk(as_bytes(pixels))
+    return Traits(
+        size.width * size.height,
+        round(size.width / size.height, 2),
+        kind,
+        bool(np.abs(np.diff(small, axis=2)).mean() < GREY),
+        float(small.mean()),
+        float(small.std()),
+        sharpness(pixels),
+        np.median(small[frame(small.shape, EDGE_SHARE)], axis=0),
+    )
 
 
 def sharpness(pixels: Floats) -> float:
@@ -147,7 +154,9 @@ def guess(cells: Indices, classes: Indices) -> Guess:
 
 LEAST_IN_CLASS, SAMPLE, MOST_TRIED = 15, 120, 4
 LEAST_STRENGTH, LEAST_FOR_ONE_CLASS, LEAST_EFFECT = 0.3, 0.8, 0.15
+LEAST_HINT, ONE_SOURCE = 0.15, 0.9
 WORKING_SIDE = 1024
+COLLECT_ALIKE = "Unless that is what defines the classes, collect every class in the same way."
 Refit = Callable[[Image.Image], Floats]
 
 
@@ -213,7 +222,7 @@ PROPERTIES = [
 
 
 class Following(TypedDict):
-    """The share of pictures given the donor's class: with its property, and with their own's."""
+    """The share of pictures given the donor's class: with the property of that class, and of their own."""
 
     after: float
     control: float
@@ -259,17 +268,35 @@ def run(context: Context) -> Finding:
     exhibits += [strip for _, _, strip in tried.values() if strip]
     found, fields = [row for row in rows if row["gives_away"]], {"properties": rows}
     if not found:
-        summary = f"None of {', '.join(prop.name for prop in PROPERTIES)} gives the class away."
+        best = guesses[ranked[0]][1]
+        figure = (
+            f"{ranked[0].name} alone gives {best.accuracy:.0%}, where chance is {best.chance:.0%}"
+        )
+        if best.strength >= LEAST_HINT and best.p_value < SIGNIFICANCE / len(PROPERTIES):
+            summary = (
+                f"A property hints at the class: {figure}. That is too weak to try on the model."
+            )
+            return Finding("caution", summary, COLLECT_ALIKE, fields, exhibits=exhibits)
+        names = ", ".join(prop.name for prop in PROPERTIES)
+        summary = f"None of {names} was shown to give the class away."
+        if best.strength >= LEAST_HINT:
+            summary += f" The best guess may be luck: {figure}."
         return Finding("clear", summary, fields=fields, exhibits=exhibits)
     flagged = {
         scored.images[row]: f"its answer follows its {prop.name}"
         for prop, (_, turned, _) in tried.items()
         for row in turned
     }
-    advice = (
-        "Unless that is what defines the classes, collect every class in the same way, and retrain."
-    )
-    summary = _summary(found)
+    summary, advice = _summary(found), COLLECT_ALIKE
+    of_files = [
+        row for prop, row in zip(ranked, rows, strict=True) if prop.of_file and row["gives_away"]
+    ]
+    if of_files and (len(found) > 1 or of_files[0]["accuracy"] >= ONE_SOURCE):
+        summary += (
+            " The classes seem to come from different sources, and a model can learn the source."
+        )
+    if flagged:
+        advice += " `cnnviz augment` evens out what it can."
     return Finding("problem" if flagged else "caution", summary, advice, fields, flagged, exhibits)
 
 
@@ -339,7 +366,7 @@ def _experiment(
         caption = f"With the {prop.name} of {scored.class_name(pairs[row][1])}"
         thumbnails.append(trials.thumbnail(scored, scored.photo(row).pixels, scored.caption(row)))
         thumbnails.append(trials.thumbnail(scored, variants(row)[1], caption))
-    return result, turned, Strip(f"With another class's {prop.name}", thumbnails)
+    return result, turned, Strip(f"With another class's {prop.name}", thumbnails, in_pairs=True)
 
 
 def _summary(found: Sequence[PropertyRow]) -> str:

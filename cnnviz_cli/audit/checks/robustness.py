@@ -183,7 +183,7 @@ def run(context: Context) -> Finding:
         "Add such changes to the training's augmentation, unless they cannot happen in use.",
         fields,
         {scored.images[row]: f"its answer changes under {worst}" for row in lost},
-        [grid, Strip(f"Under {worst}", thumbnails)],
+        [grid, Strip(f"Under {worst}", thumbnails, in_pairs=True)],
     )
 
 

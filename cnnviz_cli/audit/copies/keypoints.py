@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from cnnviz_cli.store.scores import THUMBNAIL_SIDE
 from cnnviz_cli.support.arrays import Bytes, Floats
 
 
@@ -64,7 +65,7 @@ def sampled(pictures: Floats, x: Floats, y: Floats) -> Floats:
     return np.asarray(upper + y * (lower - upper))
 
 
-SIDE = 64  # of a thumbnail. Lengths here are in its pixels
+SIDE = THUMBNAIL_SIDE  # of a thumbnail. Lengths here are in its pixels
 STEP = 2  # the filters' results are this much smaller
 BLOB_SIGMA, FACING_SIGMA, PATCH_BLUR, PATCH_SPACING = 2.8, 5.0, 1.5, 3.2
 

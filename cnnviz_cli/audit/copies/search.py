@@ -9,13 +9,12 @@ import numpy as np
 from cnnviz_cli.audit.copies.alignment import compare
 from cnnviz_cli.audit.copies.index import PROBES, Indices, PatchIndex
 from cnnviz_cli.audit.copies.keypoints import MIRRORED, PATCH_X, SIDE, find_keypoints
-from cnnviz_cli.images.decode import decode, grey_thumbnail
+from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Thumbnail
-from cnnviz_cli.store.scores import Computed, PictureCache
+from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Bytes, Floats
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import ImageError
 
 KEYPOINTS, QUERY_SCALES = 8, (1.0, 0.82, 1.22)
@@ -145,17 +144,6 @@ def _slices(start: int, stop: int, step: int) -> list[slice]:
 
 
 EDITS = "resized, recompressed, flipped, turned, cropped or brightened"
-
-
-def fingerprints(cache: PictureCache, images: Sequence[Found]) -> Computed:
-    """Return a small grey thumbnail of each picture, from the cache where it has one."""
-    value_range = cache.session.value_range
-    name = digest_of(SIDE, value_range)
-
-    def thumbnail(image: Found) -> Bytes:
-        return np.asarray(grey_thumbnail(image.path, SIDE, value_range))
-
-    return cache.thumbnails(name, images, thumbnail)
 
 
 def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) -> list[Match]:

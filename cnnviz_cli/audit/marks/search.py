@@ -1,7 +1,7 @@
 """Shortcuts: proposed on half of a sample, and confirmed by experiment on the other half."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from cnnviz_cli.audit.marks import places, regions
 from cnnviz_cli.audit.marks.regions import ClassSample, Suspect
 from cnnviz_cli.audit.marks.stickers import stickers
 from cnnviz_cli.audit.marks.watermarks import watermarks
-from cnnviz_cli.support.arrays import Bytes, Floats, Mask
+from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size
 from cnnviz_cli.tasks.classes.measures import Indices
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
 
@@ -21,6 +21,8 @@ Judge = Callable[[Iterable[Floats]], Floats]
 LEAST_PICTURES = 8  # of the class, and of the rest
 LEAST_EFFECT = 0.15  # beyond the control, as a share of the pictures
 STRONG_EFFECT = 0.25
+NO_PLACE = "at no fixed place"
+SAME_DETAIL, DETAIL_SIDE = 0.5, 32
 PILOT = 16  # pictures, on which most suspects are dropped
 
 
@@ -46,7 +48,7 @@ class Trial:
 @dataclass(frozen=True)
 class Shortcut:
     regions: dict[int, Mask]  # by held-out member, at the input's size; the clearest first
-    recurs: bool
+    recurs: bool  # it is the same thing in each picture, and not only the same place
     donors: list[int]  # for each of the others, the member whose mark was pasted on it
     pasted: Trial  # on the held-out others
     erased: Trial  # from the held-out members
@@ -59,7 +61,7 @@ class Shortcut:
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         middle = np.median(centres, axis=0)
         if np.median(np.abs(centres - middle).max(1)) > 0.1:
-            return "at no fixed place"
+            return NO_PLACE
         if regions.span(masks[0]).min() > 0.8 and regions.depth(masks[0]) < 0.15:
             return "around the border"
         column, row = np.digitize(middle, [0.36, 0.64])
@@ -155,11 +157,22 @@ def _confirmed(suspect: Suspect, sample: ClassSample, judge: Judge) -> Shortcut 
     clearest = sorted(masks, key=lambda member: after[member] - before[member])
     return Shortcut(
         {member: masks[member] for member in clearest},
-        suspect.recurs,
+        suspect.recurs and (verdicts[1] or _same_detail(members, masks)),
         [member for _, member in pairs],
         pasting,
         erasing,
     )
+
+
+def _same_detail(members: Sequence[Bytes], masks: Mapping[int, Mask]) -> bool:
+    """Whether the regions' edges agree, as a stamp's do. Two rib cages agree only in tone."""
+    edges = []
+    for member, mask in masks.items():
+        box = regions.bounds(regions.dilated(mask, 2)).pixels_within(Size(*mask.shape[::-1]))
+        grey = Image.fromarray(members[member].mean(2).astype(np.float32)).crop(box)
+        edges.append(np.ravel(np.gradient(np.asarray(grey.resize((DETAIL_SIDE,) * 2)))))
+    units = regions.unit(np.array(edges))
+    return len(units) < 2 or bool(np.median(np.sum(units[1:] * units[:-1], axis=1)) >= SAME_DETAIL)
 
 
 def _shift_away(mask: Mask) -> Indices:

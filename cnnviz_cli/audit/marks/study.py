@@ -1,5 +1,7 @@
 """A close look at a sample of each class: its mean map, its concepts and its marks."""
 
+import base64
+import io
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -44,6 +46,7 @@ ShortcutRecord = TypedDict(
         "same_pixels": bool,
         "among": str,
         "examples": list[MarkExample],
+        "template": dict[str, int | str],
         "pasted": dict[str, float],
         "erased": dict[str, float],
     },
@@ -199,6 +202,19 @@ def _concepts(
     return shown
 
 
+def _template(member: _Member, region: np.ndarray) -> dict[str, int | str]:
+    """The mark alone, as a PNG, and its place on a picture stretched to the search's square."""
+    square = Size(regions.SEARCH_SIDE, regions.SEARCH_SIDE)
+    box = member.box_of(region).rescaled(member.size, square).pixels_within(square)
+    patch = member.picture.convert("RGB").resize(square).crop(box)
+    inside = regions.bounds(region).pixels_within(Size(*region.shape[::-1]))
+    mask = Image.fromarray(region).crop(inside).resize(patch.size, Image.Resampling.NEAREST)
+    template = Image.new("RGBA", patch.size)
+    template.paste(patch, mask=mask)
+    template.save(buffer := io.BytesIO(), "PNG")
+    return {"left": box[0], "top": box[1], "png": base64.b64encode(buffer.getvalue()).decode()}
+
+
 def _mark(
     scored: ClassEvaluation,
     index: int,
@@ -216,6 +232,7 @@ def _mark(
         "same_pixels": found.recurs,
         "among": "true" if follows_truth(scored)[index] else "predicted",
         "examples": [{"image": scored.images[m.row], "box": list(box)} for m, box in examples],
+        "template": _template(members[clearest[0][0]], clearest[0][1]),
         "pasted": {**found.pasted.shares, "pictures": len(others)},
         "erased": {**found.erased.shares, "pictures": len(members)},
     }
@@ -254,7 +271,7 @@ def _mark(
     return Mark(
         record,
         [
-            Strip(f"{label}: {'a mark' if found.recurs else 'whatever is'} {found.where}", boxed),
+            Strip(f"{label}: {'a mark' if found.recurs else 'the region'} {found.where}", boxed),
             Strip("Pasted, and erased", experiments),
             Grid(f"The share called {label}", headings, shares, note),
         ],

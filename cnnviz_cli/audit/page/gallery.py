@@ -8,13 +8,13 @@ from cnnviz_cli.audit.comparison import Comparison
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.maps import heatmap_of, maps_cheaply
 from cnnviz_cli.audit.marks.study import ClassView
-from cnnviz_cli.audit.table import CheckRow
+from cnnviz_cli.audit.table import NOT_CHOSEN, CheckRow
 from cnnviz_cli.explain.explain import shift
 from cnnviz_cli.images.geometry import within
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.render import exhibits
-from cnnviz_cli.render.exhibits import Exhibit, Strip, Thumbnail
+from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip, Thumbnail
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.tasks.evaluation import Evaluation, Mistake, Remark
 
@@ -48,7 +48,7 @@ class Illustrations:
     map_cells: tuple[int, ...]
     measures: Sequence[Exhibit] | None
     figures: Sequence[tuple[str, str, str]] = ()
-    changes: Sequence[Strip] = ()
+    changes: Sequence[Exhibit] = ()
     moved: Sequence[Strip] = ()
     groups: Mapping[str, tuple[int, list[int]]] = field(default_factory=dict)
     listed: Mapping[int, Sequence[str]] = field(default_factory=dict)
@@ -64,24 +64,49 @@ def illustrate(
 ) -> Illustrations:
     """Draws all that the page shows, within its budget of bytes."""
     scored, session = context.scored, context.scored.session
+    layers = cam_layers(session.model, None) if session.has_model else []
+    has_studies = any(x.name == "marks" and y.summary != NOT_CHOSEN for x, y in findings.items())
     shown = Illustrations(
         remarks,
         {check.name: (check.question, finding.exhibits) for check, finding in findings.items()},
         scored.mistakes_title,
-        _mistake_strips(scored, mistakes[:MOST_DRAWN]),
-        [study.view for study in context.studies] if maps_cheaply(session) else [],
-        max((layer.shape[:2] for layer in cam_layers(session.model, None)), default=()),
+        _mistake_strips(scored, _without_copies(scored, mistakes, findings)),
+        [study.view for study in context.studies] if has_studies and maps_cheaply(session) else [],
+        max((layer.shape[:2] for layer in layers), default=()),
         scored.tables(record),
     )
     lists = scored.picture_lists()
     if comparison:
         lists = comparison.changes | lists
         changes, moved = _change_strips(comparison), _moved_evidence(comparison)
+        now = {check.name: finding for check, finding in findings.items()}
+        table = [
+            (
+                name,
+                *(f"{x.status.replace('_', ' ').upper()}: {x.summary}" for x in (old, now[name])),
+            )
+            for name, old in comparison.before.items()
+        ]
+        changes = [Grid("Each check", ["Check", "Before", "After"], table)] * bool(table) + changes
         shown = replace(shown, figures=_figures(comparison), changes=changes, moved=moved)
     each = max(MOST_NAMES // max(len(lists), 1), 4)
     groups = {key: (len(rows), rows[:each]) for key, rows in lists.items()}
     listed = _listed(scored, [rows for _, rows in groups.values()], PAGE_BYTES - len(repr(shown)))
     return replace(shown, groups=groups, listed=listed)
+
+
+def _without_copies(
+    scored: Evaluation, mistakes: Sequence[Mistake], findings: Mapping[CheckRow, Finding]
+) -> list[Mistake]:
+    """As many mistakes as were listed, of which none is on a copy of another's picture."""
+    groups = [group for found in findings.values() for group in found.fields.get("duplicates", ())]
+    first = {image: group[0] for group in groups for image in group}
+    count, rows, kept = min(len(mistakes), MOST_DRAWN), dict[object, int](), []
+    for mistake in scored.mistakes(count + len(first)) if count and first else mistakes:
+        picture = first.get(scored.images[mistake.row], scored.digests[mistake.row])
+        if rows.setdefault(picture, mistake.row) == mistake.row:
+            kept.append(mistake)
+    return kept[:count]
 
 
 def _mistake_strips(scored: Evaluation, mistakes: Sequence[Mistake]) -> list[Strip]:
@@ -98,7 +123,7 @@ def _mistake_strips(scored: Evaluation, mistakes: Sequence[Mistake]) -> list[Str
                 caption = (
                     f"The map is empty: no place speaks for {scored.names[mistake.target.index]}"
                 )
-            figures.append(Thumbnail(exhibits.mapped(photo, heatmap), caption))
+            figures.append(Thumbnail(exhibits.mapped(photo, heatmap), caption, is_map=True))
             note = " ".join(heatmap.notices[:1]) if mistake.fields.get("kind") == "missed" else ""
         return Strip(mistake.text, figures, note)
 
@@ -114,12 +139,17 @@ def _figures(comparison: Comparison) -> list[tuple[str, str, str]]:
     sides = {ours.session.model.source.short_name: ours, comparison.name: comparison.theirs}
     figures = [(name, ours.measure.text(side.figure or 0), "") for name, side in sides.items()]
     chance = "< 0.001" if record["p_value"] < 0.001 else f"{record['p_value']:.2g}"
+    if fair := comparison.fair:
+        figures += [
+            (f"{name}, with no shortcut to use", ours.measure.text(side.figure or 0), "")
+            for name, side in zip(sides, (fair.ours, fair.theirs), strict=True)
+        ]
     return [*figures, *counts, ("The paired test's p", chance, "")]
 
 
-def _change_strips(comparison: Comparison) -> list[Strip]:
+def _change_strips(comparison: Comparison) -> list[Exhibit]:
     """The first few pictures that were broken and fixed, with both models' answers."""
-    ours, theirs, strips = comparison.ours, comparison.theirs, []
+    ours, theirs, strips = comparison.ours, comparison.theirs, list[Exhibit]()
     titles = {"broken": "Broken", "fixed": "Fixed", "differ": "Answered differently"}
     for key, title in titles.items():
         rows = comparison.changes.get(key, [])
@@ -161,7 +191,7 @@ def _moved_evidence(comparison: Comparison) -> list[Strip]:
             small = within(photo.size, COMPARED_SIDE)
             heats.append(heatmap.on(small, photo.seen.rescaled(photo.size, small)))
             caption = f"{name}: {_answer(scored, row)}"
-            figures.append(Thumbnail(exhibits.mapped(photo, heatmap), caption))
+            figures.append(Thumbnail(exhibits.mapped(photo, heatmap), caption, is_map=True))
         # An empty map has moved nowhere, and two transforms' crops cannot be laid over each other.
         is_comparable = all(heat.any() and heat.shape == heats[0].shape for heat in heats)
         moved = shift(*heats) if is_comparable else 0

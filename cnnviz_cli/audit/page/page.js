@@ -35,6 +35,12 @@ function enlarge(button) {
   const { src, alt } = button.querySelector("img");
   Object.assign($("#large img"), { src, alt });
   $("#large h2").textContent = alt;
+  // A card's other captions have the file's name, and its heading the answer.
+  const card = button.closest(".card"), captions = [...card?.querySelectorAll("figcaption") ?? []];
+  const about = card?.matches(".wide, .class") ? [] : captions.map(({ textContent }) => textContent);
+  const lines = [card?.querySelector("h3")?.textContent, ...about, card?.querySelector(":scope > p")?.textContent];
+  $("#large .name").textContent = lines.filter((line) => line && line !== alt).join(" · ");
+  $("#large .key").hidden = !("map" in button.dataset);
   openDialog($("#large"), () => enlarged);
 }
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from markupsafe import Markup
 
 from cnnviz_cli.audit.page.gallery import Illustrations
-from cnnviz_cli.audit.verdict import worst_first
+from cnnviz_cli.audit.verdict import folded
 from cnnviz_cli.render.colours import css_gradient
 from cnnviz_cli.render.heatmaps import CLEAR
 from cnnviz_cli.render.pages import render
@@ -52,7 +52,8 @@ def page(record: Record, shown: Illustrations, subject: str) -> bytes:
         shown=shown,
         subject=subject,
         data=data,
-        checks=worst_first(record["checks"]),
+        checks=folded(record["checks"])[0],
+        idle=folded(record["checks"])[1],
         remarks=shown.remarks,
         counted=counted,
         jointed=_jointed,

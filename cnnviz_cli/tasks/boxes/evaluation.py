@@ -79,6 +79,7 @@ class BoxEvaluation(Evaluation):
     truth_advice = "YOLO's labels beside them, or COCO's JSON as --truth"
     mistakes_title = "The clearest mistakes"
     needs_same_classes = lists_pictures = False
+    has_label_files = True
     sample_scale = 0.25
 
     @classmethod

@@ -9,6 +9,7 @@ from cnnviz_cli.tasks.statistics import SIGNIFICANCE, wilson_interval
 
 LEAST_GAP = 0.1  # between two shares, for a sentence of its own
 LEAST_IN_WEAKEST = 5  # pictures
+FEW_CLASSES = 10
 
 
 def remarks(record: Record) -> Iterator[Remark]:
@@ -47,9 +48,14 @@ def _weakest(record: Record) -> Iterator[Remark]:
     if len(known) < 2 or not large:
         return
     weakest = min(large, key=at_best)
+    if len(known) <= FEW_CLASSES and min(row["recall"] for row in large) < 0.5 <= weakest["recall"]:
+        weakest = min(large, key=lambda row: row["recall"])
     rest = [row for row in known if row is not weakest]
     usual = sum(row["recall"] * row["count"] for row in rest) / sum(row["count"] for row in rest)
-    if at_best(weakest) < usual - LEAST_GAP / 2:
+    stands_out = at_best(weakest) < usual - LEAST_GAP / 2
+    # Among many classes, some small one is below a half by chance.
+    is_lost = weakest["recall"] < 0.5 and (stands_out or len(known) <= FEW_CLASSES)
+    if stands_out or is_lost:
         text = (
             f"{weakest['label']} is the weakest class: {weakest['recall']:.0%} of its "
             f"{counted(weakest['count'], 'picture')} are found, against {usual:.0%} of the rest."
@@ -61,7 +67,9 @@ def _weakest(record: Record) -> Iterator[Remark]:
             usually = max(wrong, key=lambda cell: cell["count"])
             label = record["classes"][usually["predicted"]]["label"]
             text += f" Its commonest mistake is {label} ({usually['count']:,})."
-        yield Remark("caution", "the weakest class", text)
+        if is_lost:
+            text += " The model is wrong about it more often than right."
+        yield Remark("problem" if is_lost else "caution", "the weakest class", text)
 
 
 def _calibration(record: Record) -> Iterator[Remark]:
