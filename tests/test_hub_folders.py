@@ -320,9 +320,12 @@ def test_a_mistyped_path_is_no_hub_name():
 
 
 @pytest.fixture
-def requests(own_hub, saved):
-    """What a hub that holds the saved folders as own/vit and own/resnet is asked."""
-    seen = []
+def requests(own_hub, saved, request):
+    """What a hub that holds the saved folders as own/vit and own/resnet is asked.
+
+    A parameter makes it a mirror, which answers for an absent file with that status alone.
+    """
+    seen, mirror_status = [], getattr(request, "param", None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -330,8 +333,8 @@ def requests(own_hub, saved):
             parts = self.path.split("/")
             file = saved[0] / parts[2] / parts[-1]
             content = file.read_bytes() if file.is_file() else b""
-            self.send_response(200 if content else 404)
-            if not content:
+            self.send_response(200 if content else mirror_status or 404)
+            if not content and not mirror_status:
                 missing = "EntryNotFound" if file.parent.is_dir() else "RepoNotFound"
                 self.send_header("X-Error-Code", missing)
             self.send_header("Content-Length", len(content))
@@ -347,6 +350,7 @@ def requests(own_hub, saved):
     return seen
 
 
+@pytest.mark.parametrize("requests", [None, 404], indirect=True)
 def test_the_hub_is_asked_once_and_told_nothing(cli, records, requests):
     assert cli("predict", BOTH, "-m", "own/vit", "--offline").refused("--offline")
     assert not requests
@@ -357,3 +361,8 @@ def test_the_hub_is_asked_once_and_told_nothing(cli, records, requests):
     assert records("predict", BOTH, "-m", "own/vit")[0]["model"] == "own/vit"
     assert not requests
     assert cli("predict", BOTH, "-m", "own/other").refused("own/other does not exist")
+
+
+@pytest.mark.parametrize("requests", [403], indirect=True)
+def test_a_file_that_a_mirror_withholds_is_not_taken_for_absent(cli, requests):
+    assert cli("predict", BOTH, "-m", "own/vit").refused("did not give it")

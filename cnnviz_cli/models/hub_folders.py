@@ -75,6 +75,10 @@ def files_in(folder: Path, model: str) -> list[Path]:
 @without_telemetry()
 def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
     """The model's folder in the hub's cache. The hub is asked only for what is not there."""
+    unknown = (
+        f"{name} does not exist, as a file or as a model on the Hugging Face hub. "
+        "If it is private, run `hf auth login`."
+    )
 
     def is_cached(files: Iterable[str]) -> bool:
         return any(cached_file(name, file) for file in files)
@@ -103,15 +107,20 @@ def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
             return Path(hf_hub_download(name, file))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.LocalEntryNotFoundError as error:
+            # The client takes a 404 without the hub's own header, as mirrors send, for an outage.
+            cause = error.__cause__
+            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
+            if file == CONFIG:
+                raise CnnvizError(unknown) from error
+            return None
         except errors.GatedRepoError as error:
             raise CnnvizError(
                 f"{name} is gated. Ask for access on its page, then run `hf auth login`."
             ) from error
         except errors.RepositoryNotFoundError as error:
-            raise CnnvizError(
-                f"{name} does not exist, as a file or as a model on the Hugging Face hub. "
-                "If it is private, run `hf auth login`."
-            ) from error
+            raise CnnvizError(unknown) from error
 
     try:
         # Asked twice: a download may move `main` to a newer revision than the first files have.
