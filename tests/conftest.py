@@ -3,7 +3,6 @@ import shutil
 import signal
 import threading
 from http.server import HTTPServer
-from importlib.util import find_spec
 
 import pytest
 from huggingface_hub import constants
@@ -24,18 +23,7 @@ settings.load_profile("quick")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does
 
 
-# These import PyTorch at their top, to train or build their detectors.
-collect_ignore_glob = [] if find_spec("torchvision") else ["test_*detector*.py"]
-
-
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run the slow tests too")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-        items[:] = [item for item in items if "slow" not in item.keywords]
+pytest_plugins = ["selection"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,41 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from squares import SIDE, SQUARES, drawn, random_squares
 from torch import nn
 from torch.nn import functional
 
-SIDE, STRIDES, NAMES = 96, (8, 16), ("red", "green")
-COLOURS, BACKDROP = ((230, 30, 30), (30, 200, 30)), 114
-# Two red squares and a green one, on a wide picture: class, left, top, right, bottom.
-SQUARES = ((0, 20, 24, 56, 60), (0, 120, 50, 184, 114), (1, 70, 76, 104, 110))
+STRIDES = (8, 16)
 WEIGHTS = Path(__file__).with_name("data") / "tiny-detector.pth"
-WIDE = (192, 128)
-
-
-def drawn(squares, size, seed=0):
-    rng = np.random.default_rng(seed)
-    pixels = rng.normal(BACKDROP, 6, (*size[::-1], 3))
-    for label, left, top, right, bottom in squares:
-        pixels[top:bottom, left:right] = COLOURS[label]
-    return pixels.clip(0, 255).astype(np.uint8)
-
-
-def scene(path, squares=SQUARES, size=WIDE, seed=0):
-    Image.fromarray(drawn(squares, size, seed)).save(path)
-    return path
-
-
-def random_squares(rng, side=SIDE):
-    """Up to four, each in its own quarter of the picture."""
-    squares, half = [], side // 2
-    for quarter in rng.permutation(4)[: rng.integers(1, 4)]:
-        width = int(rng.integers(side // 7, side // 2.6))
-        left, top = rng.integers(0, half - width, 2) + np.multiply(divmod(quarter, 2), half)
-        squares.append(
-            (int(rng.integers(2)), int(left), int(top), int(left + width), int(top + width))
-        )
-    return squares
 
 
 def _block(given, made, stride=1):

@@ -132,6 +132,7 @@ def test_channels_first_gives_what_channels_last_does(library, path, runtime):
 
 
 @pytest.mark.slow
+@pytest.mark.hardware
 @pytest.mark.skipif(not HAS_ONEDNN, reason="this run is without oneDNN already")
 def test_all_of_that_holds_without_onednn():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "gradient or channels_first"]

@@ -4,15 +4,14 @@ import io
 import json
 from pathlib import Path
 
-import detectors
 import numpy as np
 import pytest
-from detectors import NAMES, SIDE, scene
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from squares import NAMES, SIDE, random_squares, scene
 
 from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.engine.audit.box_mistakes import box_mistakes
@@ -24,6 +23,9 @@ SIZE = (2 * SIDE, 2 * SIDE)
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    pytest.importorskip("torch")
+    import detectors
+
     path = detectors.exported(tmp_path_factory.mktemp("detector") / "tiny.onnx", "scores")
     return "-m", path, "--preprocess", "unit"
 
@@ -34,7 +36,7 @@ def write_set(count, root="data", seed=0):
     for folder in ("images", "labels"):
         Path(root, folder).mkdir(parents=True)
     for number in range(count):
-        squares = detectors.random_squares(rng, SIZE[0])
+        squares = random_squares(rng, SIZE[0])
         scene(f"{root}/images/{number:02}.png", squares, SIZE, seed + number)
         images.append(
             {"id": number, "file_name": f"{number:02}.png", "width": SIZE[0], "height": SIZE[1]}

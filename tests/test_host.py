@@ -70,6 +70,7 @@ def test_numpys_threads_rest_during_a_call_and_come_back(monkeypatch):
         assert (set(during), threads()) == ({1} if before else set(), before)
 
 
+@pytest.mark.hardware
 @pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is only for x86-64")
 def test_openvino_keeps_its_converter():
     """A stand-in takes the converter's place, since importing the real one sends telemetry."""

@@ -5,12 +5,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import SAMPLES
+
+import cnnviz
+from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.support.arrays import Size
+
+pytest.importorskip("torchvision")
+pytest.importorskip("transformers")
+
+import torch
+import transformers
 from torchvision.models import detection, resnet18
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
@@ -18,10 +26,6 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from torchvision.transforms.functional import to_tensor
 from transformers.image_transforms import get_size_with_aspect_ratio
-
-import cnnviz
-from cnnviz_cli.images.framing import Framing
-from cnnviz_cli.support.arrays import Size
 
 CAT = SAMPLES / "chelsea.png"
 SIZE = {"min_size": 150, "max_size": 260}

@@ -270,7 +270,7 @@ NOT_MODELS = {
         "only weights",
     ),
     "saved": (lambda p: tf.saved_model.save(tf.Module(), p), "SavedModel"),
-    "m.pt": (lambda p: zipped(p, "archive/data.pkl"), "PyTorch"),
+    "m.model": (lambda p: zipped(p, "archive/data.pkl"), "PyTorch"),
     "cut.keras": (lambda p: Path(p).write_bytes(STRIPES.read_bytes()[:40000]), "truncated"),
     "cut.h5": (
         lambda p: Path(p).write_bytes((MODELS / "keras2_transfer.h5").read_bytes()[:40000]),
@@ -302,3 +302,9 @@ def test_other_files_are_told_apart(cli, path):
     make, words = NOT_MODELS[path]
     make(path)
     assert cli("predict", BOTH, "-m", path).refused(path, words)
+
+
+def test_a_checkpoint_without_pytorch_gets_the_install_command(cli, monkeypatch):
+    monkeypatch.setattr("cnnviz_cli.support.extras.find_spec", lambda name: None)
+    zipped("m.pt", "archive/data.pkl")
+    assert cli("predict", BOTH, "-m", "m.pt").refused('pip install ".[torch]"')
