@@ -41,6 +41,9 @@ MODULES = {
     "focus": lambda: Function(
         lambda x: x[..., 1::2, ::2] - functional.pad(x, (0, 0, 0, -4))[..., :3]
     ),
+    "padding with a constant": lambda: nn.ConstantPad2d((1, 0, 2, 1), 3.0),
+    "padding below zero": lambda: nn.ConstantPad2d(1, -1e4),
+    "reflection": lambda: nn.ReflectionPad2d(2),
     "squeeze": lambda: Function(lambda x: x / (2 + x.mean((2, 3))[..., None, None].sigmoid())),
     "half a split": lambda: Function(lambda x: x.split([1, 3], 1)[1].permute(0, 2, 3, 1).exp()),
     "bilinear": lambda: nn.Upsample((13, 9), mode="bilinear", align_corners=True),

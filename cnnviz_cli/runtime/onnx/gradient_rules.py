@@ -98,7 +98,11 @@ def _move(tape: Tape, node: Any, gradient: str, position: int) -> str:
     count = math.prod(shape)
     _require(count < 1 << 24, node)  # past that, floats skip whole numbers
     numbers = tape.add("Reshape", tape.add("Range", 1.0, count + 1.0, 1.0), shape)
-    sources = tape.add("Cast", tape.again(node, numbers), to=TensorProto.INT64)
+    if node.op_type == "Pad":  # without its own constant, which would pass for a number
+        moved = tape.add("Pad", numbers, node.input[1], "", *node.input[3:], **attributes_of(node))
+    else:
+        moved = tape.again(node, numbers)
+    sources = tape.add("Cast", moved, to=TensorProto.INT64)
     summed = _scattered(tape, gradient, sources, count + 1)
     return tape.add("Reshape", tape.add("Slice", summed, [1], [count + 1]), shape)
 
