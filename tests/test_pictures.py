@@ -90,7 +90,10 @@ AWKWARD = {
     "cmyk.jpg": lambda p: CLEAN.convert("CMYK").save(p, quality=98),
     "opaque.png": lambda p: CLEAN.convert("RGBA").save(p),
     "palette.png": lambda p: CLEAN.quantize().save(p),
-    "frames.gif": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.rotate(90)]),
+    "still.gif": CLEAN.save,
+    "two-views.jpg": lambda p: CLEAN.save(
+        p, "MPO", save_all=True, append_images=[CLEAN], quality=98
+    ),
     "pyramid.tiff": lambda p: CLEAN.save(p, save_all=True, append_images=[CLEAN.reduce(2)]),
     "plain.bmp": CLEAN.save,
     "phone.HEIC": lambda p: Path(p).write_bytes((DATA / "photo.heic").read_bytes()),
@@ -363,3 +366,12 @@ def test_a_tiff_of_several_pages_is_refused(big):
     for name in ("stack.tif", "preview.tif", "imagej.tif"):
         with pytest.raises(ImageError, match="several pages"):
             decode(Path(name))
+
+
+@pytest.mark.parametrize("name", ["frames.gif", "frames.png", "frames.webp", "frames.avif"])
+def test_an_animation_is_refused_unless_a_loader_says_which_frame(cli, records, name):
+    CLEAN.save(name, save_all=True, append_images=[CLEAN.rotate(90)])
+    assert cli("predict", name, "-m", STRIPES).refused(name, "animation", "--loader")
+    Image.open(name).convert("RGB").save("first.png")
+    found, first = records("predict", name, "first.png", "-m", STRIPES, "--loader", "torchvision")
+    assert found["predictions"] == first["predictions"]

@@ -20,6 +20,7 @@ from cnnviz_cli.support.overrides import SharedOverride
 MAX_PIXELS = 256_000_000
 # Pillow knows more, some by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
+ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a JPEG's further pictures are previews and depth maps
 VOLUMES_AND_VIDEO = re.compile(
     r"(?i)\.(nii(\.gz)?|nrrd|mh[ad]|mg[hz]|mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv)$"
 )
@@ -82,14 +83,20 @@ def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[
         raise ImageError(f"cannot read the picture: {brief(error)}.") from error
 
 
-def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
+def decode(path: Path, value_range: ValueRange | None = None, still: bool = False) -> Image.Image:
     """Return a picture as upright 8-bit RGB, with transparency laid on white.
 
     Args:
         path: The file.
         value_range: The values for black and white in a picture of more than 8 bits.
+        still: Whether to refuse an animation, which otherwise gives its first frame.
     """
     with open_picture(path, value_range) as image:
+        if still and image.format in ANIMATED and getattr(image, "is_animated", False):
+            raise ImageError(
+                "it is an animation, and cnnviz explains single pictures. Save the frame that you "
+                "want, or name your training's --loader, which reads the first."
+            )
         return _as_rgb(image, path, value_range)
 
 

@@ -177,7 +177,7 @@ class Session:
         if self.loader:
             channels = self.model.description.channels
             return load_photo(path, channels, self.loader, self.value_range, self.fitted)
-        return self.fitted(decode(path, self.value_range))
+        return self.fitted(decode(path, self.value_range, still=True))
 
     def fitted(self, picture: Image.Image) -> Photo:
         """Make the model's input of a picture: the user's transform, and then the fit."""
