@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -131,11 +131,18 @@ class TorchBackend(Backend):
         self._low_precision_programs.clear()
 
     def _describe(self) -> Description:
+        import torch
+
         from cnnviz_cli.runtime.torch.configs import corrected
         from cnnviz_cli.runtime.torch.devices import precision
         from cnnviz_cli.runtime.torch.survey import survey
 
         config = self._config()
+        if self._network.device.type == "cuda" and config.size:
+            # `cudnn.flags` works under `precision` only once it has been called outside it.
+            for channels in (3, 1):
+                with suppress(Exception), torch.no_grad():  # the survey tells of any fault
+                    self._network(torch.zeros(1, *config.size[::-1], channels))
         with precision(self._network.device):
             return corrected(survey(self._network, config), config, self.source)
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,14 +11,10 @@ from cnnviz_cli.support import machine
 from cnnviz_cli.support.errors import CnnvizError
 
 # Each can round float32 products to fewer bits. Convolutions on a recent GPU do so by default.
-PRECISION_SETTINGS = (
-    torch.backends.cuda.matmul,
-    torch.backends.cudnn.conv,
-    torch.backends.cudnn.rnn,
-    torch.backends.mkldnn.matmul,
-    torch.backends.mkldnn.conv,
-)
-TRUE_FLOAT32 = ("ieee", "none")
+PRECISION_SETTINGS = {
+    "cpu": (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn),
+    "cuda": (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn),
+}
 
 
 def named_device(name: str) -> Any:
@@ -65,33 +61,55 @@ class _Precision:
     """PyTorch's settings are the whole process's, so the last thread to leave puts them back."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._before: list[tuple[Any, str]] = []
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
 
     @contextmanager
     def __call__(self, device: Any, fast: bool = False) -> Iterator[None]:
         """Compute in true float32 inside or, if `fast`, with TF32 on a GPU."""
         with self._lock:
-            if not self._users:
-                self._before = [(part, part.fp32_precision) for part in PRECISION_SETTINGS]
             self._users += 1
             # While models that disagree run at once, the exact one gets its way.
             wants_tf32 = fast and device.type == "cuda"
             if not wants_tf32 or self._users == 1:
-                for number, part in enumerate(PRECISION_SETTINGS):
-                    if wants_tf32 and number < 3:
-                        part.fp32_precision = "tf32"
-                    elif part.fp32_precision not in TRUE_FLOAT32:
-                        part.fp32_precision = "ieee"
+                self._apply(device.type, "tf32" if wants_tf32 else "ieee")
         try:
             with torch.autocast(device.type, enabled=False):
                 yield
         finally:
             with self._lock:
                 self._users -= 1
-                for part, before in () if self._users else self._before:
-                    if part.fp32_precision != before:
-                        part.fp32_precision = before
+                if not self._users:
+                    self._undo.close()
+
+    def _apply(self, device: str, wanted: str) -> None:
+        """Changes as little as will do, and only for this kind of device."""
+
+        def differs(part: Any) -> bool:
+            return bool(part.fp32_precision.replace("none", "ieee") != wanted)
+
+        parts, cudnn = PRECISION_SETTINGS.get(device, ()), torch.backends.cudnn
+        if device == "cuda" and any(map(differs, parts)):
+            allowed_tf32 = False
+            with suppress(RuntimeError):  # the older switch cannot be read if the newer disagree
+                allowed_tf32 = cudnn.allow_tf32
+            # The parts inherit this, and their first state could not be put back once they are set.
+            self._set(cudnn, wanted)
+            if allowed_tf32 and differs(cudnn.conv):  # `cudnn.flags` has set them, and reads this
+                cudnn.allow_tf32 = False
+                self._undo.callback(setattr, cudnn, "allow_tf32", True)
+        for part in filter(differs, parts):
+            self._set(part, wanted)
+
+    def _set(self, part: Any, value: str) -> None:
+        before = part.fp32_precision
+
+        @self._undo.callback
+        def put_back() -> None:
+            part.fp32_precision = "none"  # which inherits
+            if part.fp32_precision != before:
+                part.fp32_precision = before
+
+        part.fp32_precision = value
 
 
 precision = _Precision()
