@@ -1,13 +1,20 @@
 """PyTorch checkpoints as people save them, against PyTorch's logits and autograd's maps."""
 
 import argparse
+import datetime
+import enum
+import functools
 import os
+import re
 import sys
-from collections import defaultdict
+import tomllib
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from support import SAMPLES, by_index
 
@@ -265,26 +272,31 @@ def test_a_pickled_module_needs_trust(cli, records, own):
         np.testing.assert_allclose(found, own(UNIT)[0].detach(), atol=1e-3)
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_call_inside_the_file_is_never_made(cli, tiny, zipped):
+def test_a_call_inside_the_file_is_never_made(cli, tiny, zipped, protocol):
     class MakesFolder:
         def __reduce__(self):
             return os.mkdir, ("ran",)
 
     saved = {"model": tiny.state_dict(), "note": MakesFolder()}
-    torch.save(saved, "m.pt", _use_new_zipfile_serialization=zipped)
-    assert cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY).refused("--trust-model")
+    torch.save(saved, "m.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY).refused("mkdir", "any code")
     assert not Path("ran").exists()
 
 
-def test_a_class_inside_the_file_is_never_built(records, tiny):
+def test_a_class_or_method_inside_the_file_is_never_called(records, tiny):
     import logging
 
     class MakesFile:
         def __reduce__(self):
             return logging.FileHandler, ("ran",)
 
-    torch.save({"model": tiny.state_dict(), "log": MakesFile()}, "m.pt")
+    class MakesFolder:
+        def __reduce__(self):
+            return Path("ran").mkdir, ()
+
+    torch.save({"model": tiny.state_dict(), "log": MakesFile(), "out": MakesFolder()}, "m.pt")
     assert records("predict", "cat.png", "-m", "m.pt", "--arch", TINY)
     assert not Path("ran").exists()
 
@@ -295,3 +307,250 @@ def test_a_settings_file_that_was_only_found_may_name_a_librarys_network(cli, re
     assert records("predict", "cat.png")
     Path("cnnviz.toml").write_text('model = "weights.pth"\narch = "train.py:Net"\n')
     assert cli("predict", "cat.png").refused("--config")
+
+
+class Stage(enum.Enum):
+    FIT = "fit"
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_harmless_objects_beside_the_weights_need_no_trust(cli, tiny, zipped, protocol):
+    arguments = argparse.Namespace(data=Path("data"), class_names=["a", "b", "c"])
+    arguments.itself = arguments
+    saved = {
+        "model": dict(tiny.named_parameters()) | dict(tiny.named_buffers()),
+        "args": arguments,
+        "date": datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC),
+        "more": [Stage.FIT, deque([1]), {2}, b"3", np.ones(2), np.random.default_rng(0), range(2)],
+        "step": functools.partial(nn.functional.relu, inplace=True),
+        "loss": nn.CrossEntropyLoss(torch.ones(3)),
+    }
+    torch.save(saved, "m.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    result = cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY, *SMALL, "--json")
+    assert (result.code, "protocol" in result.err) == (0, False), result
+    (record,) = result.records
+    np.testing.assert_allclose(by_index(record, "logit"), tiny(UNIT)[0].detach(), atol=1e-3)
+    assert by_index(record, "label") == ["a", "b", "c"]
+
+
+PLAIN = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=8,
+)
+
+
+@given(PLAIN, st.sampled_from(["float16", "bfloat16", "int64", "uint16"]), st.booleans())
+def test_plain_data_and_tensors_come_back_as_they_were_saved(data, dtype, zipped):
+    from cnnviz_cli.runtime.torch.weights import read_weights
+
+    zipped |= dtype == "uint16"  # which PyTorch cannot read back from the old format
+    view = torch.arange(12).to(getattr(torch, dtype)).reshape(3, 4).T[1:]
+    torch.save([data, view], "m.pt", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
+    found, tensor = read_weights(Path("m.pt"))
+    assert (found, tensor.dtype, tensor.tolist()) == (data, view.dtype, view.tolist())
+
+
+def test_a_wrong_checksum_is_refused_and_an_absent_one_is_not(cli, records, tiny):
+    options = ["-m", "m.pt", "--arch", TINY, *SMALL]
+    torch.save(tiny.state_dict(), "m.pt")
+    bias = tiny.fc.bias.detach().numpy().tobytes()
+    Path("m.pt").write_bytes(Path("m.pt").read_bytes().replace(bias, bias[::-1]))
+    for trust in ([], ["--trust-model"]):
+        assert cli("predict", "cat.png", *options, *trust).refused("damaged", "checksum")
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(training_state(tiny.state_dict()), "m.pt")
+    np.testing.assert_allclose(logits_of(records, *options), tiny(UNIT)[0].detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize(("library", "version"), [("torch", "2.9.1+cpu"), ("timm", "1.0.9")])
+def test_a_release_with_a_known_hole_opens_nothing(
+    cli, tiny, own_cache, monkeypatch, library, version
+):
+    save("bare.pth", tiny.state_dict())
+    monkeypatch.setattr(f"{library}.__version__", version)
+    assert cli("predict", "cat.png", "-m", "bare.pth", "--arch", TINY).refused(version, "pip")
+
+
+def saved_with(module, tensors=(), **hyperparameters):
+    state = prefixed("model.", module.state_dict()) | dict(tensors)
+    torch.save({"state_dict": state, "hyper_parameters": Hyperparameters(hyperparameters)}, "m.pt")
+    return "predict", "cat.png", "-m", "m.pt", "--arch", TINY
+
+
+@pytest.mark.parametrize(
+    ("signs", "function"),
+    [
+        ({"tensors": {"criterion.pos_weight": torch.ones(3)}}, torch.sigmoid),
+        ({"tensors": {"pos_weight": torch.ones(3)}, "loss": "bce"}, torch.sigmoid),
+        ({"task": "multilabel"}, torch.sigmoid),
+        ({"loss": "cross_entropy", "task": "multiclass"}, lambda x: x.softmax(0)),
+        ({"loss": nn.BCEWithLogitsLoss()}, None),
+        ({"loss": "mse"}, None),
+        ({"task": "multiclass", "multi_label": True}, None),
+    ],
+)
+def test_the_loss_and_task_say_what_the_scores_are_or_it_is_asked(
+    cli, records, tiny, signs, function
+):
+    command = [*saved_with(tiny, **signs), *SMALL]
+    if not function:
+        assert cli(*command).refused('output = "?"')
+        command, function = [*command, "--output", "multilabel-logits"], torch.sigmoid
+    expected = function(tiny(UNIT)[0]).detach()
+    np.testing.assert_allclose(by_index(*records(*command)), expected, atol=1e-3)
+
+
+def test_the_size_scaling_and_names_in_the_hyperparameters_are_used(records, tiny):
+    scaling = {"mean": [0.1, 0.2, 0.3], "std": (0.5, 0.4, 0.3)}
+    names = {"idx_to_class": {2: "c", 0: "a", 1: "b"}}
+    (record,) = records(*saved_with(tiny, img_size=64, data=scaling, **names))
+    expected = tiny(torchvision.transforms.Normalize(**scaling)(UNIT))[0].detach()
+    np.testing.assert_allclose(by_index(record, "logit"), expected, atol=1e-3)
+    assert by_index(record, "label") == ["a", "b", "c"]
+    assert "usual" not in str(record["notices"])
+
+
+def test_hyperparameters_that_leave_doubt_are_asked_about_together(cli, records, tiny):
+    in_levels = {"mean": [124, 116, 104], "std": [58, 57, 57]}
+    orders = {"classes": ["b", "a", "c"], "class_to_idx": {"a": 0, "b": 1, "c": 2}}
+    command = saved_with(tiny, img_size=96, crop_size=64, loss="bce", **in_levels, **orders)
+    assert asked(cli(*command)) == ["input-size", "preprocess", "output"]
+    (record,) = records(*command, *SMALL, "--output", "logits")
+    assert by_index(record, "label") == ["class 0", "class 1", "class 2"]
+
+
+KEYS = st.sampled_from(["img_size", "input_size", "mean", "std", "classes", "id2label", "loss"])
+
+
+@given(st.dictionaries(KEYS, PLAIN | st.lists(st.integers(0, 300), max_size=3)))
+def test_any_hyperparameters_give_only_usable_settings(table):
+    from cnnviz_cli.runtime.torch.metadata import Metadata
+
+    metadata = Metadata({"hyper_parameters": table})
+    assert metadata.size() in {None, *metadata.sizes()}
+    assert all(min(size) > 1 for size in metadata.sizes())
+    assert all(isinstance(name, str) for names in metadata.label_lists() for name in names)
+    assert all(len(mean) == len(std) for mean, std in metadata.scalings())
+    assert all(metadata.problems([]))
+
+
+def asked(result):
+    """The keys of the lines for cnnviz.toml in a refusal."""
+    assert result.refused("cnnviz.toml")
+    return list(tomllib.loads(result.err.partition("as options:")[2]))
+
+
+def test_all_that_is_missing_is_asked_for_at_once(cli, records, own):
+    command = ["predict", "cat.png", "-m", "weights.pth", "--arch", "train.py:Net"]
+    assert asked(cli(*command, "--input-size", 64)) == ["preprocess", "output"]
+    assert asked(cli(*command, "--preprocess", "unit")) == ["input-size", "output"]
+    assert asked(result := cli(*command)) == ["input-size", "preprocess", "output"]
+    lines = result.err.partition("as options:")[2].replace("# labels", "labels")
+    for answer in ("64", '"unit"', '"logits"', '"a"', '"b", "c"'):
+        lines = lines.replace('"?"', answer, 1)
+    Path("cnnviz.toml").write_text(lines)
+    (record,) = records(*command)
+    np.testing.assert_allclose(by_index(record), own(UNIT)[0].softmax(0).detach(), atol=1e-3)
+    assert by_index(record, "label") == ["a", "b", "c"]
+
+
+def test_a_network_of_one_unknown_size_is_asked_everything(cli):
+    layers = "nn.Sequential(nn.Flatten(), nn.Linear(300, 2))"
+    Path("net.py").write_text(f"from torch import nn\nnet = {layers}")
+    torch.save(nn.Sequential(nn.Flatten(), nn.Linear(300, 2)).state_dict(), "m.pt")
+    result = cli("predict", "cat.png", "-m", "m.pt", "--arch", "net.py:net")
+    assert asked(result) == ["input-size", "preprocess", "output"]
+
+
+def dropped(features):
+    return nn.Sequential(nn.Dropout(), nn.Linear(features, 3))
+
+
+def with_head(arch, slot, head, beside=False):
+    module = build(arch)
+    module.set_submodule(slot, nn.Identity() if beside else head)
+    return (nn.Sequential(OrderedDict(backbone=module, head=head)) if beside else module).eval()
+
+
+SHUFFLE, MOBILE = "torchvision/shufflenet_v2_x0_5", "torchvision/mobilenet_v3_small"
+HEADS = {
+    "dropout": lambda: (SHUFFLE, "fc", dropped(1024)),
+    "no bias": lambda: (SHUFFLE, "fc", nn.Linear(1024, 3, bias=False)),
+    "bare classifier": lambda: (MOBILE, "classifier", nn.Linear(576, 3)),
+    "dropout at the end": lambda: (MOBILE, "classifier.3", dropped(1024)),
+    "beside": lambda: (MOBILE, "classifier", dropped(576), True),
+    "timm": lambda: ("timm/test_convnext", "head.fc", dropped(64)),
+    "timm beside": lambda: (TINY, "fc", nn.Linear(96, 3, bias=False), True),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_the_usual_heads_need_no_code(records, name):
+    torch.manual_seed(0)
+    arch, *head = HEADS[name]()
+    module = with_head(arch, *head)
+    weights = module.state_dict()
+    average = {key: 0 * tensor for key, tensor in weights.items()}
+    torch.save(prefixed("ema.", average) | prefixed("model.", weights), "m.pt")
+    found = logits_of(records, "-m", "m.pt", "--arch", arch, *SMALL)
+    np.testing.assert_allclose(found, module(UNIT)[0].detach(), atol=1e-3)
+
+
+def test_without_arch_the_network_under_a_usual_head_is_listed(cli):
+    torch.save(with_head(SHUFFLE, "fc", dropped(1024), beside=True).state_dict(), "m.pt")
+    assert cli("predict", "cat.png", "-m", "m.pt").refused(f"--arch {SHUFFLE}")
+
+
+def test_what_follows_a_heads_only_layer_is_asked(cli):
+    head = nn.Sequential(nn.Linear(96, 3), nn.Sigmoid())
+    torch.save(with_head(TINY, "fc", head).state_dict(), "m.pt")
+    assert asked(cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY)) == ["output"]
+
+
+@pytest.mark.parametrize(("arch", "features", "beside"), [(SHUFFLE, 1024, False), (TINY, 96, True)])
+def test_a_head_that_weights_cannot_show_gets_code_to_complete(
+    cli, records, arch, features, beside
+):
+    head = nn.Sequential(nn.Linear(features, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 3))
+    module = with_head(arch, "fc", head, beside)
+    torch.save(module.state_dict(), "m.pt")
+    result = cli("predict", "cat.png", "-m", "m.pt", "--arch", arch)
+    assert result.refused("net.py:build")
+    code = result.err.partition("training:\n")[2]
+    options = ["-m", "m.pt", "--arch", "net.py:build", *SMALL, "--output", "logits"]
+    Path("net.py").write_text(code)
+    assert cli("predict", "cat.png", *options).refused("net.py")
+    Path("net.py").write_text(code.replace("...", "nn.Tanh()"))
+    np.testing.assert_allclose(logits_of(records, *options), module(UNIT)[0].detach(), atol=1e-3)
+
+
+def test_transform_input_is_read_or_asked(cli, records):
+    arch = "torchvision/googlenet"
+    module = build(arch, aux_logits=False, init_weights=False, transform_input=True)
+    torch.save(module.state_dict(), "m.pt")
+    torch.save({"model": module.state_dict(), "config": {"transform_input": True}}, "says.pt")
+    result = cli("predict", "cat.png", "-m", "m.pt", "--arch", arch)
+    assert asked(result) == ["arch"]
+    published, scratch = re.findall(rf"{arch}\.\w+", result.err)
+    for file, tagged, module.transform_input in (
+        ("m.pt", published, True),
+        ("m.pt", scratch, False),
+        ("says.pt", arch, True),
+    ):
+        found = logits_of(records, "-m", file, "--arch", tagged, *SMALL)
+        np.testing.assert_allclose(found, module(UNIT)[0].detach(), atol=1e-3)
+    assert cli("predict", "cat.png", "-m", "m.pt", "--arch", f"{arch}.V9").refused("IMAGENET1K_V1")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("lraspp_mobilenet_v3_large", {}), ("deeplabv3_mobilenet_v3_large", {"aux_loss": True})],
+)
+def test_torchvisions_segmenters_give_their_own_masks(records, name, options):
+    module = build(f"torchvision/{name}", weights_backbone=None, **options)
+    torch.save(module.state_dict(), "m.pt")
+    (record,) = records("predict", "cat.png", "-m", "m.pt", "--arch", f"torchvision/{name}", *SMALL)
+    shares = module(UNIT)["out"].argmax(1).flatten().bincount(minlength=3) / 64**2
+    np.testing.assert_allclose(by_index(record), shares, atol=2e-3)

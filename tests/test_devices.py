@@ -1,5 +1,7 @@
 """Batches, precision and `--device`. Each test of a device runs on a GPU too, if there is one."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -130,7 +132,8 @@ def test_running_out_of_memory_halves_the_batch(device):
 @pytest.mark.filterwarnings("ignore:.*TF32")
 def test_numbers_are_true_float32_and_the_callers_settings_come_back(device):
     seen, module = [], network(device)
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    on_gpu = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    settings = on_gpu if device == "cuda" else (torch.backends.mkldnn.matmul,)
     module.register_forward_pre_hook(lambda *_: seen.extend(s.fp32_precision for s in settings))
     torch.set_float32_matmul_precision("medium")
     try:
@@ -146,6 +149,76 @@ def test_numbers_are_true_float32_and_the_callers_settings_come_back(device):
     assert all(weight.requires_grad for weight in module.parameters())
     best = by_hand(ARRAYS, [0] * 50)[0].max(1)
     np.testing.assert_allclose([result[0].logit for result in found], best, atol=1e-5)
+
+
+def test_a_module_may_use_cudnns_flags(device):
+    class Flagged(nn.Sequential):
+        def forward(self, images):
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().forward(images)
+
+    found = cnnviz.load(Flagged(*network(device)), **OPTIONS).predict(ARRAYS[0])
+    assert found[0].logit == pytest.approx(by_hand(ARRAYS[:1], [0])[0].max(), abs=1e-5)
+
+
+INHERITING = """
+import torch
+from torch import backends
+from cnnviz_cli.runtime.torch.devices import precision
+
+PARTS = {
+    "cpu": [backends.mkldnn.conv, backends.mkldnn.matmul],
+    "cuda": [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul],
+}
+
+def under_each_parent():
+    own, seen = backends.fp32_precision, []
+    for backends.fp32_precision in ("none", "ieee", "tf32", own):
+        seen += [part.fp32_precision for part in [backends.cudnn, *PARTS["cpu"], *PARTS["cuda"]]]
+    return seen
+
+for backends.fp32_precision in ("none", "tf32"):
+    for device, parts in PARTS.items():
+        before = under_each_parent()
+        with precision(torch.device(device)):
+            assert {part.fp32_precision for part in parts} <= {"ieee", "none"}
+        assert under_each_parent() == before
+backends.fp32_precision = "none"
+with backends.cudnn.flags():
+    pass
+with precision(torch.device("cuda")):
+    with backends.cudnn.flags():
+        pass
+    assert backends.cudnn.conv.fp32_precision == "ieee"
+assert backends.cudnn.allow_tf32
+"""
+
+
+def test_settings_that_were_inherited_still_are():
+    """In a new process, since PyTorch's first state cannot be set again. It needs no GPU."""
+    done = subprocess.run([sys.executable, "-c", INHERITING], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda x: x / x.max(), lambda x: x - x.min(), lambda x: (x - x.mean()) / x.std()],
+    ids=["max", "min", "standardised"],
+)
+@pytest.mark.parametrize("saturates", [False, True])
+def test_a_module_that_looks_at_its_whole_batch_gets_one_picture_at_a_time(scaled, saturates):
+    class Whole(nn.Sequential):
+        def forward(self, images):
+            logits = super().forward(scaled(images))
+            return (logits + torch.tensor([20, 0, 0])).softmax(1) if saturates else logits
+
+    module, arrays = Whole(*network()), np.stack([ARRAYS[0], ARRAYS[1] // 4 + 60])
+    lens = cnnviz.load(module, **OPTIONS | {"output": None if saturates else "logits"})
+    for array, found in zip(arrays, lens.predict(arrays), strict=True):
+        image = torch.tensor(array / 255, dtype=torch.float32).permute(2, 0, 1)[None]
+        alone = network()(scaled(image)).detach()[0] + torch.tensor([20 * saturates, 0, 0])
+        logits = [one.logit for one in sorted(found, key=lambda one: one.index)]
+        np.testing.assert_allclose(logits, alone, atol=1e-4)
 
 
 @pytest.mark.parametrize("change", ["negate", "swap"])

@@ -311,6 +311,26 @@ def test_a_missing_extra_gets_the_install_command(cli, saved, monkeypatch):
         assert cli("predict", BOTH, "-m", model).refused('pip install ".[torch]"')
 
 
+@pytest.mark.parametrize(
+    ("library", "version", "name"),
+    [("timm", "1.0.9", "resnet"), ("transformers", "4.57.1", "vit")],
+)
+def test_a_release_with_a_known_hole_opens_nothing(
+    cli, saved, own_cache, monkeypatch, library, version, name
+):
+    monkeypatch.setattr(f"{library}.__version__", version)
+    assert cli("predict", BOTH, "-m", saved[0] / name).refused(version, f'install "{library}>=')
+
+
+def test_transformers_is_told_to_fetch_no_kernels(records, saved, own_cache, monkeypatch):
+    told = []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *rest: told.append(use)
+    )
+    assert records("predict", BOTH, "-m", saved[0] / "vit")
+    assert told == [False]
+
+
 def test_a_mistyped_path_is_no_hub_name():
     Path("runs").mkdir()
     for path in ("runs/best", "other/model.keras", "./a/b", "a/b/c", "/a", "../a", "~/a", "a"):

@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from PIL import Image
-from support import BOTH, MODELS, STRIPES, pixels
+from support import BOTH, MODELS, STRIPES, by_index, pixels
 
 from cnnviz_cli.models.inspection import inspect_model
 from cnnviz_cli.support.errors import CnnvizError
@@ -308,3 +308,55 @@ def test_a_checkpoint_without_pytorch_gets_the_install_command(cli, monkeypatch)
     monkeypatch.setattr("cnnviz_cli.support.extras.find_spec", lambda name: None)
     zipped("m.pt", "archive/data.pkl")
     assert cli("predict", BOTH, "-m", "m.pt").refused('pip install ".[torch]"')
+
+
+def test_a_wrong_checksum_is_refused(cli):
+    model = small(keras, keras.layers.Rescaling(1 / 255))
+    model.save("m.keras")
+    kernel = model.layers[-1].get_weights()[0].tobytes()
+    Path("m.keras").write_bytes(Path("m.keras").read_bytes().replace(kernel, kernel[::-1]))
+    assert cli("predict", BOTH, "-m", "m.keras").refused("damaged", "checksum")
+
+
+JSON_FORMS = pytest.mark.parametrize(
+    ("library", "weights"), [(keras, "m.weights.h5"), (tf_keras, "m.h5")], ids=["keras3", "keras2"]
+)
+
+
+@JSON_FORMS
+def test_an_architecture_in_json_opens_with_its_weights(cli, records, library, weights):
+    model = small(library, library.layers.Rescaling(1 / 255))
+    model.compile("adam", "categorical_crossentropy")
+    model.save_weights(weights)
+    Image.open(BOTH).resize((8, 8)).save("small.png")
+    for model.layers[1].activation in (library.activations.relu, library.activations.tanh):
+        Path("config.json").write_text(model.to_json())
+        (record,) = records("predict", "small.png", "-m", "config.json", "--weights", weights)
+        expected = model(np.float32(pixels("small.png"))[None])[0]
+        np.testing.assert_allclose(by_index(record), expected, atol=1e-4)
+    Path("m.json").write_text(model.to_json())
+    assert cli("predict", BOTH, "-m", "m.json").refused("--weights FILE")
+    assert cli("predict", BOTH, "-m", "m.json", "--weights", STRIPES).refused("does not fit")
+    Path("m.json").write_text("[]")
+    assert cli("predict", BOTH, "-m", "m.json", "--weights", weights).refused("not a Keras arch")
+
+
+@JSON_FORMS
+def test_an_architecture_in_json_is_held_to_the_same_lists(cli, library, weights):
+    scale = library.layers.Lambda(lambda x: (open("ran", "w").close(), x / 255)[1])
+    model = small(library, scale)
+    model.save_weights(weights)
+    Path("m.json").write_text(model.to_json())
+    Path("ran").unlink()
+    command = ["predict", BOTH, "-m", "m.json", "--weights", weights]
+    assert cli(*command).refused("lambda", "--trust-model")
+    assert not Path("ran").exists()
+    assert cli(*command, "--trust-model").code == 0
+    config = json.loads(small(library, library.layers.Rescaling(1 / 255)).to_json())
+    with h5py.File(weights, "r+") as file:
+        file["link"] = h5py.ExternalLink("other.h5", "/")
+    Path("m.json").write_text(json.dumps(config))
+    assert cli(*command).refused("HDF5 link")
+    config["config"]["layers"][1].update(UNKNOWN["StringLookup"])
+    Path("m.json").write_text(json.dumps(config))
+    assert cli(*command).refused("StringLookup")

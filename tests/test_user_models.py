@@ -17,6 +17,7 @@ from support import (
     MODELS,
     PATCHES,
     STRIPES,
+    by_index,
     dense,
     inside,
     pixels,
@@ -416,6 +417,34 @@ def test_scaling_is_never_guessed(cli, records):
     save(softmax_head, stem=lambda x: (x - 0.45) / 0.22)  # arithmetic, but for 0–1 pixels
     assert cli("predict", BOTH, "-m", "model.keras").refused("--preprocess")
     assert "fed 0-255" in cli("predict", BOTH, "-m", STRIPES).err
+
+
+@pytest.mark.parametrize(
+    ("white", "scale", "offset", "dtype"),
+    [
+        (65535, 1 / 65535, 0, "float32"),
+        (65535, 1 / 65535, 0, "uint16"),
+        (4095, 2 / 4095, -1, "float32"),
+    ],
+)
+def test_a_model_of_deeper_pictures_is_not_fed_8_bits(cli, records, white, scale, offset, dtype):
+    backbone, head = stripes_parts()
+    image = keras.Input((96, 96, 3), dtype=dtype)
+    features = layers.GlobalAveragePooling2D()(backbone(layers.Rescaling(scale, offset)(image)))
+    model = keras.Model(image, dense(*head, "softmax")(features))
+    model.save("model.keras")
+    result = cli("predict", BOTH, "-m", "model.keras")
+    assert result.refused(f"white was {white}")
+    scaling = ["--mean", 0, "--std", result.err.partition("0 and std = ")[2].partition(".\n")[0]]
+    (record,) = records("predict", BOTH, "-m", "model.keras", *scaling)
+    expected = model((BATCH * white / 255).round().astype(dtype))[0]
+    np.testing.assert_allclose(by_index(record), expected, atol=1e-3)
+    assert records("gradcam", BOTH, "-m", "model.keras", *scaling)[0]["layer"].endswith("features")
+
+
+def test_a_model_that_scales_by_the_pictures_own_norm_takes_8_bits(cli):
+    save(softmax_head, stem=layers.UnitNormalization((1, 2, 3)))
+    assert "fed 0-255" in cli("predict", BOTH, "-m", "model.keras").err
 
 
 def test_an_explicit_preprocess_wins(records):

@@ -1,11 +1,11 @@
 """Opening HEIC pictures. The decoder is optional, and releases with known holes are refused."""
 
-import re
 from pathlib import Path
 
 from PIL import Image
 
 from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.extras import release
 
 HEVC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs")
 FIXED_LIBHEIF = (1, 23, 4)  # CVE-2026-84383
@@ -28,7 +28,7 @@ def open_heic(path: Path) -> Image.Image:
         raise ImageError(f"it is HEIC, whose decoder is not installed. {INSTALL}.") from error
     # A build from source or from a distribution uses whichever libheif the system has.
     version = pillow_heif.libheif_version()
-    if tuple(map(int, re.findall(r"\d+", version))) < FIXED_LIBHEIF:
+    if release(version) < FIXED_LIBHEIF:
         raise ImageError(f"it is HEIC, and a picture can run code in libheif {version}. {INSTALL}.")
     # Not registered with Pillow, which would then offer it the files that others open.
     image: Image.Image = pillow_heif.HeifImageFile(path)

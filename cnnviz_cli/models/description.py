@@ -116,6 +116,13 @@ class Stem:
     scales_pixels: bool = False  # it brings 0–255 into a working range
     gain: float = 1.0
     offset: float = 0.0
+    # If it is made for more than 8 bits: the span of input values that it brings to a span of 1.
+    deep_span: float | None = None
+
+    @property
+    def trial_white(self) -> float:
+        """A value for white that suits the network well enough to measure it."""
+        return 255 if self.scales_pixels else self.deep_span or 1
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,8 @@ class ModelConfig:
     bgr: bool = False
     framing: Framing | None = None  # its own resize and crop
     notices: tuple[str, ...] = ()  # what was assumed in reading the config
+    stated: tuple[str, ...] = ()  # "size" and "scaling", where a checkpoint itself gives them
+    output_doubt: str | None = None  # why the user has to say what its scores are
 
 
 @dataclass(frozen=True)

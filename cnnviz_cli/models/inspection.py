@@ -22,11 +22,11 @@ from cnnviz_cli.models.safety import (
     unknown_objects,
 )
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.files import refuse_lfs_pointer
+from cnnviz_cli.support.files import checked_zip, refuse_lfs_pointer
 
 WEIGHTS_ONLY = (
     "holds only weights, not a model. Name the function that builds the model with "
-    "--code FILE.py:FUNCTION, or pass the file with --model NAME --weights"
+    "--code FILE.py:FUNCTION, or pass the file with --model NAME|FILE.json --weights"
 )
 FOREIGN_WEIGHTS = (
     "holds only weights, not a model. Save the whole model with model.save('model.keras'), or "
@@ -56,7 +56,7 @@ UNREADABLE = (
 class ModelFile:
     """What a Keras file says of itself."""
 
-    format: Literal["keras", "h5", "checkpoint"]
+    format: Literal["keras", "h5", "checkpoint", "json"]
     is_keras2: bool
     config: dict[str, Any]  # empty in a file of weights
     loss: Any  # as given to model.compile, serialised; None if the model was not compiled
@@ -111,13 +111,15 @@ def _read(path: Path) -> ModelFile | str:
     if start.startswith(b"\x89HDF"):
         return _from_hdf5(path)
     if start.startswith(b"PK"):
-        with zipfile.ZipFile(path) as archive:
+        with checked_zip(path) as archive:
             return _from_members(set(archive.namelist()), zipfile.Path(archive))
     refuse_lfs_pointer(start, str(path))
     if start.startswith(b"\x80"):
         return PYTORCH
     if not start:
         return DAMAGED
+    if path.suffix.lower() == ".json":
+        return _from_json(json.loads(path.read_bytes()))
     if path.suffix == ".index":
         return ModelFile("checkpoint", True, {}, None)
     return BY_SUFFIX.get(
@@ -145,6 +147,14 @@ def _from_members(names: set[str], root: Path | zipfile.Path) -> ModelFile | str
     return "holds no Keras model (no config.json and metadata.json)"
 
 
+def _from_json(config: Any) -> ModelFile | str:
+    """Only Keras 2 writes its version into what `model.to_json` gives."""
+    if not isinstance(config, dict) or not {"class_name", "config"} <= config.keys():
+        return "is not a Keras architecture, as model.to_json() writes one"
+    loss = (config.pop("compile_config", None) or {}).get("loss")  # or Keras would build it
+    return ModelFile("json", str(config.get("keras_version")).startswith("2"), config, loss)
+
+
 def _from_hdf5(path: Path) -> ModelFile | str:
     with h5py.File(path, "r") as file:
         config = json.loads(file.attrs.get("model_config", "{}"))
@@ -166,7 +176,7 @@ def _danger(path: Path, model: ModelFile, own: Collection[str]) -> str | None:
             "has that name, so give the file that defines it with --code FILE.py"
         )
     # In its own format, Keras 3 refuses such weights itself.
-    if (is_legacy or not model.config) and model.format != "checkpoint":
+    if (is_legacy or not model.config) and model.format in ("keras", "h5"):
         with weights_in(path, model) as weights, h5py.File(weights, "r") as file:
             if data := outside_data(file):
                 return f"holds {data}, and opening it could read any file"

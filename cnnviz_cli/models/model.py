@@ -11,6 +11,13 @@ from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head, only_classifier
 from cnnviz_cli.models.labels import Labels, config_labels, imagenet_labels
 from cnnviz_cli.models.normalization import NORMALIZATIONS, MeanStd, Normalization, name_of
+from cnnviz_cli.models.questions import (
+    LABELS,
+    OUTPUTS,
+    MissingOptionsError,
+    question,
+    scaling_question,
+)
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.transform import Transform
 from cnnviz_cli.support.arrays import Size
@@ -59,11 +66,11 @@ class Model:
     def head(self) -> Head:
         head = self.optional_head
         if head is None and self.description.heads:
-            raise CnnvizError(
-                f"{self.name} has several outputs. Choose one with --head: {self._heads_listed}."
-            )
+            raise MissingOptionsError(self.name, self.questions)
         if head and self.chosen_output:
             return head.read_as(self.chosen_output)
+        if head and self.description.config.output_doubt:
+            raise MissingOptionsError(self.name, self.questions)
         if head is None:
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, or boxes in a layout "
@@ -130,11 +137,12 @@ class Model:
     def config_notices(self) -> list[str]:
         """What was assumed of how the model was trained."""
         config, assumed = self.description.config, {}
-        if self.source.arch and not self.source.input_size:
+        if self.source.arch and not self.source.input_size and "size" not in config.stated:
             assumed[f"size ({self.description.input_size})"] = "--input-size"
         if (
             self.source.arch
             and config.mean
+            and "scaling" not in config.stated
             and not (self.chosen_preprocess or self.chosen_mean_std)
         ):
             assumed["scaling"] = "--mean and --std"
@@ -190,6 +198,34 @@ class Model:
     @cached_property
     def preprocess(self) -> Preprocess | Literal["config", "custom"]:
         """The scaling's name: "config" is the model's own, and "custom" that of `--mean`."""
+        if not self._scaling:
+            raise MissingOptionsError(self.name, self.questions)
+        return self._scaling
+
+    @property
+    def questions(self) -> dict[str, str]:
+        """A line for each option that only the user can give, by option."""
+        head, config, lines = self.optional_head, self.description.config, {}
+        heads = [head] if head else self.description.heads
+        if not self._scaling:
+            clips = any(one.detector and one.detector.clips for one in heads)
+            more = "\n# Most detectors with this layout take unit." if clips else ""
+            lines |= scaling_question(self.description.stem, more)
+        if heads and not head:
+            lines |= question("head", f"it has several outputs: {self._heads_listed}.")
+        if head and not self.chosen_output:
+            if head.detector and head.detector.layout == "undecided" and not self.chosen_labels:
+                lines |= question("output", "boxes, or objectness-boxes. Its labels settle it too.")
+            elif config.output_doubt:
+                lines |= question("output", f"{config.output_doubt}. Give {OUTPUTS}")
+            elif head.kind == "values" or (head.kind == "features" and head.grid):
+                lines |= question("output", f"it ends in bare numbers. They are {OUTPUTS}")
+        if lines and heads and not (self.chosen_labels or config.labels):
+            lines["labels"] = LABELS
+        return lines
+
+    @property
+    def _scaling(self) -> Preprocess | Literal["config", "custom"] | None:
         is_grey = self.description.channels == 1
         if self.chosen_preprocess in NORMALIZATIONS:
             if is_grey and NORMALIZATIONS[self.chosen_preprocess].needs_colour:
@@ -212,16 +248,7 @@ class Model:
             return "raw"
         if self.chosen_loader == "teachable-machine" or self.is_teachable_machine:
             return "signed"
-        choices = "".join(
-            f"\n  {name:9}{normalization.meaning}" for name, normalization in NORMALIZATIONS.items()
-        )
-        if any(head.detector and head.detector.clips for head in self.description.heads):
-            choices += "\nMost detectors with this layout take unit."
-        raise CnnvizError(
-            f"{self.name} does not scale 0-255 pixels itself, and a guess would give plausible "
-            f"but wrong results. Say how they were scaled in training, with --mean and --std "
-            f"or with --preprocess:{choices}"
-        )
+        return None
 
     @cached_property
     def is_teachable_machine(self) -> bool:

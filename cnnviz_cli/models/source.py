@@ -35,6 +35,7 @@ class Source:
     live: Any = None  # a model in the caller's process, which has no file
     arch: str | None = None  # the network of a PyTorch checkpoint
     weight_set: str | None = None  # which of the checkpoint's sets of weights
+    architecture: Path | None = None  # the Keras JSON that the file's weights are for
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled result leaves a live model behind, and keeps only its name."""
@@ -68,6 +69,7 @@ class Source:
             files = [file for name in KERAS_FOLDER_FILES if (file := self.path / name).exists()]
         elif self.path.suffix == ".index":
             files += sorted(self.path.parent.glob(f"{glob.escape(self.path.stem)}.data-*"))
+        files += filter(None, [self.architecture])
         try:
             more = [code.digest for code in self.code]
             more += filter(None, [self.arch, self.weight_set])

@@ -92,7 +92,7 @@ class ModelOptions(Options):
     weights: Annotated[
         str | None,
         _model(
-            "Other weights for a named model, or which set in a checkpoint.",
+            "For a named model or a Keras JSON, or which set in a checkpoint.",
             "FILE|random",
             may_be_path=True,
         ),

@@ -9,6 +9,11 @@ from cnnviz_cli.models.source import keras_weights_path, weights_on_disk
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 
+def is_architecture(model: str) -> bool:
+    """Whether this names a JSON file, as Keras saves a model's layers without their weights."""
+    return model.lower().endswith(".json") and Path(model).expanduser().is_file()
+
+
 def locate(
     model: str, weights: str | None, offline: bool, notify: Callable[[str], None]
 ) -> tuple[CatalogueEntry | None, Path | None]:
@@ -24,16 +29,22 @@ def locate(
                 "Give a model's file, a hub name such as timm/resnet18.a1_in1k, or a name from "
                 "`cnnviz models`."
             )
-        if weights:
-            raise CnnvizError(f"--weights is for named models; {model} holds its own weights.")
-        return None, path.parent if path.name == "saved_model.pb" else path
-    if weights == "random":
+        if not is_architecture(model):
+            if weights:
+                raise CnnvizError(f"{model} holds its own weights. Leave out --weights.")
+            return None, path.parent if path.name == "saved_model.pb" else path
+    elif weights == "random":
         return entry, None
     if weights:
         path = Path(weights).expanduser()
         if not path.is_file():
-            raise CnnvizError(f"Weights file {weights} does not exist. Give a file or `random`.")
+            raise CnnvizError(f"Weights file {weights} does not exist.")
         return entry, path
+    if entry is None:
+        raise CnnvizError(
+            f"{model} is JSON, which holds no weights. If it is a Keras architecture, give them "
+            "with --weights FILE."
+        )
     return entry, weights_on_disk(entry) or _download(entry, offline, notify)
 
 

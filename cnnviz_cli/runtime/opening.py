@@ -10,13 +10,14 @@ from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.normalization import MeanStd
 from cnnviz_cli.models.own_code import find_code
+from cnnviz_cli.models.questions import LABELS, OUTPUTS, SCALINGS, MissingOptionsError, question
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.transform import Transform
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.exported.formats import exported_backend
 from cnnviz_cli.runtime.keras.backend import KerasBackend
-from cnnviz_cli.runtime.locating import locate
+from cnnviz_cli.runtime.locating import is_architecture, locate
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.runtime.torch.opening import torch_model
 from cnnviz_cli.support.arrays import Size
@@ -28,6 +29,27 @@ def open_probe(
 ) -> Probe:
     """Opens a model. The other keywords are the fields of `ModelOptions`."""
     options = ModelOptions.of(model=model, **given)
+    try:
+        return _open(options, notify)
+    except MissingOptionsError as error:
+        lines = error.lines | _further_questions(replace(options, **error.trial))
+        raise MissingOptionsError(error.model, lines) from None
+
+
+def _further_questions(trial: ModelOptions) -> dict[str, str]:
+    """What else the model would ask for, once it had been told enough to open."""
+    try:
+        return _open(trial, lambda message: None).model.questions
+    except CnnvizError:  # it does not run at the trial's size, so it cannot be measured
+        lines = {}
+        if not (trial.preprocess or trial.mean):
+            lines |= question("preprocess", f"raw, if it scales 0-255 pixels itself. {SCALINGS}")
+        if not trial.output:
+            lines |= question("output", f"leave it out after a softmax or sigmoid. Else {OUTPUTS}")
+        return lines if trial.labels else lines | {"labels": LABELS}
+
+
+def _open(options: ModelOptions, notify: Callable[[str], None]) -> Probe:
     labels = None
     if isinstance(options.labels, Path):
         labels = read_labels(options.labels)
@@ -69,7 +91,10 @@ def _other_model(
         entry, path = locate(model, weights, options.offline, notify)
         name, stock = entry.name if entry else model, bool(entry and not weights)
         source = Source(name, entry, path, size, options.trust_model, stock=stock)
-        kind = exported_backend(source) or KerasBackend
+        if is_architecture(model):
+            source, kind = replace(source, architecture=Path(model).expanduser()), KerasBackend
+        else:
+            kind = exported_backend(source) or KerasBackend
     else:
         from cnnviz_cli.runtime.keras.live import LiveBackend, live_source
 

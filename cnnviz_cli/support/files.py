@@ -2,9 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cnnviz_cli.support.errors import CnnvizError
+
+if TYPE_CHECKING:
+    import zipfile
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
@@ -31,3 +36,21 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
 def changed_while_read(name: object) -> CnnvizError:
     """Returns the error for a file that was replaced between two reads of it."""
     return CnnvizError(f"{name} changed while it was being read. Run the command again.")
+
+
+def checked_zip(path: Path) -> "zipfile.ZipFile":
+    """Opens a zip file, or raises BadZipFile if a member does not match its checksum.
+
+    Neither PyTorch nor Keras checks them, and a damaged weight still gives answers.
+    """
+    import zipfile
+
+    with ExitStack() as unless_whole:
+        archive = unless_whole.enter_context(zipfile.ZipFile(path))
+        if not any(member.CRC for member in archive.infolist()):  # PyTorch can leave them out
+            for member in archive.infolist():
+                del member.CRC
+        elif damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"{damaged} has the wrong checksum")
+        unless_whole.pop_all()
+    return archive

@@ -68,7 +68,7 @@ def _of_detector(found: Description, graph: ExportedGraph, head: Head) -> Descri
     config = replace(config, labels=next(fitting, ()), framing=found.config.framing)
     if not config.mean and head.detector.layout == "offsets" and graph.feed.dtype == "uint8":
         config = replace(config, mean=(0,), std=(1,))  # LiteRT's detectors take the bytes
-    elif not config.mean and metadata.detects and not found.stem.scales_pixels:
+    elif not config.mean and metadata.detects and found.stem.trial_white == 1:
         config = replace(config, mean=(0,), std=(255,))
     if head.detector.is_list:
         head = replace(head, default_layers=(), last_layers=())

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from cnnviz_cli.models.fixed_inputs import FixedInput
+from cnnviz_cli.models.questions import size_is_missing
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.survey.inputs import SMALLEST_SIDE, input_size
 from cnnviz_cli.support.arrays import Floats, Size
@@ -74,7 +75,9 @@ class ImageInput:
             images = tf.transpose(images, (0, 3, 1, 2)) if self.channel_axis else images[..., 0]
         if self.is_flat:
             images = tf.reshape(images, (-1, math.prod(images.shape[1:])))
-        return tf.clip_by_value(tf.round(images), 0, 255) if self.dtype.is_integer else images
+        if self.dtype.is_integer:
+            return tf.clip_by_value(tf.round(images), 0, float(self.dtype.max))
+        return images
 
     def with_pictures(self, pictures: dict[str, Floats]) -> "ImageInput":
         """Return a copy that feeds these fixed pictures to the inputs of the same names."""
@@ -133,10 +136,7 @@ def _declared_inputs(model: Any, source: Source) -> Any:
     config = model.get_build_config() or {}
     shapes = config.get("input_shape")
     if shapes is None and not source.input_size:
-        raise CnnvizError(
-            f"{source.name} does not say what input it takes. Give the size of its RGB pictures "
-            "with --input-size, or start it with keras.Input((height, width, channels))."
-        )
+        raise size_is_missing(source.name)
     numbers = count(1)
 
     def of_shapes(shapes: Any, name: str | None = None) -> Any:

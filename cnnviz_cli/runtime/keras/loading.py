@@ -25,7 +25,7 @@ from cnnviz_cli.runtime.keras.network import KerasNetwork, parts_of
 from cnnviz_cli.runtime.keras.own_objects import OwnObjects, own_objects
 from cnnviz_cli.runtime.keras.resnet import build_resnet
 from cnnviz_cli.runtime.keras.saved_model import open_saved_model
-from cnnviz_cli.runtime.keras.weights import built_with_weights
+from cnnviz_cli.runtime.keras.weights import built_with_weights, with_weights
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -53,22 +53,31 @@ def _open(source: Source) -> tuple[Any, Any]:
             raise CnnvizError(f"{source.name} is a SavedModel, which is whole. Leave out --code.")
         model = open_saved_model(source.path, source.trusted)
         return model, model.loss
+    if builds and source.architecture:
+        raise CnnvizError(f"{source.name} and --code both build the model. Give one of them.")
+    path = source.architecture or source.path
     # Only to learn which Keras the user's code is meant for; nothing is loaded yet.
-    file = inspect_model(source.path, True, only_weights=builds)
+    file = inspect_model(path, True, only_weights=builds)
     library = importlib.import_module("tf_keras") if file.is_keras2 else keras
     with own_objects(source.code, library) as found:
         own = found.as_named_in(file.config)
-        file = inspect_model(source.path, source.trusted, own.custom, builds)
+        file = inspect_model(path, source.trusted, own.custom, builds)
         if own.builder:
             model = built_with_weights(own.builder, source, file)
             return model, file.loss or library.saving.serialize_keras_object(
                 getattr(model, "loss", None)
             )
-        return _load_whole(source, file, library, own), file.loss
+        model = _load_whole(source, file, library, own)
+        if source.architecture:
+            if not hasattr(model, "load_weights"):
+                raise CnnvizError(f"{source.name} describes a {type(model).__name__}, not a model.")
+            weights = inspect_model(source.path, source.trusted, only_weights=True)
+            return with_weights(model, source.name, source, weights), file.loss or weights.loss
+        return model, file.loss
 
 
 def _load_whole(source: Source, file: ModelFile, library: Any, own: OwnObjects) -> Any:
-    """Load a file that holds a whole model, and turn Keras's errors into plain messages."""
+    """Load the model that a file describes, and turn Keras's errors into plain messages."""
     # Keras 2 would import whatever module the file names.
     if custom := custom_classes(file.config, own.custom):
         raise _needs_custom_code(source, custom[0])
@@ -109,6 +118,10 @@ def _load_file(source: Source, file: ModelFile, library: Any, own: OwnObjects) -
     config = repaired(file.config, library.layers, file.is_keras2)
     names = keras_objects(file.is_keras2, file.format == "h5") | own.custom
     with tempfile.TemporaryDirectory() as scratch, _lambdas_seeing(own.names, file.is_keras2):
+        if file.format == "json" and file.is_keras2:
+            return library.models.model_from_json(json.dumps(config), names)
+        if file.format == "json":
+            return library.saving.deserialize_keras_object(config, names, not source.trusted)
         # Keras goes by the extension, and Keras 2 reads no folder.
         if config != file.config or path.is_dir() or path.suffix != f".{file.format}":
             path = _copy(path, Path(scratch, f"model.{file.format}"), json.dumps(config))

@@ -1,4 +1,4 @@
-"""A model that the user's function builds, filled with the weights in a file."""
+"""A model that the user's function or a JSON file builds, filled with the weights in a file."""
 
 import math
 import re
@@ -29,7 +29,6 @@ def built_with_weights(builder: Callable[[], Any], source: Source, file: ModelFi
         source: Names the file.
         file: What the file was found to be.
     """
-    assert source.path
     name = f"{builder.__name__}()"
     try:
         model = builder()
@@ -40,14 +39,18 @@ def built_with_weights(builder: Callable[[], Any], source: Source, file: ModelFi
         ) from error
     if not hasattr(model, "load_weights"):
         raise CnnvizError(f"--code's {name} must return a Keras model, not {type(model).__name__}.")
+    return with_weights(model, f"the model that {name} builds", source, file)
+
+
+def with_weights(model: Any, described: str, source: Source, file: ModelFile) -> Any:
+    """Load a file's weights into a model, which errors call `described`."""
+    assert source.path
     image = image_input(model, parts_of(model), source)
     try:
         model(image.feed(tf.zeros(image.shape(1))))  # a subclass makes its weights when called
         _fill(model, source.path, file)
     except Exception as error:  # Keras raises every kind
-        raise CnnvizError(
-            f"{source.name} does not fit the model that {name} builds: {brief(error)}."
-        ) from error
+        raise CnnvizError(f"{source.path} does not fit {described}: {brief(error)}.") from error
     return model
 
 

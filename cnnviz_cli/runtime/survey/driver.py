@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnviz_cli.models.description import Description, ModelConfig
-from cnnviz_cli.models.heads import SUPPRESSES, Head
+from cnnviz_cli.models.heads import SUPPRESSES, TINY, Head
 from cnnviz_cli.runtime.survey import boxes
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.flatten import with_places
@@ -73,7 +73,7 @@ def survey(specimen: Specimen) -> Description:
             raise CnnvizError(f"{specimen.name} {SUPPRESSES}")  # a row for each object found
         return sample.layers
 
-    image = 255 * noise if stem.scales_pixels else noise
+    image = stem.trial_white * noise
     plain = run(image)
     batches = specimen.may_batch and _batches(specimen, image, samples[0])
     if not batches and not _same(specimen.run(image, ()).outputs, samples[0], REPEAT_TOLERANCE):
@@ -87,7 +87,7 @@ def survey(specimen: Specimen) -> Description:
     detector = specimen.detector
     if not detector and boxes.may_list_boxes(graph):
         for scene in boxes.scenes(size, channels):
-            run(255 * scene if stem.scales_pixels else scene, ())
+            run(stem.trial_white * scene, ())
         stacked = {
             name: np.concatenate([np.atleast_1d(x[name]) for x in samples]) for name in samples[0]
         }
@@ -96,8 +96,8 @@ def survey(specimen: Specimen) -> Description:
         return _of_detector(found, with_stages(detector, graph, layers))
     # Far out of range, where only a true probability stays within 0–1.
     if not stem.scales_pixels:
-        run(255 * noise, ())
-    run(1000 * (noise - 0.5), ())
+        run(255 * image, ())
+    run(1000 * max(stem.trial_white / 255, 1) * (noise - 0.5), ())
     heads: list[Head] = []
     for name in graph.outputs:
         values = _finite([np.atleast_1d(sample[name]) for sample in samples])
@@ -131,11 +131,17 @@ def _finite(samples: list[Floats]) -> Floats:
 
 
 def _batches(specimen: Specimen, image: Floats, alone: Mapping[str, Floats]) -> bool:
-    """Whether an image gives the same outputs in a batch as alone."""
+    """Whether each of two images gives the same outputs in a batch as alone."""
+    # Another minimum, maximum, mean and deviation, since a model may take any of the whole batch.
+    other = image[:, ::-1] / 4 + image.max() / 8
     with suppress(Exception):  # whatever goes wrong, one image at a time works
-        outputs = specimen.run(np.concatenate([image, image[:, ::-1] / 2]), ()).outputs
-        first = {name: np.asarray(output)[:-1] for name, output in outputs.items()}
-        return _same(first, alone, BATCH_TOLERANCE)
+        second = specimen.run(other, ()).outputs
+        both = specimen.run(np.concatenate([image, other]), ()).outputs
+        apart = {name: np.concatenate([alone[name], second[name]]) for name in alone}
+        # A saturated softmax or sigmoid shows a change only in its logarithm.
+        shares = [name for name, output in apart.items() if ((output >= 0) & (output <= 1)).all()]
+        found, expected = ({n: np.log(np.add(x[n], TINY)) for n in shares} for x in (both, apart))
+        return _same(both, apart, BATCH_TOLERANCE) and _same(found, expected, BATCH_TOLERANCE)
     return False
 
 

@@ -1,5 +1,6 @@
 """Checks a network's input: its size, and that it is a picture and not a signal."""
 
+from cnnviz_cli.models.questions import size_is_missing
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.survey.graph import Graph
 from cnnviz_cli.runtime.survey.stem import first_inputs
@@ -17,10 +18,7 @@ def input_size(width: int | None, height: int | None, source: Source) -> Size:
     asked = source.input_size
     if asked is None:
         if width is None or height is None:
-            raise CnnvizError(
-                f"{source.name} takes pictures of any size. "
-                "Say which it was trained on with --input-size N or WxH."
-            )
+            raise size_is_missing(source.name)
         if min(width, height) < 2:
             raise CnnvizError(f"{source.name} takes a {width}×{height} input, {SIGNAL}")
         if width * height > LARGEST_SIDE**2:

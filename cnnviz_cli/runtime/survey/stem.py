@@ -1,7 +1,8 @@
 """Measures what a network does to the pixels' values before its first convolution.
 
 Measuring covers Rescaling, Normalization and bare arithmetic at any depth, which a search for layer
-types would not. It also tells a model that scales 0–255 from one whose arithmetic expects 0–1.
+types would not. It also tells a model that scales 0–255 from one whose arithmetic expects 0–1,
+or the values of a 16-bit picture.
 """
 
 import numpy as np
@@ -12,6 +13,9 @@ from cnnviz_cli.support.arrays import Floats
 
 # Unscaled pixels reach 255. Subtracting a mean, the mildest scaling in use, leaves less than this.
 LARGEST_SCALED_VALUE = 240
+# Dividing by 255, the strongest scaling of 8 bits in use, leaves black and white 1 apart.
+SMALLEST_SCALED_SPAN = 0.75
+TO_16_BITS = 257
 
 
 def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
@@ -31,7 +35,16 @@ def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
     blocks[:, shape[1] // 2 :, shape[2] // 2 :] = 0
     largest = max(np.abs(values).max() for values in respond(blocks))
     black, white = (_middle(respond(np.full(shape, level))[0]) for level in (0.0, 255.0))
-    return Stem(takes_bytes or bool(largest < LARGEST_SCALED_VALUE), (white - black) / 255, black)
+    gain = (white - black) / 255
+
+    def span(factor: int) -> float:
+        pairs = zip(respond(factor * blocks), respond(factor * (255 - blocks)), strict=True)
+        return max(float(np.abs(np.subtract(*pair, dtype=float)).max()) for pair in pairs)
+
+    # One that divides by the picture's own norm leaves a small span too, whatever the depth.
+    if 0 < (narrow := span(1)) < SMALLEST_SCALED_SPAN and span(TO_16_BITS) > 2 * narrow:
+        return Stem(False, gain, black, deep_span=255 / narrow)
+    return Stem(takes_bytes or bool(largest < LARGEST_SCALED_VALUE), gain, black)
 
 
 def first_inputs(graph: Graph, kind: Kind) -> list[str]:

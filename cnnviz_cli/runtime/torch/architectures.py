@@ -2,34 +2,37 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from cnnviz_cli.runtime.torch.weight_sets import plain_name
+from cnnviz_cli.models.questions import MissingOptionsError, question
+from cnnviz_cli.runtime.torch.weight_sets import Tensors, plain_name
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, did_you_mean
-
-Tensors = Mapping[str, Tensor]
-# Given a network as it is built by default, gives the checkpoint's tensors for it.
-Match = Callable[[Any], Tensors]
+from cnnviz_cli.support.extras import require_safe
 
 WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
+# torchvision sets the epsilon of their frozen BatchNorm to 0 when it loads the weights COCO_V1.
+WITHOUT_EPSILON = re.compile(r"(fasterrcnn|maskrcnn|keypointrcnn|retinanet)_resnet50_fpn")
+NO_WEIGHTS = "none"  # the tag of a torchvision network that was built with weights=None
 CLASS_COUNT = re.compile(r"(num|n|nb|number_of)_?class(es)?|num_labels|classes")
 UNUSUAL_COUNT = 1009  # of classes, by which the layers that depend on it are told
 
 
 def names_in(library: str) -> list[str]:
-    """The classifiers of timm, or the classifiers and detectors of torchvision."""
+    """The classifiers of timm, or the classifiers, detectors and segmenters of torchvision."""
     if library == "timm":
         import timm
 
         return list(timm.list_models())
     from torchvision import models
 
-    return [*models.list_models(models), *models.list_models(models.detection)]
+    kinds = (models, models.detection, models.segmentation)
+    return [name for kind in kinds for name in models.list_models(kind)]
 
 
 def is_detector(name: str) -> bool:
@@ -39,18 +42,90 @@ def is_detector(name: str) -> bool:
     return name in models.list_models(models.detection)
 
 
-def library_network(arch: str, match: Match, size: Size | None) -> Any:
-    """A network such as `torchvision/resnet18`, with random weights of the checkpoint's shapes."""
-    library, _, name = arch.partition("/")
-    known = names_in(library)
-    # A tag, as in resnet50.a1_in1k, picks the size and scaling of one of timm's models.
-    if (name.partition(".")[0] if library == "timm" else name) not in known:
+def is_segmenter(name: str) -> bool:
+    """Whether torchvision's network of this name is a segmenter."""
+    from torchvision import models
+
+    return name in models.list_models(models.segmentation)
+
+
+def parts_of(arch: str) -> tuple[str, str, str]:
+    """The library, name and tag. A tag, as in resnet50.a1_in1k, names the published weights."""
+    library, _, tagged = arch.partition("/")
+    name, _, tag = tagged.partition(".")
+    return library, name, tag
+
+
+def published_weights(arch: str) -> Any:
+    """The weights of torchvision that the tag names or, without one, the network's first."""
+    from torchvision.models import get_model_weights
+
+    _, name, tag = parts_of(arch)
+    known = get_model_weights(name).__members__
+    if tag.upper() not in (*known, "", NO_WEIGHTS.upper()):
+        raise CnnvizError(
+            f"torchvision's {name} has no weights '{tag}'. Give {', '.join(known)} or {NO_WEIGHTS}."
+        )
+    return known.get(tag.upper()) or next(iter(known.values()))
+
+
+def unfilled_network(arch: str) -> Any:
+    """A network such as `torchvision/resnet18`, as shapes to compare with a checkpoint's."""
+    library, name, _ = parts_of(arch)
+    if name not in (known := names_in(library)):
         raise CnnvizError(f"{library} has no network '{name}'.{did_you_mean(name, known)}")
-    return _timm(name, match, size) if library == "timm" else _torchvision(name, match, size)
+    if library == "timm":
+        require_safe("timm")
+    else:
+        arch = f"{library}/{name}"
+    return default_network(arch, num_classes=UNUSUAL_COUNT)  # some have no head unless asked
 
 
-def own_network(build: Any, match: Match) -> Any:
-    """What the user's function or class builds. It is given the class count if it takes one."""
+def library_network(arch: str, default: Any, tensors: Tensors, size: Size | None) -> Any:
+    """That network with random weights of the tensors' shapes. `default` is the unfilled one."""
+    library, name, _ = parts_of(arch)
+    classes = _class_count(default, tensors, UNUSUAL_COUNT)
+    if library == "timm":
+        return _timm(arch.partition("/")[2], default, tensors, classes, size)
+    if is_detector(name):
+        return _detector(arch, default, tensors, classes)
+    return _torchvision(arch, tensors, classes, size)
+
+
+def require_tag(model: str, arch: str, default: Any, tensors: Tensors) -> None:
+    """Asks which weights training began with, where torchvision builds another network for them."""
+    library, name, tag = parts_of(arch)
+    if tag or library != "torchvision":
+        return
+    if name in WITH_AUXILIARY_HEADS and not _grey_stem(default, tensors):
+        change = "turns transform_input on"
+    elif WITHOUT_EPSILON.fullmatch(name) and _is_frozen(tensors):
+        change = "sets BatchNorm's epsilon to 0"
+    else:
+        return
+    tagged = f"{arch}.{'IMAGENET1K_V1' if name in WITH_AUXILIARY_HEADS else 'COCO_V1'}"
+    hint = (
+        f"loading the published weights {change}, which a file does not show. Give\n"
+        f"#   {tagged} if training began with those, or\n"
+        f"#   {arch}.{NO_WEIGHTS} if it was built with weights=None."
+    )
+    raise MissingOptionsError(model, question("arch", hint), {"arch": tagged})
+
+
+def as_python(arch: str, tensors: Tensors) -> str:
+    """The expression that builds a library's classifier."""
+    library, name, _ = parts_of(arch)
+    if library == "timm":
+        return f'timm.create_model("{name}")'
+    options = (f"{key}={value}" for key, value in _inception_options(arch, tensors).items())
+    return f"torchvision.models.{name}({', '.join(options)})"
+
+
+def own_network(build: Any, match: Callable[[Any], Tensors]) -> Any:
+    """What the user's function or class builds. It is given the class count if it takes one.
+
+    `match` gives the checkpoint's tensors for a network.
+    """
     if isinstance(build, nn.Module):
         return build
     count = next(filter(CLASS_COUNT.fullmatch, inspect.signature(build).parameters), None)
@@ -82,16 +157,28 @@ def _built(library: str, name: str, **options: Any) -> Any:
 
     if name in WITH_AUXILIARY_HEADS:
         options["init_weights"] = False
-    if is_detector(name):
+    if is_detector(name) or is_segmenter(name):
         options["weights_backbone"] = None  # or it would download some
-    return models.get_model(name, **options)
+    full_tail = options.pop("full_tail", False)
+    module = models.get_model(name, **options)
+    if full_tail:
+        _widen_tail(module, options["num_classes"])
+    return module
 
 
-def _timm(name: str, match: Match, size: Size | None) -> Any:
-    # Some have no head by default, so it is asked for one.
-    default = default_network(f"timm/{name}", num_classes=UNUSUAL_COUNT)
-    tensors = match(default)
-    classes = _class_count(default, tensors, UNUSUAL_COUNT)
+def _widen_tail(module: Any, classes: int) -> None:
+    """Makes an SSDlite as torchvision does only when it downloads the backbone's weights."""
+    from torchvision.models import mobilenet_v3_large
+    from torchvision.models.detection import _utils, ssdlite
+
+    norm = partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
+    module.backbone = ssdlite._mobilenet_extractor(mobilenet_v3_large(norm_layer=norm), 6, norm)
+    channels = _utils.retrieve_out_channels(module.backbone, module.transform.fixed_size)
+    anchors = module.anchor_generator.num_anchors_per_location()
+    module.head = ssdlite.SSDLiteHead(channels, anchors, classes, norm)
+
+
+def _timm(name: str, default: Any, tensors: Tensors, classes: int, size: Size | None) -> Any:
     options: dict[str, Any] = {"num_classes": 0 if classes == UNUSUAL_COUNT else classes}
     if _grey_stem(default, tensors):
         options["in_chans"] = 1
@@ -100,20 +187,48 @@ def _timm(name: str, match: Match, size: Size | None) -> Any:
     return _built("timm", name, **options)
 
 
-def _torchvision(name: str, match: Match, size: Size | None) -> Any:
+def _detector(arch: str, default: Any, tensors: Tensors, classes: int) -> Any:
+    from torchvision.ops import FrozenBatchNorm2d
+
+    _, name, tag = parts_of(arch)
+    own = default.state_dict()
+    full_tail = name.startswith("ssdlite") and any(
+        key.startswith("backbone.") and key in own and own[key].shape != tensor.shape
+        for key, tensor in tensors.items()
+    )
+    module = _built("torchvision", name, num_classes=classes, full_tail=full_tail)
+    is_coco = published_weights(arch).name == "COCO_V1" and tag.lower() not in ("", NO_WEIGHTS)
+    if is_coco and WITHOUT_EPSILON.fullmatch(name):
+        for key, layer in list(module.named_modules()):
+            if isinstance(layer, nn.BatchNorm2d):
+                module.set_submodule(key, FrozenBatchNorm2d(layer.num_features, eps=0))
+    return module
+
+
+def _is_frozen(tensors: Tensors) -> bool:
+    """Whether its BatchNorm was frozen, which torchvision does for any published weights."""
+    return not any(name.endswith("num_batches_tracked") for name in tensors)
+
+
+def _inception_options(arch: str, tensors: Tensors) -> dict[str, Any]:
+    _, name, tag = parts_of(arch)
+    if name not in WITH_AUXILIARY_HEADS:
+        return {}
+    return {
+        "aux_logits": any(key.lower().startswith("aux") for key in tensors),
+        "transform_input": tag.lower() not in ("", NO_WEIGHTS),
+    }
+
+
+def _torchvision(arch: str, tensors: Tensors, classes: int, size: Size | None) -> Any:
     """People replace these networks' first and last layers by hand, and so does this."""
-    if is_detector(name):
-        default = default_network(f"torchvision/{name}", num_classes=UNUSUAL_COUNT)
-        classes = _class_count(default, match(default), UNUSUAL_COUNT)
-        return _built("torchvision", name, num_classes=classes)
-    options: dict[str, Any] = {}
-    if size and name.startswith("vit_"):
-        options["image_size"] = size.width
-    if name in WITH_AUXILIARY_HEADS:
-        tensors = match(default_network(f"torchvision/{name}"))
-        options["aux_logits"] = any(key.lower().startswith("aux") for key in tensors)
+    name, options = parts_of(arch)[1], _inception_options(arch, tensors)
+    published = published_weights(arch)
+    if name.startswith("vit_"):
+        options["image_size"] = size.width if size else published.meta["min_size"][0]
+    if is_segmenter(name):
+        options["num_classes"] = classes
     module = _built("torchvision", name, **options)
-    tensors = match(module)
     if stem := _grey_stem(module, tensors):
         stem.weight, stem.in_channels = nn.Parameter(stem.weight[:, :1].clone()), 1
     for key, layer in module.named_modules():
@@ -122,7 +237,8 @@ def _torchvision(name: str, match: Match, size: Size | None) -> Any:
             shape = layer.weight.shape
             if shape[0] == 1000 and shape[1:] == saved.shape[1:]:
                 layer.weight = nn.Parameter(torch.empty(saved.shape))
-                layer.bias = nn.Parameter(torch.empty(len(saved)))
+                has_bias = f"{key}.bias" in tensors
+                layer.bias = nn.Parameter(torch.empty(len(saved))) if has_bias else None
     return module
 
 

@@ -1,8 +1,8 @@
 """A PyTorch checkpoint as a network: its weights, in the architecture that `--arch` names."""
 
 import pickle
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -11,12 +11,16 @@ import torch
 from torch import nn
 
 from cnnviz_cli.models.labels import imagenet_labels
+from cnnviz_cli.models.questions import size_is_missing
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.user_code import named_in, running
 from cnnviz_cli.runtime.torch import architectures, fingerprints
 from cnnviz_cli.runtime.torch.configs import Config, read_config
 from cnnviz_cli.runtime.torch.detectors import candidates_of
+from cnnviz_cli.runtime.torch.heads import OwnHead, own_head
+from cnnviz_cli.runtime.torch.metadata import MULTI, SINGLE, Metadata, class_name
 from cnnviz_cli.runtime.torch.weight_sets import (
+    Tensors,
     WeightSet,
     closest_sets,
     fill,
@@ -30,29 +34,46 @@ from cnnviz_cli.support.errors import CnnvizError, brief
 
 TRUST = "If you trust whoever made the file, pass --trust-model."
 OWN_NETWORK = "--arch FILE.py:NAME"
-LABEL_KEYS = ("class_to_idx", "classes", "class_names")
 MOST_LISTED = 24
 
 
 def load_checkpoint(source: Source) -> tuple[Any, Config]:
     """The network with its weights, and what is known of it before it is run."""
     saved = _read(source)
-    modules = _modules_in(saved)
+    modules, metadata = _modules_in(saved), Metadata(saved)
+    states = {key: module.state_dict() for key, module in modules.items()}
+    sets = weight_sets(states) + weight_sets(saved)
+    sized = replace(source, input_size=source.input_size or metadata.size())
     notices: list[str] = []
+    signs = metadata.problems(sets)
     if modules and not source.arch:
-        key = _chosen_name(list(modules), source, notices)
-        module = modules[key]
+        module = modules[_chosen_name(list(modules), source, notices)]
         while isinstance(module, nn.DataParallel) or hasattr(module, "_orig_mod"):
             module = getattr(module, "_orig_mod", None) or module.module
+    elif not sets:
+        raise CnnvizError(f"{source.name} holds no weights of a PyTorch network.")
+    elif not source.arch:
+        raise CnnvizError(f"{source.name} holds weights, and not their network. {_advice(sets)}")
+    elif source.code:
+        module = _own_network(sets, source, notices)
     else:
-        states = {key: module.state_dict() for key, module in modules.items()}
-        module = _filled(weight_sets(states) + weight_sets(saved), source, notices)
-    config = read_config(module, source)
-    if source.arch and source.arch.startswith("torchvision/"):
-        complete = _detector_config if candidates_of(module) else _torchvision_config
-        config = complete(module, source, config, notices)
-    known = config.model_config
-    known = replace(known, labels=_labels_in(saved) or known.labels, notices=tuple(notices))
+        module, head = _library_network(sets, _tagged(sized, metadata), notices)
+        signs += [{MULTI, SINGLE}] if head and head.is_followed else []
+    is_torchvision = bool(source.arch and source.arch.startswith("torchvision/"))
+    if candidates_of(module):  # it resizes and scales pictures itself, whatever it was given
+        config = read_config(module, source)
+        config = _with_coco_labels(config, source) if is_torchvision else config
+    else:
+        config = (
+            _torchvision_config(module, sized) if is_torchvision else read_config(module, sized)
+        )
+        config = _as_stated(config, metadata, source, notices)
+        if signs:
+            config = replace(config, problems=set.intersection(*signs) or set.union(*signs))
+    labels, *others = metadata.label_lists() or [config.model_config.labels]
+    if others:
+        notices.append(f"{source.short_name} lists its classes in two orders. Give --labels.")
+    known = replace(config.model_config, labels=() if others else labels, notices=tuple(notices))
     return module, replace(config, model_config=known)
 
 
@@ -61,19 +82,17 @@ def _read(source: Source) -> Any:
     assert source.path
     try:
         saved = read_weights(source.path)
-        values = [saved, *saved.values()] if isinstance(saved, Mapping) else [saved]
-        # A module's stand-in has the attributes that the module had.
-        has_module = any(hasattr(value, "_modules") for value in values)
-        if not has_module or any(len(found.tensors) > 1 for found in weight_sets(saved)):
+        if any(len(found.tensors) > 1 for found in weight_sets(saved)):
             return saved
-        raise PickledCodeError(
-            f"{source.name} is a pickled module, and opening it could run any code. "
-            "Save its state_dict() and give --arch."
-        )
+        if any(map(class_name, [saved, *saved.values()] if isinstance(saved, Mapping) else [])):
+            raise PickledCodeError(
+                f"{source.name} is a pickled module, and opening it could run any code. "
+                "Save its state_dict() and give --arch."
+            )
     except PickledCodeError as error:
         if not source.trusted:
             raise CnnvizError(f"{error} {TRUST}") from error
-    return _unpickled(source)
+    return _unpickled(source) if source.trusted else saved
 
 
 def _unpickled(source: Source) -> Any:
@@ -109,41 +128,102 @@ def _modules_in(saved: Any) -> dict[str, Any]:
     }
 
 
-def _filled(sets: list[WeightSet], source: Source, notices: list[str]) -> Any:
-    """The network that `--arch` names, with the file's weights in it."""
-    if not sets:
-        raise CnnvizError(f"{source.name} holds no weights of a PyTorch network.")
-    if not source.arch:
-        raise CnnvizError(f"{source.name} holds weights, and not their network. {_advice(sets)}")
+def _rivals(sets: list[WeightSet], module: Any) -> list[WeightSet]:
+    return closest_sets(sets, set(map(plain_name, module.state_dict())))
 
-    def rivals_for(module: Any) -> list[WeightSet]:
-        return closest_sets(sets, set(map(plain_name, module.state_dict())))
 
-    def match(module: Any) -> architectures.Tensors:
-        return rivals_for(module)[0].tensors
-
-    if source.code:
-        with running("--arch", source.code[0]) as names:
-            module = architectures.own_network(named_in(names, "--arch", source.code[0]), match)
-    else:
-        try:
-            module = architectures.library_network(source.arch, match, source.input_size)
-        except CnnvizError:
-            raise
-        except Exception as error:  # the libraries raise every kind
-            raise CnnvizError(f"Cannot build {source.arch}: {brief(error)}.") from error
-    rivals = {found.name: found for found in rivals_for(module)}
+def _chosen_set(
+    sets: list[WeightSet], module: Any, source: Source, notices: list[str]
+) -> tuple[WeightSet, Tensors]:
+    """The set of weights for this network, and the tensors that lie beside it."""
+    rivals = {found.name: found for found in _rivals(sets, module)}
     chosen = rivals[_chosen_name(list(rivals), source, notices)]
+    return chosen, left_beside(chosen, list(rivals.values()), sets)
+
+
+def _own_network(sets: list[WeightSet], source: Source, notices: list[str]) -> Any:
+    """The network that the user's code builds, with the file's weights in it."""
+    with running("--arch", source.code[0]) as names:
+        build = named_in(names, "--arch", source.code[0])
+        module = architectures.own_network(build, lambda built: _rivals(sets, built)[0].tensors)
+    chosen, beside = _chosen_set(sets, module, source, notices)
+    _fill(module, chosen.tensors, beside, sets, source)
+    return module
+
+
+def _library_network(
+    sets: list[WeightSet], source: Source, notices: list[str]
+) -> tuple[Any, OwnHead | None]:
+    """The library's network with the file's weights in it, and the head that it was given."""
+    arch = str(source.arch)
+    library, name, _ = architectures.parts_of(arch)
+    with _building(arch):
+        default = architectures.unfilled_network(arch)
+    chosen, beside = _chosen_set(sets, default, source, notices)
+    tensors = chosen.tensors
+    if library == "torchvision" and architectures.is_segmenter(name):
+        # This second head only helps in training.
+        tensors = {key: x for key, x in tensors.items() if not key.startswith("aux_classifier.")}
+    architectures.require_tag(source.name, arch, default, tensors)
+    head = None if candidates_of(default) else own_head(default, tensors, beside)
+    if head and not head.is_linear:
+        backbone = chosen.prefix.removeprefix(chosen.parent).rstrip(".")
+        if code := head.as_python(architectures.as_python(arch, tensors), backbone):
+            raise CnnvizError(
+                f"{source.name} has a head of its own, and weights do not show what lies between "
+                "layers. Complete this as net.py, and give --arch net.py:build with the "
+                f"--input-size, --preprocess and --output of your training:\n{code}"
+            )
+        head = None
+    if head:
+        kept = {key: x for key, x in tensors.items() if key.rpartition(".")[0] not in head.layers}
+        tensors, beside = kept | head.tensors, {}
+    with _building(arch):
+        module = architectures.library_network(arch, default, tensors, source.input_size)
+    if head:
+        head.install(module)
+        if list(head.layers) != [head.slot]:
+            notices.append(
+                f"{next(iter(head.layers))} is taken to read the features of {arch} directly, or "
+                f"after a dropout. If more lies between, build the network with {OWN_NETWORK}."
+            )
+    _fill(module, tensors, beside, sets, source)
+    return module, head
+
+
+@contextmanager
+def _building(arch: str) -> Iterator[None]:
+    try:
+        yield
+    except CnnvizError:
+        raise
+    except Exception as error:  # the libraries raise every kind
+        raise CnnvizError(f"Cannot build {arch}: {brief(error)}.") from error
+
+
+def _tagged(source: Source, metadata: Metadata) -> Source:
+    """Adds the tag that GoogLeNet and Inception need, if the file says which."""
+    library, name, tag = architectures.parts_of(str(source.arch))
+    stated = {value for value in metadata.values("transform_input") if isinstance(value, bool)}
+    is_open = library == "torchvision" and name in architectures.WITH_AUXILIARY_HEADS and not tag
+    if is_open and len(stated) == 1:
+        tag = "DEFAULT" if stated.pop() else architectures.NO_WEIGHTS
+        return replace(source, arch=f"{source.arch}.{tag}")
+    return source
+
+
+def _fill(
+    module: Any, tensors: Tensors, beside: Tensors, sets: list[WeightSet], source: Source
+) -> None:
     if candidates_of(module):
         with suppress(RuntimeError):  # torchvision itself knows the names in its older files
-            module.load_state_dict(dict(chosen.tensors))
-            return module
+            module.load_state_dict(dict(tensors))
+            return
     try:
-        fill(module, chosen.tensors, left_beside(chosen, list(rivals.values()), sets))
+        fill(module, tensors, beside)
     except CnnvizError as error:
         advice = "" if source.code else f" {_advice(sets, source.arch)}"
         raise CnnvizError(f"{source.name} does not fit {source.arch}: {error}.{advice}") from error
-    return module
 
 
 def _chosen_name(names: list[str], source: Source, notices: list[str]) -> str:
@@ -171,53 +251,56 @@ def _advice(sets: list[WeightSet], tried: str | None = None) -> str:
         )
     if not found:
         return (
-            "They fit no unchanged network of torchvision or timm. "
-            f"Name the function or class that builds yours with {OWN_NETWORK}."
+            "They fit no unchanged network of torchvision or timm. Name the one that yours began as "
+            f"with --arch, or the function or class that builds yours with {OWN_NETWORK}."
         )
     listed = ", ".join(f"--arch {arch}" for arch in found[:MOST_LISTED])
     more = f" and {len(found) - MOST_LISTED} more" if len(found) > MOST_LISTED else ""
     return f"Add the one that you trained. These fit: {listed}{more}."
 
 
-def _torchvision_config(module: Any, source: Source, config: Config, notices: list[str]) -> Config:
+def _torchvision_config(module: Any, source: Source) -> Config:
     """The size and scaling of the network's published weights, which fine-tuning mostly keeps."""
-    from torchvision.models import get_model_weights
-
-    name = str(source.arch).partition("/")[2]
-    published = next(iter(get_model_weights(name))).transforms()
-    side = getattr(module, "image_size", published.crop_size[0])
+    weights = architectures.published_weights(str(source.arch))
+    published = weights.transforms()
+    is_segmenter = architectures.is_segmenter(architectures.parts_of(str(source.arch))[1])
+    usual = published.resize_size if is_segmenter else published.crop_size
+    side = getattr(module, "image_size", usual[0])
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
     channels, classes = layers[0].weight.shape[1], len(getattr(module, "fc", layers[-1]).weight)
-    known = config.model_config
+    known = Config().model_config
     if channels == 3:
         mean, std = (tuple(255 * x for x in values) for values in (published.mean, published.std))
         known = replace(known, mean=mean, std=std)
-    if classes == 1000:
-        known = replace(known, labels=imagenet_labels().names)
-    if name in architectures.WITH_AUXILIARY_HEADS:
-        notices.append(
-            f"{source.arch} is built with transform_input off. Loading its published weights turns "
-            f"that on, so if training began with those, build the network with {OWN_NETWORK}."
-        )
-    return Config(source.input_size or Size(side, side), channels, classes, model_config=known)
+    if classes == len(names := tuple(weights.meta["categories"])):
+        known = replace(known, labels=names if is_segmenter else imagenet_labels().names)
+    size = source.input_size or Size(side, side)
+    return Config(size, channels, classes, model_config=known, problems={SINGLE})
 
 
-def _detector_config(module: Any, source: Source, config: Config, notices: list[str]) -> Config:
-    """Adds COCO's names, which are used if the detector has that many classes."""
-    from torchvision.models import get_model_weights
-
-    published = next(iter(get_model_weights(str(source.arch).partition("/")[2])))
-    labels = tuple(published.meta["categories"])
+def _with_coco_labels(config: Config, source: Source) -> Config:
+    """They are used if the detector has that many classes."""
+    labels = tuple(architectures.published_weights(str(source.arch)).meta["categories"])
     return replace(config, model_config=replace(config.model_config, labels=labels))
 
 
-def _labels_in(saved: Any) -> tuple[str, ...]:
-    """The class names that were saved beside the weights, as an `ImageFolder` gives them."""
-    for key in LABEL_KEYS if isinstance(saved, Mapping) else ():
-        names = saved.get(key)
-        if isinstance(names, Mapping) and all(isinstance(index, int) for index in names.values()):
-            by_index = {index: name for name, index in names.items()}
-            names = [by_index.get(index) for index in range(len(names))]
-        if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-            return tuple(names)
-    return ()
+def _as_stated(config: Config, metadata: Metadata, source: Source, notices: list[str]) -> Config:
+    """Takes the size and scaling that the file gives. Where it leaves doubt, the user is asked."""
+    known, stated = config.model_config, {}
+    if not source.input_size and (sizes := metadata.sizes()):
+        if sizes != {config.size}:
+            listed = " or ".join(map(str, sorted(sizes)))
+            raise size_is_missing(source.name, f" Its settings mention {listed}.")
+        stated["size"], config = f"a size of {config.size}", replace(config, size_origin=None)
+    if scalings := metadata.scalings():
+        (mean, std), *others = scalings
+        known = replace(known, mean=(), std=())
+        fits = len(mean) in (1, config.channels or 3) and all(0 < x <= 1 for x in std)
+        if fits and all(0 <= x <= 1 for x in mean) and not others:
+            mean, std = (tuple(255 * x for x in values) for values in (mean, std))
+            known, stated["scaling"] = replace(known, mean=mean, std=std), "a mean and deviation"
+    if stated:
+        notices.append(
+            f"{source.short_name} gives {' and '.join(stated.values())} for its pictures."
+        )
+    return replace(config, model_config=replace(known, stated=tuple(stated)))

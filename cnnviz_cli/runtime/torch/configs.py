@@ -1,6 +1,7 @@
 """What a model of timm or transformers says of itself: its size, scaling, crop, labels and head."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from cnnviz_cli.images.framing import Framing, Rule
 from cnnviz_cli.images.resizing import PILLOW_FILTERS
 from cnnviz_cli.models import hub_folders
 from cnnviz_cli.models.description import Description, ModelConfig
-from cnnviz_cli.models.heads import HeadKind, kind_of
+from cnnviz_cli.models.heads import Head, HeadKind, kind_of
 from cnnviz_cli.models.labels import imagenet_labels
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.torch import detectors, processors
@@ -34,6 +35,7 @@ class Config:
     # Without a config, pictures are resized as torchvision resizes them.
     model_config: ModelConfig = field(default_factory=lambda: ModelConfig(resampling="antialiased"))
     size_origin: str | None = None  # the attribute of a timm model, where that may be out of date
+    problems: Collection[str] = ()  # each `problem` that fits what a checkpoint shows
 
     @property
     def kind(self) -> HeadKind | None:
@@ -89,6 +91,16 @@ def corrected(description: Description, config: Config, source: Source) -> Descr
         model_config = replace(
             model_config, labels=(), framing=None, notices=(*model_config.notices, notice)
         )
+    if config.problems and len(heads) == 1 and _has_bare_scores(head := heads[0]):
+        kinds = {replace(config, classes=head.units, problem=x).kind for x in config.problems}
+        if len(kinds) > 1:
+            doubt = "its loss or its head fits more than one reading of its scores"
+            model_config = replace(model_config, output_doubt=doubt)
+        else:
+            heads = (replace(head, kind=kinds.pop() or head.kind, trained_as_classifier=True),)
+    stem = description.stem
+    if "scaling" in model_config.stated and not np.allclose([stem.gain, stem.offset], [1, 0]):
+        model_config = replace(model_config, mean=(), std=())  # the network may apply them itself
     if config.size_origin and not (source.input_size or source.arch):
         notice = (
             f"The input size is {config.size}, from the {config.size_origin} of "
@@ -96,6 +108,10 @@ def corrected(description: Description, config: Config, source: Source) -> Descr
         )
         model_config = replace(model_config, notices=(*model_config.notices, notice))
     return replace(description, heads=heads, config=model_config)
+
+
+def _has_bare_scores(head: Head) -> bool:
+    return head.final_activation == "bare" and bool(head.kind != "features" or head.grid)
 
 
 def _has_folder(source: Source) -> bool:

@@ -6,7 +6,7 @@ newer than that table are built when asked about. To renew it:
     python -m cnnviz_cli.runtime.torch.fingerprints
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from cnnviz_cli.support.digests import digest_of
 
 TABLE = Path(__file__).with_suffix(".tsv")
 LIBRARIES = ("torchvision", "timm")
+# What these libraries call a network's last layer.
+HEADS = ("fc", "head", "head.fc", "heads.head", "classifier", *(f"classifier.{n}" for n in "1236"))
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
@@ -30,9 +32,18 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return digest_of(shapes)[:10]
 
 
-def fitting(sets: Iterable[WeightSet]) -> list[str]:
+def fitting(sets: list[WeightSet]) -> list[str]:
     """The installed networks, as `--arch` names them, whose weights are like one of these sets."""
     wanted = {fingerprint(found.tensors) for found in sets}
+    # The last Linear of a file may be a head under a name of the user's own.
+    matrices = (
+        x for found in sets if not found.prefix for x in found.tensors.values() if x.ndim == 2
+    )
+    for last in list(matrices)[-1:]:
+        for found in sets:
+            body = {name: x for name, x in found.tensors.items() if x is not last}
+            if len(body) > 1:
+                wanted.update(fingerprint(body | {f"{head}.weight": last}) for head in HEADS)
     known = {arch: prints for arch, *prints in map(str.split, TABLE.read_text().splitlines())}
     return [
         arch
@@ -46,6 +57,10 @@ def fingerprints_of(arch: str) -> list[str]:
     forms: list[dict[str, int]] = [{"num_classes": 2}]
     if arch.removeprefix("torchvision/") in WITH_AUXILIARY_HEADS:
         forms.append({"aux_logits": False})
+    if arch.startswith("torchvision/ssdlite"):
+        forms.append({"num_classes": 2, "full_tail": True})
+    if arch.startswith(("torchvision/fcn", "torchvision/deeplab")):
+        forms.append({"aux_loss": True})
     with suppress(Exception):
         return [fingerprint(default_network(arch, **form).state_dict()) for form in forms]
     return []

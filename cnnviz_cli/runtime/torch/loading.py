@@ -17,6 +17,7 @@ from cnnviz_cli.models.hub import without_telemetry
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.torch.weights import read_weights
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.extras import require_safe
 
 LARGEST_SIDE = 8192
 # Their older configs give only a name of timm's, and transformers fills in the rest.
@@ -28,11 +29,12 @@ def load(source: Source) -> Any:
     assert source.path
     config_path, *files = hub_folders.files_in(source.path, source.name)
     config = hub_folders.read_config(config_path, source.name)
+    library = "timm" if hub_folders.is_timm(config) else "transformers"
+    require_safe(library)
     weights: dict[str, Any] = {}
     for file in files:
         if file.suffix != ".json":
             weights |= read_weights(file)
-    library = "timm" if hub_folders.is_timm(config) else "transformers"
     try:
         with without_telemetry():
             if library == "timm":
@@ -97,6 +99,7 @@ def _with_plain_backbone(saved: dict[str, Any]) -> dict[str, Any]:
     """Returns a detector's config, once it is sure to build its backbone without any download."""
     import timm
 
+    require_safe("timm")
     config, name = saved.get("backbone_config"), saved.get("backbone")
     if name is not None and config is None and saved.get("use_timm_backbone", True):
         if extra := saved.get("backbone_kwargs"):  # with these, the name would be sought on the hub
@@ -170,6 +173,7 @@ def _transformers(saved: dict[str, Any], weights: dict[str, Any]) -> Any:
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
+            use_kernels=False,  # which are code from the hub
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

@@ -12,6 +12,7 @@ from cnnviz_cli.models.own_code import Code, find_code
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.user_code import find_named
 from cnnviz_cli.options.model import ModelOptions, is_library_arch
+from cnnviz_cli.runtime.locating import is_architecture
 from cnnviz_cli.runtime.torch.backend import CheckpointBackend, TorchBackend
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
@@ -50,6 +51,8 @@ def torch_model(
         _refuse_extras(options, name := type(model).__name__)
         return Source(name, None, None, size, live=model), LiveTorchBackend
     if not isinstance(model, str) or not model or find_entry(model):
+        return None
+    if options.weights and is_architecture(model):
         return None
     path = Path(model).expanduser()
     if path.name in (*WEIGHTS, CONFIG) and path.is_file():

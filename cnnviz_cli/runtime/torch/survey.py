@@ -10,6 +10,7 @@ from torch import nn
 from cnnviz_cli.models.description import Description, LayerInfo, Role
 from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.questions import size_is_missing
 from cnnviz_cli.runtime.survey import driver
 from cnnviz_cli.runtime.survey.layers import TracedLayer
 from cnnviz_cli.runtime.survey.stages import with_stages
@@ -86,10 +87,7 @@ def _resized(found: Description, size: Size, network: TorchNetwork) -> Descripti
 
 def _traced(network: TorchNetwork, config: Config) -> TorchGraph:
     if not config.size:
-        raise CnnvizError(
-            f"{network.name} does not say what size of picture it takes. "
-            "Say which it was trained on with --input-size N or WxH."
-        )
+        raise size_is_missing(network.name)
     if config.channels not in (None, 1, 3):
         raise CnnvizError(
             f"{network.name} takes {config.channels} channels; cnnviz feeds grey (1) or RGB (3)."

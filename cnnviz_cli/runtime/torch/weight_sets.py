@@ -14,7 +14,11 @@ WRAPPERS = ("module", "_orig_mod")  # the parts of a name that DataParallel and 
 DEEPEST = 3  # of nested dicts, and of the prefixes of a LightningModule
 AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 # Kept for training only: a loss's class weights, and the counters of averages and normalisation.
-TRAINING_ONLY = re.compile(r"^\w*(loss|criterion)\w*\.|(^|\.)(n_averaged|num_batches_tracked)$")
+TRAINING_ONLY = re.compile(
+    r"^\w*(loss|criterion)\w*\.|(^|\.)(pos_weight|class_weights?|n_averaged|num_batches_tracked)$"
+)
+
+Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,11 @@ class WeightSet:
     @property
     def name(self) -> str:
         return f"{self.place}.{self.prefix}".strip(".")
+
+    @property
+    def parent(self) -> str:
+        """The prefix of the module that holds this one."""
+        return re.sub(r"[^.]*\.$", "", self.prefix)
 
 
 def plain_name(name: str) -> str:
@@ -69,16 +78,25 @@ def closest_sets(sets: list[WeightSet], names: Collection[str]) -> list[WeightSe
     return sorted(closest, key=lambda found: bool(AVERAGE.search(found.name)))
 
 
-def left_beside(chosen: WeightSet, rivals: list[WeightSet], sets: list[WeightSet]) -> list[str]:
-    """The tensors in the chosen set's dict that belong to neither it nor a second copy of it."""
+def left_beside(chosen: WeightSet, rivals: list[WeightSet], sets: list[WeightSet]) -> Tensors:
+    """The tensors in the chosen set's dict that belong to neither it nor a second copy of it.
+
+    Those of the module that holds it are named as in that module.
+    """
     whole = next(found for found in sets if (found.place, found.prefix) == (chosen.place, ""))
-    others = tuple(rival.prefix for rival in rivals if rival.place == chosen.place and rival.prefix)
-    if chosen.prefix:
-        return [name for name in whole.tensors if not name.startswith(others)]
-    return []
+    copies = tuple(
+        rival.prefix if chosen.prefix.startswith(rival.parent) else rival.parent
+        for rival in rivals
+        if rival.place == chosen.place and rival.prefix
+    )
+    return {
+        name.removeprefix(chosen.parent): tensor
+        for name, tensor in whole.tensors.items()
+        if chosen.prefix and not name.startswith(copies)
+    }
 
 
-def fill(module: Any, tensors: Mapping[str, Tensor], also_unused: list[str]) -> None:
+def fill(module: Any, tensors: Tensors, also_unused: Collection[str]) -> None:
     """Put the tensors into the module. Every one must be used, and every parameter filled.
 
     Raises:
@@ -92,7 +110,7 @@ def fill(module: Any, tensors: Mapping[str, Tensor], also_unused: list[str]) -> 
     missing = [plain for plain, name in own_names.items() if id(own[name]) not in filled]
     unused = [name for name in tensors if name not in own_names and name not in computed]
     problems = []
-    for names, what in ((missing, "lacks"), (unused + also_unused, "has no use for")):
+    for names, what in ((missing, "lacks"), ([*unused, *also_unused], "has no use for")):
         if names := [name for name in names if not TRAINING_ONLY.search(name)]:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             subject = "the file" if what == "lacks" else "the network"
