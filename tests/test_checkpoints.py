@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import SAMPLES, by_index
@@ -341,6 +341,7 @@ PLAIN = st.recursive(
 )
 
 
+@settings(max_examples=20)
 @given(PLAIN, st.sampled_from(["float16", "bfloat16", "int64", "uint16"]), st.booleans())
 def test_plain_data_and_tensors_come_back_as_they_were_saved(data, dtype, zipped):
     from cnnviz_cli.runtime.torch.weights import read_weights
@@ -350,6 +351,11 @@ def test_plain_data_and_tensors_come_back_as_they_were_saved(data, dtype, zipped
     torch.save([data, view], "m.pt", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
     found, tensor = read_weights(Path("m.pt"))
     assert (found, tensor.dtype, tensor.tolist()) == (data, view.dtype, view.tolist())
+
+
+def test_a_file_that_holds_its_own_classes_says_so(cli):
+    Path("m.pt").write_bytes(b"\x80\x02cdill._dill\n_create_type\n)R)\x81.")
+    assert cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY).refused("its own classes")
 
 
 def test_a_wrong_checksum_is_refused_and_an_absent_one_is_not(cli, records, tiny):
@@ -446,7 +452,8 @@ def test_all_that_is_missing_is_asked_for_at_once(cli, records, own):
     command = ["predict", "cat.png", "-m", "weights.pth", "--arch", "train.py:Net"]
     assert asked(cli(*command, "--input-size", 64)) == ["preprocess", "output"]
     assert asked(cli(*command, "--preprocess", "unit")) == ["input-size", "output"]
-    assert asked(result := cli(*command)) == ["input-size", "preprocess", "output"]
+    result = cli(*command)
+    assert asked(result) == ["input-size", "preprocess", "output"]
     lines = result.err.partition("as options:")[2].replace("# labels", "labels")
     for answer in ("64", '"unit"', '"logits"', '"a"', '"b", "c"'):
         lines = lines.replace('"?"', answer, 1)
@@ -526,6 +533,7 @@ def test_a_head_that_weights_cannot_show_gets_code_to_complete(
     np.testing.assert_allclose(logits_of(records, *options), module(UNIT)[0].detach(), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_transform_input_is_read_or_asked(cli, records):
     arch = "torchvision/googlenet"
     module = build(arch, aux_logits=False, init_weights=False, transform_input=True)

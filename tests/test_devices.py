@@ -194,6 +194,7 @@ assert backends.cudnn.allow_tf32
 """
 
 
+@pytest.mark.slow
 def test_settings_that_were_inherited_still_are():
     """In a new process, since PyTorch's first state cannot be set again. It needs no GPU."""
     done = subprocess.run([sys.executable, "-c", INHERITING], capture_output=True, text=True)

@@ -12,6 +12,7 @@ from support import SAMPLES
 
 import cnnviz
 from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 
 pytest.importorskip("torchvision")
@@ -104,6 +105,42 @@ def test_a_detectors_checkpoint_needs_only_its_architecture(cli):
     found = cnnviz.load("best.pth", arch=f"torchvision/{name}", labels=["ant", "bee"]).predict(CAT)
     assert_same(found, expected)
     assert found[0].label == ["background", "ant", "bee"][found[0].index]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "tag"),
+    [
+        ("ssdlite320_mobilenet_v3_large", {}, ""),
+        ("ssdlite320_mobilenet_v3_large", {"weights_backbone": None}, ""),
+        ("retinanet_resnet50_fpn", {"weights": "COCO_V1"}, ".COCO_V1"),
+        ("retinanet_resnet50_fpn", {}, ".none"),
+    ],
+)
+def test_a_detector_is_built_as_its_published_weights_built_it(
+    cli, monkeypatch, name, options, tag
+):
+    from cnnviz_cli.runtime.torch.checkpoints import load_checkpoint
+
+    torch.manual_seed(0)
+    with monkeypatch.context() as no_download:
+        no_download.setattr("torchvision.models.WeightsEnum.get_state_dict", lambda *a, **k: {})
+        no_download.setattr(torch.nn.Module, "load_state_dict", lambda *arguments: None)
+        model = getattr(detection, name)(**options)
+    images = torch.rand(2, 3, 64, 64)
+    if tag:  # small variances, beside which an epsilon counts
+        model.backbone.body.bn1.running_var.fill_(1e-5)
+    for part in model.modules():
+        part.momentum = 1.0
+    model.backbone(images)
+    torch.save(model.eval().state_dict(), "best.pth")
+    arch = f"torchvision/{name}"
+    if tag:
+        assert cli("predict", CAT, "-m", "best.pth", "--arch", arch).refused(arch + tag)
+    opened, _ = load_checkpoint(Source("best.pth", None, Path("best.pth"), arch=arch + tag))
+    found, expected = (x.head([*x.backbone(images).values()]) for x in (opened.eval(), model))
+    for key, values in expected.items():
+        assert (found[key] - values).norm() <= 1e-3 * values.norm()
 
 
 def tiny_detr(folder, kind="Detr", layers=1):

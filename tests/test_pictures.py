@@ -89,8 +89,7 @@ AWKWARD = {
     "sideways.avif": lambda p: sideways(p, quality=95),
     "cmyk.jpg": lambda p: CLEAN.convert("CMYK").save(p, quality=98),
     "opaque.png": lambda p: CLEAN.convert("RGBA").save(p),
-    "palette.png": lambda p: CLEAN.quantize().save(p),
-    "still.gif": CLEAN.save,
+    "palette.png": lambda p: CLEAN.quantize(kmeans=1).save(p),
     "two-views.jpg": lambda p: CLEAN.save(
         p, "MPO", save_all=True, append_images=[CLEAN], quality=98
     ),

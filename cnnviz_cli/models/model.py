@@ -205,7 +205,8 @@ class Model:
     @property
     def questions(self) -> dict[str, str]:
         """A line for each option that only the user can give, by option."""
-        head, config, lines = self.optional_head, self.description.config, {}
+        head, config = self.optional_head, self.description.config
+        lines: dict[str, str] = {}
         heads = [head] if head else self.description.heads
         if not self._scaling:
             clips = any(one.detector and one.detector.clips for one in heads)

@@ -41,7 +41,7 @@ def _further_questions(trial: ModelOptions) -> dict[str, str]:
     try:
         return _open(trial, lambda message: None).model.questions
     except CnnvizError:  # it does not run at the trial's size, so it cannot be measured
-        lines = {}
+        lines: dict[str, str] = {}
         if not (trial.preprocess or trial.mean):
             lines |= question("preprocess", f"raw, if it scales 0-255 pixels itself. {SCALINGS}")
         if not trial.output:

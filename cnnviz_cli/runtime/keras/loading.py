@@ -119,7 +119,9 @@ def _load_file(source: Source, file: ModelFile, library: Any, own: OwnObjects) -
     names = keras_objects(file.is_keras2, file.format == "h5") | own.custom
     with tempfile.TemporaryDirectory() as scratch, _lambdas_seeing(own.names, file.is_keras2):
         if file.format == "json" and file.is_keras2:
-            return library.models.model_from_json(json.dumps(config), names)
+            saving = importlib.import_module("tf_keras.src.saving.serialization_lib")
+            with saving.SafeModeScope(not source.trusted):
+                return library.models.model_from_json(json.dumps(config), names)
         if file.format == "json":
             return library.saving.deserialize_keras_object(config, names, not source.trusted)
         # Keras goes by the extension, and Keras 2 reads no folder.

@@ -25,6 +25,7 @@ from cnnviz_cli.support.errors import CnnvizError
 
 # As shares of an output's largest value.
 BATCH_TOLERANCE, REPEAT_TOLERANCE = 1e-3, 1e-5
+PROBABILITY_TOLERANCE = 3e-3  # as a share of each probability
 
 
 class Sample(NamedTuple):
@@ -133,15 +134,17 @@ def _finite(samples: list[Floats]) -> Floats:
 def _batches(specimen: Specimen, image: Floats, alone: Mapping[str, Floats]) -> bool:
     """Whether each of two images gives the same outputs in a batch as alone."""
     # Another minimum, maximum, mean and deviation, since a model may take any of the whole batch.
-    other = image[:, ::-1] / 4 + image.max() / 8
+    other = image[:, ::-1] / 4 + image.max() / 2
     with suppress(Exception):  # whatever goes wrong, one image at a time works
         second = specimen.run(other, ()).outputs
         both = specimen.run(np.concatenate([image, other]), ()).outputs
         apart = {name: np.concatenate([alone[name], second[name]]) for name in alone}
-        # A saturated softmax or sigmoid shows a change only in its logarithm.
-        shares = [name for name, output in apart.items() if ((output >= 0) & (output <= 1)).all()]
-        found, expected = ({n: np.log(np.add(x[n], TINY)) for n in shares} for x in (both, apart))
-        return _same(both, apart, BATCH_TOLERANCE) and _same(found, expected, BATCH_TOLERANCE)
+        # A saturated softmax or sigmoid shows a change only in its smallest values.
+        return _same(both, apart, BATCH_TOLERANCE) and all(
+            np.allclose(both[name], output, PROBABILITY_TOLERANCE, TINY)
+            for name, output in apart.items()
+            if ((output >= 0) & (output <= 1)).all()
+        )
     return False
 
 

@@ -82,9 +82,12 @@ def _read(source: Source) -> Any:
     assert source.path
     try:
         saved = read_weights(source.path)
-        if any(len(found.tensors) > 1 for found in weight_sets(saved)):
+        values = [saved, *saved.values()] if isinstance(saved, Mapping) else []
+        has_module = any(map(class_name, values))
+        wants_module = has_module and source.trusted and not source.arch
+        if any(len(found.tensors) > 1 for found in weight_sets(saved)) and not wants_module:
             return saved
-        if any(map(class_name, [saved, *saved.values()] if isinstance(saved, Mapping) else [])):
+        if has_module:
             raise PickledCodeError(
                 f"{source.name} is a pickled module, and opening it could run any code. "
                 "Save its state_dict() and give --arch."
@@ -251,8 +254,8 @@ def _advice(sets: list[WeightSet], tried: str | None = None) -> str:
         )
     if not found:
         return (
-            "They fit no unchanged network of torchvision or timm. Name the one that yours began as "
-            f"with --arch, or the function or class that builds yours with {OWN_NETWORK}."
+            "They fit no unchanged network of torchvision or timm. Name the one that yours began "
+            f"as with --arch, or the function or class that builds it with {OWN_NETWORK}."
         )
     listed = ", ".join(f"--arch {arch}" for arch in found[:MOST_LISTED])
     more = f" and {len(found) - MOST_LISTED} more" if len(found) > MOST_LISTED else ""

@@ -84,7 +84,7 @@ def own_head(default: Any, tensors: Tensors, beside: Tensors) -> OwnHead | None:
     linears = {name: x for name, x in default.named_modules() if isinstance(x, nn.Linear)}
     is_timm = hasattr(default, "pretrained_cfg")
     last = default.pretrained_cfg.get("classifier") if is_timm else next(reversed(linears), None)
-    if last not in linears:
+    if not isinstance(last, str) or last not in linears:
         return None
     own = {name: x for name, x in default.state_dict().items() if not TRAINING_ONLY.search(name)}
     if all(name in tensors for name in own if name.startswith(f"{last}.")):
@@ -109,7 +109,7 @@ def own_head(default: Any, tensors: Tensors, beside: Tensors) -> OwnHead | None:
 
 
 def _layer_as_python(tensors: Tensors) -> str:
-    shape = tensors["weight"].shape if "weight" in tensors else ()
+    shape = list(tensors["weight"].shape) if "weight" in tensors else []
     if "running_mean" in tensors:
         return f"nn.BatchNorm1d({tensors['running_mean'].numel()})"
     if len(shape) == 2:

@@ -70,7 +70,8 @@ class Metadata:
 
     def problems(self, sets: list[WeightSet]) -> list[set[str]]:
         """For each sign of what the network was trained to do, the problems that it allows."""
-        words = [str(class_name(value) or value).lower() for value in self.values(*PROBLEM_KEYS)]
+        values = (class_name(value) or value for value in self.values(*PROBLEM_KEYS))
+        words = [str(x).lower() for x in values if isinstance(x, str | torch.nn.Module)]
         signs = [kinds for key, kinds in PROBLEMS.items() for x in words if re.search(key, x)]
         # Only binary cross-entropy has this tensor. A setting of that name may be for another loss.
         has_pos_weight = any("pos_weight" in found.tensors for found in sets)
