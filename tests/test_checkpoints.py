@@ -516,12 +516,24 @@ def test_what_follows_a_heads_only_layer_is_asked(cli):
     assert asked(cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY)) == ["output"]
 
 
-@pytest.mark.parametrize(("arch", "features", "beside"), [(SHUFFLE, 1024, False), (TINY, 96, True)])
+def test_a_name_in_the_file_is_not_printed_as_code(cli):
+    module = with_head(TINY, "fc", nn.Identity())
+    head = nn.Sequential(nn.Linear(96, 8), nn.Linear(8, 3)).state_dict()
+    torch.save(prefixed("a=print(1),b.", module.state_dict()) | prefixed("head.", head), "m.pt")
+    result = cli("predict", "cat.png", "-m", "m.pt", "--arch", TINY)
+    assert result.refused("does not fit")
+    assert "def build" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("arch", "slot", "features", "beside"),
+    [(SHUFFLE, "fc", 1024, False), (MOBILE, "classifier", 576, False), (TINY, "fc", 96, True)],
+)
 def test_a_head_that_weights_cannot_show_gets_code_to_complete(
-    cli, records, arch, features, beside
+    cli, records, arch, slot, features, beside
 ):
     head = nn.Sequential(nn.Linear(features, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 3))
-    module = with_head(arch, "fc", head, beside)
+    module = with_head(arch, slot, head, beside)
     torch.save(module.state_dict(), "m.pt")
     result = cli("predict", "cat.png", "-m", "m.pt", "--arch", arch)
     assert result.refused("net.py:build")

@@ -55,13 +55,15 @@ class OwnHead:
             backbone: That network's name in the file, if the head is beside it.
         """
         place, *others = {name.rpartition(".")[0] for name in self.layers}
-        if others or not place or (self.is_beside and (not backbone or "." in place)):
+        # A name in the file must not become code of its own.
+        are_names = not self.is_beside or (backbone.isidentifier() and place.isidentifier())
+        if others or not place or not are_names:
             return None
         lines = [f"model = {call}", "head = nn.Sequential()"]
         for number, (name, tensors) in enumerate(self.layers.items()):
             own_name = name.rpartition(".")[2]
             if own_name != "0":
-                lines.append(f'head.add_module("gap{number}", ...)  # such as nn.ReLU(), if any')
+                lines.append(f"head.add_module('gap{number}', ...)  # such as nn.ReLU(), if any")
             lines.append(f"head.add_module({own_name!r}, {_layer_as_python(tensors)})")
         if self.is_beside:
             lines.append(f"model.set_submodule({self.slot!r}, nn.Identity())")
@@ -87,15 +89,19 @@ def own_head(default: Any, tensors: Tensors, beside: Tensors) -> OwnHead | None:
     if not isinstance(last, str) or last not in linears:
         return None
     own = {name: x for name, x in default.state_dict().items() if not TRAINING_ONLY.search(name)}
-    if all(name in tensors for name in own if name.startswith(f"{last}.")):
+    top = last.partition(".")[0]
+    hidden = [name for name in own if name.startswith(f"{top}.") and not name.startswith(last)]
+    keeps_hidden = all(
+        name in tensors and tensors[name].shape == own[name].shape for name in hidden
+    )
+    if keeps_hidden and all(name in tensors for name in own if name.startswith(f"{last}.")):
         return None
     # The rest of one of timm's heads pools, so it always stays.
-    for slot in [last] if is_timm else [last, last.partition(".")[0]]:
+    for slot in [last] if is_timm else [last, top] if keeps_hidden else [top]:
         kept = [name for name in own if not name.startswith(f"{slot}.")]
         inside = {name: x for name, x in tensors.items() if name not in kept}
         new = {n: x for n, x in {**inside, **beside}.items() if not TRAINING_ONLY.search(n)}
-        in_head = [name.startswith(f"{last.partition('.')[0]}.") for name in new if name in inside]
-        is_beside = not any(in_head)
+        is_beside = not any(name.startswith(f"{top}.") for name in new if name in inside)
         is_placed = is_beside or all(name.startswith(f"{slot}.") for name in new)
         has_body = all(name in tensors or name.lower().startswith("aux") for name in kept)
         if new and is_placed and has_body:
