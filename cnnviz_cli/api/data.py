@@ -21,7 +21,7 @@ Data = File | Sequence[File]
 @takes(SplitOptions)
 def split(
     data: Data,
-    out: File,
+    out: File | None = None,
     *,
     notify: Notify = LOG.info,
     progress: Progress | None = None,
@@ -38,6 +38,8 @@ def split(
     """
     from cnnviz_cli.commands.split import split
 
+    if out is None:
+        raise CnnvizError("split needs --out, the folder for the table.")
     chosen = with_settings(SplitOptions, {"out": out, **options}, read_settings(None), notify)
     return _last(split(NoModel.of(chosen.range, notify, progress), _paths(data), chosen))
 

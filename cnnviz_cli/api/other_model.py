@@ -57,18 +57,22 @@ def _pipelines(lens: Lens, model: Any, own: dict[str, Any]) -> list[Pipeline]:
     """A pipeline is never made of parts of both, since a crop and a scaling belong together."""
     first, session = lens.options, lens.session
     size = tuple(session.model.description.input_size)
-    try:
-        alone = _opened(lens, model, own)
-    except CnnvizError as error:  # it may lack what the first model has, and cannot open without
-        offers = {"arch": first.arch, "input_size": size}
-        asked = {k: v for k, v in offers.items() if v and f"--{k.replace('_', '-')}" in str(error)}
-        if not asked:
-            raise
-        alone = _opened(lens, model, own := own | asked)
-    head = alone.model.optional_head
+    offers = {"arch": first.arch, "input_size": size}
+    while True:
+        try:
+            alone = _opened(lens, model, own)
+            break
+        except CnnvizError as error:  # it may not open without something that the first model has
+            asked = [k for k in offers if k not in own and f"--{k.replace('_', '-')}" in str(error)]
+            if not (given := {name: offers[name] for name in asked if offers[name]}):
+                raise
+            own = own | given
+    head, config = alone.model.optional_head, alone.model.description.config
     if first.head and len(alone.model.description.heads) > 1:
         own["head"] = first.head
-    if first.output and (head is None or head.kind in ("values", "features")):
+    if first.output and (
+        head is None or config.output_doubt or head.kind in ("values", "features")
+    ):
         own["output"] = first.output
     if own.keys() & {"head", "output"}:
         alone = alone.with_choices(chosen_head=own.get("head"), chosen_output=own.get("output"))
@@ -81,7 +85,7 @@ def _pipelines(lens: Lens, model: Any, own: dict[str, Any]) -> list[Pipeline]:
             shared = _opened(lens, model, whole | {"input_size": size})
     pipelines = []
     # A bare checkpoint states no pipeline. It has only the defaults of its architecture.
-    if shared is alone or not is_checkpoint(model, own.get("arch")):
+    if shared is alone or "scaling" in config.stated or not is_checkpoint(model, own.get("arch")):
         with suppress(CnnvizError):  # it does not say how its pixels are scaled
             pipelines.append(_pipeline(alone, "its own"))
     if not pipelines:

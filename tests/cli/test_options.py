@@ -26,6 +26,8 @@ IN_PYTHON = {
     "classes": [cnnviz.Lens.classes, cnnviz.load],
     "layers": [cnnviz.load],
     "report": [cnnviz.report],
+    "split": [cnnviz.split],
+    "augment": [cnnviz.augment],
     "models": [cnnviz.list_models],
 }
 # Python prints nothing: `records` and `notify` stand for these.

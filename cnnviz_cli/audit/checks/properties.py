@@ -222,7 +222,7 @@ PROPERTIES = [
 
 
 class Following(TypedDict):
-    """The share of pictures given the donor's class: with the property of that class, and of their own."""
+    """The share of pictures given the donor's class, with that class's property and their own."""
 
     after: float
     control: float

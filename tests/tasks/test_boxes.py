@@ -8,7 +8,7 @@ from PIL import Image
 from squares import SIDE, assert_boxes
 
 from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.tasks.boxes import OneBox
+from cnnviz_cli.tasks.boxes.task import OneBox
 
 UNIT = ("--preprocess", "unit")
 
