@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cnnviz_cli.images.arrays import as_batch, from_array, from_pillow
+from cnnviz_cli.images.arrays import as_array, as_batch, from_array, from_pillow
 from cnnviz_cli.images.fit import Photo, fit_photo
 from cnnviz_cli.options.values import as_list, class_names
 from cnnviz_cli.running.runner import UNNAMED, Picture, blamed
@@ -26,10 +26,7 @@ def gather(images: Any, session: Session) -> tuple[list[Picture], bool]:
     with blamed(UNNAMED.given):
         if isinstance(images, Image.Image):
             return [from_pillow(images, session.value_range)], False
-        if hasattr(images, "detach"):  # PyTorch, whose bfloat16 NumPy lacks
-            images = images.detach().cpu()
-            images = images.float() if images.is_floating_point() else images
-        values = np.asarray(images if hasattr(images, "__array__") else None)
+        values = as_array(images if hasattr(images, "__array__") else None)
         if values.ndim == 1 and values.dtype.kind in "UO":  # a table's column of paths
             return gather(values.tolist(), session)
         return _from_values(values, session)

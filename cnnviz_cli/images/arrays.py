@@ -14,7 +14,7 @@ from cnnviz_cli.support.errors import ImageError, brief
 CHANNELS = (1, 3, 4)
 # Floats that pass 1 but stay under this may be a dark 0–255 picture, or a standardised one.
 SURELY_LEVELS = 16
-ROUNDING = 1e-3  # resizing floats takes them a little past their ends
+ROUNDING = 1e-3  # resizing can take floats slightly out of their range
 
 
 def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Image.Image:

@@ -18,7 +18,7 @@ from cnnviz_cli.support.errors import ImageError, brief
 from cnnviz_cli.support.overrides import SharedOverride
 
 MAX_PIXELS = 256_000_000
-# Pillow knows more, some by running other programs.
+# Pillow knows more formats, but opens some of them by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a JPEG's further pictures are previews and depth maps
 VOLUMES_AND_VIDEO = re.compile(
@@ -30,7 +30,10 @@ _one_huge_picture_at_a_time = threading.Lock()
 
 @contextmanager
 def _our_pixel_limit() -> Iterator[None]:
-    """Pillow warns from its limit, and refuses at twice that."""
+    """Apply cnnviz's pixel limit.
+
+    Pillow warns from its limit, and refuses at twice that.
+    """
     theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     try:
         yield

@@ -1,4 +1,7 @@
-"""Reading pictures that have more than 8 bits a sample."""
+"""Reading "deep" pictures, which have more than 8 bits a sample.
+
+This includes deciding which values are black and white when `--range` does not say.
+"""
 
 import re
 import sys

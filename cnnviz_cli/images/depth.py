@@ -12,7 +12,7 @@ from cnnviz_cli.support.errors import ImageError
 
 FULL_RANGE = 65535
 SENSOR_DEPTHS = (8, 10, 12, 14)
-STRAY_SHARE = 0.01  # of the lit samples, at most this many are hot pixels
+STRAY_SHARE = 0.01  # the largest share of non-black samples that may be hot pixels
 PNG_HEADER_BYTES = 1 << 20
 
 
@@ -69,7 +69,7 @@ def natural_range(samples: NDArray[Any], declared: int | None) -> ValueRange:
     if samples.dtype.kind == "i" and (lowest or highest):
         cause = f"it holds signed or 32-bit values from {lowest} to {highest}, with no usual range"
         raise UnclearRangeError(cause, samples)
-    # Black says nothing of the depth, and nor does the white of a stuck pixel or a caption.
+    # Black pixels do not show the bit depth, and nor do stuck pixels or a white caption.
     lit = samples[(samples > 0) & (samples < FULL_RANGE)]
 
     def fits(bits: int) -> bool:
@@ -77,7 +77,7 @@ def natural_range(samples: NDArray[Any], declared: int | None) -> ValueRange:
         return bool(np.count_nonzero(lit >> bits) <= stray)
 
     if declared:
-        # Values beyond it were spread over all 16 bits, as PNG asks.
+        # If values exceed the declared depth, they were scaled to 16 bits, as PNG recommends.
         return ValueRange(0, 2**declared - 1 if fits(declared) else FULL_RANGE)
     # An 8-bit picture that was widened holds only multiples of 257, however dark it is.
     if fits(SENSOR_DEPTHS[-1]) and (lit % 257).any():

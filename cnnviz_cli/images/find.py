@@ -1,4 +1,4 @@
-"""From arguments to a list of pictures."""
+"""Finding the pictures in the files and folders that the user names."""
 
 import os
 import re
@@ -33,7 +33,7 @@ class Search:
     """A folder that was searched, and the files in it that are no pictures."""
 
     folder: str  # as typed
-    notice: str | None  # of the files that were passed over
+    notice: str | None  # tells the user which files were skipped
     others: tuple["Found", ...] = field(default=(), compare=False)  # those files
 
 
@@ -44,7 +44,7 @@ class Found:
     given: str  # the path as typed, or as found under a folder that was typed
     relative: str  # the part under that folder; for a file that was typed, its name
     error: str | None = None
-    # Only on a folder's first picture, so that one shard answers for the folder as a whole.
+    # Set only on a folder's first picture, so that just one shard reports on the folder.
     search: Search | None = None
     file: str | None = None  # where a picture that came from memory is kept; `given` is its name
     row: int | None = None  # tells apart the rows that name the same missing file
@@ -60,7 +60,7 @@ class Found:
 
     @property
     def public_name(self) -> str:
-        """The path without anything that tells of this machine."""
+        """A name that is safe to publish: never an absolute path, or one with `..`."""
         path = PurePath(self.given)
         return self.relative if path.anchor or ".." in path.parts else path.as_posix()
 
@@ -77,7 +77,7 @@ def find_images(arguments: Iterable[str], ignore: Ignore = lambda path: False) -
 
 
 def distinct(images: Iterable[Found]) -> list[Found]:
-    """Each path once, as the outermost folder found it, where arguments overlap."""
+    """Drop repeated paths where arguments overlap, keeping the entry of the outermost folder."""
     by_path: dict[str, Found] = {}
     for image in images:
         path = os.path.abspath(image.given)
@@ -126,7 +126,7 @@ def _is_picture(path: Path) -> bool:
 
 def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterator[Found]:
     real = Path(folder).resolve()
-    # A link to any folder above leads back here, through pictures that nobody asked for.
+    # Following a link to a parent folder would loop, and add pictures that were not asked for.
     if any(ancestor.is_relative_to(real) for ancestor in above):
         return
     try:
@@ -141,7 +141,7 @@ def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterato
         if os.path.isdir(path):  # never raises, whatever a link points to
             yield from _walk(path, f"{prefix}{name}/", above | {real}, ignore)
         elif os.path.islink(path) and not os.path.lexists(os.path.realpath(path)):
-            # Unlike a link to itself, it may stand for pictures that are not mounted.
+            # A dangling link may point at pictures on a disk that is not mounted, so report it.
             yield Found(path, prefix + name, "it is a link to nothing. Mend it or remove it.")
         else:
             yield Found(path, prefix + name)

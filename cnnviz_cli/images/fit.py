@@ -1,4 +1,8 @@
-"""Bringing a picture to a model's input size."""
+"""Bringing a picture to a model's input size, by resizing, cropping and padding.
+
+Each library's resizing is reproduced to the pixel. A `Framing` is a resize followed by a centre
+crop, as torchvision, timm and transformers do it.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +79,7 @@ def with_channels(picture: Image.Image, channels: int) -> Image.Image:
 
 
 def _middle(bounds: Size, shape: Size, whole_pixels: bool) -> Box:
-    """Keras crops to whole pixels; `ImageOps.fit`, and so Teachable Machine, to fractions."""
+    """Return the centre crop. Keras crops to whole pixels, and Teachable Machine to fractions."""
     if whole_pixels:
         kept = _largest_inside(shape, bounds)
         left, top = (bounds.width - kept.width) // 2, (bounds.height - kept.height) // 2
@@ -87,7 +91,7 @@ def _middle(bounds: Size, shape: Size, whole_pixels: bool) -> Box:
 
 
 def _largest_inside(shape: Size, bounds: Size) -> Size:
-    """Rounded down, as Keras's own crop to an aspect ratio is."""
+    """Return the largest size of this shape within the bounds, rounded down as in Keras."""
     return Size(
         max(1, min(bounds.width, bounds.height * shape.width // shape.height)),
         max(1, min(bounds.height, bounds.width * shape.height // shape.width)),

@@ -35,7 +35,8 @@ class Framing:
     rule: Rule
     size: Size
     resampling: Resampling
-    rounds_down: bool = False  # an odd margin; transformers does, and torchvision rounds to even
+    # How an odd margin is halved: transformers rounds down, torchvision to even.
+    rounds_down: bool = False
     fill: tuple[int, ...] = (0,)  # the colour around a picture that is smaller than the input
     multiple: int = 1  # the sides of a picture that keeps its shape are rounded down to this
 

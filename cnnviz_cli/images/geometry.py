@@ -1,4 +1,4 @@
-"""Where a map lies on a picture, and enlarging it to there.
+"""Where a heatmap lies on a picture: boxes, placements, enlarging, and EXIF orientation.
 
 Coordinates are continuous: a picture's first pixel spans 0 to 1.
 """
@@ -73,7 +73,7 @@ class Placement(NamedTuple):
         return np.array([*self.affine, 0, 0, 1], float).reshape(3, 3)
 
     def inside(self, outer: "Placement") -> "Placement":
-        """From fractions of a grid, such as the model's input, to where that grid lies."""
+        """Convert from fractions of a grid, such as the model's input, to the picture under it."""
         # In plain Python, since NumPy is slow on so few numbers and every map needs this.
         (a, b, c, d, e, f), (p, q, r, s, t, u) = map(float, outer.affine), self.affine
         corners = (self.view[:2], self.view[2:])

@@ -22,7 +22,7 @@ LIBPNG_GREY = (9797, 19234, 3737)  # the shares of red, green and blue, out of 2
 
 
 def _as_tensorflow(image: Image.Image, path: Path, mode: str) -> Image.Image:
-    """`tf.image.decode_image`, which `image_dataset_from_directory` calls."""
+    """Decode as `tf.image.decode_image` does, which `image_dataset_from_directory` calls."""
     if image.format not in JPEG or image.mode == "CMYK":
         return _as_libpng(image, path, mode)
     import simplejpeg
@@ -34,7 +34,7 @@ def _as_tensorflow(image: Image.Image, path: Path, mode: str) -> Image.Image:
 
 
 def _as_opencv(image: Image.Image, path: Path, mode: str) -> Image.Image:
-    """`cv2.imread`, but for its order of channels and its turning."""
+    """Decode as `cv2.imread` does, except for its BGR order and its EXIF rotation."""
     if image.format in JPEG and mode == "L":
         image.draft("L", None)  # the luma as stored, not as mixed again from the colours
     if image.format == "TIFF" and image.mode == "RGBA":  # libtiff multiplies by alpha
@@ -43,7 +43,7 @@ def _as_opencv(image: Image.Image, path: Path, mode: str) -> Image.Image:
 
 
 def _as_libpng(image: Image.Image, path: Path, mode: str) -> Image.Image:
-    """Alpha is dropped, and so is the low byte of 16 bits."""
+    """Decode as libpng does, which drops alpha and the low byte of 16-bit samples."""
     is_png, gamma = image.format == "PNG", image.info.get("gamma", 1)
     gamma = SRGB_GAMMA if "srgb" in image.info else gamma
     if image.mode[0] in "IF":
@@ -53,7 +53,7 @@ def _as_libpng(image: Image.Image, path: Path, mode: str) -> Image.Image:
         image = Image.fromarray((samples >> 8).astype(np.uint8))
     if not (is_png and mode == "L"):
         return _as_pillow(image, path, mode)
-    # Where a PNG gives its gamma, libpng mixes light rather than levels.
+    # If a PNG states its gamma, libpng converts to grey in linear light.
     rgb = np.asarray(_as_pillow(image, path, "RGB"))
     light = np.rint(255 * (np.arange(256) / 255) ** (1 / gamma)).astype(np.int32)
     rounding = 0 if gamma == 1 else 1 << 14

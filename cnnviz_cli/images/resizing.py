@@ -13,22 +13,22 @@ from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Resampling
 
 Resize = Callable[[Image.Image, Box, Size], NDArray[Any]]
-OPENCV_ONE = 1 << 11  # its weights are fixed-point numbers
-BAND = 16  # lines that are made at once, from only the lines near them
+OPENCV_ONE = 1 << 11  # 1.0 in OpenCV's fixed-point weights
+BAND = 16  # output lines that are computed at once, from only the input lines near them
 
 
 def _pillow(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
-    """The filter reaches beyond the part, as in `ImageOps.fit` and `load_img`."""
+    """Resize with Pillow, whose filter reads beyond `part`, as in `ImageOps.fit` and `load_img`."""
     return np.atleast_3d(np.asarray(picture.resize(size, using, part)))
 
 
 def _timm(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
-    """Pillow's filters too, but cropped first."""
+    """Crop and then resize with Pillow, as timm does."""
     return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, using)))
 
 
 def _torch(picture: Image.Image, part: Box, size: Size, cubic: bool) -> NDArray[Any]:
-    """As the processors of transformers do it: Pillow's filters, with 16-bit weights."""
+    """Resize as the processors of transformers do: Pillow's filters, with 16-bit weights."""
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
     for count in size:  # across, and then down
         values = values.swapaxes(0, 1)
@@ -59,7 +59,7 @@ def _filtered(values: NDArray[Any], count: int, cubic: bool) -> NDArray[Any]:
 
 
 def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
-    """As tf.image.resize does it. Pillow's would blur when shrinking, which training never saw."""
+    """Resize as `tf.image.resize` does. Unlike Pillow, it does not antialias when shrinking."""
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
     for axis, count in enumerate((size.height, size.width)):
         if count != values.shape[axis]:
@@ -69,7 +69,7 @@ def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
 
 
 def _opencv(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
-    """As cv2.resize does it: bilinear too, but rounding as 8-bit arithmetic does."""
+    """Resize as `cv2.resize` does: bilinearly, in fixed-point arithmetic."""
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
     left, right, share = _neighbours(values, 1, size.width, np.float32)
     rows = (left * _fixed(1 - share) + right * _fixed(share)) >> 4

@@ -1,4 +1,7 @@
-"""The forms of TIFF that Pillow does not handle unaided: packed samples, and several pages."""
+"""Formats that Pillow does not handle unaided: HEIC, and packed or multi-page TIFF.
+
+The HEIC decoder is optional, and its releases with known vulnerabilities are refused.
+"""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ MOST_PREVIEWS = 64
 
 @contextmanager
 def _packed_modes() -> Iterator[None]:
-    """Pillow opens grey of 9 to 15 bits only in one form. Its bit decoder can read the others."""
+    """Let Pillow open all grey TIFFs of 9 to 15 bits, and not just the one form that it knows."""
     from PIL.TiffImagePlugin import II, MM, OPEN_INFO
 
     forms = {
@@ -56,7 +59,7 @@ def require_one_page(image: Image.Image, path: Path) -> None:
 
 
 def _later_pages(offset: int, path: Path) -> Iterator[Any]:
-    """Their tags alone, since Pillow cannot seek to a page that it could not decode."""
+    """Yield each later page's tags. Pillow cannot seek to a page that it could not decode."""
     from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
     seen: set[int] = set()

@@ -128,7 +128,7 @@ _ENTRIES = [
 ]
 CATALOGUE = {entry.name: entry for entry in _ENTRIES}
 
-# The recipes' layer names are what people paste, whatever model they are running.
+# Users paste Xception's layer names from Keras's tutorials, whatever model they are running.
 XCEPTION_LAYER = re.compile(r"block(1_conv[12]|([2-9]|1[0-4])_(sepconv[1-3]|pool))(_bn|_act)?")
 
 

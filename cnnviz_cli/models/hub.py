@@ -24,7 +24,7 @@ def without_telemetry() -> Iterator[None]:
 
 def _repository(name: str) -> Path:
     """A model's folder in the hub's cache."""
-    # The hub documents this layout. Its own look-up is a sixth of a repeat run's time to import.
+    # The hub documents this layout. Importing its look-up would add a sixth to a repeat call.
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
@@ -38,7 +38,7 @@ def cached_file(name: str, file: str) -> Path | None:
 
 
 def cached_weights(entry: CatalogueEntry) -> Path | None:
-    """The pinned file, whole, under whichever revision brought it."""
+    """Return the pinned weights file if the cache has all of it, under any revision."""
     pin, repository = entry.pin, _repository(entry.weights)
     assert pin
     for path in sorted(repository.glob(f"snapshots/*/{HUB_FILE}")):
@@ -51,7 +51,7 @@ def cached_weights(entry: CatalogueEntry) -> Path | None:
 
 @without_telemetry()
 def download_weights(entry: CatalogueEntry) -> Path:
-    """A mirror may serve only `main`, which will do as long as it has the same file."""
+    """Download the pinned weights. If a mirror has only `main`, the checksum must still match."""
     from huggingface_hub import hf_hub_download
 
     pin = entry.pin
@@ -59,10 +59,10 @@ def download_weights(entry: CatalogueEntry) -> Path:
     revision = pin.revision
     try:
         path = Path(hf_hub_download(entry.weights, HUB_FILE, revision=revision))
-    except OSError:  # mirrors differ in how they say no, and every error of the hub's is one
+    except OSError:  # mirrors refuse in different ways, but all hub errors are OSErrors
         revision = "main"
         path = Path(hf_hub_download(entry.weights, HUB_FILE, revision=revision))
-    if file_digest(path) != pin.sha256:  # the hub hands back whatever its cache holds
+    if file_digest(path) != pin.sha256:  # the cached copy may be corrupt
         path = Path(
             hf_hub_download(entry.weights, HUB_FILE, revision=revision, force_download=True)
         )

@@ -27,7 +27,7 @@ Fetch = Callable[[str], Path | None]
 
 
 def hub_name(typed: str) -> str | None:
-    """None for what is more likely a path, which is never sent anywhere."""
+    """Return the hub repository that was typed, or None for a likely path, which is never sent."""
     if prefix := PREFIX.match(typed):
         name = typed[prefix.end() :].rstrip("/")
         return name if NAME.fullmatch(name) else None
@@ -36,7 +36,7 @@ def hub_name(typed: str) -> str | None:
 
 
 def is_hub_folder(path: Path) -> bool:
-    """An unzipped Keras model has a config.json too."""
+    """Whether a folder is a hub model, and not a Keras model, which has a config.json too."""
     others = ("metadata.json", "model.weights.h5", "saved_model.pb")
     if any((path / name).exists() for name in others):
         return False
@@ -136,7 +136,7 @@ def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
 
 
 def _files(model: str, fetch: Fetch) -> list[Path]:
-    """What cannot be used is refused before its weights are fetched."""
+    """Fetch the model's files. An unsupported model is refused before its weights are fetched."""
     if not (path := fetch(CONFIG)):
         raise CnnvizError(f"{model} has no {CONFIG}, which says what network the weights are for.")
     config = read_config(path, model)
@@ -160,7 +160,7 @@ def _files(model: str, fetch: Fetch) -> list[Path]:
 
 
 def architecture(config: dict[str, Any]) -> str | None:
-    """The class in transformers that saved it."""
+    """Return the name of the transformers class that saved the model."""
     names = config.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else None
 

@@ -1,4 +1,8 @@
-"""Finding out what a Keras file holds, and whether it is safe to open, without loading it."""
+"""Finding out what a Keras file holds, and whether it is safe to open, without loading it.
+
+Keras calls whatever a file names, and its safe mode only lists some things that are forbidden. So a
+file may name only what is on the lists in `allowed/`.
+"""
 
 import json
 import re
@@ -148,7 +152,10 @@ def _from_members(names: set[str], root: Path | zipfile.Path) -> ModelFile | str
 
 
 def _from_json(config: Any) -> ModelFile | str:
-    """Only Keras 2 writes its version into what `model.to_json` gives."""
+    """Describe a JSON architecture.
+
+    Only Keras 2 writes its version into what `model.to_json` gives.
+    """
     if not isinstance(config, dict) or not {"class_name", "config"} <= config.keys():
         return "is not a Keras architecture, as model.to_json() writes one"
     loss = (config.pop("compile_config", None) or {}).get("loss")  # or Keras would build it
@@ -190,7 +197,7 @@ def weights_in(path: Path, model: ModelFile) -> Iterator[IO[bytes]]:
         with (path / WEIGHTS_FILE if path.is_dir() else path).open("rb") as file:
             yield file
         return
-    # Copied out, since HDF5 seeks to and fro and each step back would read the member anew.
+    # HDF5 seeks backwards, which in a zip rereads the member from its start, so copy it out.
     with zipfile.ZipFile(path) as archive, tempfile.TemporaryFile() as copy:
         with archive.open(WEIGHTS_FILE) as member:
             shutil.copyfileobj(member, copy)

@@ -28,7 +28,7 @@ NUMBERED_LINES = (
 
 
 def parse_labels(text: str, suffix: str = ".txt") -> Names:
-    """The layout is told by the file's suffix or, where that says nothing, by its content."""
+    """Parse class names. The format is told by the file's suffix or, failing that, its content."""
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8")
     lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text) if line.strip()]
@@ -78,7 +78,7 @@ def _load_yaml(text: str) -> object:
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Both libraries would keep the last of two equal keys."""
+    """Build a dict, but refuse a repeated key, which the JSON and YAML parsers would accept."""
     if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"it has '{twice[0]}' twice. Keep one")
     return dict(pairs)
@@ -112,7 +112,7 @@ def _from_data(data: object) -> Names:
 
 
 def _numbered(lines: list[str]) -> Names | None:
-    """Lines such as `0 cat`, unless the numbers belong to the names, as in `10 km`."""
+    """Parse lines such as `0 cat`. Returns None if the numbers are part of names, as in `10 km`."""
     for form in NUMBERED_LINES:
         matches = [match for line in lines if (match := re.fullmatch(form, line))]
         pairs = [(match["index"], match["name"]) for match in matches]
@@ -147,7 +147,7 @@ def in_order(pairs: list[tuple[str, str]]) -> Names:
 
 
 def _from_table(text: str, is_table: bool) -> Names | None:
-    """Returns None for text with no column of numbers, where a comma is just part of a name."""
+    """Parse a table. Returns None for plain text, where a comma is just part of a name."""
     tables = [_rows(text, delimiter) for delimiter in "\t;,|"]
     for rows in tables:
         # A title or a comment may stand above the table.
@@ -193,7 +193,7 @@ def _indexed(header: list[str], body: list[list[str]]) -> Names:
     columns = _columns(header, body)
     numeric = [c for c in columns if 2 * sum(map(is_index, c.cells)) > len(body)] or columns
     counts = [column for column in numeric if column.is_headed(COUNT_HEADING)]
-    if counts == numeric:  # nor is the line order safe: such tables are sorted by count
+    if counts == numeric:  # line order is no fallback, since such tables are sorted by count
         raise ValueError(f"`{counts[0].heading}` holds counts, not indices. Add an `index` column")
     numeric = [column for column in numeric if column not in counts]
     complete = [

@@ -144,7 +144,7 @@ def is_list_of_names(path: Path) -> bool:
 
 
 def _subfolders(folder: Path) -> tuple[str, ...]:
-    """In the order of `image_dataset_from_directory`: Zebra before ant, and 10 before 2."""
+    """List class folders as `image_dataset_from_directory` sorts them: Zebra, ant; and 10, 2."""
     names = sorted(sub.name for sub in folder.iterdir() if sub.is_dir() and sub.name[0] != ".")
     if not names:
         raise ValueError("it has no subfolders. Give the folder that holds one for each class")

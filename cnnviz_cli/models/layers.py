@@ -73,7 +73,7 @@ def joined_name(layers: Sequence[LayerInfo]) -> str | None:
 
 
 def stops_short(model: Model, layers: Sequence[LayerInfo]) -> bool:
-    """Whether these layers are the default only because later ones mix or shuffle places."""
+    """Whether these layers are the default only because later ones lose spatial position."""
     head = model.head
     is_default = tuple(layer.name for layer in layers) in (head.default_layers, head.last_layers)
     return is_default and (model.convolves_without_places or head.attends_later)

@@ -25,7 +25,7 @@ class Normalization:
         return 3 in (len(self.mean), len(self.std))
 
     def after_swapping(self) -> "Normalization":
-        """As applied to pixels that were read in BGR order, as OpenCV reads them."""
+        """Return this scaling for pixels that were read in BGR order, as OpenCV reads them."""
         return Normalization(self.meaning, self.mean[::-1], self.std[::-1], not self.bgr)
 
     def apply(self, pixels: Floats) -> Floats:
@@ -69,7 +69,7 @@ class MeanStd(NamedTuple):
 
 
 def _rows(pixels: Floats) -> Floats:
-    """NumPy is several times quicker along whole rows than along three channels."""
+    """Merge the width and channel axes, since NumPy is several times quicker on long rows."""
     return pixels.reshape(-1, pixels.shape[-2] * pixels.shape[-1])
 
 

@@ -41,7 +41,7 @@ class MissingOptionsError(CnnvizError):
 
 
 def question(option: str, hint: str) -> dict[str, str]:
-    """A line of TOML, by its option. The value is refused until it is filled in."""
+    """Return a line of TOML to fill in, keyed by its option. Its "?" is refused as a value."""
     return {option: f'{option} = "?"  # --{option}: {hint}'}
 
 
@@ -52,7 +52,7 @@ def size_is_missing(model: str, more: str = "") -> MissingOptionsError:
 
 
 def scaling_question(stem: Stem, more: str = "") -> dict[str, str]:
-    """How pixels were scaled. None of the usual scalings suits a model of deeper pictures."""
+    """Ask how pixels were scaled. A model of more than 8 bits is asked for its mean and std."""
     if not stem.deep_span:
         return question("preprocess", f"it does not scale 0-255 pixels itself. {SCALINGS}{more}")
     white = next((2**bits - 1 for bits in DEPTHS if 2**bits > stem.deep_span), stem.deep_span)

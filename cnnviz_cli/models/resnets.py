@@ -1,6 +1,6 @@
-"""timm's ResNets as plain lists of layers, under timm's names.
+"""The models that can be asked for by name, and the layers of timm's ResNets among them.
 
-Both the Keras model and the LiteRT program are built from these lists.
+Both the Keras model and the LiteRT program of a ResNet are built from one list of layers.
 """
 
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ APPLICATION_LAYERS = {
     "CustomScaleLayer": "inception_resnet_v2",
 }
 TF_INITIALIZERS = r"tensorflow\.python\.ops\.init_ops_v2"  # Keras 2's EfficientNetV2 uses one
-# Keras imports whichever module a file names, and an allowed name may mean more in another.
+# Keras imports whichever module a file names, and an allowed name could be harmful in another.
 MODELLING_MODULE = re.compile(
     r"(tf_)?keras((\.src)?\.(activations|applications|backend|constraints|dtype_policies|engine"
     r"|initializers|layers|_?legacy\.layers|losses|metrics|mixed_precision|models|ops|optimizers"
@@ -76,7 +76,7 @@ def stored_code(config: dict[str, Any], is_legacy: bool) -> Iterator[str]:
 
 
 def unknown_objects(config: dict[str, Any], own: Collection[str], is_keras2: bool) -> Iterator[str]:
-    """Name each class and function in a model's config that is not known only to compute.
+    """Yield each class and function in a model's config that is not on the allow-lists.
 
     Args:
         config: The model's config.
@@ -98,7 +98,7 @@ def unknown_objects(config: dict[str, Any], own: Collection[str], is_keras2: boo
 
 
 def _unknown_name(node: dict[str, Any], known: Collection[str], own: Collection[str]) -> str | None:
-    """Keras may go by a node's name or by its registered name, so both have to be allowed."""
+    """Return a node's disallowed name, if any. Keras may use its class or its registered name."""
     is_function = node["class_name"] == "function"
     name = str(node.get("config") if is_function else node["class_name"])
     alias, module = str(node.get("registered_name") or name), node.get("module")

@@ -38,7 +38,7 @@ class Source:
     architecture: Path | None = None  # the Keras JSON that the file's weights are for
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled result leaves a live model behind, and keeps only its name."""
+        """Pickle only the name of a live model, and not the model."""
         return {**vars(self), "live": None if self.live is None else self.name}
 
     @property
@@ -95,7 +95,7 @@ def keras_weights_path(entry: CatalogueEntry) -> Path:
 
 
 def _is_whole_hdf5(path: Path) -> bool:
-    """Its superblock says where the file ends. h5py checks the same, but is slow to import."""
+    """Whether the file is as long as its superblock says. h5py checks too, but imports slowly."""
     with path.open("rb") as file:
         superblock = file.read(64)
     if len(superblock) < 64 or not superblock.startswith(b"\x89HDF"):

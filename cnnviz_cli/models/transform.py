@@ -69,12 +69,12 @@ class Transform:
         return pictures[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled result needs the record only, and a lambda could not be pickled."""
+        """Pickle only what a stored result needs, since the function may be a lambda."""
         return {"name": self.name, "scaling": self.scaling, "stored": self.stored}
 
     @cached_property
     def stored(self) -> dict[str, str]:
-        """What records hold of it.
+        """The transform's name and digest, as records store them.
 
         A function can depend on anything, so the digest covers its results on two test pictures.
         """
@@ -90,7 +90,7 @@ class Transform:
 
     @cached_property
     def _trials(self) -> list[tuple[tuple[int, int] | None, str]]:
-        """The size and digest of its result on a wide and on a tall patch of noise in a frame."""
+        """The size and digest of its result on two test pictures, one wide and one tall."""
         trials: list[tuple[tuple[int, int] | None, str]] = []
         for shape in ((301, 403), (523, 257)):
             values = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)

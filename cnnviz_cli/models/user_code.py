@@ -1,4 +1,4 @@
-"""Running a file of the user's own, for `--arch` and `--transform`."""
+"""Finding and running the user's own Python files, for `--code`, `--arch` and `--transform`."""
 
 import importlib
 import os
@@ -34,11 +34,7 @@ def running(option: str, code: Code) -> Iterator[dict[str, Any]]:
     imported = _forget_modules(code.files)  # they may have been edited since
     importlib.invalidate_caches()
     try:
-        if isinstance(code.target, str):
-            yield vars(importlib.import_module(code.target))
-        else:
-            package = code.target.parent.relative_to(code.folders[1]).parts
-            yield runpy.run_path(str(code.target), run_name=".".join([*package, RUN_NAME]))
+        yield run_code(code)
     except CnnvizError:
         raise
     except (Exception, SystemExit) as error:
@@ -49,6 +45,14 @@ def running(option: str, code: Code) -> Iterator[dict[str, Any]]:
     finally:
         sys.path, sys.argv, sys.dont_write_bytecode = before
         sys.modules.update(imported)
+
+
+def run_code(code: Code) -> dict[str, Any]:
+    """Run one file or import one module, and return its global names."""
+    if isinstance(code.target, str):
+        return vars(importlib.import_module(code.target))
+    package = code.target.parent.relative_to(code.folders[1]).parts
+    return runpy.run_path(str(code.target), run_name=".".join([*package, RUN_NAME]))
 
 
 def named_in(names: dict[str, Any], option: str, code: Code) -> Any:

@@ -33,7 +33,7 @@ from cnnviz_cli.support.errors import CnnvizError
 Result = TypeVar("Result")
 LARGEST_BATCH = 64
 GPU_START_SECONDS = 2
-# On one core, per value that the layers put out or per byte of weights, whichever gives more.
+# Estimated time on one core, per activation value or per byte of weights. The larger counts.
 SECONDS_PER_VALUE, SECONDS_PER_WEIGHT_BYTE = 2e-9, 5e-10
 
 # How many threads of the current call run the network at once. They share the cores.
@@ -43,11 +43,11 @@ worker_count = ContextVar("worker_count", default=1)
 class Backend(ABC):
     """Runs one model. A subclass describes it, and makes a program for each job."""
 
-    libraries: tuple[str, ...]  # whose versions shape what is cached
+    libraries: tuple[str, ...]  # their versions are part of the cache's keys
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         self.source = source
-        self.compiles_at_once = False  # even for a short job that may never come back
+        self.compiles_at_once = False  # compile on first use, even for a short job
         self.largest_batch = LARGEST_BATCH  # halved whenever memory runs out
         self._chosen_device, self._device, self._fast = "auto", "cpu", False
         self._has_sought_gpu = False
@@ -91,7 +91,7 @@ class Backend(ABC):
 
     @property
     def is_shared(self) -> bool:
-        """Whether calls take turns on one device. Pictures then go to `open_pass` in batches."""
+        """Whether all threads share one device. Pictures then go to `open_pass` in batches."""
         return False
 
     def use(self, device: str, fast: bool) -> None:
@@ -105,13 +105,13 @@ class Backend(ABC):
         self._fast = fast and self.low_precision is not None
 
     def expect(self, passes: int) -> None:
-        """With `--device auto`, take the GPU if a job of this many passes repays starting it."""
+        """With `--device auto`, move to the GPU if this many passes are worth its start-up."""
         if self._chosen_device != "auto" or self._has_sought_gpu:
             return
         values = sum(math.prod(layer.shape) for layer in self.description.layers)
         weights = self.description.weight_bytes
         seconds = passes * max(SECONDS_PER_VALUE * values, SECONDS_PER_WEIGHT_BYTE * weights)
-        # A job gains less and less from each further core.
+        # The speed-up on the CPU is taken to be the square root of the number of cores.
         if seconds < GPU_START_SECONDS or seconds < GPU_START_SECONDS * machine.cores() ** 0.5:
             return
         self._has_sought_gpu = True
@@ -128,7 +128,7 @@ class Backend(ABC):
         return machine.available_memory()
 
     def working(self) -> AbstractContextManager[None]:
-        """Surrounds the time in which a job's worker threads run."""
+        """Return a context manager that is held while a job's worker threads run."""
         return nullcontext()
 
     def open_pass(
@@ -180,11 +180,11 @@ class Backend(ABC):
     def low_precision_program(
         self, job: Job, preprocess: Preprocessing, like: Sequence[Floats]
     ) -> Program:
-        """In reduced precision where that is quicker and close, for inputs of these shapes."""
+        """Return the program in reduced precision if that is quicker and close, else exact."""
         exact = self.program(job, preprocess)
         with self._lock:
             if job not in self._low_precision_programs:
-                # Not the inputs themselves, or a result would depend on which picture came first.
+                # Test on noise. With the real inputs, results would depend on which came first.
                 noise = [np.random.default_rng(0).random(x.shape, np.float32) for x in like]
                 sample = [preprocess(255 * noise[0]), *(weights - 0.5 for weights in noise[1:])]
                 self._low_precision_programs[job] = self._low_precision(exact, sample)

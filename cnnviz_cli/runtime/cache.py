@@ -80,7 +80,7 @@ class Cache:
             content: What the entry is, for listings.
         """
         folder = self.root / "entries" / key
-        with suppress(OSError):  # a full or read-only cache only costs speed
+        with suppress(OSError):  # a full or read-only cache is slower, but no error
             digest = None
             if isinstance(entry.program, bytes):
                 write_atomically(folder / PROGRAM, entry.program)
@@ -166,7 +166,7 @@ class Cache:
         return listings
 
     def _own(self, kind: str) -> list[Path]:
-        """Our own files in a subfolder. The cache may have been pointed at a folder with others."""
+        """List cnnviz's own entries in a subfolder, which may also hold the user's files."""
         return [
             path for path in self.root.glob(f"{kind}/*") if re.fullmatch("[0-9a-f]{64}", path.name)
         ]

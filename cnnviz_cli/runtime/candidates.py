@@ -10,7 +10,7 @@ from cnnviz_cli.models.detectors import ANY_CLASS, NO_SCORE, Detector
 from cnnviz_cli.models.heads import ROUNDING, TINY, Head
 from cnnviz_cli.support.arrays import Floats
 
-# A list's boxes are in pixels if a number passes this, and else in fractions.
+# A detector's boxes are taken as pixels if a coordinate exceeds this, and else as fractions.
 LARGEST_FRACTION = 2.0
 
 

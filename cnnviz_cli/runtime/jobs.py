@@ -8,7 +8,8 @@ from cnnviz_cli.models.heads import Head
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 
-# How a ReLU passes a gradient back: as it is, only if positive, or a little even when nearly shut.
+# How a ReLU passes a gradient back: exactly, only if positive (guided backpropagation), or through
+# a smooth gate that is partly open for inputs just below zero.
 Gates = Literal["true", "guided", "soft"]
 
 
@@ -33,7 +34,7 @@ class LayerGradient:
 
     head: Head
     layers: tuple[str, ...]
-    per_cell: bool = False  # for a runtime with only a "cell gradient": give that
+    per_cell: bool = False  # ask for the "cell gradient", where the runtime has no full gradient
 
     def __str__(self) -> str:
         return f"the gradient at {' and '.join(self.layers)}"

@@ -71,7 +71,7 @@ def _download(entry: CatalogueEntry, offline: bool, notify: Callable[[str], None
 
 
 def _download_with_keras(entry: CatalogueEntry) -> Path:
-    """Keras writes straight to the file's place, and takes some files that it finds unchecked."""
+    """Download under a lock: Keras writes in place, and does not check every file it finds."""
     from filelock import FileLock
 
     from cnnviz_cli.runtime.keras.applications import download_weights

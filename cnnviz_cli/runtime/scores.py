@@ -10,9 +10,9 @@ from cnnviz_cli.runtime.jobs import PixelGradient
 from cnnviz_cli.support.arrays import Floats
 
 BORDER = 2
-# The weight of cells that do not fire. Without the difference, an edge filter's mean is flat.
+# The weight of inactive cells. With equal weights, an edge filter's mean has no gradient.
 LEAK = 0.1
-# A flat map equals its own mean, and rounding must not decide whether it fires.
+# A constant map equals its own mean, so a margin keeps rounding from deciding which cells count.
 MARGIN = 1.0001
 SOFTNESS = 0.5  # the width of a soft gate, in mean deviations of its channel
 
@@ -34,12 +34,12 @@ def class_scores(head: Head, values: Any, are_probabilities: bool, library: Any 
     if axis < len(shape):
         scores = library.moveaxis(scores, axis, len(shape))
     if are_probabilities and head.kind == "softmax":
-        # The winner as 1 less the others, whose gradients do not vanish when it rounds to 1.
+        # Write the top class as 1 minus the others, so its gradient survives rounding to 1.
         rest = 1 - library.sum(scores, -1)[..., None]
         scores = library.log(library.where(scores > 0.5, scores + rest, scores) + TINY)
     elif are_probabilities:
         scores = library.log(scores + TINY) - library.log(1 - scores + ROUNDING)
-    # A lone unit speaks for class 1, and its negation for class 0.
+    # A single unit is the logit of class 1, and its negation that of class 0.
     return library.concatenate([-scores, scores], -1) if head.kind == "binary" else scores
 
 

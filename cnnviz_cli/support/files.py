@@ -1,4 +1,4 @@
-"""Writing files atomically, and the errors that all readers of files share."""
+"""Digests, atomic writes, and the checks that all readers of files share."""
 
 import os
 from collections.abc import Iterable

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _one_at_a_time = threading.RLock()
-_real: list[int] = []  # standard error itself, while it is set aside
+_real: list[int] = []  # the original standard error, while it is redirected
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What this process may use. Containers and Slurm grant less than the machine has."""
+"""The cores and memory that this process may use, within a container's or Slurm's limits."""
 
 import math
 import os
@@ -13,7 +13,7 @@ CGROUP = Path("/sys/fs/cgroup")
 PROC = Path("/proc")
 ASSUMED_MEMORY = 4 << 30
 
-is_own_process = False  # the command line's is; from Python it is the caller's
+is_own_process = False  # True on the command line, False inside the caller's Python program
 
 
 def cores() -> int:
@@ -32,7 +32,7 @@ def available_memory() -> int:
     """Bytes that can be taken without swapping, or being killed."""
     limits = [1024 * _field(PROC / "meminfo", "MemAvailable:") or ASSUMED_MEMORY]
     for group in _control_groups("memory"):
-        # Cached files count against a limit too, but give way.
+        # The page cache counts against a limit too, but can be reclaimed, so leave it out.
         held = _field(group / "memory.stat", "anon|total_rss")
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(ValueError):
@@ -45,7 +45,7 @@ def available_memory() -> int:
 
 
 def may_have_gpu() -> bool:
-    """Whether it is worth seconds to import TensorFlow and ask."""
+    """Whether a GPU may be present. Asking TensorFlow itself takes seconds."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return bool(shutil.which("nvidia-smi") or find_spec("tensorflow-plugins"))
@@ -63,7 +63,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _slurm(name: str) -> int:
-    """0 where there is no limit, which is also how Slurm writes that."""
+    """Return one of Slurm's limits, or 0 if there is none."""
     value = os.environ.get(f"SLURM_{name}", "")
     return int(value) if value.isdecimal() else 0
 
@@ -81,7 +81,7 @@ def _text(path: Path) -> str:
 
 
 def release_memory() -> None:
-    """Gives back what has been freed, of which glibc would keep hundreds of megabytes."""
+    """Return freed memory to the system. glibc would otherwise keep hundreds of megabytes."""
     import ctypes
     import gc
 

@@ -1,4 +1,8 @@
-"""Changing a process-wide setting only for as long as cnnviz needs it."""
+"""Temporary changes to the whole process: settings, warnings, imports and standard error.
+
+Standard error is redirected by its descriptor, since TensorFlow and LiteRT write to it from C, and
+no setting stops them.
+"""
 
 import os
 import threading

@@ -48,7 +48,7 @@ def numbers_text(numbers: Iterable[float]) -> str:
 
 
 def as_cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
+    """Escape text for a CSV cell, with an apostrophe before what a spreadsheet would run."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
     are_numbers = re.fullmatch(r"([-+]?[0-9.]+(e[-+][0-9]+)?(;|$))+", text)
     return printable(f"'{text}" if is_formula and not are_numbers else text)

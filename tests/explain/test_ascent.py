@@ -1,4 +1,4 @@
-"""What drawing climbs gives the numbers of a plain tape."""
+"""The gradients that draw filters equal those of a plain GradientTape."""
 
 import keras
 import numpy as np

@@ -104,7 +104,7 @@ def test_an_operation_without_a_rule_is_named():
         assert_as_autograd(module, exported(module, torch.randn(1, 4, 8, 6)))
 
 
-def test_a_wrong_rule_is_caught_by_nudging(monkeypatch):
+def test_a_wrong_rule_is_caught_by_finite_differences(monkeypatch):
     from cnnviz_cli.runtime.onnx.gradient_rules import RULES
 
     monkeypatch.setitem(RULES, "Sigmoid", RULES["Identity"])

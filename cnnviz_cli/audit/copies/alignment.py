@@ -49,7 +49,8 @@ def compare(firsts: Bytes, seconds: Bytes, warps: Floats) -> tuple[Floats, Float
     ours, theirs, shared = _details(first, second, warps, FINE_SIGMA)
     overlap = shared.mean((1, 2)) * np.maximum(np.abs(np.linalg.det(warps)), 1)
     correlation[rows] = np.where(overlap >= LEAST_OVERLAP, _correlation(ours, theirs), 0)
-    # Any two plain discs agree once one is moved and scaled, so that needs more detail to count.
+    # Any two plain discs match after shifting and scaling, so a pair that had to be moved needs
+    # more detail to count as a copy.
     is_in_place = np.abs(warps - warps.round()).max((1, 2)) < IN_PLACE
     counted = np.minimum(correlation[rows], np.where(is_in_place, 0.9999, MOST_IF_MOVED))
     evidence[rows] = -np.minimum(_amount(ours), _amount(theirs)) / 2 * np.log1p(-(counted**2))
@@ -77,7 +78,7 @@ def _details(
 
 
 def _amount(detail: Floats) -> Floats:
-    """Sum the squared steps between neighbours, which are small where detail is blank or smooth."""
+    """Estimate how much detail there is, from the squared differences between neighbours."""
     down, across = np.diff(detail, axis=1), np.diff(detail, axis=2)
     return np.asarray((_dot(down, down) + _dot(across, across)) / 4)
 
@@ -103,7 +104,7 @@ def _align(first: Floats, second: Floats, shared: Floats, steps: int) -> tuple[F
 
 
 def _warped(pictures: Floats, warps: Floats, margin: float = 0.5) -> tuple[Floats, Mask]:
-    """Return the pictures as rows, seen through the warps, and where they had something to show."""
+    """Return the warped pictures, flattened, and which pixels fell inside the originals."""
     side = pictures.shape[1]
     x, y = (warps[:, axis] @ _points(side) for axis in (0, 1))
     inside = np.maximum(np.abs(x), np.abs(y)) <= 1 - 2 * margin / side

@@ -28,7 +28,7 @@ class PatchIndex:
     def __init__(self, patches: Floats, owners: Indices) -> None:
         rng = np.random.default_rng(0)
         sample = patches[rng.permutation(len(patches))[:MOST_SAMPLES]].astype(np.float32)
-        # A few patches say little about the spread of all, so shrink towards no whitening.
+        # Estimates from a few patches are noisy, so they are shrunk towards no whitening.
         self._mean = sample.sum(0) / (len(sample) + 100)
         centred = sample - self._mean
         variances, axes = np.linalg.eigh(centred.T @ centred / len(sample))
@@ -76,7 +76,7 @@ class PatchIndex:
         return cells
 
     def _whitened(self, patches: Floats) -> Floats:
-        """Unit vectors. A blank patch stays zero, and so matches nothing."""
+        """Return whitened unit vectors. A blank patch stays zero, and so matches nothing."""
         vectors = _unit((patches.astype(np.float32) - self._mean) @ self._whitening)
         return np.asarray(vectors * patches.any(1, keepdims=True))
 

@@ -65,8 +65,8 @@ def sampled(pictures: Floats, x: Floats, y: Floats) -> Floats:
     return np.asarray(upper + y * (lower - upper))
 
 
-SIDE = THUMBNAIL_SIDE  # of a thumbnail. Lengths here are in its pixels
-STEP = 2  # the filters' results are this much smaller
+SIDE = THUMBNAIL_SIDE  # a thumbnail's side, in pixels, which are the unit of all lengths here
+STEP = 2  # the factor by which filtered pictures are shrunk
 BLOB_SIGMA, FACING_SIGMA, PATCH_BLUR, PATCH_SPACING = 2.8, 5.0, 1.5, 3.2
 
 _rows, _columns = np.mgrid[-4:5, -4:5]

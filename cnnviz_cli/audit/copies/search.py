@@ -1,4 +1,7 @@
-"""Searches grey thumbnails of the pictures for pairs that show the same thing."""
+"""Searching grey thumbnails for pairs that show the same picture.
+
+An index of patches proposes likely pairs, and each pair is then aligned and compared.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Suspects that keep to one place: a stamp, a watermark, a border, a corner."""
+"""Finding marks at a fixed position in a class's pictures, such as a stamp or a border."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,35 +14,35 @@ EXEMPLARS = 12
 MOST_PARTS = 2
 LEAST_CARRIERS = 3
 LARGEST_AREA = 0.45
-MARGIN_DEPTH = 0.17  # a region nearer the edge than this is no place for a picture's subject
+MARGIN_DEPTH = 0.17  # a region this near the edge is unlikely to be the picture's subject
 CORNER_GAP = 0.07
-DETAIL_LEVEL = 6  # levels in 255 at which fine detail counts half
-SAME_DETAIL = 0.45  # the cosine between two copies of a mark's fine detail, at least
+DETAIL_LEVEL = 6  # the contrast, in grey levels, at which `detail` gives 0.5
+SAME_DETAIL = 0.45  # the least cosine similarity between two copies of a mark's fine detail
 
 
 @dataclass(frozen=True)
 class Agreement:
     part: Mask
-    carriers: list[int]  # the held-out members that show it
-    exact: bool  # as only the same pixels are
+    carriers: list[int]  # the held-out pictures of the class that show it
+    exact: bool  # whether they match as closely as identical pixels do
 
 
 def same_place(first: ClassSample, held_out: ClassSample) -> Iterator[Suspect]:
-    """Where the class's pictures agree with each other, and other pictures don't."""
+    """Yield the regions where the class's pictures agree with each other and others do not."""
     for search in (_same_colours, same_detail, _same_tint):
         for found in search(first, held_out):
             region = _solid(regions.dilated(found.part, 1))
             if len(found.carriers) < LEAST_CARRIERS or region.mean() > LARGEST_AREA:
                 continue
             suspect = Suspect(dict.fromkeys(found.carriers, region), found.exact)
-            # Further in may be the subject itself, so nothing less than the same pixels will do.
+            # A region away from the edge may be the subject itself, so it must match exactly.
             in_margin = regions.depth(found.part) < MARGIN_DEPTH
             if (in_margin or found.exact) and _is_beside_a_subject(suspect, held_out):
                 yield suspect
 
 
 def hot_margins(heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
-    """Where the class's mean map is hot at the edge, whatever the pictures show there."""
+    """Yield the region at the edge, if any, where the class's mean heatmap is highest."""
     mean = heat.mean(0)
     floor = np.median(mean)
     hot = mean > max((mean.max() + floor) / 2, 1.5 * floor)
@@ -55,7 +55,10 @@ def hot_margins(heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
 
 
 def _is_beside_a_subject(suspect: Suspect, sample: ClassSample) -> bool:
-    """What sits right in a corner is taken to be, even where the subject is too faint to tell."""
+    """Whether the pictures show a subject apart from this region.
+
+    A region in a corner always passes, since the subject may be too faint to detect.
+    """
     region = next(iter(suspect.regions.values()))
     (height, width), box = region.shape, regions.bounds(region)
     gaps = min(box.left, width - box.right) / width, min(box.top, height - box.bottom) / height
@@ -64,7 +67,7 @@ def _is_beside_a_subject(suspect: Suspect, sample: ClassSample) -> bool:
 
 
 def _same_colours(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
-    """An opaque mark. Each pixel's commonest colour is sought, as a minority may carry it."""
+    """Find opaque marks from each pixel's commonest colour, as only some pictures may have one."""
     members, others = first.small_members, first.small_others
     exemplars = members[:EXEMPLARS]
     shares = np.stack(
@@ -82,7 +85,7 @@ def _same_colours(first: ClassSample, held_out: ClassSample) -> Iterator[Agreeme
 
 
 def same_detail(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
-    """A mark that the photo shows through: its fine lines survive averaging, a photo's cancel."""
+    """Find translucent marks. Averaging keeps their fine lines, and cancels the photos' own."""
     members, others = map(detail, first.small)
     pattern = members.mean(0)
     noise = members.var(0) / len(members) + others.var(0) / len(others) + 0.002
@@ -94,13 +97,13 @@ def same_detail(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement
         )
         if carriers := _carriers(inside > 0.3, outside > 0.3):
             typical = np.median(inside[carriers])
-            # Any two edges that lie over each other are alike, so the others must not be.
+            # Any two aligned edges correlate, so the class must match better than other pictures.
             exact = typical > SAME_DETAIL + max(np.median(outside) - 0.1, 0) and part.sum() > 30
             yield Agreement(part, carriers, bool(exact))
 
 
 def _same_tint(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]:
-    """A faint, plain mark: a place that stands out from each picture's own colour in one way."""
+    """Find faint, plain marks: regions that differ from each picture's median colour alike."""
 
     def relative(pictures: Floats) -> Floats:
         return np.asarray(pictures - np.median(pictures[:, ::4, ::4], (1, 2), keepdims=True))
@@ -119,7 +122,7 @@ def _same_tint(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]
 
 
 def detail(pictures: Floats) -> Floats:
-    """Each pixel against its neighbours, from −1 to 1, so that no picture outweighs the rest."""
+    """Return local contrast, squashed into −1 to 1 so that no picture outweighs the rest."""
     grey = np.moveaxis(pictures.mean(3), 0, 2)
     fine = np.moveaxis(grey - regions.box_mean(grey, 1), 2, 0)
     levelled: Floats = fine / (np.abs(fine) + DETAIL_LEVEL)
@@ -140,11 +143,11 @@ def _parts(found: Mask, strength: Floats) -> list[Mask]:
 
 
 def _carriers(members: Mask, others: Mask) -> list[int]:
-    """The members that show the mark, if clearly more of them do than of the others."""
+    """List the class's pictures that show the mark, if it is clearly rarer in other classes."""
     return np.flatnonzero(members).tolist() if members.mean() > 2 * others.mean() + 0.1 else []
 
 
 def _solid(region: Mask) -> Mask:
-    """Letters become their label, but a border stays hollow."""
+    """Fill a region's bounding box, as around letters, unless that is large, as for a border."""
     box = regions.filled(region)
     return box if box.mean() < LARGEST_AREA / 2 else region

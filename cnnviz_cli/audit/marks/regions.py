@@ -12,9 +12,9 @@ from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size
 
 SEARCH_SIDE = 96
-SAME_COLOUR = 18  # levels in 255, which JPEG and resizing stay within
-SHARP = 0.55  # the fall in the share of copies that agree, from a mark to just beside it
-CONTRAST = 15  # levels in 255: less is a plain background
+SAME_COLOUR = 18  # in grey levels; JPEG and resizing change a colour by less
+SHARP = 0.55  # the least drop in the share of agreeing copies across a mark's edge
+CONTRAST = 15  # in grey levels; a background with less contrast is plain
 
 
 def as_bytes(pixels: Floats | Bytes) -> Bytes:
@@ -26,7 +26,7 @@ def search_size(pixels: Bytes) -> Size:
 
 
 def shrunk(pixels: Bytes) -> Floats:
-    """In RGB, at the size at which pictures are compared."""
+    """Return the picture in RGB, at the size at which pictures are compared."""
     picture = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels[..., :3])
     small = picture.resize(search_size(pixels), Image.Resampling.BILINEAR)
     return np.asarray(small.convert("RGB"), np.float32)
@@ -54,14 +54,14 @@ class ClassSample:
 
 @dataclass(frozen=True)
 class Suspect:
-    """A region of each held-out member that shows it, by position in the sample."""
+    """A possible mark: its region in each held-out picture that shows it, by picture index."""
 
     regions: dict[int, Mask]  # at the size of the search
-    recurs: bool  # they hold the same pixels; otherwise only the place is the same
+    recurs: bool  # True if the regions hold the same pixels, False if only their position is shared
 
 
 def alike(pixels: Floats, colours: Floats) -> Floats:
-    """From 1 for the same colour, through a half at SAME_COLOUR, to 0."""
+    """Return colour similarity: 1 if equal, 0.5 at a distance of SAME_COLOUR, and 0 far apart."""
     gap = pixels - colours
     distance = np.einsum("...c,...c", gap, gap) / (3 * SAME_COLOUR**2)
     closeness: Floats = 1 / (1 + distance * distance)
@@ -69,7 +69,7 @@ def alike(pixels: Floats, colours: Floats) -> Floats:
 
 
 def ends_sharply(agreement: Floats, core: Mask) -> bool:
-    """Sky and petals agree from picture to picture too, but they fade out. A mark ends."""
+    """Whether agreement drops sharply at the region's edge. For sky or petals it fades slowly."""
     whole = closed(core, 3)
     ring = dilated(whole, 4) & ~dilated(whole, 2)
     return bool(ring.any() and agreement[core].mean() - agreement[ring].mean() > SHARP)
@@ -102,7 +102,7 @@ NEIGHBOURS = np.ones((3, 3), bool)
 
 
 def box_mean(values: Floats, radius: int) -> Floats:
-    """The mean over a square window in the first two axes, of as much as lies inside."""
+    """The mean over a square window in the first two axes, ignoring what is outside the array."""
     side = 2 * radius + 1
     means = scipy.ndimage.uniform_filter(
         values.astype(np.float32), side, mode="constant", axes=(0, 1)

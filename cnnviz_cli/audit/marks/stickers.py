@@ -1,4 +1,4 @@
-"""Suspects that move about: the same pixels, at any place in unrelated pictures."""
+"""Finding marks whose position varies: the same pixels, anywhere in unrelated pictures."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,10 +22,10 @@ from cnnviz_cli.tasks.classes.measures import Indices
 
 PATCH = 4  # pixels a side, taken at every pixel and at every second one
 COMPARED, SEEDS_EACH, MOST_SEEDS = 14, 20, 3
-NOISE = 6.0  # levels in 255 between two copies of one mark
+NOISE = 6.0  # the usual difference between two copies of one mark, in grey levels
 NEARER = 1.8  # a patch recurs if it is this many times nearer to members than to other pictures
-ALIGNMENTS, NUDGE = 4, 2
-OUTSIDE = -255.0  # a colour that agrees with none
+ALIGNMENTS, MOST_SHIFT = 4, 2
+OUTSIDE = -255.0  # fills what is outside a picture, and matches no colour
 
 Point = tuple[int, int]  # row, column
 
@@ -53,7 +53,7 @@ class Template:
         return np.sqrt(np.maximum(sums.min((1, 2)), 0) / 3) + NOISE, list(centres)
 
     def copies(self, sample: ClassSample) -> dict[int, Point]:
-        """The members that show it, if other pictures seldom do."""
+        """Locate the template in the class's pictures. It is empty if other classes have it too."""
         distances, centres = self.find(sample.small_members)
         elsewhere, _ = self.find(sample.small_others[: 2 * COMPARED])
         near = min(np.median(elsewhere) / NEARER, 2 * np.quantile(distances, 0.15))
@@ -88,7 +88,7 @@ def hot_spots(heat: Floats, count: int, random: np.random.Generator) -> tuple[In
 
 
 def _seeds(first: ClassSample, heat: Floats) -> Iterator[Template]:
-    """Small hot patches that are far nearer to something in other members than in the rest."""
+    """Yield salient patches that match other pictures of the class far better than the rest."""
     random = np.random.default_rng(0)
     members, others = first.small_members[:COMPARED], first.small_others[:COMPARED]
     radius = min(members.shape[1:3]) // 4
@@ -103,7 +103,7 @@ def _seeds(first: ClassSample, heat: Floats) -> Iterator[Template]:
                 chosen.append(patches[y, x])
         vectors = np.stack(chosen)
         inside, outside = (_nearest(vectors, group, step) for group in (members, others))
-        # The nearest of all is the patch itself.
+        # Take a later rank, since the nearest match is the patch itself.
         typical = np.sort(inside, axis=0)[min(max(2, len(members) // 3), len(members) - 1)]
         ratios = np.median(outside, axis=0) / typical
         core = np.zeros((2 * radius + 1,) * 2, bool)
@@ -113,7 +113,7 @@ def _seeds(first: ClassSample, heat: Floats) -> Iterator[Template]:
                 break
             member, centre = spots[best]
             yield Template(window(members[member], centre, radius), core)
-            # White backgrounds recur too, and must not take every turn.
+            # Skip similar patches, or a white background could use up all the seeds.
             ratios[np.square(vectors - vectors[best]).mean(1) < (2 * SAME_COLOUR) ** 2] = 0
 
 
@@ -127,7 +127,7 @@ def _patches(picture: Floats, step: int) -> Floats:
 
 
 def _nearest(vectors: Floats, pictures: Floats, step: int) -> Floats:
-    """Pictures × vectors: the distance in levels to the likest patch."""
+    """Return pictures × vectors: the distance in grey levels to the most similar patch."""
     found = []
     extended = np.column_stack([-2 * vectors, np.ones(len(vectors), np.float32)])
     for picture in pictures:
@@ -138,15 +138,15 @@ def _nearest(vectors: Floats, pictures: Floats, step: int) -> Floats:
 
 
 def _grown(seed: Template, first: ClassSample) -> Template | None:
-    """Lays the copies over each other, and takes all that they agree on. None if it has no end."""
+    """Grow a seed to all that its aligned copies agree on. None if that is tiny or unbounded."""
     copies = seed.copies(first)
     if len(copies) < LEAST_CARRIERS:
         return None
     radius, core = len(seed.core) // 2, seed.core
-    reach = radius + NUDGE
+    reach = radius + MOST_SHIFT
     for _ in range(ALIGNMENTS):
         wide = np.stack([window(first.small_members[i], at, reach) for i, at in copies.items()])
-        windows = wide[:, NUDGE:-NUDGE, NUDGE:-NUDGE]
+        windows = wide[:, MOST_SHIFT:-MOST_SHIFT, MOST_SHIFT:-MOST_SHIFT]
         colours = np.median(windows, axis=0)
         agreement = _agreement(windows, colours)
         agreed = agreement > 0.5 + 0.5 / len(copies)
@@ -155,12 +155,12 @@ def _grown(seed: Template, first: ClassSample) -> Template | None:
             return None
         rows, columns = np.nonzero(regions.dilated(core, 2))
         weights = agreement[rows, columns] - 0.4
-        nudges = list(itertools.product(range(2 * NUDGE + 1), repeat=2))
+        shifts = list(itertools.product(range(2 * MOST_SHIFT + 1), repeat=2))
         fits = [
             alike(wide[:, rows + y, columns + x], colours[rows, columns]) @ weights
-            for y, x in nudges
+            for y, x in shifts
         ]
-        moves = np.array(nudges)[np.argmax(fits, axis=0)] - NUDGE
+        moves = np.array(shifts)[np.argmax(fits, axis=0)] - MOST_SHIFT
         copies = {i: tuple(at + move) for (i, at), move in zip(copies.items(), moves, strict=True)}
     return Template(colours, core)
 
@@ -170,7 +170,7 @@ def _agreement(windows: Floats, colours: Floats) -> Floats:
 
 
 def window(picture: Floats, centre: Point, radius: int, outside: float | None = OUTSIDE) -> Floats:
-    """With no colour for what is outside the picture, its edge is repeated."""
+    """Cut out a square. Beyond the picture it holds `outside` or, if that is None, the edge."""
     rows, columns = (np.arange(at - radius, at + radius + 1) for at in centre)
     window = picture.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
     if outside is not None:

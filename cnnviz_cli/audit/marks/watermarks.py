@@ -1,4 +1,4 @@
-"""Suspects that move about and let the photo show through: they recur only in fine detail."""
+"""Finding translucent marks whose position varies, by the fine detail that recurs."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from cnnviz_cli.support.arrays import Floats
 
 RADIUS = 5  # of the patches that are matched
 SEEDS_EACH = 10
-LIKER = 0.12  # in cosine, than the other pictures' best matches
+LIKER = 0.12  # how much higher a match's cosine must be than in other classes' pictures
 SMALLEST_MARK = 80  # pixels
 
 
@@ -50,11 +50,11 @@ def _recurring_patch(first: ClassSample, heat: Floats) -> Floats | None:
         np.stack([_cosines(picture, seeds).max((0, 1)) for picture in group])
         for group in (members, others)
     )
-    # The likest of all is the patch itself.
+    # Take a later rank, since the best match is the patch itself.
     lead = np.sort(inside, axis=0)[-1 - max(2, len(members) // 3)] - np.median(outside, axis=0)
     if lead.max() < LIKER:
         return None
-    # The mean of its copies is free of the photos behind them.
+    # Averaging its copies cancels the photos behind them.
     seed = seeds[best := lead.argmax()]
     copies = members[inside[:, best] > np.median(outside[:, best]) + LIKER]
     return np.asarray(
@@ -63,7 +63,7 @@ def _recurring_patch(first: ClassSample, heat: Floats) -> Floats | None:
 
 
 def _aligned(sample: ClassSample, patch: Floats) -> tuple[dict[int, Point], ClassSample]:
-    """Where the members' copies are, and windows around those and the others' best matches."""
+    """Return where the class's copies lie, and windows centred on each picture's best match."""
     members, others = sample.small_members, sample.small_others[: 2 * COMPARED]
     inside, outside = (
         [_match(plane, patch) for plane in detail(group)] for group in (members, others)
@@ -89,7 +89,7 @@ def _patches(plane: Floats) -> Floats:
 
 def _cosines(plane: Floats, patches: Floats) -> Floats:
     every = _patches(plane)
-    lengths = np.sqrt(np.einsum("...i,...i", every, every)) + 0.5  # a flat patch is like none
+    lengths = np.sqrt(np.einsum("...i,...i", every, every)) + 0.5  # so a flat patch matches nothing
     return np.asarray(np.tensordot(every, regions.unit(patches), (2, 1)) / lengths[..., None])
 
 

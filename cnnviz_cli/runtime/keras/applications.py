@@ -1,4 +1,4 @@
-"""Building the named models that come from keras.applications."""
+"""Building the named models in Keras: those of keras.applications, and timm's ResNets."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.source import weights_on_disk
-from cnnviz_cli.runtime.keras.startup import import_keras
+from cnnviz_cli.runtime.keras.startup import fresh_keras, import_keras
 from cnnviz_cli.support.arrays import Size
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -35,9 +35,6 @@ def download_weights(entry: CatalogueEntry) -> Path:
 
     Keras knows the address and the checksum, but fetches the file only while building the model.
     """
-    import_keras()
-    from cnnviz_cli.runtime.keras.borrowing import fresh_keras
-
     with fresh_keras():
         _builder(entry)(weights="imagenet", input_shape=(entry.side, entry.side, 3))
     path = weights_on_disk(entry)

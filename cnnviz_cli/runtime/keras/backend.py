@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # About a minute of ResNet-50 on a few cores, which repays starting TensorFlow and a GPU.
 LONG_JOB_PASSES = 1000
-# Compiling takes about as long as this many passes save, or next to nothing for a small model.
+# Compiling pays off after about this many passes, or at once for a model smaller than this.
 PASSES_THAT_PAY, SMALL_MODEL_BYTES = 100, 2 << 20
 
 
@@ -44,7 +44,7 @@ class KerasBackend(Backend):
         self._compiles = runtime == "auto" and find_spec("ai_edge_litert") is not None
         self._files_digest = self.digest
         if source.code and source.live is None:
-            # The code may read any file or library, so only the loaded model says what it is.
+            # The user's code may read any file, so the digest must come from the loaded model.
             network = self._network
             from cnnviz_cli.runtime.keras.fingerprint import fingerprint
 
@@ -162,7 +162,7 @@ class KerasBackend(Backend):
             entry = self._cached(job, lambda: self._convert(job, preprocess))
         except CnnvizError:
             raise
-        except Exception as error:  # no fault of the model's, so the next run tries again
+        except Exception as error:  # may be temporary, so it is not cached and the next run retries
             self._notify(f"Could not compile ({brief(error)}), so this run uses TensorFlow.")
             return None
         if entry and entry.program:

@@ -1,15 +1,13 @@
 """Using Keras inside the caller's process without changing their model or settings."""
 
-import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
+
+from cnnviz_cli.runtime.keras.startup import random_state_kept
 
 # Where Keras 3 and Keras 2 keep the losses of the last call, which the next one clears.
 LOSSES = {"_losses": list, "_loss_ids": set, "_thread_local": threading.local}
@@ -47,32 +45,9 @@ def state_kept(model: Any) -> Iterator[None]:
     metrics = [variable for metric in model.metrics for variable in metric.variables]
     saved = [(v, tf.convert_to_tensor(v)) for v in (*model.non_trainable_variables, *metrics)]
     try:
-        with _random_state_kept():
+        with random_state_kept():
             yield
     finally:
         for variable, value in saved:
             if not tf.reduce_all(tf.convert_to_tensor(variable) == value):
                 variable.assign(value)
-
-
-@contextmanager
-def fresh_keras() -> Iterator[None]:
-    """Give Keras the global state of a new process: no layer names taken, and float32."""
-    theirs, layout = global_state.GLOBAL_STATE_TRACKER, keras.config.image_data_format()
-    global_state.GLOBAL_STATE_TRACKER = threading.local()
-    try:
-        with _random_state_kept():
-            yield
-    finally:
-        global_state.GLOBAL_STATE_TRACKER = theirs
-        keras.config.set_image_data_format(layout)
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -20,8 +20,8 @@ from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import brief
 
-# Relative to the whole tensor. Rounding flips a few ReLUs that sit at zero, which a gradient
-# feels more than a value does; a wrong gradient rule is off by tenths.
+# Relative to the whole tensor's norm. Rounding flips a few ReLUs that are near zero, which changes
+# gradients more than values. A wrong gradient rule is off by 10% or more.
 VALUE_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 2e-2
 PASSING_FAILURE = re.compile(

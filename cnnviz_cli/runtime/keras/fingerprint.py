@@ -24,7 +24,7 @@ def fingerprint(network: KerasNetwork) -> str:
     call = tf.function(lambda images: network(images, keep=False).outputs, autograph=False)
     try:
         graph = call.get_concrete_function(tf.TensorSpec(network.input.shape(1))).graph
-    except Exception:  # the survey will say what is wrong
+    except Exception:  # the survey will report the error
         return uuid.uuid4().hex
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
@@ -42,7 +42,7 @@ def _value_digest(tensor: Any) -> str:
 
 
 def _graph_digest(nodes: Iterable[Any]) -> str:
-    """Nodes go by their positions, since their names hold counters that differ between runs."""
+    """Digest a graph. Nodes are identified by position, as their names differ between runs."""
     digest, nodes = hashlib.sha256(), list(nodes)
     positions = {node.name: position for position, node in enumerate(nodes)}
     for node in nodes:

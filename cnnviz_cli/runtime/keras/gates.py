@@ -64,5 +64,5 @@ def _soft_relu(op: Any, gradient: Any) -> Any:
 
 @rule(UNSATURATED, "Sigmoid")
 def _sigmoid(op: Any, gradient: Any) -> Any:
-    """Use σ(x) σ(−x). TensorFlow's σ (1 − σ) is 0 once σ rounds to 1, as for a sure answer."""
+    """Use σ(x) σ(−x). TensorFlow's σ (1 − σ) is 0 once σ rounds to 1, in a confident model."""
     return gradient * op.outputs[0] * tf.sigmoid(-op.inputs[0])

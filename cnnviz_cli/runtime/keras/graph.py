@@ -69,7 +69,7 @@ class Trace:
         signature = [tf.TensorSpec(network.input.shape(1))]
         self._graph = tf.compat.v1.wrap_function(call, signature).graph
         self._captures = {inner.name: outer for outer, inner in self._graph.captures}
-        # By name and in order, all that depends on the image's values.
+        # Every tensor that depends on the image's values, by name and in execution order.
         self.dependent = {self.input.name: self.input}
         for op in self._graph.get_operations():
             self.dependent |= {t.name: t for t in op.outputs if self.dependent_sources(t)}

@@ -42,8 +42,9 @@ class ImageInput:
     is_flat: bool
     structure: Any  # the DeclaredInput inputs, in the list or dict that the model wants
     image: DeclaredInput
-    numbers: dict[str, Floats]  # for other inputs, by name
-    pictures: dict[str, Floats]  # likewise; each a batch of one, scaled as the image is
+    numbers: dict[str, Floats]  # the values of `--input` for the other inputs, by name
+    # The same for pictures: each a batch of one, scaled as the image is.
+    pictures: dict[str, Floats]
 
     @property
     def dtype(self) -> Any:
@@ -111,7 +112,7 @@ def image_input(model: Any, layers: Iterable[Any], source: Source) -> ImageInput
         if not fixed.picture:
             numbers[declared.name] = _shaped(fixed, declared)
         elif declared.shape == image.shape:
-            # Noise stands in while the model is measured, as the scaling is settled only then.
+            # The pixel scaling is not known until the model has been surveyed, so use noise.
             noise = np.random.default_rng(1).random((1, *size[::-1], channels), np.float32)
             pictures[declared.name] = noise
         else:

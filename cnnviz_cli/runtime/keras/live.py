@@ -1,4 +1,7 @@
-"""A Keras model that belongs to the caller, who may go on training it between calls."""
+"""A Keras model that belongs to the caller, who may go on training it between calls.
+
+Using it leaves the model's layers, variables and settings as they were.
+"""
 
 import re
 import warnings
@@ -70,10 +73,11 @@ class LiveBackend(KerasBackend):
             self._forget("description", "_network")
             self._programs, self._low_precision_programs = {}, {}
             self._fingerprints = _fingerprinter(weights)
-            self._settings, self.digest = settings, ""  # held, so that no id is used again
+            self._settings, self.digest = settings, ""  # keep them alive, so no id is reused
         digest = digest_of(self._fingerprints().numpy().tobytes().hex())
         if self.digest not in ("", digest) and not self._has_learnt:
-            # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
+            # Untrained weights can mislead the survey: an all-zero head gives outputs within 0-1
+            # that no input changes. So survey again after the first update.
             self._has_learnt, before = True, vars(self).get("description")
             self._forget("description")
             if self.description != before:

@@ -1,4 +1,8 @@
-"""Loading or building the Keras model that a Source names."""
+"""Loading or building the Keras model that a Source names.
+
+A saved config is repaired first, so that it loads in this Keras and runs in float32. A model that
+the user's function or a JSON file builds is filled with the weights in a file.
+"""
 
 import importlib
 import json
@@ -18,13 +22,13 @@ from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.inspection import ModelFile, custom_classes, inspect_model
 from cnnviz_cli.models.source import KERAS_FOLDER_FILES, Source, is_saved_model
 from cnnviz_cli.runtime.keras.applications import build_application
-from cnnviz_cli.runtime.keras.borrowing import fresh_keras
 from cnnviz_cli.runtime.keras.configs import keras_objects, repaired
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import KerasNetwork, parts_of
 from cnnviz_cli.runtime.keras.own_objects import OwnObjects, own_objects
 from cnnviz_cli.runtime.keras.resnet import build_resnet
 from cnnviz_cli.runtime.keras.saved_model import open_saved_model
+from cnnviz_cli.runtime.keras.startup import fresh_keras
 from cnnviz_cli.runtime.keras.weights import built_with_weights, with_weights
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief

@@ -68,7 +68,7 @@ class Run:
 
 
 class _Reached(BaseException):
-    """Ends a call at a layer. It is no Exception, because Keras would wrap one in its own."""
+    """Stops a call at a layer. It is not an Exception, because Keras would wrap that in its own."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class KerasNetwork:
                     undo.callback(own.pop, method)
                 own[method] = tapped(part, getattr(part, method))
             if Size(*images.shape[1:3][::-1]) != self.input.size:
-                # A model would refuse any size but its own, even where its layers do not mind.
+                # A model's input_spec refuses other sizes, even if its layers can take them.
                 for group in filter(is_group, (self.model, *parts)):
                     undo.callback(setattr, group, "input_spec", group.input_spec)
                     group.input_spec = None

@@ -1,10 +1,9 @@
-"""Running the user's `--code`, and collecting the classes and functions that it defines."""
+"""Running the user's `--code` for a Keras model: its custom objects, and the model's digest."""
 
 import builtins
 import importlib
 import inspect
 import os
-import runpy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,9 +22,8 @@ from keras.src.backend.common import global_state
 from cnnviz_cli.models.inspection import KERAS_MODULE
 from cnnviz_cli.models.own_code import Code, is_library
 from cnnviz_cli.models.safety import config_nodes
+from cnnviz_cli.models.user_code import RUN_NAME, run_code
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
-
-RUN_NAME = "cnnviz_code"  # not __main__, so that a script does not start training
 
 
 @dataclass(frozen=True)
@@ -116,16 +114,11 @@ def _numbering_afresh(library: Any) -> Any:
 
 
 def _run(code: Code) -> dict[str, Any]:
-    """Run one file or import one module, and return its global names."""
-    target = code.target
     try:
-        if isinstance(target, str):
-            return vars(importlib.import_module(target))
-        package = target.parent.relative_to(code.folders[1]).parts
-        return runpy.run_path(str(target), run_name=".".join([*package, RUN_NAME]))
+        return run_code(code)
     except (Exception, SystemExit) as error:
         raise CnnvizError(
-            f"--code {Path(target).name} failed with {type(error).__name__}: {brief(error)}. "
+            f"--code {Path(code.target).name} failed with {type(error).__name__}: {brief(error)}. "
             "--debug shows where."
         ) from error
 

@@ -1,4 +1,7 @@
-"""Each job as a TensorFlow function of the live model. LiteRT programs are converted from these."""
+"""Each job as a TensorFlow function of the live model. LiteRT programs are converted from these.
+
+The tables of gradient rules here are for `Graph.gradient_override_map`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,7 +94,7 @@ class JobTracer:
         try:
             return self._trace(job, batch, rules)
         except _NoGradientError:
-            # A stop that cuts off everything only froze a backbone for training.
+            # A stop_gradient that blocks every path is there to freeze a backbone, so ignore it.
             return self._trace(job, batch, {**rules, **UNSTOPPED})
 
     def _trace(self, job: Job, batch: int | None, rules: Mapping[str, str]) -> Any:
@@ -105,7 +108,7 @@ class JobTracer:
             ):
 
                 def differentiate(output: Any, sources: list[Any], weights: Any) -> list[Any]:
-                    # A tape knows no overrides, and cannot have watched what comes after bytes.
+                    # GradientTape ignores gradient overrides, and cannot watch an integer input.
                     symbolic = rules or not self.network.input.dtype.is_floating
                     with tape.stop_recording():
                         found = (tf.gradients if symbolic else tape.gradient)(
@@ -181,17 +184,17 @@ class JobTracer:
         if isinstance(job.of, str):
             layer = job.of
             output = self.network(images, until=layer).tensors[layer]
-            climbed, spread, *scores = channel_scores(
+            objective, spread, *scores = channel_scores(
                 job, output, lambda maps: self._channels_last(layer, maps)
             )
             weights = weights[:, None, None] * spread
         else:
-            climbed = logits_of(job.of, self.network(images))
-            scores = [climbed, climbed]
-        return [sum(differentiate(climbed, self._floats(images), weights)), *scores]
+            objective = logits_of(job.of, self.network(images))
+            scores = [objective, objective]
+        return [sum(differentiate(objective, self._floats(images), weights)), *scores]
 
     def _floats(self, images: Any) -> list[Any]:
-        """Where to take a pixel gradient. Bytes have none, so there it is their casts to float."""
+        """Return the tensors to differentiate at: the images or, for bytes, their float casts."""
         if self.network.input.dtype.is_floating:
             return [images]
         casts = [op for op in images.graph.get_operations() if op.type == "Cast"]

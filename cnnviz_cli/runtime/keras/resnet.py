@@ -1,14 +1,13 @@
-"""timm's ResNets as Keras models, with timm's layer names."""
+"""Building the named models in Keras: those of keras.applications, and timm's ResNets."""
 
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-from keras import layers
 from safetensors.numpy import load_file
 
 from cnnviz_cli.models.resnets import EPSILON, INPUT, ResNetLayer, resnet_layers
+from cnnviz_cli.runtime.keras.startup import import_keras
 from cnnviz_cli.support.arrays import Floats, Size
 
 
@@ -20,6 +19,7 @@ def build_resnet(name: str, size: Size, weights: Path | None) -> Any:
         size: The size of its input.
         weights: timm's safetensors file, or None for random weights.
     """
+    keras = import_keras()
     tensors = load_file(weights) if weights else None
     # Drawing 25 million random numbers only to overwrite them costs seconds.
     initializer = "zeros" if tensors else "glorot_uniform"
@@ -31,12 +31,12 @@ def build_resnet(name: str, size: Size, weights: Path | None) -> Any:
         made[layer.name] = built(inputs if layer.kind == "add" else inputs[0])
     model = keras.Model(made[INPUT], made["fc"], name=name)
     if tensors:
-        _fill(model, tensors)
+        _copy_weights(model, tensors)
     return model
 
 
 def _keras_layer(layer: ResNetLayer, initializer: str, classes: int) -> Any:
-    name = layer.name
+    name, layers = layer.name, import_keras().layers
     match layer.kind:
         case "pad":
             return layers.ZeroPadding2D(layer.size, name=name)
@@ -55,8 +55,9 @@ def _keras_layer(layer: ResNetLayer, initializer: str, classes: int) -> Any:
     return plain[layer.kind](name=name)
 
 
-def _fill(model: Any, tensors: dict[str, Floats]) -> None:
+def _copy_weights(model: Any, tensors: dict[str, Floats]) -> None:
     """Copy PyTorch's tensors into the layers of the same names."""
+    layers = import_keras().layers
     for layer in model.layers:
         if isinstance(layer, layers.Conv2D):
             layer.set_weights([np.transpose(tensors[f"{layer.name}.weight"], (2, 3, 1, 0))])

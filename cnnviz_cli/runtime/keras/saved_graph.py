@@ -30,9 +30,7 @@ SKIPPED = ("NoOp", "Assert", "PrintV2", "StringFormat", "DisableCopyOnRead")
 
 
 class UnlistedOperationError(Exception):
-    """The graph holds an operation that is not known only to compute."""
-
-    pass
+    """The graph holds an operation that is not on the allow-list."""
 
 
 @dataclass(eq=False)
@@ -98,7 +96,8 @@ class SavedGraph:
                 self.variables[step.name] = tf.Variable(value, trainable=False)
         elif RANDOM.search(kind):
             raise UnlistedOperationError(kind)
-        elif kind == WRITE:  # most likely of a seed, so what draws from it is the better cause
+        # Usually a random seed's update, and the random operation is reported first.
+        elif kind == WRITE:
             self._writes = True
         elif kind not in (*SKIPPED, *CHOICES, *allowed("tensorflow_operations")) and (
             not self._trusted

@@ -36,13 +36,17 @@ def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any
             and each channel's mean in those maps. With soft gates the maps are taken before the
             activation.
     """
-    maps = climbed = channels_last(output)
+    maps = objective = channels_last(output)
     spread = shares = cell_shares(job, maps.shape)
     if job.gates == "soft":
-        climbed = channels_last(_preactivation(output))
-        threshold = MARGIN * tf.minimum(tf.reduce_mean(climbed, (1, 2), keepdims=True), 0.0)
-        spread = shares * (LEAK + (1 - LEAK) * is_positive(tf.nn.relu(climbed - threshold)))
-    return climbed, spread, *(tf.reduce_sum(values * shares, (1, 2)) for values in (maps, climbed))
+        objective = channels_last(_preactivation(output))
+        threshold = MARGIN * tf.minimum(tf.reduce_mean(objective, (1, 2), keepdims=True), 0.0)
+        spread = shares * (LEAK + (1 - LEAK) * is_positive(tf.nn.relu(objective - threshold)))
+    return (
+        objective,
+        spread,
+        *(tf.reduce_sum(values * shares, (1, 2)) for values in (maps, objective)),
+    )
 
 
 def _preactivation(output: Any) -> Any:

@@ -1,11 +1,16 @@
-"""The first import of TensorFlow and Keras, which read their settings from the environment."""
+"""Starting Keras: its first import, which reads the environment, and fresh global state."""
 
 import os
 import platform
+import random
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from cnnviz_cli.support.errors import CnnvizError
@@ -42,6 +47,33 @@ def import_keras(lean: bool = False) -> Any:
     return keras
 
 
+@contextmanager
+def fresh_keras() -> Iterator[None]:
+    """Give Keras the global state of a new process: no layer names taken, and float32."""
+    keras = import_keras()
+    from keras.src.backend.common import global_state
+
+    theirs, layout = global_state.GLOBAL_STATE_TRACKER, keras.config.image_data_format()
+    global_state.GLOBAL_STATE_TRACKER = threading.local()
+    try:
+        with random_state_kept():
+            yield
+    finally:
+        global_state.GLOBAL_STATE_TRACKER = theirs
+        keras.config.set_image_data_format(layout)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Afterwards restore the random states of Python and NumPy, from which Keras takes seeds."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def _onednn_is_slow() -> bool:
     """Whether this is an x86 CPU on which oneDNN cannot use AVX-512.
 
@@ -56,7 +88,7 @@ def _onednn_is_slow() -> bool:
 
 
 def _take_gpu_memory_as_needed() -> None:
-    """TensorFlow would otherwise take all of it for one picture."""
+    """Turn on memory growth, or TensorFlow would reserve all of the GPU's memory."""
     config = import_module("tensorflow").config
     for gpu in config.list_physical_devices("GPU"):
         config.experimental.set_memory_growth(gpu, True)

@@ -1,4 +1,4 @@
-"""Describes a Keras model."""
+"""Surveying a Keras model, by presenting a traced call as the survey's framework-free Graph."""
 
 import json
 import math
@@ -60,7 +60,7 @@ def survey(network: KerasNetwork) -> Description:
 
 
 def _loss_of(loss: Any, name: str, position: int) -> str:
-    """One output's share of what `compile` was given, as lower-case text."""
+    """Return the loss that `compile` was given for one output, as lower-case text."""
     if isinstance(loss, dict) and loss.get("class_name") == "__tuple__":
         loss = loss["config"]["value"]
     if isinstance(loss, dict) and "class_name" not in loss:

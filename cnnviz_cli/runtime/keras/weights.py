@@ -48,13 +48,13 @@ def with_weights(model: Any, described: str, source: Source, file: ModelFile) ->
     image = image_input(model, parts_of(model), source)
     try:
         model(image.feed(tf.zeros(image.shape(1))))  # a subclass makes its weights when called
-        _fill(model, source.path, file)
+        _load_weights(model, source.path, file)
     except Exception as error:  # Keras raises every kind
         raise CnnvizError(f"{source.path} does not fit {described}: {brief(error)}.") from error
     return model
 
 
-def _fill(model: Any, path: Path, file: ModelFile) -> None:
+def _load_weights(model: Any, path: Path, file: ModelFile) -> None:
     """Load the weights, and refuse a file that has more of them than the model."""
     if file.format == "checkpoint":
         prefix = path.absolute().with_suffix("")
@@ -67,13 +67,13 @@ def _fill(model: Any, path: Path, file: ModelFile) -> None:
                 shapes = {}
                 stored.visititems(lambda name, item: shapes.update({name: _shape(item)}))
                 by_order = "layer_names" in stored.attrs or "model_weights" in stored
-            # Keras tells the layout by the name.
+            # Keras chooses the weights' format by the file's name.
             named = Path(scratch, "old.h5" if by_order else "new.weights.h5")
             with named.open("wb") as copy:
                 weights.seek(0)
                 shutil.copyfileobj(weights, copy)
             model.load_weights(str(named))
-    # Keras says nothing where the file has layers that the model lacks.
+    # Keras gives no error if the file has layers that the model lacks.
     sizes = [
         math.prod(shape)
         for name, shape in shapes.items()

@@ -16,10 +16,10 @@ from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.imports import hidden
 
-# Importing OpenVINO imports its converter, which reports that to its makers. Running needs neither.
+# Importing OpenVINO imports its converter, which sends telemetry. Inference needs neither.
 CONVERTER = "openvino.tools.ovc"
 REPORTERS = (CONVERTER, "openvino_telemetry")
-# Relative to the whole tensor. Rounding opens and shuts ReLUs, which moves a deep gradient
+# Relative to the whole tensor's norm. Rounding flips some ReLUs, which changes a deep gradient
 # about half as much as shifting the picture by one pixel does.
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 0.25, 0.9
 
@@ -81,7 +81,7 @@ class _Program:
             "ENABLE_CPU_PINNING": False,  # the machine may be shared
         }
         self._model = _core().compile_model(path, "CPU", settings)
-        self._outputs = outputs  # by position, two that are the same would be one
+        self._outputs = outputs  # by name, since looking up by position merges identical outputs
         self._local = threading.local()
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:

@@ -13,14 +13,14 @@ from cnnviz_cli.support.arrays import Floats
 
 
 class CompiledProgram:
-    """Keeps a pool of interpreters, because each serves only one thread at a time."""
+    """A LiteRT program. It keeps a pool of interpreters, as each serves one thread at a time."""
 
     batches = False
 
     def __init__(self, flatbuffer: bytes | Path, threads: Callable[[], int]) -> None:
         self.flatbuffer, self._threads = flatbuffer, threads
         self._idle: queue.SimpleQueue[tuple[Any, int]] = queue.SimpleQueue()
-        first, count = self._new()  # now, while the file is sure to be there
+        first, count = self._new()  # open it now, before the cache can drop the file
         self._idle.put((first, count))
         self._inputs = [tensor["index"] for tensor in first.get_input_details()]
         self._outputs = [tensor["index"] for tensor in first.get_output_details()]
@@ -48,7 +48,7 @@ class CompiledProgram:
 
     def _new(self) -> tuple[Any, int]:
         source, count = self.flatbuffer, self._threads()
-        # A file is mapped, not read: a tenth of a repeat run's time.
+        # A path is memory-mapped. Reading the file would add a tenth to a repeat call.
         path, content = (None, source) if isinstance(source, bytes) else (os.fspath(source), None)
         interpreter = Interpreter(path, content, num_threads=count)
         interpreter.allocate_tensors()

@@ -77,7 +77,7 @@ def forward_program(
             case "convolution" if layer.name in outputs:
                 tensor = convolve(layer.name, 1, np.zeros(layer.filters, np.float32))
             case "convolution":
-                continue  # its norm does both steps at once
+                continue  # it is fused with the batch norm that follows
             case "norm":
                 parts = ("weight", "bias", "running_mean", "running_var")
                 gain, bias, mean, variance = (read(f"{layer.name}.{part}") for part in parts)

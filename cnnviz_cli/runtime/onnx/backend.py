@@ -53,7 +53,7 @@ class OnnxBackend(ExportedBackend):
         return OnnxNetwork(self.source)
 
     def _load(self, file: bytes | Path) -> OnnxProgram:
-        # A Lens goes on to other jobs, and a session's threads are fixed.
+        # A session's thread count is fixed, and from Python it may be reused for other jobs.
         threads = self._threads if machine.is_own_process else self._cores
         return OnnxProgram(file, threads, self._gpu)
 
@@ -70,13 +70,14 @@ class OnnxBackend(ExportedBackend):
             except MemoryError:
                 raise
             except Exception as error:  # ONNX and its runtime raise their own kinds
-                return CacheEntry({"nudged": brief(error)})
+                return CacheEntry({"no gradient": brief(error)})
 
         subject = f"the way back from {job.head.name} to {' and '.join(job.layers)}"
         entry = self._cached(subject, build) or build()
-        if "nudged" in entry.data:
+        if "no gradient" in entry.data:
             self._notify(
-                f"The layers are nudged, which is slow and approximate: {entry.data['nudged']}."
+                "Using finite differences, which are slow and approximate: "
+                f"{entry.data['no gradient']}."
             )
         return self._load(entry.program) if entry.program else None
 
@@ -84,7 +85,7 @@ class OnnxBackend(ExportedBackend):
         return GPU_PROVIDER in import_onnxruntime().get_available_providers()
 
     def _move_to(self, device: str) -> str:
-        """A model of one operation is tried there, since ONNX Runtime falls back in silence."""
+        """Move to a GPU, after trying a tiny model: ONNX Runtime falls back to the CPU silently."""
         kind, _, number = device.partition(":")
         if kind != "cuda" or not self._sees_gpu():
             raise CnnvizError(

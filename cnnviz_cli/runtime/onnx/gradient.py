@@ -1,4 +1,9 @@
-"""Adds a backward pass to an ONNX file, and checks it against nudging."""
+"""Adds a backward pass to an ONNX file, and checks it against finite differences.
+
+Each operation's gradient is written in ONNX's own operations. A rule takes the tape, a node, the
+gradient at its output and the position of one of its inputs. It returns the gradient at that input,
+or raises NotImplementedError.
+"""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -16,7 +21,8 @@ from cnnviz_cli.support.arrays import Floats
 
 OPSET = 18
 WEIGHTS = "<weights>"
-# All values move together, so a deep network bends at the first step. The last nears rounding.
+# Relative steps for the check, of which one must agree. All inputs move at once, so the first may
+# be too large for a deep network, and the last is close to rounding error.
 STEPS, TOLERANCE = (1e-3, 1e-4, 1e-5), 0.03
 
 
@@ -42,7 +48,7 @@ def gradient_file(file: bytes, sample: Sequence[Floats], count: int) -> bytes:
     graph.output.extend(ValueInfoProto(name=name) for name in gradients)
     backwards, cores = bytes(model.SerializeToString()), machine.cores()
     if not _agrees(OnnxProgram(file, cores), OnnxProgram(backwards, cores), sample):
-        raise NotImplementedError("its gradient disagrees with nudging")
+        raise NotImplementedError("its gradient disagrees with finite differences")
     return backwards
 
 
@@ -92,17 +98,19 @@ def _backwards(tape: Tape, nodes: Sequence[Any], sources: Sequence[str], end: st
 
 
 def _agrees(forwards: OnnxProgram, backwards: OnnxProgram, sample: Sequence[Floats]) -> bool:
-    """Whether a small step up the gradient raises a random sum of the outputs as it foretells."""
+    """Whether the gradient matches central differences, for a random sum of the outputs."""
     (output,) = forwards.run(sample)
-    # Boxes in pixels must not drown the probabilities.
+    # Scale the weights, so that coordinates in pixels do not outweigh probabilities.
     weights = np.random.default_rng(0).standard_normal(output.shape, np.float32)
     weights /= np.abs(output) + np.float32(0.01)
     gradients = backwards.run([*sample, weights])
     steps = [np.sign(g) * np.abs(x) for g, x in zip(gradients, sample, strict=False)]
 
     def score(size: float) -> float:
-        nudged = [x + size * step for step, x in zip(steps, sample, strict=False)]
-        return float((forwards.run([*nudged, *sample[len(steps) :]])[0] * weights).sum(dtype=float))
+        perturbed = [x + size * step for step, x in zip(steps, sample, strict=False)]
+        return float(
+            (forwards.run([*perturbed, *sample[len(steps) :]])[0] * weights).sum(dtype=float)
+        )
 
     slope = sum(float((g * step).sum()) for g, step in zip(gradients, steps, strict=True))
     return any(abs((score(h) - score(-h)) / (2 * h) - slope) < TOLERANCE * slope for h in STEPS)

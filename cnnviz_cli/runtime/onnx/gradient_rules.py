@@ -93,12 +93,12 @@ def _concat(tape: Tape, node: Any, gradient: str, position: int) -> str:
 
 @rule("Slice", "Gather", "Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth")
 def _move(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    """Moving the values' own numbers shows where each came from. Number 0 stands for padding."""
+    """Apply the operation to element indices, to learn each output's source. Index 0 is padding."""
     shape = tape.shapes[node.input[0]]
     count = math.prod(shape)
-    _require(count < 1 << 24, node)  # past that, floats skip whole numbers
+    _require(count < 1 << 24, node)  # float32 cannot hold larger indices exactly
     numbers = tape.add("Reshape", tape.add("Range", 1.0, count + 1.0, 1.0), shape)
-    if node.op_type == "Pad":  # without its own constant, which would pass for a number
+    if node.op_type == "Pad":  # pad with 0, as its own constant would look like an index
         moved = tape.add("Pad", numbers, node.input[1], "", *node.input[3:], **attributes_of(node))
     else:
         moved = tape.again(node, numbers)
@@ -156,7 +156,7 @@ def _root(tape: Tape, node: Any, gradient: str, position: int) -> str:
     *("Softplus", "Tanh", "Exp", "Pow", "Neg", "BatchNormalization", "QuickGelu"),
 )
 def _of_one_value(tape: Tape, node: Any, gradient: str, position: int) -> str:
-    """Each value is changed by itself, so one central difference gives all of the slopes."""
+    """For an element-wise function, one central difference gives every element's derivative."""
     step = tape.add("Mul", tape.add("Add", tape.add("Abs", node.input[0]), 1.0), STEP)
     ends = (tape.again(node, tape.add(kind, node.input[0], step)) for kind in ("Add", "Sub"))
     slope = tape.add("Div", tape.add("Sub", *ends), tape.add("Add", step, step))

@@ -1,4 +1,9 @@
-"""Reads an ONNX graph as a list of operations, and builds smaller ONNX files from them."""
+"""Reads an ONNX graph as a list of operations, and builds smaller ONNX files from them.
+
+ONNX's three forms of quantisation are rewritten as float operations with rounding between them. The
+numbers stay the same, but each layer's output can then be read, and the rounding can be left out
+for finite differences.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -133,7 +138,7 @@ class OnnxNetwork(ExportedNetwork):
             return [helper.make_node("Cast", op.inputs, op.outputs, to=TensorProto.FLOAT)]
         if op.type not in (ROUND, ROUND_DYNAMIC):
             return [node]
-        # A quantiser drops a ReLU and lets the lowest level, which is 0, do its work.
+        # Quantisers drop a ReLU if the lowest level is 0, since clipping does the same.
         maker, zero = self._makers.get(op.inputs[0]), op.inputs[-1]
         is_relu = (
             op.type == ROUND

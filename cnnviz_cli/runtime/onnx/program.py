@@ -7,7 +7,7 @@ from typing import Any
 
 from cnnviz_cli.support.arrays import Floats
 
-FATAL = 4  # its errors come as exceptions too
+FATAL = 4  # the log level; errors still arrive as exceptions
 GPU_PROVIDER, CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
 INPUT = "input_"
 

@@ -1,4 +1,4 @@
-"""The networks that `--arch` names, built to suit a checkpoint's classes and channels."""
+"""The networks that `--arch` names, built to suit a checkpoint's classes, channels and head."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 WITHOUT_EPSILON = re.compile(r"(fasterrcnn|maskrcnn|keypointrcnn|retinanet)_resnet50_fpn")
 NO_WEIGHTS = "none"  # the tag of a torchvision network that was built with weights=None
 CLASS_COUNT = re.compile(r"(num|n|nb|number_of)_?class(es)?|num_labels|classes")
-UNUSUAL_COUNT = 1009  # of classes, by which the layers that depend on it are told
+UNUSUAL_COUNT = 1009  # a class count that shows which layers' shapes depend on the count
 
 
 def names_in(library: str) -> list[str]:
@@ -70,7 +70,7 @@ def published_weights(arch: str) -> Any:
 
 
 def unfilled_network(arch: str) -> Any:
-    """A network such as `torchvision/resnet18`, as shapes to compare with a checkpoint's."""
+    """Build a network such as `torchvision/resnet18` with shapes only, to match a checkpoint."""
     library, name, _ = parts_of(arch)
     if name not in (known := names_in(library)):
         raise CnnvizError(f"{library} has no network '{name}'.{did_you_mean(name, known)}")
@@ -82,7 +82,7 @@ def unfilled_network(arch: str) -> Any:
 
 
 def library_network(arch: str, default: Any, tensors: Tensors, size: Size | None) -> Any:
-    """That network with random weights of the tensors' shapes. `default` is the unfilled one."""
+    """Build the network with random weights of the tensors' shapes. `default` is unfilled."""
     library, name, _ = parts_of(arch)
     classes = _class_count(default, tensors, UNUSUAL_COUNT)
     if library == "timm":
@@ -93,7 +93,7 @@ def library_network(arch: str, default: Any, tensors: Tensors, size: Size | None
 
 
 def require_tag(model: str, arch: str, default: Any, tensors: Tensors) -> None:
-    """Asks which weights training began with, where torchvision builds another network for them."""
+    """Asks which published weights training began with, if torchvision's network depends on it."""
     library, name, tag = parts_of(arch)
     if tag or library != "torchvision":
         return
@@ -221,7 +221,7 @@ def _inception_options(arch: str, tensors: Tensors) -> dict[str, Any]:
 
 
 def _torchvision(arch: str, tensors: Tensors, classes: int, size: Size | None) -> Any:
-    """People replace these networks' first and last layers by hand, and so does this."""
+    """Build a torchvision network, with its first and last layers resized to fit the tensors."""
     name, options = parts_of(arch)[1], _inception_options(arch, tensors)
     published = published_weights(arch)
     if name.startswith("vit_"):

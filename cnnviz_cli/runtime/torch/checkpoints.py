@@ -78,7 +78,7 @@ def load_checkpoint(source: Source) -> tuple[Any, Config]:
 
 
 def _read(source: Source) -> Any:
-    """What the file holds. Its own code is run only where that is both needed and trusted."""
+    """Read the file. Pickled code in it is run only if that is both needed and trusted."""
     assert source.path
     try:
         saved = read_weights(source.path)
@@ -99,7 +99,7 @@ def _read(source: Source) -> Any:
 
 
 def _unpickled(source: Source) -> Any:
-    """A class that a training script defined is looked up in the user's code."""
+    """Unpickle a trusted file. Classes from a training script are looked up in the user's code."""
     option = "--arch" if source.arch else "--code"
     with ExitStack() as stack:
         names = stack.enter_context(running(option, source.code[0])) if source.code else {}
@@ -245,7 +245,7 @@ def _chosen_name(names: list[str], source: Source, notices: list[str]) -> str:
 
 
 def _advice(sets: list[WeightSet], tried: str | None = None) -> str:
-    """The networks that fit. None is picked, since different ones can have the same shapes."""
+    """Advise which networks fit. None is picked, since several can have the same shapes."""
     found = fingerprints.fitting(sets)
     if tried and tried.partition(".")[0] in found:
         return (
@@ -282,7 +282,7 @@ def _torchvision_config(module: Any, source: Source) -> Config:
 
 
 def _with_coco_labels(config: Config, source: Source) -> Config:
-    """They are used if the detector has that many classes."""
+    """Add COCO's labels, which are used only if the detector has that many classes."""
     labels = tuple(architectures.published_weights(str(source.arch)).meta["categories"])
     return replace(config, model_config=replace(config.model_config, labels=labels))
 

@@ -58,7 +58,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 class _Precision:
-    """PyTorch's settings are the whole process's, so the last thread to leave puts them back."""
+    """Sets PyTorch's process-wide precision. The last thread to leave restores it."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
@@ -68,7 +68,7 @@ class _Precision:
         """Compute in true float32 inside or, if `fast`, with TF32 on a GPU."""
         with self._lock:
             self._users += 1
-            # While models that disagree run at once, the exact one gets its way.
+            # If a fast and an exact model run at once, both run in exact precision.
             wants_tf32 = fast and device.type == "cuda"
             if not wants_tf32 or self._users == 1:
                 self._apply(device.type, "tf32" if wants_tf32 else "ieee")
@@ -82,7 +82,7 @@ class _Precision:
                     self._undo.close()
 
     def _apply(self, device: str, wanted: str) -> None:
-        """Changes as little as will do, and only for this kind of device."""
+        """Set the precision for this kind of device, changing as few settings as possible."""
 
         def differs(part: Any) -> bool:
             return bool(part.fp32_precision.replace("none", "ieee") != wanted)
@@ -90,11 +90,11 @@ class _Precision:
         parts, cudnn = PRECISION_SETTINGS.get(device, ()), torch.backends.cudnn
         if device == "cuda" and any(map(differs, parts)):
             allowed_tf32 = False
-            with suppress(RuntimeError):  # the older switch cannot be read if the newer disagree
+            with suppress(RuntimeError):  # the legacy flag raises if the new settings disagree
                 allowed_tf32 = cudnn.allow_tf32
-            # The parts inherit this, and their first state could not be put back once they are set.
+            # Set the parent, which the parts inherit. Their own defaults could not be restored.
             self._set(cudnn, wanted)
-            if allowed_tf32 and differs(cudnn.conv):  # `cudnn.flags` has set them, and reads this
+            if allowed_tf32 and differs(cudnn.conv):  # `cudnn.flags` set them, and reads this
                 cudnn.allow_tf32 = False
                 self._undo.callback(setattr, cudnn, "allow_tf32", True)
         for part in filter(differs, parts):

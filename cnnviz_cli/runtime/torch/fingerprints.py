@@ -23,7 +23,7 @@ HEADS = ("fc", "head", "head.fc", "heads.head", "classifier", *(f"classifier.{n}
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """A digest of the weights' names and shapes, whatever the classes and the input channels."""
+    """A digest of the weights' names and shapes that ignores the class and input channel counts."""
     shapes = {
         plain_name(name): [max(tensor.shape[1], 3), *tensor.shape[2:]] if tensor.ndim > 1 else []
         for name, tensor in tensors.items()
@@ -53,7 +53,7 @@ def fitting(sets: list[WeightSet]) -> list[str]:
 
 
 def fingerprints_of(arch: str) -> list[str]:
-    """One for each form of the network. There is none if it cannot be built."""
+    """Return a fingerprint for each variant of the network, or none if it cannot be built."""
     forms: list[dict[str, int]] = [{"num_classes": 2}]
     if arch.removeprefix("torchvision/") in WITH_AUXILIARY_HEADS:
         forms.append({"aux_logits": False})

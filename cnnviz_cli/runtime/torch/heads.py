@@ -30,12 +30,12 @@ class OwnHead:
 
     @property
     def is_followed(self) -> bool:
-        """A Sequential that starts with its only Linear has something after it, as a sigmoid."""
+        """Whether a layer such as a sigmoid follows the Linear, which is first in a Sequential."""
         return next(iter(self.layers)).endswith(".0")
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """Those of its one Linear, named as in the network after `install`."""
+        """The tensors of its one Linear, named as in the network after `install`."""
         (tensors,) = self.layers.values()
         place = self.slot if self.replaces_last else f"{self.slot}.1"
         return {f"{place}.{name}": tensor for name, tensor in tensors.items()}
@@ -48,14 +48,14 @@ class OwnHead:
         module.set_submodule(self.slot, head)
 
     def as_python(self, call: str, backbone: str) -> str | None:
-        """A function to start from, or None unless the layers are those of one Sequential.
+        """Return Python code for the user to complete, or None unless the head is one Sequential.
 
         Args:
             call: The expression that builds the library's network.
             backbone: That network's name in the file, if the head is beside it.
         """
         place, *others = {name.rpartition(".")[0] for name in self.layers}
-        # A name in the file must not become code of its own.
+        # Only identifiers are pasted in, so that a name in the file cannot inject code.
         are_names = not self.is_beside or (backbone.isidentifier() and place.isidentifier())
         if others or not place or not are_names:
             return None
@@ -76,7 +76,7 @@ class OwnHead:
 
 
 def own_head(default: Any, tensors: Tensors, beside: Tensors) -> OwnHead | None:
-    """Finds what replaces the head. None if that is the library's own, or the body is not.
+    """Find the checkpoint's custom head. None if the head is standard or the body does not fit.
 
     Args:
         default: The network as the library builds it.
@@ -96,7 +96,7 @@ def own_head(default: Any, tensors: Tensors, beside: Tensors) -> OwnHead | None:
     )
     if keeps_hidden and all(name in tensors for name in own if name.startswith(f"{last}.")):
         return None
-    # The rest of one of timm's heads pools, so it always stays.
+    # In timm only the last layer can be replaced, since the rest of the head does the pooling.
     for slot in [last] if is_timm else [last, top] if keeps_hidden else [top]:
         kept = [name for name in own if not name.startswith(f"{slot}.")]
         inside = {name: x for name, x in tensors.items() if name not in kept}

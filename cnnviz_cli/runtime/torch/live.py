@@ -24,7 +24,7 @@ ROW_BYTES, GROUP_BYTES = 1 << 14, 1 << 27
 
 
 class LiveTorchBackend(TorchBackend):
-    """Every job calls the module itself, so only its description can grow old."""
+    """Runs the caller's module. Jobs call it directly, so only its description can go stale."""
 
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, "tensorflow", notify)  # which caches nothing
@@ -35,7 +35,7 @@ class LiveTorchBackend(TorchBackend):
         self.refresh()
 
     def use(self, device: str, fast: bool) -> None:
-        """The module stays where it is, so `--device` can only agree with that."""
+        """Check that `--device` names the module's own device. The module is never moved."""
         super().use("auto", fast)
         here = self._network.device
         if device != "auto" and device not in (here.type, str(here)):
@@ -63,10 +63,11 @@ class LiveTorchBackend(TorchBackend):
         tensors = [tensor for store in stores for tensor in store.values() if tensor is not None]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise CnnvizError(f"{self.source.name} has no weights yet. Call it once.")
-        # Weights on a GPU are fetched only if sums that are taken there have changed.
+        # Copy weights from a GPU only if a checksum that is computed there has changed.
         sums = _sums(tensors) if tensors and not tensors[0].is_cpu else None
         digest = self.digest if sums and sums == self._sums else _checksum(self._module)
-        # Fresh weights can hide things: a head of zeros is in range, and nothing moves it.
+        # Untrained weights can mislead the survey: an all-zero head gives outputs within 0-1 that
+        # no input changes. So survey again after the first update.
         learnt = bool(before) and digest != self.digest and not self._has_learnt
         changed = not before or (form is not before and form.settings != before.settings)
         if not form.has_inference_tensors and not any(map(Tensor.is_inference, tensors)):
@@ -80,7 +81,7 @@ class LiveTorchBackend(TorchBackend):
         self.digest, self._sums, self._has_learnt = digest, sums, self._has_learnt or learnt
 
     def _is_worth_packing(self) -> bool:
-        return False  # a packed kernel is a copy
+        return False  # packed kernels are copies, which training would not update
 
     @cached_property
     def _network(self) -> TorchNetwork:
@@ -88,7 +89,7 @@ class LiveTorchBackend(TorchBackend):
 
 
 class _Form:
-    """What decides a network's form: its parts, and settings such as a stride or a flag."""
+    """A snapshot of a network's structure: its modules, and settings such as a stride or a flag."""
 
     def __init__(self, parts: list[nn.Module]) -> None:
         self.settings = [(part, _plain_attributes(part)) for part in parts]

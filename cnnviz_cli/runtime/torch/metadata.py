@@ -1,4 +1,7 @@
-"""What a checkpoint says of its own training, beside the weights or in its hyperparameters."""
+"""What a checkpoint holds: its sets of weights, and what it says of its own training.
+
+The network's weights are found among the file's other tensors, and matched to it by name.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -69,7 +72,7 @@ class Metadata:
         return {(mean, std) for mean, std in pairs if len(mean) == len(std) in (1, 3)}
 
     def problems(self, sets: list[WeightSet]) -> list[set[str]]:
-        """For each sign of what the network was trained to do, the problems that it allows."""
+        """For each hint in the file about the training task, list the problems it allows."""
         values = (class_name(value) or value for value in self.values(*PROBLEM_KEYS))
         words = [str(x).lower() for x in values if isinstance(x, str | torch.nn.Module)]
         signs = [kinds for key, kinds in PROBLEMS.items() for x in words if re.search(key, x)]
@@ -94,7 +97,7 @@ def _tables(value: Any, depth: int) -> Iterator[Mapping[Any, Any]]:
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    """From a list, or from a mapping either way round."""
+    """Read class names from a list, or from a mapping between names and indices."""
     if isinstance(value, Mapping):
         is_by_name = all(isinstance(index, int) for index in value.values())
         pairs = zip(value.values(), value, strict=True) if is_by_name else value.items()
@@ -111,7 +114,7 @@ def _numbers(value: Any) -> tuple[float, ...]:
 
 
 def _sizes(value: Any) -> set[Size]:
-    """One side, or channels, height and width. Two sides may be either way round."""
+    """Read the sizes that a setting may mean. Two sides may be in either order."""
     match _numbers([value]) or _numbers(value):
         case [int(side)]:
             sizes = {Size(side, side)}

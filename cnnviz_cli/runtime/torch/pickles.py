@@ -19,7 +19,7 @@ from cnnviz_cli.support.files import checked_zip
 
 MODULE = "_modules"  # the key of the one-item dict that stands for a pickled module, by its class
 TENSOR = re.compile(r"torch\._utils\.(_rebuild_tensor(_v2|_v3)?)")
-# Not needed for safety. No honest checkpoint has these, so its user should hear of them.
+# Safety does not rest on this list. No ordinary checkpoint has these, so the user is warned.
 HOSTILE = re.compile(
     r"(os|posix|nt|sys|subprocess)\.[a-zP].*|(builtins|__builtin__)\.(eval|exec|open|__import__)"
 )
@@ -31,7 +31,7 @@ class CallError(Exception):
 
 
 def write_plain_copy(path: Path, is_zip: bool, copy: IO[bytes]) -> None:
-    """The copy holds a pair: the content, and its storages, of which the old format needs all."""
+    """Write the copy, as a pair of the content and its storages, since the old format needs all."""
     if is_zip:
         with checked_zip(path) as archive, zipfile.ZipFile(copy, "w") as new:
             for name in archive.namelist():
@@ -54,7 +54,7 @@ def _copy_pickle(file: IO[bytes], copy: IO[bytes], with_storages: bool) -> None:
 
 
 class _StandIn(dict[Any, Any]):
-    """Takes whatever a pickle does to an object, and only remembers it."""
+    """An inert replacement for any pickled object, which only records its arguments and state."""
 
     name, arguments, state = "", tuple[Any, ...](), None
 

@@ -1,4 +1,4 @@
-"""One thread that makes the workers' calls on a GPU, and joins those that wait for it.
+"""One thread that makes the workers' calls on a GPU, and batches the calls that are waiting.
 
 cuDNN plans each shape anew in every thread, and a GPU runs many pictures as quickly as one.
 """
@@ -76,7 +76,7 @@ class DeviceQueue:
 
 
 def _is_main_thread() -> bool:
-    """The main thread lasts, and so do its cuDNN plans, so it calls the device directly."""
+    """Whether this is the main thread, which keeps its cuDNN plans and so calls the GPU itself."""
     return threading.current_thread() is threading.main_thread()
 
 

@@ -104,7 +104,7 @@ class TorchGraph(Graph, TorchDispatchMode):  # type: ignore[misc]
         return self._steps[name].shape
 
     def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
-        """For a black image."""
+        """Returns a function that computes `wanted` from `given`. The image is otherwise black."""
         needed = self.upstream(wanted, lambda node: node.name in given)
         order = [name for name in self.nodes if name in needed and name not in given]
         last_use = {source: name for name in order for source in self.nodes[name].sources}
@@ -169,7 +169,7 @@ def _replay(step: _Step, values: dict[str, Tensor]) -> Any:
     args, kwargs = tree_map(
         lambda x: values[x.name] if isinstance(x, _Value) else x, step.arguments
     )
-    if step.operation.endswith("view"):  # given values are laid out otherwise than the model's were
+    if step.operation.endswith("view"):  # given values may have other strides
         return args[0].reshape(step.shape)
     if step.operation.endswith("_"):
         args = (args[0].clone(), *args[1:])

@@ -11,7 +11,7 @@ from torch import Tensor
 from cnnviz_cli.support.errors import CnnvizError
 
 WRAPPERS = ("module", "_orig_mod")  # the parts of a name that DataParallel and torch.compile add
-DEEPEST = 3  # of nested dicts, and of the prefixes of a LightningModule
+DEEPEST = 3  # the deepest nesting of dicts, or of name prefixes, that is searched
 AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 # Kept for training only: a loss's class weights, and the counters of averages and normalisation.
 TRAINING_ONLY = re.compile(

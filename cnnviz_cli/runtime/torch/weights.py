@@ -1,4 +1,9 @@
-"""Reading a file of PyTorch weights without running any code in it."""
+"""Reading a file of PyTorch weights without running any code in it.
+
+If PyTorch's weights-only reader refuses a file, its pickle is read with an inert stand-in for every
+class and function that it names, so nothing is imported or called. That leaves plain data and the
+recipes of tensors, and a copy with only those goes through the weights-only reader.
+"""
 
 import pickle
 import tempfile
@@ -60,7 +65,7 @@ def _check_archive(path: Path) -> None:
 
 
 def _read_pickled(path: Path, is_zip: bool) -> Any:
-    """PyTorch's reader refuses a whole file for one object, or for a later pickle protocol."""
+    """Load with the weights-only reader or, if that refuses the file, load a plain copy of it."""
     with warnings_ignored("torch"), suppress(pickle.UnpicklingError):
         return torch.load(path, "cpu", weights_only=True)
     with tempfile.TemporaryFile() as copy:
