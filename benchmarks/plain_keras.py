@@ -12,7 +12,7 @@ import matplotlib
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.runtime.keras.resnet import build_resnet
+from cnnviz_cli.runtime.keras.applications import build_resnet
 from cnnviz_cli.runtime.locating import locate
 from cnnviz_cli.support.arrays import Size
 

@@ -203,7 +203,7 @@ def backbone(side):
     import keras
     from huggingface_hub import hf_hub_download
 
-    from cnnviz_cli.runtime.keras.resnet import build_resnet
+    from cnnviz_cli.runtime.keras.applications import build_resnet
     from cnnviz_cli.support.arrays import Size
 
     weights = Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))

@@ -32,7 +32,7 @@ from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.errors import CnnvizError, ImageError, exit_as_error
-from cnnviz_cli.support.hush import audible, hushed
+from cnnviz_cli.support.overrides import audible, hushed
 
 if TYPE_CHECKING:
     from cnnviz_cli.api.results import (

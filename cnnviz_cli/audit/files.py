@@ -25,7 +25,7 @@ from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.folder import path_id, require_replaceable
 from cnnviz_cli.store.publisher import model_id
 from cnnviz_cli.store.records import Record
-from cnnviz_cli.support.digests import digest_of, file_digest
+from cnnviz_cli.support.files import digest_of, file_digest
 from cnnviz_cli.support.text import as_cell, file_name_part
 from cnnviz_cli.tasks.evaluation import Evaluation
 

@@ -20,8 +20,8 @@ from cnnviz_cli.render.sheets import Tile, sheet
 from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.store.folder import OutputFolder, write_file
 from cnnviz_cli.store.records import Record, png_bytes
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
+from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.support.text import counted, file_name_part
 
 TILE, COLUMNS, MOST_TILES = 160, 8, 64

@@ -25,8 +25,8 @@ from cnnviz_cli.running.session import Session, input_settings
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.results import BaselineIndex
 from cnnviz_cli.support.arrays import Floats, Size
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.support.files import digest_of, file_digest
 from cnnviz_cli.tasks.task import on_input
 
 ROUNDING = 1e-5

@@ -22,8 +22,8 @@ from cnnviz_cli.running.parallel import shard_of
 from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import DIGITS, PictureCache
-from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
+from cnnviz_cli.support.files import file_digest
 from cnnviz_cli.tasks.evaluation import Evaluation, Outputs
 
 GONE = (

@@ -37,8 +37,8 @@ from cnnviz_cli.store.records import (
 from cnnviz_cli.store.results import Revisions
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Product
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.tasks.task import TOP, Selection, on_input
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first

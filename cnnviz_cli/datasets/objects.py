@@ -9,7 +9,7 @@ from PIL import Image
 
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.find import Found
-from cnnviz_cli.images.orientation import Turn
+from cnnviz_cli.images.geometry import Turn
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.tasks.classes.measures import Indices

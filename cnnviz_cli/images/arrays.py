@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cnnviz_cli.images.decode import on_white
-from cnnviz_cli.images.deep import to_levels
-from cnnviz_cli.images.depth import ValueRange, natural_range
+from cnnviz_cli.images.depth import ValueRange, natural_range, to_levels
 from cnnviz_cli.support.errors import ImageError, brief
 
 CHANNELS = (1, 3, 4)

@@ -9,11 +9,9 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cnnviz_cli.images.deep import is_deep, to_8_bits
-from cnnviz_cli.images.depth import ValueRange
+from cnnviz_cli.images.depth import ValueRange, is_deep, to_8_bits
 from cnnviz_cli.images.dicom import is_dicom, open_dicom
-from cnnviz_cli.images.heic import is_heic, open_heic
-from cnnviz_cli.images.tiff import packed_tiffs, require_one_page
+from cnnviz_cli.images.formats import is_heic, open_heic, packed_tiffs, require_one_page
 from cnnviz_cli.support.errors import ImageError, brief
 from cnnviz_cli.support.overrides import SharedOverride
 

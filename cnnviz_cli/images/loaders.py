@@ -8,10 +8,9 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.images.decode import decode, open_picture
-from cnnviz_cli.images.deep import is_deep
-from cnnviz_cli.images.depth import UnclearRangeError, ValueRange
+from cnnviz_cli.images.depth import UnclearRangeError, ValueRange, is_deep
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.orientation import UPRIGHT, Turn
+from cnnviz_cli.images.geometry import UPRIGHT, Turn
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.choices import Loader, Resampling
 from cnnviz_cli.support.errors import ImageError

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cnnviz_cli.images.decode import open_picture
-from cnnviz_cli.images.deep import is_deep, read_samples
+from cnnviz_cli.images.depth import is_deep, read_samples
 from cnnviz_cli.images.dicom import stored_size
 from cnnviz_cli.images.find import Found, find_images
 from cnnviz_cli.support.arrays import Floats, Mask, Size

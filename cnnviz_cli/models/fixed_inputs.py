@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.files import digest_of, file_digest
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 MOST_NUMBERS_STORED = 32

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
-from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.files import file_digest
 
 HUB_FILE = "model.safetensors"
 

@@ -11,10 +11,10 @@ from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.fixed_inputs import FixedInput
 from cnnviz_cli.models.hub import cached_weights
 from cnnviz_cli.models.hub_folders import files_in, is_hub_folder
-from cnnviz_cli.models.own_code import Code
+from cnnviz_cli.models.user_code import Code
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, brief
+from cnnviz_cli.support.files import digest_of
 
 KERAS_FOLDER_FILES = ("config.json", "metadata.json", "model.weights.h5")
 

@@ -12,8 +12,8 @@ from PIL import Image
 from cnnviz_cli.images.arrays import from_array, from_pillow
 from cnnviz_cli.models.normalization import MeanStd
 from cnnviz_cli.models.user_code import find_named, named_in, running
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
+from cnnviz_cli.support.files import digest_of
 
 OPTION = "--transform"
 TO_UNIT_RANGE = ("ToTensor", "MaybeToTensor")  # torchvision's and timm's

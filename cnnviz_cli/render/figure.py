@@ -24,8 +24,8 @@ from cnnviz_cli.render.heatmaps import EMPTY, Style, key, overlay
 from cnnviz_cli.store.folder import OutputFolder, require_replaceable, write_file
 from cnnviz_cli.store.records import KEYWORD, Record, new_record
 from cnnviz_cli.support.arrays import Size
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import digest_of
 
 INCH = 72
 HEADING, CAPTION, SMALLEST = 8.0, 7.0, 6.0  # journals ask for 6 points or more

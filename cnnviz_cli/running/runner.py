@@ -22,8 +22,8 @@ from cnnviz_cli.running.session import Batching, Outcome, Session
 from cnnviz_cli.store.folder import path_id
 from cnnviz_cli.store.publisher import Origin
 from cnnviz_cli.store.records import Record
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import ImageError
+from cnnviz_cli.support.files import digest_of
 
 Computed = TypeVar("Computed")
 Computed_contra = TypeVar("Computed_contra", contravariant=True)

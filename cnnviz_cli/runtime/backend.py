@@ -27,8 +27,8 @@ from cnnviz_cli.runtime.jobs import Forward, Job, OpenPass, Preprocessing, Progr
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import digest_of, file_digest
 
 Result = TypeVar("Result")
 LARGEST_BATCH = 64

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.support.files import write_atomically
+from cnnviz_cli.support.files import digest_of, file_digest, write_atomically
 
 DEFAULT_LIMIT_MB = 2048
 MANIFEST, PROGRAM = "entry.json", "program.tflite"

@@ -9,10 +9,10 @@ from cnnviz_cli.models.fixed_inputs import read_inputs
 from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.normalization import MeanStd
-from cnnviz_cli.models.own_code import find_code
 from cnnviz_cli.models.questions import LABELS, OUTPUTS, SCALINGS, MissingOptionsError, question
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.transform import Transform
+from cnnviz_cli.models.user_code import find_code
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.exported.formats import exported_backend

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cnnviz_cli.store.records import Record, read_record
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.files import write_atomically
+from cnnviz_cli.support.files import digest_of, write_atomically
 from cnnviz_cli.support.text import file_name_part
 
 STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255

@@ -11,8 +11,8 @@ from cnnviz_cli.render.captions import RANDOM_WEIGHTS
 from cnnviz_cli.running.session import Session, input_settings
 from cnnviz_cli.store.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.store.records import Record, is_whole, read_record
-from cnnviz_cli.support.digests import file_digest
 from cnnviz_cli.support.errors import ImageError, brief
+from cnnviz_cli.support.files import file_digest
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from cnnviz_cli.options.model import is_library_arch
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.cache import Cache
 from cnnviz_cli.store.folder import path_id, write_file
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
+from cnnviz_cli.support.files import digest_of, file_digest
 
 FOLDER = "audit-scores"
 FORMAT = 2

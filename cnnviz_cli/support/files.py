@@ -1,5 +1,7 @@
 """Digests, atomic writes, and the checks that all readers of files share."""
 
+import hashlib
+import json
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -10,6 +12,16 @@ from cnnviz_cli.support.errors import CnnvizError
 
 if TYPE_CHECKING:
     import zipfile
+
+
+def digest_of(*values: object) -> str:
+    """Returns the hex digest of the values as JSON. The order of a dict's keys does not matter."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:

@@ -5,10 +5,56 @@ no setting stops them.
 """
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+
+_one_at_a_time = threading.RLock()
+_real: list[int] = []  # the original standard error, while it is redirected
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Discard the whole process's standard error inside the block. Only for one-off steps."""
+    with open(os.devnull, "wb") as nowhere, _errors_to(nowhere.fileno()):
+        yield
+
+
+def audible(notify: Callable[[str], None]) -> Callable[[str], None]:
+    """Wrap a function that prints notices, so that they are seen even inside `hushed`."""
+
+    def say(message: str) -> None:
+        with _one_at_a_time, _errors_to(_real[0] if _real else 2):
+            notify(message)
+
+    return say
+
+
+@contextmanager
+def _errors_to(descriptor: int) -> Iterator[None]:
+    """Point standard error at another file descriptor inside the block."""
+    with _one_at_a_time:
+        _real.append(os.dup(2))
+        try:
+            os.dup2(descriptor, 2)
+            yield
+        finally:
+            os.dup2(before := _real.pop(), 2)
+            os.close(before)
+
+
+@contextmanager
+def hidden(*modules: str) -> Iterator[None]:
+    """Inside the block, importing any of these modules fails, unless it is imported already."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 class SharedOverride:

@@ -29,8 +29,8 @@ from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.support.text import capital, counted, file_name_part, score_text
 from cnnviz_cli.tasks.statistics import sign_flip_test
 from cnnviz_cli.tasks.task import on_input

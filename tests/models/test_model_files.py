@@ -15,7 +15,7 @@ import tf_keras
 from PIL import Image
 from support import BOTH, MODELS, STRIPES, by_index, pixels
 
-from cnnviz_cli.models.inspection import inspect_model
+from cnnviz_cli.models.keras_files import inspect_model
 from cnnviz_cli.support.errors import CnnvizError
 
 FORMS = pytest.mark.parametrize(

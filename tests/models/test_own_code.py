@@ -11,7 +11,7 @@ import tf_keras
 from PIL import Image
 from support import BOTH, FORMS, by_index, copy, run_process
 
-from cnnviz_cli.models.own_code import find_code
+from cnnviz_cli.models.user_code import find_code
 
 CODE = FORMS / "own_code.py"
 LIVE = ["--runtime", "tensorflow", "--preprocess", "raw"]

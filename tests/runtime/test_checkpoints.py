@@ -432,7 +432,7 @@ KEYS = st.sampled_from(["img_size", "input_size", "mean", "std", "classes", "id2
 
 @given(st.dictionaries(KEYS, PLAIN | st.lists(st.integers(0, 300), max_size=3)))
 def test_any_hyperparameters_give_only_usable_settings(table):
-    from cnnviz_cli.runtime.torch.metadata import Metadata
+    from cnnviz_cli.runtime.torch.contents import Metadata
 
     metadata = Metadata({"hyper_parameters": table})
     assert metadata.size() in {None, *metadata.sizes()}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import SAMPLES, imported_by, pixels
 
+from cnnviz_cli.models.catalogue import ARCHITECTURES
 from cnnviz_cli.models.layers import cam_layers
-from cnnviz_cli.models.resnets import ARCHITECTURES
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.opening import open_probe
 

@@ -105,7 +105,7 @@ def test_an_operation_without_a_rule_is_named():
 
 
 def test_a_wrong_rule_is_caught_by_finite_differences(monkeypatch):
-    from cnnviz_cli.runtime.onnx.gradient_rules import RULES
+    from cnnviz_cli.runtime.onnx.gradient import RULES
 
     monkeypatch.setitem(RULES, "Sigmoid", RULES["Identity"])
     with pytest.raises(NotImplementedError, match="disagrees"):

@@ -113,9 +113,9 @@ def test_what_does_not_convert_runs_on_tensorflow_and_is_not_retried(own_cache, 
 
 
 def test_a_conversion_that_disagrees_is_not_kept(own_cache, records, monkeypatch):
-    from cnnviz_cli.runtime.keras import gates
+    from cnnviz_cli.runtime.keras import programs
 
-    monkeypatch.setattr(gates, "HUGE", 0.5)
+    monkeypatch.setattr(programs, "HUGE", 0.5)
     arguments = ["gradcam", BOTH, "-m", STRIPES, "--layer", "conv2d"]
     (ours,), (live,) = records(*arguments), records(*arguments, "--runtime", "tensorflow")
     np.testing.assert_allclose(ours["heatmap"], live["heatmap"], atol=1e-3)

@@ -13,7 +13,7 @@ from support import inside
 import cnnviz
 from cnnviz_cli.images.geometry import overlap
 from cnnviz_cli.models.detectors import ANY_CLASS, Detector
-from cnnviz_cli.runtime.onnx.gradient_rules import RULES
+from cnnviz_cli.runtime.onnx.gradient import RULES
 from cnnviz_cli.tasks.boxes.candidates import picked
 
 pytest.importorskip("torchvision")

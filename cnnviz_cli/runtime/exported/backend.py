@@ -22,8 +22,7 @@ from cnnviz_cli.runtime.exported.network import ExportedNetwork, blamed
 from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, Program
 from cnnviz_cli.runtime.survey.heads import scores_node
 from cnnviz_cli.support.arrays import Floats
-from cnnviz_cli.support.digests import file_digest
-from cnnviz_cli.support.files import changed_while_read
+from cnnviz_cli.support.files import changed_while_read, file_digest
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.exported.graph import ExportedGraph

@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cnnviz_cli.models.catalogue import ARCHITECTURES, description_path
 from cnnviz_cli.models.description import Description
-from cnnviz_cli.models.resnets import ARCHITECTURES, description_path
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
@@ -22,9 +22,8 @@ from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing, 
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.files import changed_while_read
+from cnnviz_cli.support.files import changed_while_read, digest_of, file_digest
 
 if TYPE_CHECKING:
     from cnnviz_cli.runtime.keras.network import KerasNetwork
@@ -46,7 +45,7 @@ class KerasBackend(Backend):
         if source.code and source.live is None:
             # The user's code may read any file, so the digest must come from the loaded model.
             network = self._network
-            from cnnviz_cli.runtime.keras.fingerprint import fingerprint
+            from cnnviz_cli.runtime.keras.own_objects import fingerprint
 
             self.digest = digest_of(self.digest, fingerprint(network))
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.runtime.keras.gates import HUGE, UNSATURATED, is_positive, relu, rule
 from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.nodes import KerasWindow
+from cnnviz_cli.runtime.keras.programs import HUGE, UNSATURATED, is_positive, relu, rule
+from cnnviz_cli.runtime.keras.survey import KerasWindow
 
 PORTABLE = dict(UNSATURATED)
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer et al., 2017

@@ -4,9 +4,10 @@ Using it leaves the model's layers, variables and settings as they were.
 """
 
 import re
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,15 +20,58 @@ from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.jobs import Job, Preprocessing, Program
 from cnnviz_cli.runtime.keras.backend import KerasBackend
-from cnnviz_cli.runtime.keras.borrowing import borrowed, layers_of, state_kept
 from cnnviz_cli.runtime.keras.inputs import image_input
 from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, parts_of
 from cnnviz_cli.runtime.keras.programs import KerasProgram
-from cnnviz_cli.runtime.keras.startup import import_keras
+from cnnviz_cli.runtime.keras.startup import import_keras, random_state_kept
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import digest_of
+
+# Where Keras 3 and Keras 2 keep the losses of the last call, which the next one clears.
+LOSSES = {"_losses": list, "_loss_ids": set, "_thread_local": threading.local}
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model and all of its layers, at any depth."""
+    return list(model._flatten_layers())
+
+
+@contextmanager
+def borrowed(model: Any) -> Iterator[None]:
+    """Make the model compute in float32, and afterwards undo what a call stored on its layers."""
+    saved = [(layer, dict(vars(layer))) for layer in layers_of(model) if layer.built]
+    try:
+        for layer, before in saved:
+            vars(layer).update({name: empty() for name, empty in LOSSES.items() if name in before})
+            # Half precision underflows gradients. Under a mixed policy the weights are float32.
+            if layer.dtype_policy.name.startswith("mixed_"):
+                if hasattr(layer, "_set_dtype_policy"):
+                    layer._set_dtype_policy("float32")
+                else:
+                    layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, before in saved:
+            for added in vars(layer).keys() - before.keys():
+                del vars(layer)[added]
+            vars(layer).update(before)
+
+
+@contextmanager
+def state_kept(model: Any) -> Iterator[None]:
+    """Afterwards restore what a call can change: seed generators, counters and metrics."""
+    metrics = [variable for metric in model.metrics for variable in metric.variables]
+    saved = [(v, tf.convert_to_tensor(v)) for v in (*model.non_trainable_variables, *metrics)]
+    try:
+        with random_state_kept():
+            yield
+    finally:
+        for variable, value in saved:
+            if not tf.reduce_all(tf.convert_to_tensor(variable) == value):
+                variable.assign(value)
+
 
 # Private names, and the flags and functions that `fit` keeps on a model.
 NO_SETTING = re.compile("^(_|stop_|compiled)|^(train|train_tf|test|predict)_function$")

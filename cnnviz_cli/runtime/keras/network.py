@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from cnnviz_cli.models.inspection import KERAS_MODULE
+from cnnviz_cli.models.keras_files import KERAS_MODULE
 from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
 from cnnviz_cli.runtime.keras.inputs import ImageInput
 from cnnviz_cli.support.arrays import Size

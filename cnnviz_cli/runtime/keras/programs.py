@@ -12,29 +12,139 @@ import tensorflow as tf
 
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.candidates import candidates
 from cnnviz_cli.runtime.jobs import (
     AttentionGradient,
     Forward,
+    Gates,
     Job,
     LayerGradient,
     PixelGradient,
     UnsupportedSizeError,
 )
 from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
-from cnnviz_cli.runtime.keras.gates import GATES, UNSATURATED, UNSTOPPED
-from cnnviz_cli.runtime.keras.graph import upstream
-from cnnviz_cli.runtime.keras.network import KerasNetwork, full_precision, placed
-from cnnviz_cli.runtime.keras.scores import channel_scores, logits_of
+from cnnviz_cli.runtime.keras.graph import COPIES, RESHAPES, before, sources, upstream
+from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, full_precision, placed
+from cnnviz_cli.runtime.scores import LEAK, MARGIN, SOFTNESS, cell_shares, class_scores
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
+
+GATES: dict[Gates, dict[str, str]] = {"true": {}, "guided": {}, "soft": {}}
+UNSATURATED: dict[str, str] = {}
+UNSTOPPED = {"StopGradient": "Identity"}
+HUGE = 1e30
+
+Rule = Callable[[Any, Any], Any]
+
+
+def rule(table: dict[str, str], *op_types: str) -> Callable[[Rule], Rule]:
+    """Return a decorator that registers a gradient function and enters it in a table.
+
+    Args:
+        table: Maps each type of operation to the name of its gradient function.
+        op_types: The types that get this gradient.
+    """
+
+    def register(function: Rule) -> Rule:
+        name = f"Cnnviz{function.__name__}{'_'.join(op_types)}"
+        tf.RegisterGradient(name)(function)
+        table.update(dict.fromkeys(op_types, name))
+        return function
+
+    return register
+
+
+def is_positive(magnitude: Any) -> Any:
+    """Return 1 where a non-negative tensor is above 0. LiteRT does this quicker than `>`."""
+    return tf.maximum(tf.minimum(magnitude * HUGE, 1.0), -1.0)
+
+
+def relu(op: Any, gradient: Any) -> Any:
+    """The true gradient of ReLU and ReLU6, in plain operations."""
+    output = op.outputs[0]
+    return gradient * is_positive(output if op.type == "Relu" else output * (6.0 - output))
+
+
+@rule(GATES["guided"], "Relu", "Relu6")
+def _guided_relu(op: Any, gradient: Any) -> Any:
+    """Guided backpropagation (Springenberg et al., 2015): pass back only positive gradients."""
+    return relu(op, tf.nn.relu(gradient))
+
+
+@rule(GATES["soft"], "Relu", "Relu6")
+def _soft_relu(op: Any, gradient: Any) -> Any:
+    """Pass gradients through a sigmoid gate. Hard gates would make deep filters draw as noise."""
+    values = op.inputs[0]
+    if values.shape.rank != 4 or values.shape[1:3] == (1, 1):  # one cell has no deviation
+        return relu(op, gradient)
+    centred = values - tf.reduce_mean(values, (1, 2), keepdims=True)
+    sharpness = 1 / (SOFTNESS * tf.reduce_mean(tf.abs(centred), (1, 2), keepdims=True) + 1e-20)
+    gate = tf.sigmoid(values * sharpness)
+    return gradient * (gate if op.type == "Relu" else gate - tf.sigmoid((values - 6) * sharpness))
+
+
+@rule(UNSATURATED, "Sigmoid")
+def _sigmoid(op: Any, gradient: Any) -> Any:
+    """Use σ(x) σ(−x). TensorFlow's σ (1 − σ) is 0 once σ rounds to 1, in a confident model."""
+    return gradient * op.outputs[0] * tf.sigmoid(-op.inputs[0])
+
+
+ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")
+
+
+def logits_of(head: Head, run: Run) -> Any:
+    """Returns a head's logits from a traced call, in the shape that `class_scores` gives."""
+    if head.detector:
+        outputs = [tf.cast(run.outputs[name], tf.float32) for name in head.detector.outputs]
+        return candidates(head, outputs, tf.experimental.numpy)
+    output = run.outputs[head.name]
+    if head.has_logits and head.final_activation != "bare":
+        output = sources(before(output, RESHAPES))[0]  # what goes into that activation
+    is_probability = head.has_probabilities and not head.has_logits
+    return class_scores(head, tf.cast(output, tf.float32), is_probability, tf.experimental.numpy)
+
+
+def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any], Any]) -> Any:
+    """Returns the tensors with which a filter's picture is optimised.
+
+    Returns:
+        The maps to differentiate, each cell's weight in their gradient, each channel's mean output,
+            and each channel's mean in those maps. With soft gates the maps are taken before the
+            activation.
+    """
+    maps = objective = channels_last(output)
+    spread = shares = cell_shares(job, maps.shape)
+    if job.gates == "soft":
+        objective = channels_last(_preactivation(output))
+        threshold = MARGIN * tf.minimum(tf.reduce_mean(objective, (1, 2), keepdims=True), 0.0)
+        spread = shares * (LEAK + (1 - LEAK) * is_positive(tf.nn.relu(objective - threshold)))
+    return (
+        objective,
+        spread,
+        *(tf.reduce_sum(values * shares, (1, 2)) for values in (maps, objective)),
+    )
+
+
+def _preactivation(output: Any) -> Any:
+    """Returns the input of the activation that made this tensor, or the tensor if none did."""
+    last = before(output, COPIES)
+    if last.op.type in ACTIVATIONS:
+        return sources(last)[0]
+    if last.op.type == "Mul":  # swish: x × sigmoid(x), perhaps with a factor inside
+        value, gate = sources(last)
+        if gate.op.type == "Sigmoid":
+            inside = upstream(sources(gate), lambda tensor: tensor.op.type != "Mul")
+            return value if value.name in inside else output
+    return output
+
 
 # Gives the gradient of Σ weights × output at each source.
 Differentiate = Callable[[Any, list[Any], Any], list[Any]]
 
 
 class _NoGradientError(Exception):
-    pass
+    """The output does not depend differentiably on what the gradient was asked for."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from cnnviz_cli.models.safety import allowed
+from cnnviz_cli.models.keras_files import allowed
 from cnnviz_cli.runtime.keras.convolutions import PORTABLE_OPERATIONS
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
 from cnnviz_cli.models.heads import SUPPRESSES
-from cnnviz_cli.models.inspection import DAMAGED, TRUST, UNREADABLE
+from cnnviz_cli.models.keras_files import DAMAGED, TRUST, UNREADABLE
 from cnnviz_cli.runtime.keras.saved_graph import (
     RANDOM,
     SavedGraph,

@@ -14,8 +14,7 @@ import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.support.imports import hidden
-from cnnviz_cli.support.overrides import environment
+from cnnviz_cli.support.overrides import environment, hidden
 
 # Keras imports these for its plots, wrappers and data sets, which can take a third of its start.
 OPTIONAL_IMPORTS = ("matplotlib", "scipy", "sklearn", "pandas", "cv2", "IPython", "jax")

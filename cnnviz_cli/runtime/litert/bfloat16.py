@@ -14,7 +14,7 @@ from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.runtime.litert.program import CompiledProgram
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
-from cnnviz_cli.support.imports import hidden
+from cnnviz_cli.support.overrides import hidden
 
 # Importing OpenVINO imports its converter, which sends telemetry. Inference needs neither.
 CONVERTER = "openvino.tools.ovc"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from cnnviz_cli.models.catalogue import EPSILON, INPUT, resnet_layers
 from cnnviz_cli.models.description import Description
-from cnnviz_cli.models.resnets import EPSILON, INPUT, resnet_layers
 from cnnviz_cli.support.arrays import Floats
 
 

@@ -13,9 +13,9 @@ from cnnviz_cli.runtime.onnx.external import beside
 from cnnviz_cli.runtime.onnx.program import GPU_PROVIDER, OnnxProgram, import_onnxruntime
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.extras import require_extra
+from cnnviz_cli.support.files import digest_of, file_digest
 
 TRIAL_MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
 

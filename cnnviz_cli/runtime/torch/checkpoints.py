@@ -15,19 +15,22 @@ from cnnviz_cli.models.questions import size_is_missing
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.models.user_code import named_in, running
 from cnnviz_cli.runtime.torch import architectures, fingerprints
+from cnnviz_cli.runtime.torch.architectures import OwnHead, own_head
 from cnnviz_cli.runtime.torch.configs import Config, read_config
-from cnnviz_cli.runtime.torch.detectors import candidates_of
-from cnnviz_cli.runtime.torch.heads import OwnHead, own_head
-from cnnviz_cli.runtime.torch.metadata import MULTI, SINGLE, Metadata, class_name
-from cnnviz_cli.runtime.torch.weight_sets import (
+from cnnviz_cli.runtime.torch.contents import (
+    MULTI,
+    SINGLE,
+    Metadata,
     Tensors,
     WeightSet,
+    class_name,
     closest_sets,
     fill,
     left_beside,
     plain_name,
     weight_sets,
 )
+from cnnviz_cli.runtime.torch.detectors import candidates_of
 from cnnviz_cli.runtime.torch.weights import PickledCodeError, read_weights
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief

@@ -13,8 +13,8 @@ from pathlib import Path
 from torch import Tensor
 
 from cnnviz_cli.runtime.torch.architectures import WITH_AUXILIARY_HEADS, default_network, names_in
-from cnnviz_cli.runtime.torch.weight_sets import WeightSet, plain_name
-from cnnviz_cli.support.digests import digest_of
+from cnnviz_cli.runtime.torch.contents import WeightSet, plain_name
+from cnnviz_cli.support.files import digest_of
 
 TABLE = Path(__file__).with_suffix(".tsv")
 LIBRARIES = ("torchvision", "timm")

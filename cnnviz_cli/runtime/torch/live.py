@@ -17,8 +17,8 @@ from cnnviz_cli.runtime.torch.backend import TorchBackend
 from cnnviz_cli.runtime.torch.devices import named_device
 from cnnviz_cli.runtime.torch.network import TorchNetwork
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import digest_of
 
 ROW_BYTES, GROUP_BYTES = 1 << 14, 1 << 27
 

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from cnnviz_cli.models.catalogue import find_entry
 from cnnviz_cli.models.hub_folders import CONFIG, WEIGHTS, hub_name, is_hub_folder, snapshot
-from cnnviz_cli.models.own_code import Code, find_code
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.models.user_code import find_named
+from cnnviz_cli.models.user_code import Code, find_code, find_named
 from cnnviz_cli.options.model import ModelOptions, is_library_arch
 from cnnviz_cli.runtime.locating import is_architecture
 from cnnviz_cli.runtime.torch.backend import CheckpointBackend, TorchBackend

@@ -25,8 +25,8 @@ from cnnviz_cli.render.exhibits import Exhibit, Grid, Thumbnail
 from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Floats, Mask, Size
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.support.text import counted, joined_by_and
 from cnnviz_cli.tasks.boxes.precision import (
     AREAS,
