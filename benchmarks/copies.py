@@ -50,9 +50,9 @@ def by_cnnviz(paths, count):
     """Return the pairs of a planted row and an original, and the groups among the originals."""
     from cnnviz_cli.audit.copies.keypoints import SIDE
     from cnnviz_cli.audit.copies.search import copy_groups, find_copies
-    from cnnviz_cli.images.decode import grey_thumbnail
+    from cnnviz_cli.images.decode import thumbnail
 
-    thumbnails = np.array([grey_thumbnail(path, SIDE) for path in paths])
+    thumbnails = np.array([thumbnail(path, SIDE, "L") for path in paths])
     own = [match[:2] for match in find_copies(thumbnails[:count])]
     found = find_copies(thumbnails[count:], thumbnails[:count])
     return [(count + match.query, match.original) for match in found], copy_groups(count, own)

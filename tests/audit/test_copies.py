@@ -11,10 +11,9 @@ from PIL import Image, ImageDraw, ImageEnhance
 from scipy import ndimage
 from support import FORMS, SAMPLES
 
-from cnnviz_cli.audit.copies import search as fingerprints
 from cnnviz_cli.audit.copies.keypoints import SIDE, sampled
 from cnnviz_cli.audit.copies.search import copy_groups, find_copies
-from cnnviz_cli.images.decode import grey_thumbnail
+from cnnviz_cli.images.decode import thumbnail
 
 MODEL = ["-m", FORMS / "stripes.onnx", "--preprocess", "unit", "--labels", "labels.txt"]
 
@@ -99,7 +98,7 @@ def test_sampling_is_scipy_s():
 def test_a_thumbnail_is_the_same_from_any_format(name):
     picture = scene(0).resize((1203, 907))
     picture.save(name, quality=95)
-    difference = np.int16(grey_thumbnail(Path(name), SIDE)) - thumbnails([picture])[0]
+    difference = np.int16(thumbnail(Path(name), SIDE, "L")) - thumbnails([picture])[0]
     assert np.abs(difference).mean() < 1
 
 
@@ -166,5 +165,5 @@ def test_shards_leave_the_merging_run_nothing_to_fingerprint(records, monkeypatc
     audit = ["audit", "data/val", "--train", "data/train", *MODEL, "--skip-existing"]
     for shard in ("1/2", "2/2"):
         records(*audit, "--shard", shard)
-    monkeypatch.setattr(fingerprints, "grey_thumbnail", None)
+    monkeypatch.setattr("cnnviz_cli.store.scores.thumbnail", None)
     assert len(records(*audit)[0]["leaks"]) == 2
