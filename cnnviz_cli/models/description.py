@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cnnviz_cli.images.fit import Framing
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head

@@ -15,7 +15,8 @@ from cnnviz_cli import __version__
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import Found, find_images
-from cnnviz_cli.images.fit import Framing, Photo, fit_photo
+from cnnviz_cli.images.fit import Photo, fit_photo
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.running.parallel import Result, batched_map, give_up_if_stopped, ordered_map

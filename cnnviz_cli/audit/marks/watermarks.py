@@ -89,7 +89,7 @@ def _patches(plane: Floats) -> Floats:
 
 def _cosines(plane: Floats, patches: Floats) -> Floats:
     every = _patches(plane)
-    lengths = np.sqrt(np.einsum("...i,...i", every, every)) + 0.5  # so a flat patch matches nothing
+    lengths = np.sqrt(np.einsum("...i,...i", every, every)) + 0.5  # a flat patch is like none
     return np.asarray(np.tensordot(every, regions.unit(patches), (2, 1)) / lengths[..., None])
 
 

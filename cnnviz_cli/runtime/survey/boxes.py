@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from cnnviz_cli.images.fit import Framing
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.models.detectors import MOST_LISTED_CLASSES, Detector, Layout
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.candidates import LARGEST_FRACTION

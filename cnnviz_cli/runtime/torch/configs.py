@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cnnviz_cli.images.fit import PILLOW_FILTERS, Framing, Rule
+from cnnviz_cli.images.fit import PILLOW_FILTERS
+from cnnviz_cli.images.framing import Framing, Rule
 from cnnviz_cli.models import hub_folders
 from cnnviz_cli.models.description import Description, ModelConfig
 from cnnviz_cli.models.heads import Head, HeadKind, kind_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from cnnviz_cli.images.fit import Framing
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.models.detectors import ANY_CLASS, NO_SCORE, Detector
 from cnnviz_cli.support.arrays import Size
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.images.fit import PILLOW_FILTERS, Framing
+from cnnviz_cli.images.fit import PILLOW_FILTERS
+from cnnviz_cli.images.framing import Framing
 from cnnviz_cli.models.description import ModelConfig
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.support.arrays import Floats, Size
