@@ -3,12 +3,13 @@
     python benchmarks/leak_speed.py PICTURES WORK [--training 100000]
 
 It writes that many 500×375 collages of PICTURES to WORK, once, and a tenth as many held-out
-ones, of which every hundredth is a turned copy. It then times the `leaks` check's own steps.
+ones, of which every hundredth is a turned copy. It then times the `leaks` check's own steps
+or, with --split, a split of them all.
 """
 
 import argparse
 import resource
-import shutil
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,14 +17,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-import cnnviz_cli
-from cnnviz_cli.audit.copies.search import fingerprints, search
+import cnnviz
+from cnnviz_cli.audit.copies.search import search
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.find import Found
+from cnnviz_cli.running.session import NoModel
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support import machine
-
-MODEL = Path(__file__).parents[1] / "tests/data/model-forms/stripes.onnx"  # it is never run
 
 
 def collage(sources, seed, size):
@@ -32,7 +32,7 @@ def collage(sources, seed, size):
     width, height = -(-size[0] // 3), -(-size[1] // 3)
     for row, column in np.ndindex(3, 3):
         source = sources[rng.integers(len(sources))]
-        left, top = rng.integers(source.width - width), rng.integers(source.height - height)
+        left, top = (int(rng.integers(n)) for n in (source.width - width, source.height - height))
         tile = source.crop((left, top, left + width, top + height))
         picture.paste(tile, (column * width, row * height))
     return picture
@@ -52,6 +52,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--training", type=int, default=100_000)
     parser.add_argument("--size", type=int, nargs=2, default=(500, 375))
+    parser.add_argument("--split", action="store_true", help="time `cnnviz split` of them all")
     options = parser.parse_args()
     size = tuple(options.size)
     paths = sorted(options.pictures.rglob("*.[jJ][pP][gG]"))[:200]
@@ -72,20 +73,28 @@ def main():
         sources.clear()
         both = [*training, *held_out]
         _, decoding = timed("decoding", lambda: list(pool.map(lambda f: decode(f.path).size, both)))
-    shutil.rmtree(options.work / "out", ignore_errors=True)
-    cache = PictureCache(cnnviz_cli.load(MODEL, preprocess="unit").session, options.work / "out")
+    if options.split:
+        with tempfile.TemporaryDirectory() as out:
+            _, splitting = timed("splitting", lambda: cnnviz.split([x.path for x in both], out))
+        return report(splitting / decoding)
+    cache = PictureCache(NoModel.of(None, print))
     stacks, reading = timed(
         "fingerprinting",
-        lambda: [fingerprints(cache, part).values for part in (held_out, training)],
+        lambda: [cache.thumbnails(part).values for part in (held_out, training)],
     )
     matches, searching = timed("searching", lambda: search(cache, *stacks))
     right = {match.query for match in matches if match.query == match.original}
     print(
         f"{len(right)} of {len(held_out[::100])} copies found, {len(matches) - len(right)} others."
     )
-    wall, cpu = (reading + searching) / decoding
+    return report((reading + searching) / decoding)
+
+
+def report(ratios):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{wall:.2f} times decoding ({cpu:.2f} in CPU time), and {peak:.2f} GB at most.")
+    print(
+        "{:.2f} times decoding ({:.2f} in CPU time), and {:.2f} GB at most.".format(*ratios, peak)
+    )
 
 
 if __name__ == "__main__":

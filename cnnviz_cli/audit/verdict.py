@@ -95,9 +95,9 @@ def verdict(record: Record, remarks: Sequence[Remark]) -> str:
         return f"Do not ship this model yet: {', and '.join(reasons)}."
     if record["model"] is None:
         found = (
-            f"read what {joined_by_and(cautions)} found" if cautions else "they found no problem"
+            f"Read the caution on {joined_by_and(cautions)}" if cautions else "Nothing was found"
         )
-        return f"Only checks of the data were run, and {found}. This says nothing of a model."
+        return f"{found}. Only the data was checked, so this says nothing of a model."
     if not record["truth"]:
         return "This audit cannot say whether to ship: the pictures came with no truth."
     ran, skipped = len(record["checks"]) - len(not_run), counted(len(not_run), "check")

@@ -1,6 +1,7 @@
 """`cnnviz split`: a split with no copy and no group on two sides. It needs no model."""
 
 import csv
+import functools
 import io
 import json
 import os
@@ -51,7 +52,8 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
             error = f"{problem.image.given}: {problem.message}"
             yield {**session.new_record("split"), "image": problem.image.given, "error": error}
     if not (images := found.images):
-        raise CnnvizError("No picture could be split.")
+        cause = "".join(f" {p.image.given}: {p.message}" for p in problems[:1])
+        raise CnnvizError(f"No picture could be split.{cause}")
     OutputFolder(out).check_writable()
 
     first = {digest: row for row, digest in reversed(list(enumerate(found.digests)))}
@@ -73,11 +75,18 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
         units.sort(key=lambda unit: min(found.digests[row] for row in unit))
         places = assign(units, strata, shares / shares.sum(), options.seed, places)
         # A picture with many copies is paired with only a few, so the sides are searched again.
-        if not (leaks := _leaks(cache, found, places)):
+        new = _copies_of_held_out(cache, found, places)
+        copies += new
+        truths = [dataset.truths.get(image) for image in images]
+        faults = [
+            (a, b)
+            for a, b in new
+            if places[a] != places[b] or labels_differ([truths[a], truths[b]])
+        ]
+        if not faults:
             break
-        copies += leaks
     else:
-        places[[row for row, _ in leaks]] = -1
+        places[[row for row, _ in faults]] = -1
 
     parts = {
         x: PARTS[place] if place >= 0 else SET_ASIDE
@@ -95,7 +104,7 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
     aside = [
         {
             "image": images[row].given,
-            "reason": f"its copies have different labels: {_label(dataset, images[row])}, here",
+            "reason": f"its copies have different labels: {_labels(dataset, images, rows)}",
         }
         for rows in conflicts
         for row in rows
@@ -212,14 +221,14 @@ def _units(count: int, pairs: Pairs, without: set[int]) -> list[list[int]]:
     return [unit for unit in units if unit]
 
 
-def _leaks(cache: PictureCache, found: Computed, places: np.ndarray) -> Pairs:
-    """The copies that an audit of either held-out part would find."""
-    leaks = Pairs()
-    for held_out, others in (((1, 2), (0,)), ((2,), (1,))):
-        ours, theirs = (np.flatnonzero(np.isin(places, parts)) for parts in (held_out, others))
-        matches = search(cache, found.values[ours], found.values[theirs])
-        leaks += [(int(ours[match.query]), int(theirs[match.original])) for match in matches]
-    return leaks
+def _copies_of_held_out(cache: PictureCache, found: Computed, places: np.ndarray) -> Pairs:
+    """The pairs that the checks `leaks` and `duplicates` would find."""
+    held_out, training, pairs = np.flatnonzero(places > 0), np.flatnonzero(places == 0), Pairs()
+    queries = found.values[held_out]
+    for rows, library in ((training, found.values[training]), (held_out, None)):
+        matches = search(cache, queries, library)
+        pairs += [(int(held_out[match.query]), int(rows[match.original])) for match in matches]
+    return pairs
 
 
 def _classes(dataset: Dataset, image: Found) -> list[str]:
@@ -229,6 +238,10 @@ def _classes(dataset: Dataset, image: Found) -> list[str]:
 
 def _label(dataset: Dataset, image: Found) -> str:
     return ";".join(_classes(dataset, image))
+
+
+def _labels(dataset: Dataset, images: Sequence[Found], rows: Sequence[int]) -> str:
+    return joined_by_and(sorted({_label(dataset, images[row]) or "none" for row in rows}))
 
 
 def _are_values(dataset: Dataset) -> bool:
@@ -291,8 +304,10 @@ def _group_names(
 def _table(
     dataset: Dataset, parts: Mapping[Found, str], groups: Mapping[Found, str], options: SplitOptions
 ) -> bytes:
+    folder = functools.cache(lambda path: relative_to(path.resolve(), options.out.resolve()))
+
     def path(file: Path) -> str:
-        text = relative_to(file.parent.resolve() / file.name, options.out.resolve()).as_posix()
+        text = (folder(file.parent) / file.name).as_posix()
         return printable(text if as_cell(text) == text else f"./{text}")
 
     # Boxes and masks do not fit in a cell, so the table names the file or folder that has them.

@@ -84,7 +84,7 @@ def _finding(context: Context, grouping: Grouping, images: Sequence[Found]) -> F
     exhibits: list[Exhibit] = [*sides.exhibits, strip]
     advice = f"Split again with `cnnviz split DATA --group '{grouping.option}'`, and retrain."
     if not is_named:
-        advice = f"If each is one patient, slide or recording: {advice}"
+        advice = f"See whether each is one patient, slide or recording. {advice}"
     flagged = {
         image: f"its group is that of {trained[names[image]].public_name}"
         for image, seen in zip(scored.images, is_seen, strict=True)
