@@ -107,3 +107,29 @@ def test_many_classes_with_long_names_stay_readable(page, records):
     page.go_back()
     expect(page.get_by_label("Find a class")).to_have_value("VAR_087")
     expect(page.locator("#class-table tbody tr:visible")).to_have_count(1)
+
+
+def test_closing_a_picture_keeps_the_place_and_pairs_stay_together(page, records):
+    colours.folders("data/train", 4)
+    shutil.copytree("data/train", "data/val")
+    colours.folder("data/val/cat", "dog", 2, start=10)
+    shutil.copy("data/val/cat/10.png", "data/val/cat/copy.png")
+    opened(page, records("audit", "data", *colours.model("m.onnx"))[0])
+    expect(page.locator("#mistakes .card")).to_have_count(2)
+    for width in (390, 600, 768, 900, 1280):
+        page.set_viewport_size({"width": width, "height": 700})
+        tops = page.locator(".pairs figure").evaluate_all("(all) => all.map((x) => x.offsetTop)")
+        assert (len(tops), tops[::2]) == (24, tops[1::2])
+        assert page.evaluate("(nav = document.querySelector('nav')).scrollWidth <= nav.clientWidth")
+    page.locator("nav a", has_text="Evidence").click()
+    zoom = page.locator("#mistakes .zoom").nth(1)
+    zoom.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    zoom.click()
+    expect(page.locator("#large .name")).to_contain_text("val/cat/")
+    expect(page.locator("#large .key")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.wait_for_function("!history.state")
+    page.wait_for_timeout(100)
+    expect(zoom).to_be_focused()
+    assert page.evaluate("scrollY") == place
