@@ -233,7 +233,7 @@ def test_a_new_check_is_one_function_and_one_row(cli, monkeypatch):
     assert "PROBLEM  toys  A toy was found. Tidy up." in cli("audit", *options).out
     record = last(cli("audit", *options, "--json"))
     assert (record["toy"], record["checks"][0]["status"]) == ("val/cat/0.png", "problem")
-    assert "a problem with toys" in record["verdict"]
+    assert record["verdict"] == "Mend this data before you train on it: see toys."
     assert rows_of(record)["val/cat/0.png"]["toys"] == "kite"
     assert all(text in Path(record["outputs"][0]).read_text() for text in ("Any toys?", "25.0%"))
     gate = cli("check", *options, "--no-leaks", "--train", "val", "--junit", "j.xml", "--json")

@@ -38,8 +38,12 @@ def measure_stem(graph: Graph, takes_bytes: bool) -> Stem:
     gain = (white - black) / 255
 
     def span(factor: int) -> float:
-        pairs = zip(respond(factor * blocks), respond(factor * (255 - blocks)), strict=True)
-        return max(float(np.abs(np.subtract(*pair, dtype=float)).max()) for pair in pairs)
+        # Pooling would average the blocks away, so plain white is set against plain black too.
+        return max(
+            float(np.abs(np.subtract(*pair, dtype=float)).max())
+            for light in (blocks, np.full(shape, 255.0))
+            for pair in zip(respond(factor * light), respond(factor * (255 - light)), strict=True)
+        )
 
     # One that divides by the picture's own norm leaves a small span too, whatever the depth.
     if 0 < (narrow := span(1)) < SMALLEST_SCALED_SPAN and span(TO_16_BITS) > 2 * narrow:
