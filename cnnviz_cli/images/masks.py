@@ -1,4 +1,4 @@
-"""Masks that mark the object in a picture."""
+"""Masks that mark the object in a picture, or the class of each pixel."""
 
 from pathlib import Path, PurePath
 from typing import Any
@@ -17,6 +17,7 @@ from cnnviz_cli.support.errors import CnnvizError, ImageError
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 ASPECT_TOLERANCE = 0.03
 LEAST_BACKGROUND = 0.01  # of the mask; less is a few stray pixels, and no test of anything
+COLOUR = 1 << 24  # is added to a colour's three bytes, to tell them from a grey level
 REMEDY = "Save it in grey, with 0 on the background and 255 on the object."
 
 
@@ -77,12 +78,47 @@ def read_mask(path: Path, image_size: Size | None = None, other_size: Size | Non
     except ImageError as error:
         raise ImageError(f"the mask {path}: {error}") from error
     height, width = marked.shape
-    stretch = width * image_size.height / (height * image_size.width) if image_size else 1
-    if abs(stretch - 1) > ASPECT_TOLERANCE and (width, height) != other_size:
+    if image_size and not has_shape(size := Size(width, height), image_size) and size != other_size:
         raise ImageError(
             f"it is {image_size} but its mask {path} is {width}×{height}, another shape."
         )
     return np.asarray(marked, np.float32)
+
+
+def has_shape(size: Size, other: Size) -> bool:
+    return abs(size.width * other.height / (size.height * other.width) - 1) <= ASPECT_TOLERANCE
+
+
+def read_values(path: Path, by_colour: bool = False) -> NDArray[np.int32]:
+    """Return each pixel's grey level, its index in a palette of colours, or its `colour_value`.
+
+    Args:
+        path: The mask's file. Floats from 0 to 1 are returned as 0 to 255.
+        by_colour: Whether a palette's colours count, and not their indices.
+    """
+    with open_picture(path) as mask:
+        if is_deep(mask):
+            levels = _level(np.nan_to_num(read_samples(mask, path)))
+            return np.asarray((255 * levels).round() if (levels % 1).any() else levels, np.int32)
+        ImageOps.exif_transpose(mask, in_place=True)
+        if mask.mode == "L":
+            return np.asarray(mask, np.int32)
+        rgba = np.asarray(mask.convert("RGBA"))
+        if (rgba[..., 1:3] == rgba[..., :1]).all() or _is_lossy(mask, path):
+            return _level(rgba).astype(np.int32)
+        if mask.mode == "P" and mask.format != "GIF" and not by_colour:
+            return _palette_level(np.asarray(mask), rgba).astype(np.int32)
+        return colour_value(rgba[..., :3] * (rgba[..., 3:] > 0))
+
+
+def colour_value(rgb: NDArray[Any]) -> NDArray[np.int32]:
+    """One number for each colour. A grey keeps its level."""
+    red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
+    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16) + (green << 8) + blue)
+
+
+def value_text(value: int) -> str:
+    return str(tuple((value - COLOUR).to_bytes(3))) if value >= COLOUR else str(value)
 
 
 def _marked(mask: Image.Image, path: Path) -> Mask:

@@ -33,7 +33,7 @@ class ReviewOptions(Options):
 
     truth: Annotated[
         Path | tuple[Any, ...] | None,
-        Option("A table of paths and labels, or COCO's JSON.", "FILE", DATA, convert=_path_or_list),
+        Option("A table of labels, box labels, or masks.", "FILE|DIR", DATA, convert=_path_or_list),
     ] = None
     truth_column: Annotated[
         Sequence[str], Option("Its column of labels, if unclear.", "NAME", DATA, convert=_columns)
@@ -98,6 +98,10 @@ class CheckOptions(ReviewOptions):
         float | None,
         Option("Fail if a detector's COCO AP is below this.", panel=SET, between=SHARE),
     ] = None
+    min_iou: Annotated[
+        float | None,
+        Option("Fail if a segmenter's mean IoU is below this.", panel=SET, between=SHARE),
+    ] = None
     no_shortcuts: Annotated[
         bool, Option("Fail if a mark or background decides a class.", panel=SET)
     ] = False
@@ -141,7 +145,7 @@ class CheckOptions(ReviewOptions):
     @property
     def limits(self) -> dict[str, float]:
         """The floors that were given for the measures of the whole set, by their options' names."""
-        names = ("min_accuracy", "min_recall", "min_map")
+        names = ("min_accuracy", "min_recall", "min_map", "min_iou")
         return {name: least for name in names if (least := getattr(self, name)) is not None}
 
     @property

@@ -30,7 +30,7 @@ def plain(photo: Photo) -> str:
 
 
 def mapped(photo: Photo, heatmap: Heatmap) -> str:
-    picture = _fitted(photo.shrunk(LARGE), min(LARGE, max(256, *photo.size)))
+    picture = scaled(photo.shrunk(LARGE), min(LARGE, max(256, *photo.size)))
     seen = photo.seen.rescaled(photo.size, Size(*picture.size))
     return _jpeg(overlay(picture, heatmap, seen, CLEAR))
 
@@ -44,11 +44,11 @@ def crop(picture: Image.Image, box: Box) -> str:
     across = max(-box.left, 0) - max(box.right - picture.width, 0)
     down = max(-box.top, 0) - max(box.bottom - picture.height, 0)
     moved = Box(box.left + across, box.top + down, box.right + across, box.bottom + down)
-    return _jpeg(_fitted(picture.crop(moved.pixels_within(Size(*picture.size))), SMALL))
+    return _jpeg(scaled(picture.crop(moved.pixels_within(Size(*picture.size))), SMALL))
 
 
 def boxed(picture: Image.Image, box: Box) -> str:
-    drawn = _fitted(picture, LARGE)
+    drawn = scaled(picture, LARGE)
     size = Size(*drawn.size)
     left, top, right, bottom = box.rescaled(Size(*picture.size), size).pixels_within(size)
     for gap, colour in ((4, "black"), (3, "white"), (0, "black")):  # seen on any background
@@ -72,10 +72,10 @@ def as_shown(pixels: Bytes | Floats) -> str:
 
 def mean_map(heat: Floats) -> str:
     levels = Image.fromarray((255 * heat / (heat.max() or 1)).astype(np.uint8))
-    return _jpeg(colourise(np.asarray(_fitted(levels, SMALL)), CLEAR.colormap))
+    return _jpeg(colourise(np.asarray(scaled(levels, SMALL)), CLEAR.colormap))
 
 
-def _fitted(picture: Image.Image, side: int) -> Image.Image:
+def scaled(picture: Image.Image, side: int = LARGE) -> Image.Image:
     factor = side / max(picture.size)
     return picture.resize(
         (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))

@@ -98,6 +98,22 @@ class Mistake:
             return self.target
 
 
+class Rereading(NamedTuple):
+    """Some pictures' outputs as they would be if the model's numbers meant something else.
+
+    Attributes:
+        outputs: One for each picture.
+        cause: What would then be wrong, as the start of a sentence.
+        advice: How to put that right.
+        called: For classes in another order, pairs of a true class and the one that it is called.
+    """
+
+    outputs: Outputs
+    cause: str
+    advice: str
+    called: Sequence[Sequence[int]] = ()
+
+
 @dataclass(frozen=True)
 class Verdict:
     """The outcome of one gate of `check`. It is one record, and one case in JUnit."""
@@ -305,6 +321,10 @@ class Evaluation:
     def absent_classes(self) -> list[int]:
         """The classes that the truth does not test."""
         return []
+
+    def rereadings(self, rows: Sequence[int]) -> Iterator[Rereading]:
+        """Other ways to read these rows' outputs, which the check `input` tries."""
+        return iter(())
 
     def summary(self) -> Record:
         """The task's own fields of the audit's record."""

@@ -3,7 +3,7 @@
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.tasks.boxes.task import Boxes
 from cnnviz_cli.tasks.classes.task import Classes, Values
-from cnnviz_cli.tasks.masks import Segmentation
+from cnnviz_cli.tasks.masks.task import Segmentation
 from cnnviz_cli.tasks.task import Task
 
 # The first that fits is taken. `Task` itself serves independent sigmoids and bare scores.

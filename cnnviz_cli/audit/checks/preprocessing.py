@@ -50,6 +50,8 @@ class Variant:
 
 def run(context: Context) -> Finding:
     scored, name = context.scored, capital(context.scored.measure.name)
+    if misread := _misread(scored):
+        return misread
     order = _better_order(scored) if isinstance(scored, ClassEvaluation) else None
     if scored.merits.mean() > 1 - LEAST_GAIN:
         return Finding("clear", f"{name} is too high for another scaling or crop to gain 5 points.")
@@ -79,6 +81,26 @@ def run(context: Context) -> Finding:
         return Finding("not_run", summary, "Add pictures.")
     summary = f"None of {len(variants)} other ways to scale, read or crop does clearly better."
     return Finding("clear", summary)
+
+
+def _misread(scored: Evaluation) -> Finding | None:
+    """Whether the same outputs, read in another way, are far more often right. No model runs."""
+    rows = scored.shuffled[: round(SAMPLE * scored.sample_scale)]
+    before, weights = scored.merits[rows], scored.weights(rows)
+    tried = [(way, scored.merits_of(way.outputs, rows)) for way in scored.rereadings(rows)]
+    if not tried:
+        return None
+    way, now = max(tried, key=lambda pair: weights @ pair[1])
+    was, would = float(weights @ before), float(weights @ now)
+    # An order that is fitted to these pictures gains a little by chance.
+    is_far_better = would >= was + max(2 * LEAST_GAIN, min(was, (1 - was) / 2))
+    if not is_far_better or mcnemar(now, before) >= SIGNIFICANCE:
+        return None
+    summary = (
+        f"{way.cause}. Read that way, {scored.merit_name} rises from {was:.0%} to {would:.0%}."
+    )
+    fields = {"better_order": {"called": way.called, "accuracy": would}} if way.called else {}
+    return Finding("problem", summary, way.advice, fields)
 
 
 def _better_order(scored: ClassEvaluation) -> BetterOrder | None:

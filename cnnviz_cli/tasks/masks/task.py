@@ -15,7 +15,7 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.support.arrays import Floats, Mask
-from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.tasks.task import Task, overlaps
 
 if TYPE_CHECKING:
@@ -59,10 +59,9 @@ class Segmentation(Task):
 
     @property
     def evaluation(self) -> type["Evaluation"]:
-        raise CnnvizError(
-            f"Judging by the truth needs one answer for each picture, and {self.model.name} gives "
-            "one for every pixel. `cnnviz gradcam` and `check --masks` work on segmenters."
-        )
+        from cnnviz_cli.tasks.masks.evaluation import MaskEvaluation
+
+        return MaskEvaluation
 
     @property
     def notices(self) -> list[str]:

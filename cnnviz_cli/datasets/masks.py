@@ -1,0 +1,329 @@
+"""Reads a segmenter's truth: pairs masks with pictures, and their values with the classes."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnviz_cli.datasets.classes import Classes, naming_notice
+from cnnviz_cli.datasets.dataset import Dataset, Problem
+from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
+from cnnviz_cli.datasets.splits import FolderSplits, side_of
+from cnnviz_cli.datasets.table import listed
+from cnnviz_cli.images.find import EXTENSIONS, Found, distinct, find_images
+from cnnviz_cli.images.masks import COLOUR, colour_value, read_values, value_text
+from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
+from cnnviz_cli.support.tables import split_rows, words
+
+VOID, NO_CLASS = -2, -1  # a pixel that is not judged, and one that has none of the classes
+WHITE = 255
+SAYS_MASK = re.compile(
+    r"(mask|label|seg|segmentation|annotation|anno?|gt|truth|groundtruth|trimap|target)s?"
+)
+SAYS_PICTURE = re.compile(r"(image|img|picture|photo|input|raw|sat)s?")
+LEGENDS = ("classes.csv", "_classes.csv", "class_dict.csv", "labelmap.txt")
+Name = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrueMask:
+    """One picture's mask.
+
+    Attributes:
+        file: Where it is.
+        size: Its own, which need not be the picture's.
+        pixels: How many pixels have each value.
+        by_colour: A palette's colours are its values, and not their indices.
+        class_of: The model's class for each value, once the two have been matched.
+    """
+
+    file: Path
+    size: Size
+    pixels: Mapping[int, int]
+    by_colour: bool = False
+    class_of: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        """The classes that it shows. Without a model, they are its own values."""
+        return tuple(sorted({self.class_of.get(x, x) for x in self.pixels} - {VOID, NO_CLASS}))
+
+    def read(self) -> NDArray[np.int16]:
+        """Returns each pixel's class, or VOID or NO_CLASS."""
+        values, known = read_values(self.file, self.by_colour), sorted(self.pixels)
+        classes = np.array([self.class_of[value] for value in known], np.int16)
+        return classes[np.searchsorted(known, values).clip(max=len(known) - 1)]
+
+
+def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = None) -> Dataset:
+    """Returns the pictures, with a `TrueMask` as the truth of each that has a usable one.
+
+    Args:
+        images: Files as they were found. Any masks among them are taken out.
+        folder: The masks, given as --truth.
+        classes: The model's. Without them, the masks keep their own values.
+    """
+    if not os.path.isdir(folder):
+        raise CnnvizError(f"--truth {folder} is not a folder. A segmenter takes a folder of masks.")
+    unreadable = passed_over(images := distinct(images))
+    images, masks = _apart(images, folder)
+    if all(image.error for image in images):
+        return Dataset(images)
+    pairs = _pairs([*images, *unreadable], masks)
+    if not pairs:
+        raise CnnvizError(
+            f"No mask in {folder} is named after a picture: the masks are such as "
+            f"{masks[0].relative}, and the pictures such as {images[0].relative}. "
+            "Give each mask its picture's name and subfolder, with or without _mask."
+        )
+    legend = _legend(folder)
+    by_colour = any(value >= COLOUR for value in legend)
+    truths, problems = {}, list(_without_pictures(images, masks, pairs))
+    problems += [Problem("passed over", file, NO_PICTURE) for file in unreadable if file in pairs]
+    for image in (image for image in images if not image.error):
+        if not (mask := pairs.get(image)):
+            problems.append(Problem("unknown label", image, f"it has no mask in {folder.name}."))
+            continue
+        try:
+            values = read_values(mask.path, by_colour)
+            pixels = dict(np.transpose(np.unique(values, return_counts=True)).tolist())
+            truths[image] = TrueMask(mask.path, Size(*values.shape[::-1]), pixels, by_colour)
+        except ImageError as error:
+            problems.append(Problem("unknown label", image, f"its mask {mask.relative}: {error}"))
+    layout = FolderSplits(images, classes.has if classes else lambda name: False)
+    layout.require_clear(truths)
+    splits = layout.splits | layout.of_others(p.image for p in problems if p.is_fault)
+    source = f"the masks in {Path(os.path.abspath(folder)).name}"
+    dataset = Dataset(images, source, truths, splits=splits, problems=problems)
+    return _matched(dataset, classes, legend) if classes and truths else dataset
+
+
+# Which mask belongs to which picture.
+
+
+def _apart(images: Sequence[Found], folder: Path) -> tuple[list[Found], list[Found]]:
+    """Returns the pictures and the masks. Where one folder has both, the masks' names say so."""
+    files = {os.path.realpath(x.path): x for x in find_images([str(folder)]) if not x.error}
+    places = {image: os.path.realpath(image.path) for image in images}
+    if all(place in files for image, place in places.items() if not image.error):
+        files = {
+            place: file
+            for place, file in files.items()
+            if any(map(SAYS_MASK.fullmatch, _words(file.relative)))
+        }
+    pictures = [image for image in images if places[image] not in files]
+    if not (files and pictures):
+        raise CnnvizError(
+            f"--truth {folder} has no masks that can be told from the pictures. Keep them as "
+            "pictures, such as PNG, in a folder of their own or with names such as 1_mask.png."
+        )
+    return pictures, list(files.values())
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"\d+|[^\d ]+", words(unicodedata.normalize("NFC", name)))
+
+
+def _bare(name: str) -> Name:
+    """A name without the words that only say what kind of file it is."""
+    return tuple(
+        x for x in _words(name) if not (SAYS_MASK.fullmatch(x) or SAYS_PICTURE.fullmatch(x))
+    )
+
+
+def _folders(path: str) -> tuple[Name, ...]:
+    return tuple(filter(None, map(_bare, PurePath(path).parent.parts)))
+
+
+def _pairs(images: Sequence[Found], masks: Sequence[Found]) -> dict[Found, Found]:
+    """Pairs equal names, and then those that differ by a word such as `mask` or by an ending.
+
+    A mask's subfolders must be the last of its picture's folders.
+    """
+    named: dict[object, list[Found]] = defaultdict(list)
+    for mask in masks:
+        stem, folders = mask.path.stem, _folders(mask.relative)
+        names = [stem, _bare(stem), _bare(re.sub(r"[ _.-]+[^\W\d_]+$", "", stem))]
+        for looseness, name in enumerate(names):
+            named[looseness, folders, name].append(mask)
+        named[0, folders, mask.path.name].append(mask)
+    claims: dict[Found, dict[tuple[int, int], list[Found]]] = defaultdict(dict)
+    for image in images:
+        stem, folders = image.path.stem, _folders(os.path.abspath(image.given))
+        ways = [(0, image.path.name), (0, stem), (1, _bare(stem)), (2, _bare(stem))]
+        found = (
+            ((looseness, -depth), own)
+            for looseness, name in ways
+            for depth in range(len(folders), -1, -1)
+            if (own := named.get((looseness, folders[len(folders) - depth :], name)))
+        )
+        distance, own = next(found, ((0, 0), []))
+        if own[1:]:
+            raise CnnvizError(
+                f"It is not clear which mask belongs to {image.relative}: "
+                f"{listed([mask.relative for mask in own], ' or ')}. Keep one in that folder."
+            )
+        for mask in own:
+            claims[mask].setdefault(distance, []).append(image)
+    pairs = {}
+    for mask, by_distance in claims.items():
+        own = by_distance[min(by_distance)]
+        if own[1:]:
+            raise CnnvizError(
+                f"It is not clear which picture the mask {mask.relative} belongs to: "
+                f"{listed([image.relative for image in own], ' or ')}. "
+                "Give the masks the same subfolders and names as their pictures."
+            )
+        pairs[own[0]] = mask
+    return pairs
+
+
+def _without_pictures(
+    images: Sequence[Found], masks: Sequence[Found], pairs: Mapping[Found, Found]
+) -> Iterator[Problem]:
+    """Yields a problem for each mask that belongs to none of the pictures."""
+    taken = set(pairs.values())
+    folders = {Path(os.path.abspath(image.path)).parent for image in images}
+    asked = {name for folder in folders for name in folder.parts}
+    places = {os.path.abspath(file.path) for file in (*images, *masks)}
+    beside = {
+        _bare(path.stem)
+        for folder in folders
+        for path in folder.glob("*")
+        if EXTENSIONS.fullmatch(path.suffix.lower()) and str(path) not in places
+    }
+    is_one_split = any(side_of(Path(os.path.abspath(image.root)).name) for image in images[:1])
+    is_one_split |= any(side_of(folder.parent.name) for folder in folders) and len(folders) == 1
+    for mask in (mask for mask in masks if mask not in taken):
+        file = replace(mask, search=None)
+        splits = set(filter(side_of, mask.relative.split("/")[:-1]))
+        if (is_one_split and splits - asked) or _bare(mask.path.stem) in beside:
+            yield Problem("not asked for", file, "its picture was not asked for.")
+        else:
+            yield Problem("no file", file, "it is the mask of a missing picture.")
+
+
+# Which value stands for which class.
+
+
+def _legend(folder: Path) -> dict[int, str]:
+    """Reads the name of each value or colour, from a file in the masks' folder or beside it."""
+    folder = Path(os.path.abspath(folder))
+    files = (place / name for place in (folder, folder.parent) for name in LEGENDS)
+    if not (file := next(filter(os.path.isfile, files), None)):
+        return {}
+    try:
+        rows = split_rows(re.sub("[:;\t]", ",", file.read_text("utf-8-sig")), ",")
+    except (OSError, ValueError) as error:
+        raise CnnvizError(f"Cannot read {file} as UTF-8 text: {brief(error)}.") from error
+    legend: dict[int, str] = {}
+    for line, cells in rows:
+        numbers = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,5}", cell)]
+        names = [cell for cell in cells if cell and not cell.isdecimal()]
+        if cells[0].startswith("#") or not (numbers or legend):  # a comment, or the header
+            continue
+        value = int(colour_value(np.array(numbers))) if len(numbers) == 3 else sum(numbers)
+        if len(numbers) not in (1, 3) or len(names) != 1 or value in legend:
+            raise CnnvizError(
+                f"Line {line} of {file} needs a class's name and a value of its own, "
+                "such as road,7 or road,128,64,128."
+            )
+        legend[value] = names[0]
+    return legend
+
+
+def _matched(dataset: Dataset, classes: Classes, legend: Mapping[int, str]) -> Dataset:
+    """Gives each mask the model's classes. One with any other value is left out."""
+    labels, masks = None, list(dataset.truths.values())
+    if legend:
+        names = [x for x in dict.fromkeys(legend.values()) if not _is_void(x) or classes.has(x)]
+        labels = classes.as_labels(names)
+        class_of = _by_name(legend, classes.named(labels) if labels else classes)
+        notices = [naming_notice(labels, "the masks' list of classes")] if labels else []
+    else:
+        class_of, notice = _by_value(masks, classes)
+        notices = [f"In the masks, {notice}."] if notice else []
+    truths, problems = {}, list(dataset.problems)
+    for image, mask in dataset.truths.items():
+        if unknown := sorted(mask.pixels.keys() - class_of.keys()):
+            what = f"'{legend[unknown[0]]}'" if unknown[0] in legend else value_text(unknown[0])
+            message = f"its mask has {what}, which is no class of the model."
+            problems.append(Problem("unknown label", image, message))
+        elif {class_of[value] for value in mask.pixels} == {VOID}:
+            problems.append(Problem("unknown label", image, "its mask leaves every pixel out."))
+        else:
+            truths[image] = replace(mask, class_of=class_of)
+    return replace(dataset, truths=truths, labels=labels, problems=problems, notices=notices)
+
+
+def _is_void(name: str) -> bool:
+    return words(name) in ("void", "ignore", "unlabeled", "unlabelled")
+
+
+def _by_name(legend: Mapping[int, str], classes: Classes) -> dict[int, int]:
+    class_of = {}
+    for value, name in legend.items():
+        if (index := classes.labels.find(name)) is not None:
+            class_of[value] = index
+        elif _is_void(name):
+            class_of[value] = VOID
+        elif classes.is_multilabel and words(name) == "background":
+            class_of[value] = NO_CLASS
+    if max(class_of.values(), default=VOID) < 0:
+        raise CnnvizError(
+            f"No class of {classes.owner} is named as in the masks' list of classes: "
+            f"{listed(list(legend.values()))}. Name its {classes.count} classes with --labels."
+        )
+    return class_of
+
+
+def _by_value(masks: Sequence[TrueMask], classes: Classes) -> tuple[dict[int, int], str]:
+    """Returns each value's class, and what should be said of that. Asks if nothing fits."""
+    pixels: Counter[int] = Counter()
+    for mask in masks:
+        pixels.update(mask.pixels)
+    values, count, names = sorted(pixels), classes.count, classes.labels.names
+    indices = {index: index for index in range(count)}
+    is_pair = count == 2 and not classes.is_multilabel
+    if values[-1] < count:
+        return indices, ""
+    if is_pair and _is_soft(pixels):
+        halves = {value: int(2 * value > WHITE) for value in range(WHITE + 1)}
+        return halves, f"the edges are soft, so values from 128 up are taken as {names[1]}"
+    if is_pair and len(set(values) - {0}) == 1:
+        return {0: 0, values[-1]: 1}, ""
+    if classes.is_multilabel and values[-1] == count:
+        class_of = {value: value - 1 for value in range(count + 1)}
+        return class_of, f"0 is taken as no class, and 1 as {names[0]}"
+    usual, notice = indices, ""
+    if is_pair and not any({1, WHITE} <= mask.pixels.keys() for mask in masks):
+        usual = indices | {WHITE: 1}
+    elif count <= WHITE and WHITE in pixels and any(0 < value < count for value in values):
+        usual, notice = indices | {WHITE: VOID}, f"pixels of {WHITE} are not judged"
+    if usual.keys() >= set(values):
+        return usual, notice
+    if len(values) == count and values[-1] < COLOUR:
+        pairs = [f"{value} as {name}" for value, name in zip(values, names, strict=True)]
+        return dict(zip(values, indices, strict=True)), f"cnnviz takes {listed(pairs)}"
+    fits = [usual.keys() >= mask.pixels.keys() for mask in masks if any(mask.pixels)]
+    if np.mean(fits) >= 0.75:  # the few others are mistakes
+        return usual, notice
+    raise CnnvizError(
+        f"The masks hold {listed(list(map(value_text, values)))}, and it is not clear how those "
+        f"stand for the {count} classes of {classes.owner}. Put a classes.csv among the masks, "
+        "with a line for each value, such as road,7 or road,128,64,128, or void,255 to leave it out."
+    )
+
+
+def _is_soft(pixels: Mapping[int, int]) -> bool:
+    """Whether these are black and white blurred by resizing or JPEG, and not objects' numbers."""
+    light = {value: count for value, count in pixels.items() if 2 * value > WHITE}
+    white = sum(count for value, count in light.items() if value > 0.9 * WHITE)
+    return max(pixels) <= WHITE and len(light) > 2 and 2 * white > sum(light.values())

@@ -1,0 +1,1 @@
+"""Segmenters: what their output means, and how it is scored against masks."""
