@@ -45,6 +45,30 @@ def model(path, weights=None, activation="Softmax", side=32, where=1.0, bias=0.0
     return ["-m", path, *OPTIONS]
 
 
+def segmenter(path, weights, activation="Softmax", side=32, bias=0.0):
+    """Each pixel's logits are `weights` (3 × classes) times its colour."""
+    kernel = np.transpose(weights)[..., None, None]
+    constants = {"same": np.eye(3)[..., None, None], "kernel": kernel}
+    constants["bias"] = np.broadcast_to(bias, len(kernel))
+    axis = {"axis": 1} if activation == "Softmax" else {}
+    nodes = [
+        helper.make_node("Conv", ["image", "same"], ["features"]),
+        helper.make_node("Conv", ["features", "kernel", "bias"], ["logits"]),
+        helper.make_node(activation, ["logits"], ["out"], **axis),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "pixels",
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, side, side])],
+        [helper.make_tensor_value_info("out", TensorProto.FLOAT, [1, len(kernel), side, side])],
+        [numpy_helper.from_array(np.array(v, np.float32), name) for name, v in constants.items()],
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path
+    )
+    return ["-m", path, "--preprocess", "unit"]
+
+
 def picture(colour, seed, side=32):
     noise = np.random.default_rng(seed).normal(0, 8, (side, side, 3))
     return np.clip(noise + COLOURS.get(colour, colour), 0, 255).astype(np.uint8)

@@ -127,6 +127,18 @@ def mean_average_precision(judged):
     return np.mean([np.mean(np.linspace(0, 1, 101) <= r) if r else 0 for r in recalls])
 
 
+def mean_iou(judged):
+    """Every mask has one class, and so has every answer."""
+    classes = {index for p in judged for index in (p.truth, p.answer)}
+    pairs = [[(p.truth == index, p.answer == index) for p in judged] for index in classes]
+    return np.mean([sum(map(all, own)) / sum(map(any, own)) for own in pairs])
+
+
+def overlaps_enough(judged, passed_over, limit):
+    always = max(mean_iou([replace(p, answer=q.truth) for p in judged]) for q in judged)
+    return not passed_over and mean_iou(judged) >= limit and mean_iou(judged) > always + 1e-9
+
+
 def is_precise(judged, passed_over, limit):
     return not passed_over and mean_average_precision(judged) >= limit
 
@@ -165,6 +177,10 @@ def detector(path, count):
     )
 
 
+def segmenter(path, count):
+    colours.segmenter(path, 20 * np.eye(3)[:, :count])
+
+
 def plain(picture):
     return colours.picture(colours.NAMES[picture.answer], picture.number)
 
@@ -195,6 +211,7 @@ class Task(NamedTuple):
 TASKS = {
     "classes": Task(classifier, "accuracy", accuracy, "min_accuracy", is_accurate),
     "boxes": Task(detector, "map", mean_average_precision, "min_map", is_precise),
+    "masks": Task(segmenter, "mean_iou", mean_iou, "min_iou", overlaps_enough),
 }
 
 
@@ -372,6 +389,22 @@ def coco(world):
     return "data", world.pick({"truth": "truth.json"}, {})
 
 
+def masks(world):
+    """In a tree of their own, in a folder within each split, or beside the pictures."""
+    for p in world.pictures:
+        split, stem = world.split(p), Path(world.file(p)).stem
+        save(Path("data", split, world.pick("", "images", ""), world.file(p)), p)
+        file = world.pick(
+            Path("truth", split, f"{stem}.png"),
+            Path("data", split, "masks", f"{stem}.png"),
+            Path("data", split, f"{stem}_mask.png"),
+        )
+        if p.damage != "no label":
+            colours.save(file, np.full((48, 48), 7 if p.damage == "unknown label" else p.truth))
+    Path("data/classes.csv").write_text("".join(f"{n},{i}\n" for i, n in enumerate(world.names)))
+    return "data", {"truth": world.pick("truth", "data", "data")}
+
+
 class Form(NamedTuple):
     task: str
     write: Callable
@@ -400,6 +433,7 @@ FORMS = {
     "loader": Form("classes", loader),
     "yolo": Form("boxes", yolo, TO_BOXES, ("renamed split",)),
     "coco": Form("boxes", coco, TO_BOXES, ("renamed split",)),
+    "masks": Form("masks", masks, TO_BOXES, ("renamed split",)),
 }
 
 

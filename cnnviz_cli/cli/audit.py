@@ -61,13 +61,16 @@ def _class_rows(classes: list[Record]) -> Iterator[str]:
         return
     more = len(classes[MOST_CLASSES:])
     measures = [] if classes[0]["recall"] is None else ["recall", "precision"]
+    measures += [key for key in ("iou", "dice") if key in classes[0]]
     if more:
         classes = sorted(classes, key=lambda row: (row["recall"] or 0, -row["count"]))
     width = max(5, *(len(row["label"]) for row in classes[:MOST_CLASSES]))
     yield ""
-    yield "  ".join(["", padded("class", width), "count".rjust(8), *measures])
+    yield "  ".join(["", padded("class", width), "count".rjust(8), *(m.rjust(6) for m in measures)])
     for row in classes[:MOST_CLASSES]:
-        shares = [("-" if row[m] is None else f"{row[m]:.1%}").rjust(len(m)) for m in measures]
+        shares = [
+            ("-" if row[m] is None else f"{row[m]:.1%}").rjust(max(len(m), 6)) for m in measures
+        ]
         yield "  ".join(["", padded(row["label"], width), f"{row['count']:>8,}", *shares])
     if more:
         yield f"  and {more:,} more, which {'do no worse' if measures else 'are no commoner'}"

@@ -318,7 +318,7 @@ def _by_value(masks: Sequence[TrueMask], classes: Classes) -> tuple[dict[int, in
     raise CnnvizError(
         f"The masks hold {listed(list(map(value_text, values)))}, and it is not clear how those "
         f"stand for the {count} classes of {classes.owner}. Put a classes.csv among the masks, "
-        "with a line for each value, such as road,7 or road,128,64,128, or void,255 to leave it out."
+        "with a line for each value, such as road,7 or road,128,64,128. One named void is left out."
     )
 
 

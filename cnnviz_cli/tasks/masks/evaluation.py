@@ -363,7 +363,7 @@ class MaskEvaluation(Evaluation):
         return {"missed": true & ~given, "added": given & ~true, "right": true & given}
 
     def main_class(self, row: int) -> int:
-        """The weakest one. The set's commonest is the background, whose mistakes are the others'."""
+        """The weakest one but for the background, whose mistakes are those of the others."""
         if not self.has_truth:
             return int(np.argsort(self._shares(self.outputs[row]))[-2])
         each = np.nan_to_num(ious(self.counts[row]), nan=2)
