@@ -389,6 +389,49 @@ def coco(world):
     return "data", world.pick({"truth": "truth.json"}, {})
 
 
+def data_yaml(world):
+    """The set's own file is the argument, and each box has a keypoint."""
+    yolo(world)
+    for file in Path("data").rglob("*.txt"):
+        file.write_bytes(file.read_bytes().replace(b"\n", b" 0.1 0.9\n"))
+    keys = zip(("train", "val"), world.splits, strict=True) if world.splits else [("val", "")]
+    lines = [f"{key}: {world.pick(f'images/{name}', f'../{name}/images')}" for key, name in keys]
+    text = "\n".join([*lines, f"names: {json.dumps(world.names, ensure_ascii=False)}"])
+    Path("data/data.yaml").write_text(f"{text.replace('..//', '../')}\nkpt_shape: [1, 2]")
+    return "data/data.yaml", {}
+
+
+def corners_of(picture):
+    left, top, width, height = box_of(picture)
+    return {"xmin": left, "ymin": top, "xmax": left + width, "ymax": top + height}
+
+
+def voc(world):
+    """Beside the pictures, in VOC's own folders, or in a folder that is given as --truth."""
+    for p in world.pictures:
+        name = Path(world.split(p), world.file(p))
+        save(Path("data", world.pick("", "JPEGImages", ""), name), p, square)
+        file = Path(world.pick("data", "data/Annotations", "truth"), name).with_suffix(".xml")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        box = "".join(f"<{key}>{edge}</{key}>" for key, edge in corners_of(p).items())
+        text = f"<object><name>{world.label(p)}</name><bndbox>{box}</bndbox></object>"
+        if p.damage != "no label":
+            file.write_text(f"<annotation>{text}</annotation>")
+    return "data", world.pick({}, {}, {"truth": "truth"})
+
+
+def table_of_boxes(world):
+    def path_of(p):
+        return save(Path("data", world.split(p), world.file(p)), p, square)
+
+    def cells(p):
+        sides = dict(zip(("left", "top", "width", "height"), box_of(p), strict=True))
+        return {"class": world.label(p), **world.pick(corners_of(p), sides)}
+
+    rows = rows_of(world, path_of, cells)
+    return write_csv(world, ({**row, "split": ""} for row in rows))
+
+
 def masks(world):
     """In a tree of their own, in a folder within each split, or beside the pictures."""
     for p in world.pictures:
@@ -433,6 +476,9 @@ FORMS = {
     "loader": Form("classes", loader),
     "yolo": Form("boxes", yolo, TO_BOXES, ("renamed split",)),
     "coco": Form("boxes", coco, TO_BOXES, ("renamed split",)),
+    "yaml": Form("boxes", data_yaml, TO_BOXES),
+    "voc": Form("boxes", voc, TO_BOXES, ("renamed split",)),
+    "table": Form("boxes", table_of_boxes, TO_BOXES, ("renamed split",)),
     "masks": Form("masks", masks, TO_BOXES, ("renamed split",)),
 }
 

@@ -340,13 +340,15 @@ def _copies(
         files[folder / (stem + image.path.suffix)] = image.path
         listed[part][image] = stem + image.path.suffix
         if file := getattr(dataset.truths.get(image), "file", None):
-            files[Path(part, "labels", stem + file.suffix)] = file
+            truth = dataset.truths[image]
+            files[Path(part, truth.folder, stem + file.suffix)] = file
+            files |= {Path(part, name): key for name, key in truth.keys.items()}
     for part, own in listed.items():
-        if has_files and not any(path.parts[:2] == (part, "labels") for path in files):
+        if has_files and not any(truth.file for truth in truths):
             files[Path(part, "images", "_annotations.coco.json")] = _coco(dataset, own)
-        elif has_files and dataset.labels:
+        elif has_files and dataset.labels and truths[0].folder == "labels":
             files[Path(part, "classes.txt")] = "\n".join([*dataset.labels.names, ""]).encode()
-        elif truths and not by_class:
+        elif truths and not (has_files or by_class):
             rows = [[name, as_cell(_label(dataset, image))] for image, name in own.items()]
             files[Path(part, "metadata.csv")] = _csv([["file_name", "label"], *rows])
     return files

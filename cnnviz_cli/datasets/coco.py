@@ -1,21 +1,22 @@
 """Reads COCO's JSON, which lists pictures, their objects and the classes in one file."""
 
 import json
-import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cnnviz_cli.datasets.box_table import joined
+from cnnviz_cli.datasets.columns import tick
 from cnnviz_cli.datasets.dataset import Problem
-from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
-from cnnviz_cli.datasets.objects import Annotations, Objects
-from cnnviz_cli.datasets.paths import PictureIndex, absent
+from cnnviz_cli.datasets.folders import passed_over
+from cnnviz_cli.datasets.objects import Annotations, Objects, box_row
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.text import counted
 
 
 def find_coco(images: Sequence[Found]) -> Annotations | None:
@@ -98,57 +99,20 @@ def _read(
     if strays := sorted(by_image.keys() - ids):
         raise CnnvizError(f"{path} has objects for the id {strays[0]}, which no picture has.")
 
-    index = PictureIndex([*images, *unreadable], path.parent)
-    entries_of, problems, matches = defaultdict(list), [], index.find(files)
-    matched = [own[0] for own in matches if own]
-    if len({os.path.dirname(image.given) for image in matched}) == 1:
-        home = matched[0]
-    for number, (file, pictures) in enumerate(zip(files, matches, strict=True)):
-        missing = absent(file, number)
-        if home and "/" not in missing.relative:  # its folder gives its split
-            relative = home.relative.removesuffix(home.path.name) + missing.relative
-            missing = Found(home.root + relative, relative, row=number)
-        if len(pictures) == 1:
-            entries_of[pictures[0]].append(entries[number])
-        elif not pictures and index.exists(file):
-            problems.append(Problem("not asked for", missing, f"{path.name} lists it."))
-        else:
-            cause = f"{len(pictures)} pictures have that name" if pictures else "it is missing"
-            message = f"{path.name} lists it, but {cause}."
-            problems.append(Problem("no file", missing, message))
-    problems += [Problem("passed over", x, NO_PICTURE) for x in unreadable if entries_of.pop(x, 0)]
-    objects = {}
-    for image in [*entries_of, *(image for image in images if image not in entries_of)]:
-        if image.error:
-            continue
-        if len(own := entries_of.get(image, [])) != 1:
-            cause = "lists it more than once" if own else "does not list it"
-            problems.append(Problem("no row", image, f"{path.name} {cause}."))
-            continue
-        try:
-            objects[image] = _objects(own[0], by_image[str(own[0]["id"])])
-        except (KeyError, TypeError, ValueError) as error:
-            cause = f"an annotation lacks {error}" if isinstance(error, KeyError) else brief(error)
-            problems.append(Problem("unknown label", image, f"in {path.name}, {cause}."))
-    unasked = sum(problem.cause == "not asked for" for problem in problems)
-    notice = f"{path.name} also lists {counted(unasked, 'file')} that you did not ask for."
-    return Annotations(path.name, objects, names, problems, [notice] if unasked else [])
+    listing = [
+        (file, partial(_objects, entry, by_image[str(entry["id"])]))
+        for file, entry in zip(files, entries, strict=True)
+    ]
+    return replace(joined(images, unreadable, path, listing, home), names=names)
 
 
 def _objects(entry: dict[str, Any], annotations: Sequence[dict[str, Any]]) -> Objects:
     rows = []
     for annotation in annotations:
-        left, top, width, height = box = list(map(float, annotation["bbox"]))
-        if not all(map(math.isfinite, box)) or min(width, height) <= 0:
-            raise ValueError(f"its box {box} has no width or no height")
-        if max(left + width, top + height) <= 1.5:
-            raise ValueError(f"its box {box} is in shares of the picture, where pixels belong")
-        area, label = (
-            float(annotation.get("area") or width * height),
-            int(annotation["category_id"]),
-        )
-        rows.append(
-            [left, top, left + width, top + height, label, bool(annotation.get("iscrowd")), area]
-        )
+        left, top, width, height = map(float, annotation["bbox"])
+        if (crowd := tick(str(annotation.get("iscrowd") or 0))) not in (0, 1):
+            raise ValueError(f"iscrowd is {annotation['iscrowd']!r}, where 0 or 1 belongs")
+        label, area = int(annotation["category_id"]), float(annotation.get("area") or 0)
+        rows.append(box_row([left, top, left + width, top + height], label, bool(crowd), area))
     size = Size(int(entry.get("width") or 0), int(entry.get("height") or 0))
     return Objects.of(rows, size if min(size) > 0 else None)

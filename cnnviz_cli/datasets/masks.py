@@ -2,11 +2,11 @@
 
 import os
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePath
+from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,22 +14,19 @@ from numpy.typing import NDArray
 from cnnviz_cli.datasets.classes import Classes, naming_notice
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
-from cnnviz_cli.datasets.splits import FolderSplits, side_of
+from cnnviz_cli.datasets.pairing import paired, says_label, unpaired
+from cnnviz_cli.datasets.splits import FolderSplits
 from cnnviz_cli.datasets.table import listed
-from cnnviz_cli.images.find import EXTENSIONS, Found, distinct, find_images
+from cnnviz_cli.images.find import Found, distinct, find_images
 from cnnviz_cli.images.masks import COLOUR, colour_value, read_values, value_text
+from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
 from cnnviz_cli.support.tables import split_rows, words
 
 VOID, NO_CLASS = -2, -1  # a pixel that is not judged, and one that has none of the classes
 WHITE = 255
-SAYS_MASK = re.compile(
-    r"(mask|label|seg|segmentation|annotation|anno?|gt|truth|groundtruth|trimap|target)s?"
-)
-SAYS_PICTURE = re.compile(r"(image|img|picture|photo|input|raw|sat)s?")
 LEGENDS = ("classes.csv", "_classes.csv", "class_dict.csv", "labelmap.txt")
-Name = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -40,20 +37,24 @@ class TrueMask:
         file: Where it is.
         size: Its own, which need not be the picture's.
         pixels: How many pixels have each value.
+        keys: The files, by name, that a copy needs beside it in order to be read.
         by_colour: A palette's colours are its values, and not their indices.
         class_of: The model's class for each value, once the two have been matched.
     """
 
+    folder: ClassVar[str] = "masks"  # for its copy
+
     file: Path
     size: Size
     pixels: Mapping[int, int]
+    keys: Mapping[str, Path]
     by_colour: bool = False
     class_of: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def classes(self) -> tuple[int, ...]:
-        """The classes that it shows. Without a model, they are its own values."""
-        return tuple(sorted({self.class_of.get(x, x) for x in self.pixels} - {VOID, NO_CLASS}))
+        """The classes that it shows."""
+        return tuple(sorted({self.class_of[x] for x in self.pixels} - {VOID, NO_CLASS}))
 
     def read(self) -> NDArray[np.int16]:
         """Returns each pixel's class, or VOID or NO_CLASS."""
@@ -68,7 +69,7 @@ def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = 
     Args:
         images: Files as they were found. Any masks among them are taken out.
         folder: The masks, given as --truth.
-        classes: The model's. Without them, the masks keep their own values.
+        classes: The model's. Without them, the classes are the masks' own.
     """
     if not os.path.isdir(folder):
         raise CnnvizError(f"--truth {folder} is not a folder. A segmenter takes a folder of masks.")
@@ -76,16 +77,12 @@ def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = 
     images, masks = _apart(images, folder)
     if all(image.error for image in images):
         return Dataset(images)
-    pairs = _pairs([*images, *unreadable], masks)
-    if not pairs:
-        raise CnnvizError(
-            f"No mask in {folder} is named after a picture: the masks are such as "
-            f"{masks[0].relative}, and the pictures such as {images[0].relative}. "
-            "Give each mask its picture's name and subfolder, with or without _mask."
-        )
-    legend = _legend(folder)
+    pairs = paired([*images, *unreadable], masks, "mask")
+    legend_file = _legend_file(folder)
+    legend = _legend(legend_file) if legend_file else {}
+    keys = {legend_file.name: legend_file} if legend_file else {}
     by_colour = any(value >= COLOUR for value in legend)
-    truths, problems = {}, list(_without_pictures(images, masks, pairs))
+    truths, problems = {}, list(unpaired(images, masks, pairs, "mask"))
     problems += [Problem("passed over", file, NO_PICTURE) for file in unreadable if file in pairs]
     for image in (image for image in images if not image.error):
         if not (mask := pairs.get(image)):
@@ -94,18 +91,17 @@ def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = 
         try:
             values = read_values(mask.path, by_colour)
             pixels = dict(np.transpose(np.unique(values, return_counts=True)).tolist())
-            truths[image] = TrueMask(mask.path, Size(*values.shape[::-1]), pixels, by_colour)
+            truths[image] = TrueMask(mask.path, Size(*values.shape[::-1]), pixels, keys, by_colour)
         except ImageError as error:
             problems.append(Problem("unknown label", image, f"its mask {mask.relative}: {error}"))
     layout = FolderSplits(images, classes.has if classes else lambda name: False)
-    layout.require_clear(truths)
+    layout.require_clear(truths if classes else ())
     splits = layout.splits | layout.of_others(p.image for p in problems if p.is_fault)
     source = f"the masks in {Path(os.path.abspath(folder)).name}"
     dataset = Dataset(images, source, truths, splits=splits, problems=problems)
-    return _matched(dataset, classes, legend) if classes and truths else dataset
-
-
-# Which mask belongs to which picture.
+    if not truths:
+        return dataset
+    return _matched(dataset, classes, legend) if classes else _by_own_classes(dataset, legend)
 
 
 def _apart(images: Sequence[Found], folder: Path) -> tuple[list[Found], list[Found]]:
@@ -113,11 +109,7 @@ def _apart(images: Sequence[Found], folder: Path) -> tuple[list[Found], list[Fou
     files = {os.path.realpath(x.path): x for x in find_images([str(folder)]) if not x.error}
     places = {image: os.path.realpath(image.path) for image in images}
     if all(place in files for image, place in places.items() if not image.error):
-        files = {
-            place: file
-            for place, file in files.items()
-            if any(map(SAYS_MASK.fullmatch, _words(file.relative)))
-        }
+        files = {place: file for place, file in files.items() if says_label(file.relative)}
     pictures = [image for image in images if places[image] not in files]
     if not (files and pictures):
         raise CnnvizError(
@@ -127,98 +119,17 @@ def _apart(images: Sequence[Found], folder: Path) -> tuple[list[Found], list[Fou
     return pictures, list(files.values())
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"\d+|[^\d ]+", words(unicodedata.normalize("NFC", name)))
-
-
-def _bare(name: str) -> Name:
-    """A name without the words that only say what kind of file it is."""
-    return tuple(
-        x for x in _words(name) if not (SAYS_MASK.fullmatch(x) or SAYS_PICTURE.fullmatch(x))
-    )
-
-
-def _folders(path: str) -> tuple[Name, ...]:
-    return tuple(filter(None, map(_bare, PurePath(path).parent.parts)))
-
-
-def _pairs(images: Sequence[Found], masks: Sequence[Found]) -> dict[Found, Found]:
-    """Pairs equal names, and then those that differ by a word such as `mask` or by an ending.
-
-    A mask's subfolders must be the last of its picture's folders.
-    """
-    named: dict[object, list[Found]] = defaultdict(list)
-    for mask in masks:
-        stem, folders = mask.path.stem, _folders(mask.relative)
-        names = [stem, _bare(stem), _bare(re.sub(r"[ _.-]+[^\W\d_]+$", "", stem))]
-        for looseness, name in enumerate(names):
-            named[looseness, folders, name].append(mask)
-        named[0, folders, mask.path.name].append(mask)
-    claims: dict[Found, dict[tuple[int, int], list[Found]]] = defaultdict(dict)
-    for image in images:
-        stem, folders = image.path.stem, _folders(os.path.abspath(image.given))
-        ways = [(0, image.path.name), (0, stem), (1, _bare(stem)), (2, _bare(stem))]
-        found = (
-            ((looseness, -depth), own)
-            for looseness, name in ways
-            for depth in range(len(folders), -1, -1)
-            if (own := named.get((looseness, folders[len(folders) - depth :], name)))
-        )
-        distance, own = next(found, ((0, 0), []))
-        if own[1:]:
-            raise CnnvizError(
-                f"It is not clear which mask belongs to {image.relative}: "
-                f"{listed([mask.relative for mask in own], ' or ')}. Keep one in that folder."
-            )
-        for mask in own:
-            claims[mask].setdefault(distance, []).append(image)
-    pairs = {}
-    for mask, by_distance in claims.items():
-        own = by_distance[min(by_distance)]
-        if own[1:]:
-            raise CnnvizError(
-                f"It is not clear which picture the mask {mask.relative} belongs to: "
-                f"{listed([image.relative for image in own], ' or ')}. "
-                "Give the masks the same subfolders and names as their pictures."
-            )
-        pairs[own[0]] = mask
-    return pairs
-
-
-def _without_pictures(
-    images: Sequence[Found], masks: Sequence[Found], pairs: Mapping[Found, Found]
-) -> Iterator[Problem]:
-    """Yields a problem for each mask that belongs to none of the pictures."""
-    taken = set(pairs.values())
-    folders = {Path(os.path.abspath(image.path)).parent for image in images}
-    asked = {name for folder in folders for name in folder.parts}
-    places = {os.path.abspath(file.path) for file in (*images, *masks)}
-    beside = {
-        _bare(path.stem)
-        for folder in folders
-        for path in folder.glob("*")
-        if EXTENSIONS.fullmatch(path.suffix.lower()) and str(path) not in places
-    }
-    is_one_split = any(side_of(Path(os.path.abspath(image.root)).name) for image in images[:1])
-    is_one_split |= any(side_of(folder.parent.name) for folder in folders) and len(folders) == 1
-    for mask in (mask for mask in masks if mask not in taken):
-        file = replace(mask, search=None)
-        splits = set(filter(side_of, mask.relative.split("/")[:-1]))
-        if (is_one_split and splits - asked) or _bare(mask.path.stem) in beside:
-            yield Problem("not asked for", file, "its picture was not asked for.")
-        else:
-            yield Problem("no file", file, "it is the mask of a missing picture.")
-
-
 # Which value stands for which class.
 
 
-def _legend(folder: Path) -> dict[int, str]:
-    """Reads the name of each value or colour, from a file in the masks' folder or beside it."""
+def _legend_file(folder: Path) -> Path | None:
     folder = Path(os.path.abspath(folder))
     files = (place / name for place in (folder, folder.parent) for name in LEGENDS)
-    if not (file := next(filter(os.path.isfile, files), None)):
-        return {}
+    return next(filter(os.path.isfile, files), None)
+
+
+def _legend(file: Path) -> dict[int, str]:
+    """Reads the name of each value or colour."""
     try:
         rows = split_rows(re.sub("[:;\t]", ",", file.read_text("utf-8-sig")), ",")
     except (OSError, ValueError) as error:
@@ -263,6 +174,27 @@ def _matched(dataset: Dataset, classes: Classes, legend: Mapping[int, str]) -> D
     return replace(dataset, truths=truths, labels=labels, problems=problems, notices=notices)
 
 
+def _by_own_classes(dataset: Dataset, legend: Mapping[int, str]) -> Dataset:
+    pixels = _all_pixels(dataset.truths.values())
+    name_of = {
+        value: legend.get(value, f"value {value_text(value)}")
+        for value in sorted(pixels.keys() | legend.keys())
+    }
+    if not legend and _is_soft(pixels):
+        name_of = {value: f"value {WHITE * (2 * value > WHITE)}" for value in name_of}
+    index_of = {name: index for index, name in enumerate(dict.fromkeys(name_of.values()))}
+    class_of = {value: index_of[name] for value, name in name_of.items()}
+    truths = {image: replace(mask, class_of=class_of) for image, mask in dataset.truths.items()}
+    return replace(dataset, truths=truths, labels=Labels(tuple(index_of)))
+
+
+def _all_pixels(masks: Iterable[TrueMask]) -> Counter[int]:
+    pixels = Counter[int]()
+    for mask in masks:
+        pixels.update(mask.pixels)
+    return pixels
+
+
 def _is_void(name: str) -> bool:
     return words(name) in ("void", "ignore", "unlabeled", "unlabelled")
 
@@ -286,9 +218,7 @@ def _by_name(legend: Mapping[int, str], classes: Classes) -> dict[int, int]:
 
 def _by_value(masks: Sequence[TrueMask], classes: Classes) -> tuple[dict[int, int], str]:
     """Returns each value's class, and what should be said of that. Asks if nothing fits."""
-    pixels: Counter[int] = Counter()
-    for mask in masks:
-        pixels.update(mask.pixels)
+    pixels = _all_pixels(masks)
     values, count, names = sorted(pixels), classes.count, classes.labels.names
     indices = {index: index for index in range(count)}
     is_pair = count == 2 and not classes.is_multilabel

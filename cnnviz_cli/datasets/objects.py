@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -27,13 +28,19 @@ class Objects:
         crowds: Marks boxes around many objects, in which a detection is neither right nor wrong.
         areas: What COCO sorts objects into sizes by, which may be the area of an outline.
         size: 1×1 for shares of the picture, or None if the labels do not say.
+        file: The picture's own label file, if it has one.
+        keys: The contents of the files, by name, that a copy needs beside it in order to be read.
     """
+
+    folder: ClassVar[str] = "labels"  # for its file's copy
 
     boxes: Floats
     classes: Indices
     crowds: Mask
     areas: Floats
     size: Size | None
+    file: Path | None = None
+    keys: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[float]], size: Size | None) -> "Objects":
@@ -67,6 +74,8 @@ class Annotations:
         source: Where they came from, for the page.
         objects: Those of each picture that has labels, in the order that breaks ties of score.
         names: The classes' names by number, if the data set has any.
+        is_numbered: The numbers are the data set's own, and not only the names' alphabetical order.
+        splits: Those that the labels themselves give.
     """
 
     source: str
@@ -74,6 +83,29 @@ class Annotations:
     names: Mapping[int, str]
     problems: Sequence[Problem] = ()
     notices: Sequence[str] = field(default_factory=list)
+    is_numbered: bool = True
+    splits: Mapping[Found, str] = field(default_factory=dict)
+
+    def renumbered(self, order: Sequence[str] = ()) -> "Annotations":
+        """Numbers the classes as in this list, if it has them all, and otherwise alphabetically."""
+        is_numbered = set(order) >= set(self.names.values())
+        order = order if is_numbered else sorted(self.names.values())
+        new = np.array([order.index(self.names[old]) for old in range(len(self.names))], np.intp)
+        objects = {x: replace(own, classes=new[own.classes]) for x, own in self.objects.items()}
+        return replace(self, objects=objects, names=dict(enumerate(order)), is_numbered=is_numbered)
+
+
+def box_row(
+    edges: Sequence[float], label: int, is_crowd: bool = False, area: float = 0
+) -> list[float]:
+    """A row for `Objects.of`, from a box in pixels. Raises ValueError for one that cannot be."""
+    left, top, right, bottom = edges
+    text = ",".join(f"{edge:g}" for edge in edges)
+    if not np.isfinite(edges).all() or right <= left or bottom <= top:
+        raise ValueError(f"its box at {text} has no width or no height")
+    if max(right, bottom) <= 1.5:
+        raise ValueError(f"its box at {text} is in shares of the picture, where pixels belong")
+    return [*edges, label, is_crowd, area or (right - left) * (bottom - top)]
 
 
 def _has_shape(size: Size, other: Size) -> bool:

@@ -1,22 +1,24 @@
 """Reads a data set by its own class names, for the commands that load no model."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cnnviz_cli.datasets.box_table import has_boxes
+from cnnviz_cli.datasets.boxes import find_boxes, with_boxes
 from cnnviz_cli.datasets.classes import Classes
-from cnnviz_cli.datasets.coco import find_coco, read_coco
 from cnnviz_cli.datasets.columns import NEVER_TRUTH, SAYS_LABEL, is_ticks
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.folders import from_folders
-from cnnviz_cli.datasets.objects import Annotations
+from cnnviz_cli.datasets.masks import read_masks
 from cnnviz_cli.datasets.paths import PictureIndex
 from cnnviz_cli.datasets.reading import SAYS_SPLIT, read_dataset
 from cnnviz_cli.datasets.splits import FolderSplits, are_splits, folders_of, side_of
 from cnnviz_cli.datasets.table import column_named, listed, read_table
-from cnnviz_cli.datasets.yolo import read_yolo
+from cnnviz_cli.datasets.yolo import YAML
 from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.options.review import DataOptions
@@ -40,11 +42,16 @@ def read_without_model(
         pools_splits: The present splits will not be used, so they need not be clear.
     """
     images, table = distinct(images), options.table
-    if boxes := _boxes(images, table):
-        count = max([-1, *boxes.names, *(c for x in boxes.objects.values() for c in x.classes)]) + 1
-        named = Labels(tuple(boxes.names.get(index, str(index)) for index in range(count)))
-        splits = FolderSplits(images, set(named.names).__contains__).splits
-        return Dataset(images, boxes.source, boxes.objects, named, splits, {}, boxes.problems)
+    if not table or not os.path.isfile(table) or _holds_boxes(table):
+        pictures, boxes = find_boxes(images, options)
+        if boxes:
+            used = (number for own in boxes.objects.values() for number in own.classes)
+            count = max([-1, *boxes.names, *used]) + 1
+            named = Labels(tuple(boxes.names.get(index, str(index)) for index in range(count)))
+            dataset = with_boxes(pictures, boxes, set(named.names).__contains__, is_strict=False)
+            return replace(dataset, labels=named)
+    if table and os.path.isdir(table):
+        return read_masks(images, table)
     if table:
         classes, columns = _table_classes(images, table, options)
         dataset = read_dataset(images, classes, table, columns, options.path_column)
@@ -56,14 +63,12 @@ def read_without_model(
     return replace(from_folders(images, Classes(OWNER, named), not pools_splits), labels=named)
 
 
-def _boxes(images: Sequence[Found], table: Path | None) -> Annotations | None:
-    if not table:
-        return read_yolo(images, {}, ()) or find_coco(images)
-    try:
-        is_coco = table.suffix.lower() == ".json" and b'"categories"' in table.read_bytes()
-    except OSError:  # the reader of tables says why
-        return None
-    return read_coco(images, table) if is_coco else None
+def _holds_boxes(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    is_coco = (
+        suffix == ".json" and os.access(file, os.R_OK) and b'"categories"' in file.read_bytes()
+    )
+    return is_coco or suffix in YAML or has_boxes(file)
 
 
 def _class_folders(images: Sequence[Found]) -> list[str]:

@@ -115,7 +115,7 @@ def test_colours_need_a_list_of_classes(cli, records, model):
 def test_unclear_pairs_are_refused(cli, model):
     command = ["audit", "images", "--truth", "masks", *model]
     write(2, name="other_{}.png")
-    assert cli(*command).refused("No mask", "other_0.png")
+    assert cli(*command).refused("No mask is", "other_0.png")
     write(2, name="{}_liver.png")
     write(2, name="{}_tumour.png")
     assert cli(*command).refused("0_liver.png or 0_tumour.png")

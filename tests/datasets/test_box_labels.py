@@ -12,6 +12,7 @@ from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.options.review import DataOptions
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
 
@@ -26,7 +27,7 @@ def read(files, asked=("data",), truth=None):
     config = ModelConfig(("bus", "train"))
     description = Description(Size(8, 8), 3, 0, True, Stem(), (), heads, config=config)
     model = Model(Source("model", None, Path("model")), "", description)
-    return read_objects(find_images(asked), model, truth and Path(truth))
+    return read_objects(find_images(asked), model, DataOptions(truth=truth and Path(truth)))
 
 
 def causes(dataset):

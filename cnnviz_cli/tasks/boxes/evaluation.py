@@ -26,7 +26,7 @@ from cnnviz_cli.running.session import input_settings
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.digests import digest_of
-from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.support.text import counted, joined_by_and
 from cnnviz_cli.tasks.boxes.precision import (
     AREAS,
@@ -76,7 +76,7 @@ class BoxEvaluation(Evaluation):
     kind = "boxes"
     measure = Measure("map", "average precision", ".3f")
     limits = ("min_map",)
-    truth_advice = "YOLO's labels beside them, or COCO's JSON as --truth"
+    truth_advice = "YOLO's or VOC's labels beside them, or COCO's JSON or a table as --truth"
     mistakes_title = "The clearest mistakes"
     needs_same_classes = lists_pictures = False
     has_label_files = True
@@ -86,12 +86,7 @@ class BoxEvaluation(Evaluation):
     def read_truth(
         cls, images: Sequence[Found] | Dataset, model: Model, options: ReviewOptions
     ) -> Dataset:
-        if options.truth_column or options.path_column:
-            raise CnnvizError(
-                "--truth-column and --path-column are for classifiers. "
-                "A detector takes COCO's JSON as --truth."
-            )
-        dataset = read_objects(images, model, options.table)
+        dataset = read_objects(images, model, options)
         if model.transform and dataset.source:
             notice = "The labels are taken to fit the pictures as --transform leaves them."
             return replace(dataset, notices=[*dataset.notices, notice])

@@ -133,7 +133,7 @@ class MaskEvaluation(Evaluation):
     measure = Measure("mean_iou", "mean IoU", ".3f")
     limits = ("min_iou",)
     truth_advice = "a folder of masks as --truth"
-    lists_pictures = False
+    lists_pictures, has_label_files = False, True
     sample_scale = 0.25
 
     tallies: dict[tuple[Found, int], Floats] = field(default_factory=dict)
