@@ -17,13 +17,16 @@ from cnnviz_cli.support.errors import ImageError
 #   shortest  its shorter side becomes that long, and the other is rounded down, as in `Resize(256)`
 #   cover     it keeps its proportions, and just covers that size
 #   contain   it keeps its proportions, and just fits inside that size
+#   corner    the same, with its sides rounded down, and in the top left corner, as in YOLOX
 #   stretch   it becomes exactly that size
 #   crop      it is not resized, only cropped
 #   keep      it is neither resized nor cropped, so it must have the model's size already
 # The last two are for detectors that take any size. `size` holds the shorter side and a limit on
 # the longer, and the whole picture is fed. They round as transformers and torchvision do:
 #   within, scaled
-Rule = Literal["shortest", "cover", "contain", "stretch", "crop", "keep", "within", "scaled"]
+Rule = Literal[
+    "shortest", "cover", "contain", "corner", "stretch", "crop", "keep", "within", "scaled"
+]
 MOST_RESIZED_PIXELS = 64_000_000
 SHORTEST_SIDE = 16  # of an input that keeps its picture's proportions
 
@@ -57,7 +60,7 @@ class Framing:
 
     def crops(self, size: Size) -> bool:
         """Whether a model with this input size may be shown less than the whole picture."""
-        if self.rule in ("stretch", "contain"):
+        if self.rule in ("stretch", "contain", "corner"):
             return self.size != size
         return self.rule != "keep" and not self.keeps_shape
 
@@ -73,6 +76,8 @@ class Framing:
             return Size(*(int(self.size.width * side / min(picture)) for side in picture))
         ratios = (picture.width / self.size.width, picture.height / self.size.height)
         ratio = min(ratios) if self.rule == "cover" else max(ratios)
+        if self.rule == "corner":
+            return Size(*(max(1, int(side / ratio + 1e-9)) for side in picture))
         return Size(*(max(1, round(side / ratio)) for side in picture))
 
     def apply(self, picture: Image.Image, size: Size, channels: int) -> Photo:
@@ -114,4 +119,6 @@ class Framing:
 
     def _margin(self, excess: int) -> int:
         """Where the crop starts along one axis. It is negative where the picture is padded."""
+        if self.rule == "corner":
+            return 0
         return int(excess / 2) if self.rounds_down or excess < 0 else round(excess / 2)

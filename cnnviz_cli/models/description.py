@@ -138,6 +138,7 @@ class ModelConfig:
     framing: Framing | None = None  # its own resize and crop
     notices: tuple[str, ...] = ()  # what was assumed in reading the config
     stated: tuple[str, ...] = ()  # "size" and "scaling", where a checkpoint itself gives them
+    unread_boxes: str | None = None  # why it has no head, though it seems to be a detector
     output_doubt: str | None = None  # why the user has to say what its scores are
 
 

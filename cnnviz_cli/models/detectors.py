@@ -11,14 +11,18 @@ from typing import Any, Literal
 from cnnviz_cli.support.arrays import Size
 
 # How the model's own outputs are laid out:
-#   scores      one output: a box, and each class's probability
+#   scores      a box and each class's probability, in one output or two
 #   objectness  one output: a box, the chance of an object, and each class's chance given that
 #   undecided   one of those two, and only the user can say which
+#   queries     as `scores`, but a row keeps to no place, and nothing needs suppressing
 #   list        one output that is suppressed already: corners, score and class
-#   lists       the same as three outputs: top, left, bottom and right; classes; scores
+#   lists       the same as several outputs: corners; classes; scores; perhaps their count
 #   offsets     LiteRT's SSD before its last operation: offsets from anchors; probabilities
 #   table       the raw output itself
-Layout = Literal["scores", "objectness", "undecided", "list", "lists", "offsets", "table"]
+Layout = Literal[
+    "scores", "objectness", "undecided", "queries", "list", "lists", "offsets", "table"
+]
+Axes = Literal["xy", "yx"]  # the order of a point's two numbers
 
 OWN_CLASS, FIRST_SCORE = 4, 5  # columns of the raw output
 ANY_CLASS = -1  # the candidate stands for every class that scores high enough
@@ -41,7 +45,11 @@ class Detector:
     # Class 0 is the background, or the model has a background that its numbering leaves out.
     background: Literal["none", "first", "left out"] = "none"
     best_class_only: bool = True
-    fields_first: bool = False  # the candidates lie along the output's last axis
+    is_softmax: bool = False  # the background is among its classes' probabilities
+    least_score: float = 0  # it gives no weaker box, whatever is asked for
+    extra: int = 0  # numbers after the classes, such as keypoints, which are not read
+    axes: Axes | None = "xy"  # None if only the user can say
+    strides: tuple[int, ...] = ()  # of the grids, if a box is an offset from its cell
     corners: bool = False  # or else a box is its centre, width and height
     unit: Size = Size(1, 1)  # noqa: RUF009 - the input's width and height, in the boxes' numbers
     anchors: tuple[float, ...] = ()  # each one's centre y and x, height and width
@@ -51,6 +59,13 @@ class Detector:
     def is_list(self) -> bool:
         """Whether the model picks its own boxes, and gives each only one class's score."""
         return self.layout in ("list", "lists")
+
+    @property
+    def scaling_hint(self) -> str | None:
+        if self.strides:
+            return "YOLOX has this layout. It takes raw, with --loader opencv."
+        is_usual = self.clips and not self.is_softmax
+        return "Most detectors with this layout take unit." if is_usual else None
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Detector":

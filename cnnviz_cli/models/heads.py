@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from cnnviz_cli.images.geometry import Placement
-from cnnviz_cli.models.detectors import FIRST_SCORE, Detector
+from cnnviz_cli.models.detectors import FIRST_SCORE, Axes, Detector
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.support.choices import Output
 from cnnviz_cli.support.errors import CnnvizError
@@ -94,7 +94,7 @@ class Head:
 
     def read_as(self, output: Output) -> "Head":
         """Returns a copy that is read as `--output` says, unless the model contradicts that."""
-        if self.detector or output in ("boxes", "objectness-boxes"):
+        if self.detector or output.endswith("boxes"):
             return self._with_layout(output)
         if output == "values":
             return replace(self, kind="regression")
@@ -116,8 +116,14 @@ class Head:
             )
         return replace(self, kind=kind_of(self.units, output == "logits"))
 
+    def with_axes(self, axes: Axes | None) -> "Head":
+        assert self.detector
+        return replace(self, detector=replace(self.detector, axes=axes))
+
     def _with_layout(self, output: Output) -> "Head":
         detector = self.detector
+        if detector and detector.corners and output in ("xy-boxes", "yx-boxes"):
+            return self.with_axes("xy" if output == "xy-boxes" else "yx")
         if not detector or detector.layout not in ("scores", "objectness", "undecided"):
             raise CnnvizError(f"--output {output} does not fit '{self.name}'. Leave it out.")
         fields = self.units + (detector.layout == "objectness")

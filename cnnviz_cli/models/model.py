@@ -72,11 +72,13 @@ class Model:
         if head and self.description.config.output_doubt:
             raise MissingOptionsError(self.name, self.questions)
         if head is None:
-            raise CnnvizError(
-                f"{self.name} has no classifier head: it puts out features, or boxes in a layout "
-                "that cnnviz does not know, such as a detection model's before they are decoded. "
-                "`activations` works without one."
+            cause = self.description.config.unread_boxes or (
+                "has no classifier head: it puts out features, or boxes in a layout that cnnviz "
+                "does not know."
             )
+            raise CnnvizError(f"{self.name} {cause} `activations` works all the same.")
+        if head.detector and not head.detector.axes:
+            raise MissingOptionsError(self.name, self.questions)
         if head.detector:
             return self._decided(head) if head.detector.layout == "undecided" else head
         if head.kind == "features":
@@ -209,14 +211,16 @@ class Model:
         lines: dict[str, str] = {}
         heads = [head] if head else self.description.heads
         if not self._scaling:
-            clips = any(one.detector and one.detector.clips for one in heads)
-            more = "\n# Most detectors with this layout take unit." if clips else ""
+            hints = [one.detector.scaling_hint for one in heads if one.detector]
+            more = "".join(f"\n# {hint}" for hint in hints if hint)
             lines |= scaling_question(self.description.stem, more)
         if heads and not head:
             lines |= question("head", f"it has several outputs: {self._heads_listed}.")
         if head and not self.chosen_output:
             if head.detector and head.detector.layout == "undecided" and not self.chosen_labels:
                 lines |= question("output", "boxes, or objectness-boxes. Its labels settle it too.")
+            elif head.detector and not head.detector.axes:
+                lines |= question("output", "xy-boxes, or yx-boxes if a box's top comes first.")
             elif config.output_doubt:
                 lines |= question("output", f"{config.output_doubt}. Give {OUTPUTS}")
             elif head.kind == "values" or (head.kind == "features" and head.grid):

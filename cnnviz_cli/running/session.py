@@ -149,9 +149,10 @@ class Session:
             return self.chosen_fit
         if self.model.chosen_crop:
             return "crop"
-        if self.loader:
+        framing = self.model.description.config.framing
+        if self.loader and not (framing and framing.rule == "corner"):  # YOLOX reads with OpenCV
             return "crop" if self.loader == "teachable-machine" else "stretch"
-        return "config" if self.model.description.config.framing else "stretch"
+        return "config" if framing else "stretch"
 
     @property
     def crops_or_transforms(self) -> bool:

@@ -6,7 +6,14 @@ MIN_SCORE = 0.25  # of a detector's boxes
 
 Preprocess = Literal["raw", "unit", "signed", "imagenet", "caffe"]
 Output = Literal[
-    "logits", "multilabel-logits", "probabilities", "values", "boxes", "objectness-boxes"
+    "logits",
+    "multilabel-logits",
+    "probabilities",
+    "values",
+    "boxes",
+    "objectness-boxes",
+    "xy-boxes",
+    "yx-boxes",
 ]
 Runtime = Literal["auto", "tensorflow"]
 IntegrateFrom = Literal["blur", "black"]

@@ -132,8 +132,11 @@ def _better_input(scored: Evaluation, variants: Mapping[str, Variant]) -> Better
     weights = np.array(
         [np.mean(is_good == is_good[row]) / len(strata[int(is_good[row])]) for row in pilot]
     )
-    guesses = {name: weights @ now for name, now in _merits_under(scored, variants, pilot).items()}
-    hopeful = [name for name in guesses if guesses[name] > right.mean() + LEAST_GAIN]
+    guesses = {
+        name: weights @ (now - right[pilot])
+        for name, now in _piloted(scored, variants, pilot).items()
+    }
+    hopeful = [name for name in guesses if guesses[name] > LEAST_GAIN]
 
     def oddness(name: str) -> int:
         """A model that scales its own input was hardly trained on pixels scaled twice."""
@@ -170,6 +173,20 @@ def _better_input(scored: Evaluation, variants: Mapping[str, Variant]) -> Better
     }
 
 
+def _piloted(
+    scored: Evaluation, variants: Mapping[str, Variant], rows: Sequence[int]
+) -> dict[str, Floats]:
+    """Where a picture holds many answers, two of the good ones rule most variants out."""
+    if scored.sample_scale >= 1:
+        return _merits_under(scored, variants, rows)
+    rest, first = list(rows[:-2]), list(rows[-2:])
+    least = scored.merits[first].mean() - LEAST_GAIN
+    start = _merits_under(scored, variants, first)
+    left = {name: variants[name] for name in variants if start[name].mean() >= least}
+    later = _merits_under(scored, left, rest) if rest else dict.fromkeys(left, np.empty(0))
+    return {name: np.append(later[name], start[name]) for name in left}
+
+
 def _is_as_good(now: Floats, best: Floats) -> bool:
     return bool(best.mean() - now.mean() < LEAST_GAIN and mcnemar(now, best) > SIGNIFICANCE)
 
@@ -179,6 +196,9 @@ def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
     session = context.scored.session
     model, size = session.model, session.model.description.input_size
     colour = model.description.channels == 3
+    # A crop would take a detector's or a segmenter's truth out of its sight.
+    may_crop = isinstance(context.scored, ClassEvaluation)
+    swapped: Loader = "keras" if session.loader == "opencv" else "opencv"
     scalings = [
         name
         for name, scaling in NORMALIZATIONS.items()
@@ -188,27 +208,25 @@ def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
         scalings = []
     for scaling in scalings:
         yield f"--preprocess {scaling}", Variant(session.with_choices(chosen_preprocess=scaling))
-    for loader in get_args(Loader):
+    for loader in get_args(Loader) if may_crop else [swapped]:
         if loader != session.loader:
             same_scaling = model.preprocess if model.preprocess in NORMALIZATIONS else None
             choices = {"chosen_loader": loader, "chosen_preprocess": same_scaling}
             yield f"--loader {loader}", Variant(session.with_choices(**choices))
     for fit in get_args(Fit):
-        if fit != session.fit:
+        if fit != session.fit and (may_crop or fit != "crop"):
             yield (
                 f"--fit {fit}",
                 Variant(replace(session, chosen_fit=fit).with_choices(chosen_crop=None)),
             )
-    swapped: Loader = "keras" if session.loader == "opencv" else "opencv"
     for scaling in scalings if colour else ():
         both = session.with_choices(chosen_preprocess=scaling, chosen_loader=swapped)
         yield f"--preprocess {scaling} --loader {swapped}", Variant(both)
-    for share in CROPS:
+    for share in CROPS if may_crop else ():
         if share != model.chosen_crop:
             cropped = replace(session, chosen_fit="crop").with_choices(chosen_crop=share)
             yield f"--crop {share}", Variant(cropped)
-    # A crop would move a detector's or a segmenter's answers away from their truth.
-    if not model.transform and isinstance(context.scored, ClassEvaluation):
+    if may_crop and not model.transform:
         yield TRIM, Variant(session, lambda photo: session.fitted(trimmed(photo.picture)))
     for factor in SIZE_FACTORS if context.resized else ():
         assert context.resized

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnviz_cli.models.description import LayerInfo
+from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.runtime.candidates import candidates
+from cnnviz_cli.runtime.candidates import by_candidate, class_scores
 from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.support.arrays import Floats
 
@@ -17,12 +18,12 @@ STEP = -1e-9
 
 @dataclass(frozen=True)
 class BoxGradient:
-    """Runs a LayerGradient job for one candidate of a detector with one output."""
+    """Runs a LayerGradient job for one candidate."""
 
     head: Head
     layers: Sequence[LayerInfo]
-    forwards: Program  # from the layers, and what goes around them, to the output
-    backwards: Program  # from those and weights on the output, to the gradient at each layer
+    forwards: Program  # from the layers, and what goes around them, to the outputs
+    backwards: Program  # from those and weights on the last, to each layer's gradient
     around: Callable[[Floats], list[Floats]]
     batches = False
 
@@ -31,18 +32,17 @@ class BoxGradient:
         axes = [layer.channel_axis for layer in self.layers]
         given = [np.moveaxis(values, 3, axis) for values, axis in zip(maps, axes, strict=True)]
         given = [*map(np.ascontiguousarray, given), *self.around(image)]
-        (output,) = self.forwards.run(given)
+        output = self.forwards.run(given)[-1]
         gradients = self.backwards.run([*given, self._at_output(output, weights)])
         return [np.moveaxis(g, axis, 3) for g, axis in zip(gradients, axes, strict=True)]
 
     def _at_output(self, output: Floats, weights: Floats) -> Floats:
         """Turns weights on one row of the table of candidates into weights on the output."""
-        assert self.head.detector
-        row, axis = int(np.abs(weights).sum(axis=1).argmax()), 1 + self.head.detector.fields_first
-        fields = np.moveaxis(output, axis, 1)[0, row].astype(float).clip(min=1e-8)
+        row = int(np.abs(weights).sum(axis=1).argmax())
+        fields = by_candidate(self.head, output)[0, row].astype(float).clip(min=1e-8)
         # A batch of the row alone: as it is, and then with each field nudged in turn.
         rows = fields * (1 + STEP * np.eye(len(fields) + 1, len(fields), -1))
-        scores = candidates(self.head, [np.expand_dims(rows, axis)])[:, 0] @ weights[row]
+        scores = class_scores(self.head, rows) @ weights[row, FIRST_SCORE:]
         spread = np.zeros_like(output)
-        np.moveaxis(spread, axis, 1)[0, row] = (scores[1:] - scores[0]) / (STEP * fields)
+        by_candidate(self.head, spread)[0, row] = (scores[1:] - scores[0]) / (STEP * fields)
         return spread

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class ExportedGraph(Graph):
         self, network: ExportedNetwork, source: Source, load: Callable[[bytes], Program]
     ) -> None:
         self.network, self.load = network, load
+        if any(None in port.shape[1:] for port in network.inputs) and not source.input_size:
+            source = replace(source, input_size=network.metadata().size)
         self.feed, self.size, self.channels = image_input(
             network.inputs, network.channel_axis, source
         )
@@ -50,11 +53,11 @@ class ExportedGraph(Graph):
             network.outputs = outputs
             self._trace()
         self._name_layers()
-        self.outputs = {
-            name: tensor
-            for name, tensor in network.outputs.items()
-            if tensor in self.nodes and self.nodes[tensor].holds == "floats"
-        }
+        outputs = {name: tensor for name, tensor in network.outputs.items() if tensor in self.nodes}
+        # Beside boxes, integers are their classes and their count.
+        has_boxes = any(self.shape(tensor)[2:] in ((4,), (5,)) for tensor in outputs.values())
+        kept = ("floats", "integers") if has_boxes else ("floats",)
+        self.outputs = {name: x for name, x in outputs.items() if self.nodes[x].holds in kept}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._like[name].shape

@@ -7,8 +7,10 @@ from cnnviz_cli.models.description import Description, ModelConfig
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.exported.differences import averaged_at
 from cnnviz_cli.runtime.exported.graph import ExportedGraph
+from cnnviz_cli.runtime.exported.metadata import BOX_TASKS
 from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.runtime.survey import driver
+from cnnviz_cli.runtime.survey.boxes import Stated
 from cnnviz_cli.runtime.survey.tokens import attentions
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError
@@ -34,10 +36,10 @@ def survey(graph: ExportedGraph, name: str) -> Description:
             {output: found[tensor] for output, tensor in graph.outputs.items()},
         )
 
-    takes_pixels, detector = graph.feed.takes_pixels, graph.network.detector
-    found = driver.survey(
-        driver.Specimen(name, graph, graph.listed, run, 0, takes_pixels, False, detector=detector)
-    )
+    metadata, detector = graph.network.metadata(), graph.network.detector
+    stated = Stated(metadata.task, metadata.keypoint_fields, tuple(map(len, metadata.label_lists)))
+    specimen = driver.Specimen(name, graph, graph.listed, run, 0, graph.feed.takes_pixels, False)
+    found = driver.survey(replace(specimen, detector=detector, stated=stated))
     if found.heads and (detector := found.heads[0]).detector:
         return _of_detector(replace(found, weight_bytes=programs[0][2]), graph, detector)
     heads = tuple(head if head.grid else _past_patches(head, graph) for head in found.heads)
@@ -51,12 +53,12 @@ def survey(graph: ExportedGraph, name: str) -> Description:
         layers=tuple(layers),
         heads=heads,
         calls=("channel gradient", "cell gradient"),
-        config=_config(graph, heads),
+        config=replace(_config(graph, heads), unread_boxes=found.config.unread_boxes),
     )
 
 
 def _of_detector(found: Description, graph: ExportedGraph, head: Head) -> Description:
-    """Adds what the file says. A model that picks its own boxes is treated as a black box."""
+    """Adds what the file says. A model that picks its own boxes or queries is a black box."""
     assert head.detector
     metadata, config = graph.network.metadata(), _config(graph, [head])
     counts = (head.units, head.units - 1) if head.detector.layout == "undecided" else (head.units,)
@@ -68,9 +70,9 @@ def _of_detector(found: Description, graph: ExportedGraph, head: Head) -> Descri
     config = replace(config, labels=next(fitting, ()), framing=found.config.framing)
     if not config.mean and head.detector.layout == "offsets" and graph.feed.dtype == "uint8":
         config = replace(config, mean=(0,), std=(1,))  # LiteRT's detectors take the bytes
-    elif not config.mean and metadata.detects and found.stem.trial_white == 1:
+    elif not config.mean and metadata.task in BOX_TASKS and found.stem.trial_white == 1:
         config = replace(config, mean=(0,), std=(255,))
-    if head.detector.is_list:
+    if head.detector.is_list or head.detector.layout == "queries":
         head = replace(head, default_layers=(), last_layers=())
         return replace(found, heads=(head,), calls=(), config=config)
     return replace(found, calls=("box gradient",), config=config)

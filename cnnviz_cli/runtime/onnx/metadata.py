@@ -35,8 +35,7 @@ def read_metadata(model: Any) -> Metadata:
         scaling[:1] if scaling else (),
         scaling[1:] if scaling else (),
         props.get("image.bitmappixelformat", "").lower().startswith("bgr"),
-        props.get("task") == "detect",
-    )
+    ).with_settings(props)
 
 
 def _names_in(graph: Any) -> Iterator[Names]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnviz_cli.models.description import Description, ModelConfig
+from cnnviz_cli.models.detectors import Axes
 from cnnviz_cli.models.heads import SUPPRESSES, TINY, Head
 from cnnviz_cli.runtime.survey import boxes
 from cnnviz_cli.runtime.survey.branches import with_branches
@@ -49,6 +50,7 @@ class Specimen:
     may_batch: bool = True
     losses: Mapping[str, str] = field(default_factory=dict)  # by output, as lower-case text
     detector: Head | None = None  # if the runtime knows that the network is one
+    stated: boxes.Stated = boxes.Stated()  # noqa: RUF009 - a tuple
 
 
 def noise_image(size: Size, channels: int) -> Floats:
@@ -85,14 +87,24 @@ def survey(specimen: Specimen) -> Description:
     layers = confirmed(layers, image, plain, run)
     size = Size(width, height)
     found = Description(size, channels, specimen.weight_bytes, batches, stem, tuple(layers), ())
-    detector = specimen.detector
+    detector, unread = specimen.detector, boxes.varies_in_length(graph)
     if not detector and boxes.may_list_boxes(graph):
         for scene in boxes.scenes(size, channels):
             run(stem.trial_white * scene, ())
         stacked = {
             name: np.concatenate([np.atleast_1d(x[name]) for x in samples]) for name in samples[0]
         }
-        detector = boxes.read_detector(stacked, size)
+        whites = dict.fromkeys([stem.trial_white, 255])
+
+        def axes_of(head: Head) -> Axes | None:
+            def outputs_for(picture: Floats) -> Mapping[str, Floats]:
+                run(picture, ())
+                return samples.pop()
+
+            return boxes.axes_by_shifting(head, outputs_for, size, channels, list(whites))
+
+        detector = boxes.read_detector(stacked, size, specimen.stated, axes_of)
+        unread = boxes.why_unread(stacked, size, specimen.stated)
     if detector:
         return _of_detector(found, with_stages(detector, graph, layers))
     # Far out of range, where only a true probability stays within 0–1.
@@ -107,7 +119,8 @@ def survey(specimen: Specimen) -> Description:
             heads.append(with_places(with_branches(head, graph, layers), graph, layers))
         elif head := read_mask(graph, layers, name, values, loss):
             heads.append(head)
-    return replace(found, heads=tuple(heads))
+    config = ModelConfig(unread_boxes=None if heads else unread)
+    return replace(found, heads=tuple(heads), config=config)
 
 
 def _of_detector(found: Description, head: Head) -> Description:
@@ -122,7 +135,7 @@ def _of_detector(found: Description, head: Head) -> Description:
         )
         for layer in found.layers
     )
-    config = ModelConfig(framing=boxes.letterbox(head, found.input_size))
+    config = ModelConfig(framing=boxes.framing(head, found.input_size))
     return replace(found, layers=tuple(layers), heads=(head,), batches=False, config=config)
 
 

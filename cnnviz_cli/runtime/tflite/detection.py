@@ -28,6 +28,7 @@ def read_detection(model: Any, operator: Any) -> Head:
         iou=round(options["nms_iou_threshold"], 6),
         across_classes=not by_class,
         most=options["max_detections"],
+        least_score=round(options["nms_score_threshold"], 6),
         background="left out",
         best_class_only=not by_class,
         anchors=tuple(np.ravel(anchors).tolist()),

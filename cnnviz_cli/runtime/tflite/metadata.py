@@ -5,9 +5,11 @@ The numbers below are the fields' positions in that flatbuffer's schema.
 """
 
 import io
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 
 from flatbuffers.table import Table
 
@@ -20,6 +22,7 @@ PROCESS_UNITS, FILES = 4, 6  # of TensorMetadata
 UNIT_KIND, UNIT_OPTIONS, NORMALIZATION = 0, 1, 1  # of ProcessUnit, and the kind that is wanted
 MEAN, STD = 0, 1  # of NormalizationOptions
 FILE_NAME, FILE_KIND, AXIS_LABELS = 0, 2, 2  # of AssociatedFile, and the kind that is wanted
+SETTING = re.compile(r"""["'](task|imgsz|kpt_shape)["']:\s*["']?([\[(][\d\s,]*|\w+)""")
 
 
 def read_metadata(content: bytes, flatbuffer: bytes | None, takes_bytes: bool) -> Metadata:
@@ -46,26 +49,31 @@ def read_metadata(content: bytes, flatbuffer: bytes | None, takes_bytes: bool) -
         for file in _tables(tensor, FILES)
         if _byte(file, FILE_KIND) == AXIS_LABELS
     ]
-    labels = tuple(_packed_labels(content, label_files))
+    labels, settings = list[Names](), dict[str, object]()
+    for name, text in _packed_texts(content, label_files):
+        is_mapping = text.lstrip().startswith("{")
+        if name in label_files and not is_mapping:
+            labels.append(tuple(line.strip() for line in text.rstrip().splitlines()))
+        elif name in label_files or "label" in name.lower() or "names" in text:
+            labels += label_lists(text)
+        if is_mapping:  # as JSON, or as Python prints it
+            settings |= dict(SETTING.findall(text))
+    found = Metadata(tuple(labels)).with_settings(settings)
     if not scalings:
-        return Metadata(labels)
+        return found
     if takes_bytes:
-        return Metadata(labels, (0,), (1,))
-    return Metadata(labels, _floats(scalings[0], MEAN), _floats(scalings[0], STD))
+        return replace(found, mean=(0,), std=(1,))
+    return replace(found, mean=_floats(scalings[0], MEAN), std=_floats(scalings[0], STD))
 
 
-def _packed_labels(content: bytes, label_files: list[str]) -> Iterator[Names]:
-    """Yields the labels in the zip: the declared label files, or else any that lists names."""
+def _packed_texts(content: bytes, label_files: list[str]) -> Iterator[tuple[str, str]]:
+    """Yields the name and text of the declared label files in the zip, or else of all its files."""
     if not zipfile.is_zipfile(io.BytesIO(content)):
         return
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         small = [x.filename for x in archive.infolist() if x.file_size <= MAX_LABELS_BYTES]
         for name in [name for name in label_files if name in small] or small:
-            text = archive.read(name).decode("utf-8-sig", "replace")
-            if name in label_files:
-                yield tuple(line.strip() for line in text.rstrip().splitlines())
-            elif "label" in name.lower() or "names" in text:
-                yield from label_lists(text)
+            yield name, archive.read(name).decode("utf-8-sig", "replace")
 
 
 def _offset(table: Table, field: int) -> int:

@@ -40,7 +40,12 @@ def detector_of(module: Any) -> Detector | None:
         return Detector("table", (OUTPUT,), iou=None, most=most)
     own = getattr(module, "roi_heads", module)
     return Detector(
-        "table", (OUTPUT,), own.nms_thresh, most=own.detections_per_img, background="first"
+        "table",
+        (OUTPUT,),
+        own.nms_thresh,
+        most=own.detections_per_img,
+        background="first",
+        least_score=own.score_thresh,
     )
 
 

@@ -33,7 +33,7 @@ def log_odds(probability: float) -> float:
 
 def picked(raw: Floats, detector: Detector, min_score: float) -> list[Candidate]:
     """Returns the boxes that score enough and outlast non-maximum suppression, best first."""
-    scores = raw[:, FIRST_SCORE:]
+    scores, min_score = raw[:, FIRST_SCORE:], max(min_score, detector.least_score)
     rows, labels = np.nonzero(stands_for(raw) & (scores >= log_odds(min_score)))
     waiting = np.argsort(-scores[rows, labels], kind="stable")
     kept: list[Candidate] = []
@@ -48,7 +48,7 @@ def picked(raw: Floats, detector: Detector, min_score: float) -> list[Candidate]
     return kept
 
 
-Reason = Literal["found", "low_score", "other_class", "suppressed", "no_candidate"]
+Reason = Literal["found", "low_score", "other_class", "suppressed", "too_many", "no_candidate"]
 SAME_PLACE, LEAST_OVERLAP = 0.5, 0.05  # of boxes, as intersection over union
 
 
@@ -92,7 +92,8 @@ def fate(model: Model, raw: Floats, candidate: Candidate, kept: Sequence[Candida
         zip(kept, overlap(raw[[box.row for box in kept], :4], raw[row, :4]), strict=True)
     )
     nearest = sorted(kept, key=overlaps.__getitem__, reverse=True)
-    if chance(candidate) >= model.min_score and stands_for(raw[row])[label]:
+    least = max(model.min_score, model.detector.least_score)
+    if chance(candidate) >= least and stands_for(raw[row])[label]:
         detector = model.detector
         for box in nearest:
             is_rival = detector.across_classes or box.label == label
@@ -102,12 +103,13 @@ def fate(model: Model, raw: Floats, candidate: Candidate, kept: Sequence[Candida
                     f"{subject} was suppressed by {box_text(box)}. They overlap by "
                     f"{overlaps[box]:.2f}, and --iou is {detector.iou:g}.",
                 )
-        return Fate("suppressed", f"{subject} was suppressed: only {detector.most} boxes are kept.")
+        return Fate("too_many", f"{subject} was dropped: only {detector.most} boxes are kept.")
     for box in nearest:
         if box.label != label and overlaps[box] >= SAME_PLACE:
             return Fate("other_class", f"{subject} took another class: it is {box_text(box)}.")
     best = Candidate(row, int(raw[row, FIRST_SCORE:].argmax()))
-    if best.label != label and chance(best) >= model.min_score:
+    if best.label != label and chance(best) >= least:
         other = f"{names[best.label]}, {score_text(chance(best), 0)}"
         return Fate("other_class", f"{subject} took another class: {other}.")
-    return Fate("low_score", f"{subject} scored too low: --min-score is {model.min_score:g}.")
+    limit = "--min-score" if least == model.min_score else "the model's own threshold"
+    return Fate("low_score", f"{subject} scored too low: {limit} is {least:g}.")

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self, get_args
 
 import numpy as np
+import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.datasets.boxes import read_objects
 from cnnviz_cli.datasets.classes import PLACEHOLDER
@@ -15,7 +16,7 @@ from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.explain.explain import default_method
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.images.geometry import Box, Placement, overlap
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
@@ -27,22 +28,33 @@ from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import ImageError
-from cnnviz_cli.support.text import counted, joined_by_and
+from cnnviz_cli.support.text import capital, counted, joined_by_and
 from cnnviz_cli.tasks.boxes.precision import (
     AREAS,
     CLASS,
+    SAME_PLACE,
     SCORE,
     BoxMistake,
     Matches,
+    MissReason,
     MistakeKind,
     Ranking,
     box_mistakes,
     match,
     mean_precision,
+    why_missed,
 )
 from cnnviz_cli.tasks.boxes.task import Boxes
 from cnnviz_cli.tasks.classes.measures import share
-from cnnviz_cli.tasks.evaluation import Evaluation, Measure, Mistake, Outputs, Remark, Verdict
+from cnnviz_cli.tasks.evaluation import (
+    Evaluation,
+    Measure,
+    Mistake,
+    Outputs,
+    Remark,
+    Rereading,
+    Verdict,
+)
 from cnnviz_cli.tasks.statistics import permutation_test
 
 if TYPE_CHECKING:
@@ -59,6 +71,13 @@ KIND_WORDS = {
     "wrong_class": "of the wrong class",
     "badly_placed": "badly placed",
     "doubled": "doubled",
+}
+MISS_WORDS = {
+    "too_many": "the picture already has the {most} boxes that the model gives at most",
+    "low_score": "the score there is too low",
+    "other_class": "only another class has a box there",
+    "suppressed": "a neighbour's box suppresses any there",
+    "no_candidate": "there is no box, however faint",
 }
 
 
@@ -104,7 +123,8 @@ class BoxEvaluation(Evaluation):
     def store_name(cls, session: "Session") -> str:
         model = session.model
         settings = {**input_settings(session), "min_score": min(FAINTEST, model.min_score)}
-        return f"boxes.{digest_of(model.digest, model.detector.layout, settings)[:16]}"
+        reading = model.detector.layout, model.detector.axes
+        return f"boxes.{digest_of(model.digest, reading, settings)[:16]}"
 
     def usable(self) -> tuple[Self, list[Problem]]:
         """Also puts the labels in pixels, now that each picture's size is known."""
@@ -206,11 +226,54 @@ class BoxEvaluation(Evaluation):
             if not (detector.is_list and PLACEHOLDER.fullmatch(name))
         ]
 
+    def rereadings(self, rows: Sequence[int]) -> Iterator[Rereading]:
+        """With the classes in the order that fits the labels best, and with x and y swapped."""
+        yield from self._renumbered(rows)
+        if self.weights(rows) @ self.merits[list(rows)] > 0.5:
+            return
+        detector, size = self.session.model.detector, self.session.model.description.input_size
+        advice = "Check the order of the labels' numbers."
+        if detector.corners:
+            advice = f"Give --output {'xy' if detector.axes == 'yx' else 'yx'}-boxes."
+        places = [self.photo(row).seen for row in rows]
+        for aspect in {1, size.width / size.height}:  # of boxes in fractions, and in pixels
+            swap = np.array([[0, 1 / aspect, 0], [aspect, 0, 0], [0, 0, 1]])
+            outputs = self.outputs[list(rows)].copy()
+            for output, seen in zip(outputs, places, strict=True):
+                matrix = seen.matrix @ swap @ np.linalg.inv(seen.matrix)
+                output[1:, :4] = Placement(tuple(matrix[:2].ravel())).boxes(output[1:, :4])
+            yield Rereading(outputs, "The boxes seem to have x and y swapped", advice)
+
+    def _renumbered(self, rows: Sequence[int]) -> Iterator[Rereading]:
+        count = len(self.names)
+        shared = np.zeros((count, count))
+        for boxes, truth in ((self.boxes[row], self.truths[row]) for row in rows):
+            found, true = np.nonzero(overlap(boxes[:, None, :4], truth.boxes) >= SAME_PLACE)
+            np.add.at(shared, (boxes[found, CLASS].astype(int), truth.classes[true]), 1)
+        _, new = scipy.optimize.linear_sum_assignment(shared + np.eye(count) / 2, maximize=True)
+        if not (moved := shared[range(count), new] * (new != range(count))).any():
+            return
+        outputs, called = self.outputs[list(rows)].copy(), int(moved.argmax())
+        outputs[:, 1:, CLASS] = new[outputs[:, 1:, CLASS].astype(int)]
+        yield Rereading(
+            outputs,
+            f"The classes may be numbered otherwise than in the labels: {self.names[new[called]]} "
+            f"({new[called]}) is mostly called {self.names[called]} ({called})",
+            "Give the model's own classes, in their order and with any gaps, as --labels.",
+            [[int(new[index]), int(index)] for index in np.flatnonzero(moved)],
+        )
+
     def summary(self) -> Record:
         """The fields that docs/detectors.md gives."""
         ranking, least = self.ranking, self.min_score
         precisions = ranking.precisions(least)
         kinds = Counter(mistake.kind for own in self._mistakes for mistake in own)
+        reasons = Counter(
+            self._why_missed(row, mistake)
+            for row, own in enumerate(self._mistakes)
+            for mistake in own
+            if mistake.kind == "missed"
+        )
         return {
             "objects": int(self._object_counts.sum()),
             "min_score": least,
@@ -224,7 +287,16 @@ class BoxEvaluation(Evaluation):
             "classes": self._classes(dict(zip(ranking.classes, precisions.tolist(), strict=True))),
             "mistake_kinds": {kind: kinds[kind] for kind in KINDS},
             "mistake_count": kinds.total(),
+            "miss_reasons": {reason: reasons[reason] for reason in get_args(MissReason)},
         }
+
+    def _why_missed(self, row: int, mistake: BoxMistake) -> MissReason:
+        truth, detector = self.truths[row], self.session.model.detector
+        box, label = truth.boxes[mistake.object], int(truth.classes[mistake.object])
+        return why_missed(box, label, self.faint[row], self.min_score, detector)
+
+    def _miss_words(self, reason: str) -> str:
+        return MISS_WORDS[reason].format(most=self.session.model.detector.most)
 
     def _classes(self, precisions: dict[int, list[float]]) -> list[Record]:
         """A row for each class that has an object or a box."""
@@ -266,15 +338,21 @@ class BoxEvaluation(Evaluation):
         if self.figure is None:
             yield Remark("problem", "the labels", text)
             return
-        if works := record["map_50"] >= LEAST_PRECISION:
-            yield Remark("note", "average precision", text)
-        else:
-            is_renumbered = 3 * kinds["wrong_class"] > record["objects"]
-            hint = " Are the classes in the labels' order?" if is_renumbered else ""
-            yield Remark("problem", "average precision", text + hint)
+        works = record["map_50"] >= LEAST_PRECISION
+        yield Remark("note" if works else "problem", "average precision", text)
         counts = ", ".join(f"{kinds[kind]:,} {words}" for kind, words in KIND_WORDS.items())
         text = f"At --min-score {self.min_score:g}, the mistakes are: {counts}."
         yield Remark("note", "the mistakes", text, "mistakes")
+        reasons = Counter(record["miss_reasons"]).most_common()
+        if whys := [f"{n:,} because {self._miss_words(why)}" for why, n in reasons if n]:
+            yield Remark("note", "the misses", f"Missed: {'; '.join(whys)}.", "mistakes")
+        most = self.session.model.detector.most
+        if surplus := int((self._object_counts - most).clip(0).sum()):
+            text = (
+                f"The model gives at most {most} boxes, and some pictures have more objects, so "
+                f"{surplus:,} of them could never be found. Export it with a higher limit."
+            )
+            yield Remark("caution", "the limit on boxes", text, "mistakes")
         large = [row for row in record["classes"] if row["count"] >= LEAST_IN_LOST_CLASS]
         if works and (lost := [row["label"] for row in large if not row["recall"]]):
             text = f"No object of {joined_by_and(lost[:10])} is found."
@@ -315,7 +393,9 @@ class BoxEvaluation(Evaluation):
             index, box = int(truth.classes[mistake.object]), truth.boxes[mistake.object].tolist()
             edges = np.round(box, 2).tolist()
             fields["truth"] = {"index": index, "label": self.names[index], "box": edges}
-            text, what = f"{self.names[index]}, missed", "The best candidate there"
+        if mistake.kind == "missed":
+            fields["reason"], what = self._why_missed(row, mistake), "The best candidate there"
+            text = f"{self.names[index]}, missed: {self._miss_words(fields['reason'])}"
         if mistake.detection is not None:
             *box, score, label = self.boxes[row][mistake.detection].tolist()
             index, name = int(label), self.names[int(label)]
@@ -369,11 +449,14 @@ class BoxEvaluation(Evaluation):
             ("With the faint boxes too, as in papers", record["map_of_all_boxes"]),
         ]
         kinds = [(KIND_WORDS[kind].capitalize(), n) for kind, n in record["mistake_kinds"].items()]
+        reasons = record["miss_reasons"].items()
+        misses = [(capital(self._miss_words(why)), count) for why, count in reasons if count]
         keys = ("label", "count", "predicted", "map", "map_50", "recall", "precision")
         note = f"Of the boxes that score {self.min_score:g} or more."
         return [
             Grid("Average precision", ["", "AP"], overall, note),
             Grid("Kinds of mistakes", ["Kind", "Count"], kinds),
+            *[Grid("Why objects were missed", ["Reason", "Objects"], misses)] * bool(misses),
             Grid(
                 "By class, the weakest first",
                 ["Class", "Objects", "Boxes", "AP", "AP at 0.5", "Recall", "Precision"],

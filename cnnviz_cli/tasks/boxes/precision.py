@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from cnnviz_cli.images.geometry import overlap
+from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.support.arrays import Floats, Mask
 from cnnviz_cli.tasks.classes.measures import Indices
 
@@ -163,3 +164,25 @@ def box_mistakes(detections: Floats, truth: Labelled, matches: Matches) -> list[
     accounted = {*found.tolist(), *(mistake.object for mistake in mistakes)}
     wanted = np.flatnonzero(matches.counted[:, 0]).tolist()
     return mistakes + [BoxMistake("missed", None, row) for row in wanted if row not in accounted]
+
+
+MissReason = Literal["too_many", "low_score", "other_class", "suppressed", "no_candidate"]
+
+
+def why_missed(
+    box: Floats, label: int, faint: Floats, min_score: float, detector: Detector
+) -> MissReason:
+    """Says why an object has no box, from all of the picture's boxes down to the faintest."""
+    overlaps, is_own = overlap(faint[:, :4], box), faint[:, CLASS] == label
+    is_strong, is_there = faint[:, SCORE] >= min_score, overlaps >= SAME_PLACE
+    is_rival = is_strong & (is_own | detector.across_classes)
+    if (is_there & is_own & ~is_strong).any():
+        return "low_score"
+    if detector.iou is not None and (overlaps[is_rival] > detector.iou).any():
+        return "suppressed"
+    if is_strong.sum() >= detector.most:
+        return "too_many"
+    if (is_there & ~is_own).any():
+        return "other_class"
+    # With the list full, whatever was there is fainter than its last box.
+    return "low_score" if len(faint) >= detector.most else "no_candidate"

@@ -94,7 +94,8 @@ class Boxes(Task):
         return _best_scores(raw)
 
     def gives(self, logits: Floats, index: int) -> bool:
-        return bool(logits[index] >= log_odds(self.model.min_score))
+        least = max(self.model.min_score, self.model.detector.least_score)
+        return bool(logits[index] >= log_odds(least))
 
     def table(self, raw: Floats, photo: Photo, min_score: float) -> Floats:
         """The picture's boxes, best first, as rows of edges in pixels, score and class."""
