@@ -105,11 +105,39 @@ class Export(nn.Module):
             return torch.cat([boxes, 0 * scores + 0.2], 2)
         if self.layout == "undecoded":
             return torch.cat([boxes[..., :2] - self.tiny.anchors[:, :2], boxes[..., 2:], scores], 2)
+        if self.layout == "grid":
+            middles, strides = self.tiny.anchors.split(2, 1)
+            offsets = (boxes[..., :2] - middles) / strides + 0.5
+            return torch.cat([offsets, (boxes[..., 2:] / strides).log(), chances], 2)
+        if self.layout == "keypoints":
+            return torch.cat([boxes, scores, boxes[..., :2], scores[..., :1]], 2).transpose(1, 2)
+        if self.layout == "logits":
+            return boxes, fields[..., 5:]
         from torchvision.ops import box_convert, nms
 
         corners, (best, labels) = box_convert(boxes[0], "cxcywh", "xyxy"), scores[0].max(1)
+        if self.layout == "two":
+            return corners[None], scores.transpose(1, 2)
+        if self.layout == "softmax, y first":
+            shares = torch.cat([1 - chances[..., :1], scores], 2)
+            return shares / shares.sum(2, keepdim=True), corners[None][..., [1, 0, 3, 2]] / SIDE
         kept = nms(corners, best, 0.45)
         kept = kept[best[kept] > 0.25] if self.layout == "varying" else kept[:8]
+        if self.layout == "queries":
+            return torch.cat([boxes / SIDE, scores], 2)[:, kept]
+        if self.layout == "integers":
+            count = (best[kept] > 0.25).sum().reshape(1, 1)
+            return count, corners[kept][None], best[kept][None], labels[kept][None]
+        if self.layout == "five and classes":
+            return torch.cat([corners, best[:, None]], 1)[kept][None], labels[kept][None]
+        if self.layout == "still":
+            return (
+                self.tiny.anchors[None, :8, [0, 1, 0, 1]]
+                + torch.tensor([0, 0, 9, 30])
+                + 0 * best[0],
+                labels[kept][None],
+                best[kept][None] * 0 + torch.linspace(0.9, 0.1, 8),
+            )
         if self.layout == "lists":
             edges = corners[kept][:, [1, 0, 3, 2]] / SIDE
             return edges[None], labels[kept][None].float(), best[kept][None], best[:1] * 0 + 8

@@ -11,7 +11,7 @@ from pathlib import Path
 from cnnviz_cli.datasets.classes import whole_number
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
-from cnnviz_cli.datasets.objects import Annotations, Objects, box_row
+from cnnviz_cli.datasets.objects import Annotations, Objects, box_row, inclusive
 from cnnviz_cli.datasets.paths import PictureIndex, absent
 from cnnviz_cli.datasets.reading import SAYS_SPLIT
 from cnnviz_cli.datasets.splits import side_of
@@ -73,8 +73,8 @@ def read_box_table(
         for row in (row for row in rows if any(column.cells[row] for column in box)):
             if not labels[row]:
                 raise ValueError(f"line {table.lines[row]} has no class")
-            left, top, right, bottom = (number(column, row) for column in box)
-            edges = [left, top, right + left * has_sides, bottom + top * has_sides]
+            x, y, z, w = (number(column, row) for column in box)
+            edges = [x, y, x + z, y + w] if has_sides else inclusive(x, y, z, w)
             found.append(box_row(edges, numbers[labels[row]]))
         size = [whole_number(column.cells[rows[0]]) or 0 for column in sides]
         return Objects.of(found, Size(*size) if len(size) == 2 and min(size) > 0 else None)

@@ -95,6 +95,11 @@ class Annotations:
         return replace(self, objects=objects, names=dict(enumerate(order)), is_numbered=is_numbered)
 
 
+def inclusive(left: float, top: float, right: float, bottom: float) -> list[float]:
+    """VOC and the tables made from it count both edges in, so equal ones mean one pixel."""
+    return [left, top, right + (right == left), bottom + (bottom == top)]
+
+
 def box_row(
     edges: Sequence[float], label: int, is_crowd: bool = False, area: float = 0
 ) -> list[float]:

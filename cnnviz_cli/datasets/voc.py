@@ -11,7 +11,7 @@ from cnnviz_cli.datasets.classes import whole_number
 from cnnviz_cli.datasets.columns import tick
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.label_files import Kind, find_label_files, names_near, read_each
-from cnnviz_cli.datasets.objects import Annotations, Objects, box_row
+from cnnviz_cli.datasets.objects import Annotations, Objects, box_row, inclusive
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -51,9 +51,7 @@ def _objects(file: Path, numbers: dict[str, int]) -> Objects:
         edges = [element.findtext(f"bndbox/{edge}", "").strip() for edge in EDGES]
         if not (name and all(edges)):
             raise ValueError("an object lacks its name or its box")
-        left, top, right, bottom = map(float, edges)
-        # VOC counts both edges in, so equal ones mean one pixel.
-        box = [left, top, right + (right == left), bottom + (bottom == top)]
+        box = inclusive(*map(float, edges))
         is_difficult = tick(element.findtext("difficult", "").strip()) == 1
         rows.append(box_row(box, numbers.setdefault(name, len(numbers)), is_difficult))
     sides = (root.findtext(f"size/{side}", "").strip() for side in Size._fields)

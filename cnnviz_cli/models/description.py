@@ -138,7 +138,6 @@ class ModelConfig:
     framing: Framing | None = None  # its own resize and crop
     notices: tuple[str, ...] = ()  # what was assumed in reading the config
     stated: tuple[str, ...] = ()  # "size" and "scaling", where a checkpoint itself gives them
-    unread_boxes: str | None = None  # why it has no head, though it seems to be a detector
     output_doubt: str | None = None  # why the user has to say what its scores are
 
 
@@ -153,6 +152,7 @@ class Description:
     heads: tuple[Head, ...]
     calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
     config: ModelConfig = ModelConfig()
+    unread_boxes: str | None = None  # why it has no head, if it seems to be a detector
 
     @property
     def takes_any_size(self) -> bool:

@@ -72,7 +72,7 @@ class Model:
         if head and self.description.config.output_doubt:
             raise MissingOptionsError(self.name, self.questions)
         if head is None:
-            cause = self.description.config.unread_boxes or (
+            cause = self.description.unread_boxes or (
                 "has no classifier head: it puts out features, or boxes in a layout that cnnviz "
                 "does not know."
             )

@@ -14,9 +14,18 @@ from pycocotools.cocoeval import COCOeval
 from squares import NAMES, SIDE, random_squares, scene
 
 from cnnviz_cli.datasets.objects import Objects
-from cnnviz_cli.tasks.boxes.precision import AREAS, Ranking, box_mistakes, match, mean_precision
+from cnnviz_cli.models.detectors import Detector
+from cnnviz_cli.tasks.boxes.precision import (
+    AREAS,
+    Ranking,
+    box_mistakes,
+    match,
+    mean_precision,
+    why_missed,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # PyTorch's exporter has a lot to say
+
 SIZE = (2 * SIDE, 2 * SIDE)
 
 
@@ -143,6 +152,54 @@ def test_each_kind_of_mistake_is_told_apart():
     ]
 
 
+@pytest.mark.parametrize(
+    ("boxes", "reason"),
+    [
+        ([[0, 0, 10, 10, 0.1, 0]], "low_score"),
+        ([[0, 0, 10, 10, 0.1, 1]], "other_class"),
+        ([[0, 0, 10, 21, 0.9, 0]], "suppressed"),
+        ([[50, 50, 60, 60, 0.9, 0]] * 2, "too_many"),
+        ([[50, 50, 60, 60, 0.9, 0], [50, 50, 60, 60, 0.1, 1]], "low_score"),
+        ([[50, 50, 60, 60, 0.9, 0]], "no_candidate"),
+    ],
+)
+def test_each_miss_has_a_reason(boxes, reason):
+    detector = Detector("scores", (), most=2)
+    assert why_missed(np.array([0, 0, 10, 10]), 0, np.array(boxes), 0.25, detector) == reason
+
+
+def test_the_misses_that_a_limit_on_boxes_forces_are_counted(records, model):
+    import detectors
+
+    squares = [(0, x, y, x + 16, y + 16) for x in (8, 40, 72) for y in (4, 28, 52, 76)]
+    scene("a.png", squares, (SIDE, SIDE))
+    rows = (",".join(map(str, ["a.png", *square])) for square in squares)
+    Path("boxes.csv").write_text("\n".join(["file,class,xmin,ymin,xmax,ymax", *rows]))
+    model = ["-m", detectors.exported("list.onnx", "list"), *model[2:], "--min-score", 0]
+    (record,) = records("audit", "a.png", "--truth", "boxes.csv", *model, "--mistakes", 0)
+    assert record["miss_reasons"]["too_many"] == record["mistake_kinds"]["missed"] >= 4
+    assert any("at most 8 boxes" in text and "4 of them" in text for text in record["findings"])
+
+
+@pytest.mark.parametrize(
+    ("order", "options", "words"),
+    [
+        ([0, 2, 1, 4, 3], [], "x and y swapped"),
+        ([0, 1, 2, 3, 4], ["--labels", "green,red"], "numbered otherwise"),
+        ([0, 1, 2, 3, 4], ["--mean", 0, "--std", 8], "--preprocess unit"),
+    ],
+)
+def test_a_detector_that_is_misread_or_misfed_is_told_so(records, model, order, options, words):
+    write_set(16)
+    Path("data/classes.txt").write_text("red\ngreen")
+    for file in Path("data/labels").iterdir():
+        np.savetxt(file, np.loadtxt(file, ndmin=2)[:, order])
+    model = model[:2] if "--std" in options else model
+    (record,) = records("audit", "data", *model, *options, "--only", "input", "--mistakes", 0)
+    (check,) = (check for check in record["checks"] if check["name"] == "input")
+    assert (check["status"], words in check["summary"]) == ("problem", True), check
+
+
 def test_an_audit_measures_yolo_and_coco_labels_alike(records, model):
     truth = write_set(30)
     Path("data/data.yaml").write_text("names:\n  0: red\n  1: green\n")
@@ -158,7 +215,7 @@ def test_an_audit_measures_yolo_and_coco_labels_alike(records, model):
         assert [row["label"] for row in record["classes"]] == list(NAMES)
     assert record["map_50"] > 0.9
     statuses = {check["name"]: check["status"] for check in record["checks"]}
-    assert (statuses["robustness"], statuses["marks"], len(statuses)) == ("clear", "not_run", 9)
+    assert (statuses["robustness"], statuses["marks"], len(statuses)) == ("clear", "not_run", 10)
     assert len(list(csv.DictReader(Path(record["outputs"][2]).read_text().splitlines()))) == 30
 
 

@@ -178,6 +178,18 @@ def test_a_wrong_scaling_is_found_and_a_shift_costs_a_perfect_model_nothing(reco
     assert record["better_input"]["accuracy"] == 1
 
 
+def test_split_takes_the_masks_and_their_list_of_classes_along(records, model):
+    write(9, stored=lambda mask: PALETTE[mask], name="{}_mask.png")
+    Path("classes.csv").write_text("cat,220,30,30\ndog,30,220,30\nfox,30,30,220")
+    split = ["split", "images", "--truth", "masks", "--shares", "67,33,0", "--copy", "-o", "parts"]
+    (record,) = records(*split)
+    assert [row["label"] for row in record["classes"]] == colours.NAMES
+    Path("classes.csv").replace("masks/classes.csv")
+    for data, truth in (("images", "parts/split.csv"), ("parts/val", "parts/val/masks")):
+        (gate,) = records("check", data, "--truth", truth, *model, "--min-iou", 1)
+        assert gate["ledger"]["judged"] == record["splits"]["val"] == 3
+
+
 def test_without_masks_the_audit_says_what_to_give(records, model):
     write(2)
     assert "masks as --truth" in " ".join(records("audit", "images", *model)[0]["findings"])

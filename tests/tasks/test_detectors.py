@@ -2,6 +2,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,7 +66,9 @@ def test_the_tiny_detector_has_learnt_its_squares(wide):
     assert overlaps.max(1).values.min() > 0.6
 
 
-@pytest.mark.parametrize("layout", ["scores", "fractions", "objectness", "list"])
+@pytest.mark.parametrize(
+    "layout", ["scores", "fractions", "objectness", "list", "two", "keypoints"]
+)
 def test_each_layout_gives_the_boxes_of_a_letterboxed_picture(records, files, wide, layout):
     (record,) = records("predict", wide, "-m", files(layout), *UNIT)
     assert_boxes(record["detections"], reference(wide))
@@ -77,6 +80,65 @@ def test_four_outputs_are_read_as_litert_gives_them(records, files):
     (found,) = record["detections"]
     assert (found["index"], found["label"]) == (1, "green")
     assert found["box"] == pytest.approx([10, 50, 40, 80], abs=4)
+
+
+@pytest.fixture
+def square():
+    return scene("square.png", [(1, 10, 50, 40, 80)], (SIDE, SIDE))
+
+
+def boxes_in(square, model):
+    lens = cnnviz.load(model, preprocess="unit", input_size=SIDE)
+    return lens.predict(square).record["detections"]
+
+
+@pytest.mark.parametrize("layout", ["grid", "queries", "integers", "five and classes"])
+def test_other_exports_give_the_same_box(files, square, layout):
+    (wanted,) = boxes_in(square, files())
+    assert_boxes(boxes_in(square, files(layout)), [(0, 1, wanted["probability"], wanted["box"])])
+
+
+def test_a_softmax_has_a_background_and_its_axes_are_tried(files, square):
+    (found,) = boxes_in(square, files("softmax, y first"))
+    assert found["index"] == 2
+    assert found["box"] == pytest.approx([10, 50, 40, 80], abs=4)
+
+
+@pytest.mark.parametrize("layout", ["grid", "two"])
+@pytest.mark.parametrize("is_live", [False, True])
+def test_other_exports_give_the_same_map(files, square, layout, is_live):
+    model = detectors.Export(layout) if is_live else files(layout)
+    ours, theirs = (
+        cnnviz.load(x, preprocess="unit", input_size=SIDE).gradcam(square).heatmap
+        for x in (model, files())
+    )
+    assert np.abs(ours - theirs).max() < 2e-3
+
+
+def test_a_list_ends_at_its_count(records, files, square):
+    (record,) = records("predict", square, "-m", files("integers"), *UNIT, "--min-score", 1e-9)
+    assert len(record["detections"]) == 1
+
+
+def test_axes_that_no_trial_shows_are_asked_for(cli, records, files, square):
+    run = ("predict", square, "-m", files("still"), *UNIT)
+    assert cli(*run).refused("xy-boxes", "yx-boxes")
+    for output, box in (("xy-boxes", [4, 4, 13, 34]), ("yx-boxes", [4, 4, 34, 13])):
+        assert records(*run, "--output", output)[0]["detections"][0]["box"] == box
+
+
+def test_a_file_states_its_size_its_keypoints_and_its_rotation(cli, records, files, square):
+    def stating(layout, **props):
+        model = onnx.load(files(layout))
+        for side in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+            side.dim_param = "any"
+        onnx.helper.set_model_props(model, {"imgsz": str([SIDE, SIDE]), **props})
+        onnx.save(model, "stating.onnx")
+        return "predict", square, "-m", "stating.onnx"
+
+    (record,) = records(*stating("scores", task="pose", kpt_shape="[1, 1]"))
+    assert len(record["predictions"]) == 1  # what could be a second class is that keypoint
+    assert cli(*stating("scores", task="obb")).refused("rotated")
 
 
 def labels(*before):
@@ -100,7 +162,8 @@ def test_two_layouts_that_fit_are_settled_by_the_labels_or_by_asking(cli, record
 
 
 @pytest.mark.parametrize(
-    ("layout", "words"), [("undecoded", "decoded"), ("varying", "fixed number")]
+    ("layout", "words"),
+    [("undecoded", "decoded"), ("varying", "fixed number"), ("logits", "not probabilities")],
 )
 def test_boxes_that_cannot_be_followed_are_refused(cli, files, wide, layout, words):
     result = cli("predict", wide, "-m", files(layout), *UNIT)

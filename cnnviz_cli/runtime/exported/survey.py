@@ -53,7 +53,7 @@ def survey(graph: ExportedGraph, name: str) -> Description:
         layers=tuple(layers),
         heads=heads,
         calls=("channel gradient", "cell gradient"),
-        config=replace(_config(graph, heads), unread_boxes=found.config.unread_boxes),
+        config=_config(graph, heads),
     )
 
 

@@ -100,7 +100,9 @@ def read_detector(
                 return head
             if is_sure:
                 return head.with_axes(axes_of(head) or "xy")
-            is_named = detector.layout == "queries" and head.units in stated.class_counts
+            # Offsets that a sigmoid has squashed would have a row for each cell of a grid.
+            is_named = head.units in stated.class_counts and not _strides(values[..., :4], size)
+            is_named &= detector.layout == "queries"
             if is_named or axes_of(head) == "xy":
                 return head
     found = _lists(samples, size) or _two_outputs(tables, size)
@@ -226,7 +228,8 @@ def _one_output(name: str, values: Floats, size: Size, extra: int) -> Iterator[H
         if (strides := _strides(boxes, size)) and end > 5:
             gridded = replace(detector, layout="objectness", strides=strides, unit=size)
             yield Head.of_detector(name, gridded, count, end - 5)
-        if table is values and count <= MOST_QUERIES and _are_chances(boxes):
+        are_fractions = np.abs(boxes - 0.5).max() < 1 and boxes[..., 2:].min() >= 0
+        if table is values and count <= MOST_QUERIES and are_fractions:
             detector = replace(detector, layout="queries", iou=None, most=count)
             yield Head.of_detector(name, detector, count, end - 4)
 
@@ -280,11 +283,11 @@ def _anchored(detector: Detector, boxes: Floats, size: Size) -> Detector | None:
 
 def _strides(boxes: Floats, size: Size) -> tuple[int, ...]:
     """The grids that have a cell for each box, if the boxes may be offsets as YOLOX's are."""
-    if not 0 <= boxes[..., :2].mean() <= 1 or np.abs(boxes[..., 2:]).max() > 10:
+    if abs(boxes[..., :2].mean()) > 1 or np.abs(boxes[..., 2:]).max() > 10:
         return ()
     runs = (STRIDES[start:end] for end in range(len(STRIDES) + 1) for start in range(end))
     for run in runs:
-        if boxes.shape[1] == sum((size.width // s) * (size.height // s) for s in run):
+        if boxes.shape[1] == sum(size.width * size.height / s**2 for s in run):
             return run
     return ()
 

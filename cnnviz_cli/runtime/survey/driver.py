@@ -119,8 +119,7 @@ def survey(specimen: Specimen) -> Description:
             heads.append(with_places(with_branches(head, graph, layers), graph, layers))
         elif head := read_mask(graph, layers, name, values, loss):
             heads.append(head)
-    config = ModelConfig(unread_boxes=None if heads else unread)
-    return replace(found, heads=tuple(heads), config=config)
+    return replace(found, heads=tuple(heads), unread_boxes=unread)
 
 
 def _of_detector(found: Description, head: Head) -> Description:

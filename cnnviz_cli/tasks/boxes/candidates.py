@@ -27,8 +27,9 @@ def stands_for(raw: Floats) -> Mask:
 
 
 def log_odds(probability: float) -> float:
+    """A hair low, so that a quantised score of just that probability reaches it."""
     with np.errstate(divide="ignore"):
-        return float(np.log(probability) - np.log1p(-probability))
+        return float(np.log(probability) - np.log1p(-probability)) - 1e-5
 
 
 def picked(raw: Floats, detector: Detector, min_score: float) -> list[Candidate]:

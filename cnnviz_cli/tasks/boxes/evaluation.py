@@ -74,9 +74,9 @@ KIND_WORDS = {
 }
 MISS_WORDS = {
     "too_many": "the picture already has the {most} boxes that the model gives at most",
-    "low_score": "the score there is too low",
-    "other_class": "only another class has a box there",
-    "suppressed": "a neighbour's box suppresses any there",
+    "low_score": "the score is too low",
+    "other_class": "only another class has a box",
+    "suppressed": "a neighbour's box would suppress its own",
     "no_candidate": "there is no box, however faint",
 }
 
@@ -344,7 +344,7 @@ class BoxEvaluation(Evaluation):
         text = f"At --min-score {self.min_score:g}, the mistakes are: {counts}."
         yield Remark("note", "the mistakes", text, "mistakes")
         reasons = Counter(record["miss_reasons"]).most_common()
-        if whys := [f"{n:,} because {self._miss_words(why)}" for why, n in reasons if n]:
+        if whys := [f"{n:,} where {self._miss_words(why)}" for why, n in reasons if n]:
             yield Remark("note", "the misses", f"Missed: {'; '.join(whys)}.", "mistakes")
         most = self.session.model.detector.most
         if surplus := int((self._object_counts - most).clip(0).sum()):
