@@ -83,7 +83,7 @@ def read_box_table(
     for row, cell in enumerate(table.paths.cells):
         rows_of[cell].append(row)
     listing = [(cell, partial(objects, rows)) for cell, rows in rows_of.items()]
-    split_of = {}
+    split_of: dict[Found, str] = {}
     for column in splits:
         for rows, pictures in zip(rows_of.values(), index.find(list(rows_of)), strict=True):
             if len(own := {column.cells[row] for row in rows}) > 1 or not all(map(side_of, own)):

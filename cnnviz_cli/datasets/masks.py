@@ -60,7 +60,7 @@ class TrueMask:
         """Returns each pixel's class, or VOID or NO_CLASS."""
         values, known = read_values(self.file, self.by_colour), sorted(self.pixels)
         classes = np.array([self.class_of[value] for value in known], np.int16)
-        return classes[np.searchsorted(known, values).clip(max=len(known) - 1)]
+        return np.asarray(classes.take(np.searchsorted(known, values), mode="clip"))
 
 
 def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = None) -> Dataset:

@@ -114,7 +114,8 @@ def read_values(path: Path, by_colour: bool = False) -> NDArray[np.int32]:
 def colour_value(rgb: NDArray[Any]) -> NDArray[np.int32]:
     """One number for each colour. A grey keeps its level."""
     red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
-    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16) + (green << 8) + blue)
+    colour = COLOUR + (red << 16) + (green << 8) + blue
+    return np.asarray(np.where((red == green) & (red == blue), red, colour))
 
 
 def value_text(value: int) -> str:

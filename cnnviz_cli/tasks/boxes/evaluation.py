@@ -343,7 +343,7 @@ class BoxEvaluation(Evaluation):
         counts = ", ".join(f"{kinds[kind]:,} {words}" for kind, words in KIND_WORDS.items())
         text = f"At --min-score {self.min_score:g}, the mistakes are: {counts}."
         yield Remark("note", "the mistakes", text, "mistakes")
-        reasons = Counter(record["miss_reasons"]).most_common()
+        reasons = Counter[str](record["miss_reasons"]).most_common()
         if whys := [f"{n:,} where {self._miss_words(why)}" for why, n in reasons if n]:
             yield Remark("note", "the misses", f"Missed: {'; '.join(whys)}.", "mistakes")
         most = self.session.model.detector.most

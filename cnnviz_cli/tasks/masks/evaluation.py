@@ -328,7 +328,8 @@ class MaskEvaluation(Evaluation):
 
     def gate(self, option: str, least: float, left_out: Sequence[Problem]) -> Verdict:
         verdict = super().gate(option, least, left_out)
-        failures = verdict.failures or list(filter(None, [least and self._uselessness]))
+        useless = self._uselessness if least else None
+        failures = verdict.failures or ([useless] if useless else [])
         return replace(verdict, failures=failures, fields=verdict.fields | self.summary())
 
     def mistakes(self, most: int) -> list[Mistake]:
