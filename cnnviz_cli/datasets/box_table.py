@@ -34,10 +34,10 @@ SAYS_CLASS = "(class|label|category)( ?(name|id))?|name|(.* )?type"
 
 
 def has_boxes(file: Path) -> bool:
-    """Whether a table's first line has the headings of a box's corner."""
+    """Whether a table starts with the headings of a box's corner."""
     try:
         with file.open(encoding="utf-8-sig", errors="replace") as stream:
-            cells = re.split("[,;\t]", stream.readline(10_000))
+            cells = re.split("[,;\t\n]", stream.read(4000))
     except OSError:  # the reader of tables says why
         return False
     columns = [Column(0, cell, ()) for cell in cells]

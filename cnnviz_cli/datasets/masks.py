@@ -11,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnviz_cli.datasets.classes import Classes, naming_notice
+from cnnviz_cli.datasets.classes import Classes, naming_notice, whole_number
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
 from cnnviz_cli.datasets.pairing import paired, says_label, unpaired
@@ -134,13 +134,15 @@ def _legend(file: Path) -> dict[int, str]:
         rows = split_rows(re.sub("[:;\t]", ",", file.read_text("utf-8-sig")), ",")
     except (OSError, ValueError) as error:
         raise CnnvizError(f"Cannot read {file} as UTF-8 text: {brief(error)}.") from error
-    legend: dict[int, str] = {}
+    legend, order = dict[int, str](), [0, 1, 2]
     for line, cells in rows:
-        numbers = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,5}", cell)]
-        names = [cell for cell in cells if cell and not cell.isdecimal()]
+        numbers = [n for n in map(whole_number, cells) if n is not None and 0 <= n < 1 << 16]
+        names = [cell for cell in cells if cell and whole_number(cell) is None]
         if cells[0].startswith("#") or not (numbers or legend):  # a comment, or the header
+            heads = [x[0].lower() for x in cells if re.fullmatch("(?i)r(ed)?|g(reen)?|b(lue)?", x)]
+            order = list(map(heads.index, "rgb")) if sorted(heads) == sorted("rgb") else order
             continue
-        value = int(colour_value(np.array(numbers))) if len(numbers) == 3 else sum(numbers)
+        value = int(colour_value(np.take(numbers, order))) if len(numbers) == 3 else sum(numbers)
         if len(numbers) not in (1, 3) or len(names) != 1 or value in legend:
             raise CnnvizError(
                 f"Line {line} of {file} needs a class's name and a value of its own, "

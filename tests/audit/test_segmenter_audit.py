@@ -107,7 +107,7 @@ def test_colours_need_a_list_of_classes(cli, records, model):
     write(3, stored=lambda mask: PALETTE[mask][..., ::-1])
     command = ["check", "images", "--truth", "masks", *model, "--min-iou", 1]
     assert cli(*command).refused("(30, 30, 220)", "classes.csv")
-    rows = "name,r,g,b\r\nfox, 220, 30, 30\r\ncat,30,30,220\r\n\r\ndog,30,220,30\r\n"
+    rows = "name,b,g,r\r\nfox, 30, 30, 220\r\ncat,220.0,30,30\r\n\r\ndog,30,220,30\r\n"
     Path("masks/class_dict.csv").write_text(rows, "utf-8-sig")
     assert records(*command)[0]["passed"]
 
