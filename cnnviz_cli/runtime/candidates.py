@@ -45,7 +45,7 @@ def candidates(
 
 def by_candidate(head: Head, output: Any, library: Any = np) -> Any:
     """Returns a batch of an output with its candidates before their fields."""
-    is_turned = output.shape[1] != head.grid[0] == output.shape[2]
+    is_turned = output.shape[1] not in (None, head.grid[0])
     return library.swapaxes(output, 1, 2) if is_turned else output
 
 
