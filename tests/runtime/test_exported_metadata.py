@@ -14,6 +14,7 @@ from PIL import Image
 from support import BOTH, FORMS, by_index
 
 import cnnviz
+from cnnviz_cli.runtime.tflite.metadata import read_metadata
 
 COLOUR = (255, 51, 0)
 BODY = "c = Conv(x, eye)  g = GlobalAveragePool(c)  f = Flatten(g)  p = Softmax(f)"
@@ -155,3 +156,12 @@ def test_tflite_labels_and_scaling():
     assert lens.labels == ("10 flat", "0 upright")
     told = cnnviz.load(FORMS / "quantised.tflite", preprocess="unit")
     assert [said.logit for said in lens.predict(BOTH)] == [x.logit for x in told.predict(BOTH)]
+
+
+def test_a_dictionary_in_a_tflite_file_gives_names_and_settings():
+    settings = {"task": "pose", "imgsz": [96, 128], "kpt_shape": [17, 3], "names": {0: "person"}}
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("temp_meta.txt", str(settings))
+    found = read_metadata(content.getvalue(), None, False)
+    assert found.label_lists == (("person",),)
+    assert (found.task, found.size, found.keypoint_fields) == ("pose", (128, 96), 51)

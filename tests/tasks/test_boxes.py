@@ -8,6 +8,8 @@ from PIL import Image
 from squares import SIDE, assert_boxes
 
 from cnnviz_cli.images.geometry import Box
+from cnnviz_cli.models.detectors import Detector
+from cnnviz_cli.tasks.boxes.candidates import picked
 from cnnviz_cli.tasks.boxes.task import OneBox
 
 UNIT = ("--preprocess", "unit")
@@ -67,3 +69,9 @@ def test_a_box_is_followed_by_its_place_and_not_its_row():
         [0.5, 0.5, 0.7, 0.7, 0, 9],  # a twin elsewhere
     ]
     assert focus.logits(np.array([altered]))[0, 0] == pytest.approx(np.log(0.4 / 0.6), 1e-5)
+
+
+def test_a_model_gives_no_box_below_its_own_threshold():
+    raw = np.array([[0, 0, 1, 1, 0, np.log(p / (1 - p))] for p in (0.9, 0.5, 0.4)])
+    detector = Detector("offsets", (), iou=None, least_score=0.5)
+    assert [box.row for box in picked(raw, detector, 0.001)] == [0, 1]
