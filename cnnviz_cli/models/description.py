@@ -152,6 +152,7 @@ class Description:
     heads: tuple[Head, ...]
     calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
     config: ModelConfig = ModelConfig()
+    unread_boxes: str | None = None  # why it has no head, if it seems to be a detector
 
     @property
     def takes_any_size(self) -> bool:
