@@ -27,8 +27,11 @@ def open_other(lens: Lens, options: ReviewOptions) -> OtherModel | None:
         options: The command's options. A Lens given as `against` is taken as it is.
     """
     own: dict[str, Any] = {}
+    threshold = None
     if options.against_config:
-        own = read_settings(options.against_config).defaults(ModelOptions, {})
+        settings = read_settings(options.against_config)
+        own = settings.defaults(ModelOptions, {})
+        threshold = settings.defaults(type(options), {}).get("threshold")
     model = own.pop("model", None) if options.against is None else options.against
     own.pop("model", None)
     if model is None:
@@ -45,7 +48,8 @@ def open_other(lens: Lens, options: ReviewOptions) -> OtherModel | None:
         own["code"] = options.against_code
     try:
         if options.against_config:
-            return OtherModel([_pipeline(_opened(lens, model, own), "its own")])
+            pipeline = _pipeline(_opened(lens, model, own), "its own")
+            return OtherModel([pipeline._replace(threshold=threshold)], stands_alone=True)
         return OtherModel(_pipelines(lens, model, own))
     except CnnvizError as error:
         raise CnnvizError(

@@ -220,6 +220,7 @@ class Augmenter:
 
     Attributes:
         edits: One for each shortcut.
+        is_grey: No donor has any colour.
     """
 
     def __init__(
@@ -245,6 +246,7 @@ class Augmenter:
                 return None
 
         donors = list(filter(None, each(donor, chosen)))
+        self.is_grey = not any(np.ptp(donor.pixels, axis=2).any() for donor in donors)
         self.edits: list[Edit] = [Mark(donors, mark, each) for mark in record.get("shortcuts", ())]
         if (found := record.get("background")) and found.get("matters", True):
             self.edits.insert(0, Backgrounds(donors, found["swapped"] == "background", each))
@@ -280,8 +282,11 @@ class Augmenter:
     def __call__(self, image: Any) -> Any:
         is_array, random = not isinstance(image, Image.Image), self._own_random()
         values = np.asarray(image)
-        if is_array and not (values.dtype == np.uint8 and values.shape[2:] in ((), (1,), (3,))):
-            raise CnnvizError("This takes a PIL image, or height × width × channels of uint8.")
+        has_channels = not is_array or values.shape[2:] in ((), (1,), (3,))
+        if values.dtype != np.uint8 or not has_channels:
+            raise CnnvizError(
+                "This takes a PIL image of 8 bits, or height × width × channels of uint8."
+            )
         picture = (
             Image.fromarray(values.squeeze(2) if values.shape[2:] == (1,) else values)
             if is_array

@@ -30,6 +30,7 @@ class Pipeline(NamedTuple):
 
     session: Session
     notice: str
+    threshold: float | None = None  # its own, from --against-config
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class OtherModel:
         pipelines: Its own, the first model's, or both. Of both, it keeps the one that suits it.
         name: Safe to publish, and different from the first model's.
         order: Its index of each of the first model's classes.
+        stands_alone: The user gave all of its settings, so it takes none of the first model's.
     """
 
     pipelines: Sequence[Pipeline]
     name: str = ""
     order: Sequence[int | None] = ()
+    stands_alone: bool = False
 
     def matched_to(self, first: Session) -> "OtherModel":
         """Pairs the two models' classes by name, or by position if either has no names."""
@@ -77,19 +80,28 @@ class OtherModel:
         labels = ours.labels if theirs.head.class_count == count else theirs.chosen_labels
         choices = {"chosen_labels": labels, "min_score": ours.min_score}
         pipelines = [
-            Pipeline(own.with_choices(**choices), f"{name} {notice}{told}")
-            for own, notice in self.pipelines
+            Pipeline(own.with_choices(**choices), f"{name} {notice}{told}", threshold)
+            for own, notice, threshold in self.pipelines
         ]
-        return OtherModel(pipelines, name, order)
+        for pipeline in pipelines:
+            if pipeline.threshold is not None:
+                evaluation.require_threshold(pipeline.session.model)
+        return OtherModel(pipelines, name, order, self.stands_alone)
 
     def compared_with(self, ours: Evaluation, cache: PictureCache, reuse: bool) -> "Comparison":
         for row in ours.summary()["classes"] if None in self.order else ():
             if row["count"] and self.order[row["index"]] is None:
                 raise _lacks(ours.session, self.name, row["index"])
-        comparisons = [
-            Comparison(ours, self._scored(ours, session, cache, reuse), self.name, notice)
-            for session, notice in self.pipelines[: None if ours.has_truth else 1]
-        ]
+        comparisons = []
+        for session, notice, own in self.pipelines[: None if ours.has_truth else 1]:
+            theirs = self._scored(ours, session, cache, reuse)
+            thresholds = [in_order(own, self.order, session)]
+            if not self.stands_alone:
+                thresholds = [ours.threshold, None][: None if ours.has_truth else 1]
+            for threshold in dict.fromkeys(thresholds):
+                told = "" if threshold == ours.threshold else f" Its threshold is {own or 0.5:g}."
+                other = replace(theirs, threshold=threshold)
+                comparisons.append(Comparison(ours, other, self.name, notice + told))
         # The other model gets its best chance, so that feeding it wrongly helps no model to pass.
         best = max(comparisons, key=lambda one: (one.theirs.answered.any(), round(one.loss, 9)))
         ours.session.say_once(best.notice)
@@ -135,6 +147,13 @@ class Comparison:
         if not self.theirs.answered.any():
             return 0
         return self.ours.measure.loss(self.theirs.figure or 0, self.ours.figure or 0)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the first model beats the other beyond chance, and the commonest answer too."""
+        ours = self.ours
+        is_trivial = ours.baseline and ours.measure.loss(ours.baseline[0], ours.figure or 0) >= 0
+        return self.loss < 0 and self.record["p_value"] < SIGNIFICANCE and not is_trivial
 
     @cached_property
     def changes(self) -> dict[str, list[int]]:
@@ -201,6 +220,9 @@ class Comparison:
             return []
         ours, theirs, measure = self.ours, self.theirs, self.ours.measure
         is_worse, judged = self.loss > ROUNDING, self.fair or self
+        # Only a model that has learnt something else is excused a loss on the plain pictures.
+        if self.fair and self.fair.loss <= ROUNDING and not self.fair.is_ahead:
+            judged = self
         is_sure = judged.loss > ROUNDING and judged.record["p_value"] < SIGNIFICANCE
         failures = [self.whole_summary] if is_sure else []
         failures += judged.ours.regressions(judged.theirs, max_drop is not None)
@@ -256,6 +278,14 @@ class Comparison:
             count = counted(len(self.changes["differ"]), "picture")
             text = f"{self.name} answers differently on {count}."
             yield Remark("note", "the comparison", text, "against")
+
+
+def in_order(
+    threshold: float | None, order: Sequence[int | None], session: Session
+) -> float | None:
+    """A threshold is for the second of two classes, so it turns over if their order does."""
+    is_turned = list(order) == [1, 0] and session.model.head.kind != "multilabel"
+    return 1 - threshold if threshold is not None and is_turned else threshold
 
 
 def _lacks(first: Session, name: str, index: int) -> CnnvizError:

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
 
 from cnnviz_cli.audit.marks.study import SAMPLE, Study, study_classes
-from cnnviz_cli.datasets.dataset import Dataset
+from cnnviz_cli.datasets.dataset import Dataset, Problem
+from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.render.exhibits import Exhibit
 from cnnviz_cli.running.session import Session
@@ -82,6 +83,19 @@ class Context:
     @cached_property
     def with_training(self) -> Dataset:
         return self.read_training() if self.read_training else self.scored.dataset
+
+    @cached_property
+    def lost_training(self) -> list[Problem]:
+        """Training rows with no file, and training files that cannot be read as pictures."""
+        dataset = self.scored.dataset
+        trained_on, lost = dataset.training(), dict[Found, Problem]()
+        for problem in dataset.problems:
+            if problem.image in trained_on and problem.cause in ("no file", "passed over"):
+                lost.setdefault(problem.image, problem)
+        own = set(dataset.images)
+        for file in passed_over([image for image in self.training if image not in own]):
+            lost.setdefault(file, Problem("passed over", file, NO_PICTURE))
+        return list(lost.values())
 
     @property
     def classified(self) -> ClassEvaluation:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from cnnviz_cli.audit import table
 from cnnviz_cli.audit.augmentation import Augmenter, Mark
-from cnnviz_cli.audit.comparison import Comparison
+from cnnviz_cli.audit.comparison import Comparison, in_order
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.marks.regions import as_bytes
 from cnnviz_cli.datasets.dataset import Truth
@@ -129,4 +129,5 @@ def _in_its_own_order(theirs: ClassEvaluation) -> ClassEvaluation:
         dataset=replace(theirs.dataset, truths=truths),
         outputs=theirs.outputs[:, back],
         order=None,
+        threshold=in_order(theirs.threshold, order, theirs.session),
     )

@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from cnnviz_cli.datasets.classes import whole_number
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.images.decode import thumbnail
 from cnnviz_cli.images.find import Found
@@ -20,6 +21,7 @@ from cnnviz_cli.tasks.statistics import mcnemar
 FEWEST_GROUPS, MOST_TRIALS, TRIALS_EACH, SIDE = 8, 200, 12, 8
 # Cells that were cut from one photograph reach 0.87, and names that hold no groups about 0.5.
 LEAST_LIKENESS, LARGEST_P = 0.7, 0.001
+NO_GROUP = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "unknown", "-", "?"}
 NAME_PARTS = {
     "the file's name without its last number": r"^(.*)(?<!\d)\d+\D*$",
     "the first part of the file's name": r"^([^_ -]+)[_ -]",
@@ -114,7 +116,19 @@ def _candidates(dataset: Dataset, images: Sequence[Found]) -> Iterator[Grouping]
 
 def _by_column(dataset: Dataset, images: Sequence[Found], heading: str) -> Grouping:
     cells = dataset.columns[heading]
-    return Grouping(f"the column {heading}", heading, {x: cells[x] for x in images if cells.get(x)})
+    names = _spelt_alike({x: cells[x] for x in images if cells.get(x, "").lower() not in NO_GROUP})
+    return Grouping(f"the column {heading}", heading, names)
+
+
+def _spelt_alike(names: Mapping[Found, str]) -> dict[Found, str]:
+    """`7`, `007` and `7.0` are one group, as are `p7` and `P7`. Each takes its first spelling."""
+    first: dict[str | int, str] = {}
+
+    def spelling(name: str) -> str:
+        number = whole_number(name)
+        return first.setdefault(name.casefold() if number is None else number, name)
+
+    return {image: spelling(name) for image, name in names.items()}
 
 
 def _by_folder(images: Sequence[Found]) -> Grouping:
@@ -125,7 +139,7 @@ def _by_folder(images: Sequence[Found]) -> Grouping:
 def _by_pattern(images: Sequence[Found], by: str, pattern: str) -> Grouping:
     matches = ((image, re.search(pattern, os.path.basename(image.given))) for image in images)
     return Grouping(
-        by, pattern, {image: match[1] for image, match in matches if match and match[1]}
+        by, pattern, _spelt_alike({x: match[1] for x, match in matches if match and match[1]})
     )
 
 

@@ -47,8 +47,11 @@ class Ledger:
         places = {image.path.absolute() for image in judged}
         trained_on = {image for image in training if image.path.absolute() not in places}
         left_out: dict[Found, Problem] = {}
+        names = {image.path.name for image in trained_on}
         for problem in problems:
-            if problem.cause in CAUSES and problem.image not in trained_on:
+            # The table's rows for the pictures of --train are counted with those.
+            is_theirs = problem.cause == "not asked for" and problem.image.path.name in names
+            if problem.cause in CAUSES and problem.image not in trained_on and not is_theirs:
                 left_out.setdefault(problem.image, problem)
         counts = Counter([*judged, *trained_on, *left_out])
         for image in [*pictures, *counts]:

@@ -34,7 +34,9 @@ def prepare(
     """Returns the augmenter, each training picture's classes, and the pictures without any."""
     record = _read_audit(options.audit)
     dataset = read_without_model(find_inputs(paths), options, options.labels)
-    if not dataset.labels or not any(isinstance(x, Truth) for x in dataset.truths.values()):
+    if not dataset.labels or not any(
+        isinstance(x, Truth) and x.classes for x in dataset.truths.values()
+    ):
         raise CnnvizError("augment needs each picture's class. Give class folders, or --truth.")
     # A held-out picture must never reach the training set, not even as a background.
     images = [x for x in dataset.images if side_of(dataset.splits.get(x, "")) != "held out"]
@@ -97,11 +99,11 @@ def augment(session: Session, paths: Sequence[str], options: AugmentOptions) -> 
         for word, pixels in augmenter.counter_examples(
             own, np.random.default_rng([options.seed, number])
         ):
+            picture = Image.fromarray(pixels).convert("L" if augmenter.is_grey else "RGB")
             # Each keeps its original's kind of file, or the format would give the edit away.
-            Image.fromarray(pixels).save(
-                buffer := io.BytesIO(), "JPEG" if own.format == "JPEG" else "PNG", quality=95
-            )
-            made.append((word, buffer.getvalue(), _tile(pixels)))
+            kind = "JPEG" if own.format == "JPEG" else "PNG"
+            picture.save(buffer := io.BytesIO(), kind, quality=95)
+            made.append((word, buffer.getvalue(), _tile(np.asarray(picture.convert("RGB")))))
         return made
 
     counts, edits, shown, unedited = (

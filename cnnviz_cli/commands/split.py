@@ -14,7 +14,6 @@ import numpy as np
 from cnnviz_cli.audit.checks.duplicates import labels_differ
 from cnnviz_cli.audit.copies.search import copy_groups, search
 from cnnviz_cli.audit.grouping import named_groups, proposed_groups
-from cnnviz_cli.datasets.columns import as_number
 from cnnviz_cli.datasets.dataset import Dataset, Truth
 from cnnviz_cli.datasets.split_table import HEADINGS
 from cnnviz_cli.datasets.splits import SET_ASIDE
@@ -63,7 +62,8 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
     copies += [(match.query, match.original) for match in search(cache, found.values)]
     distinct = [images[row] for row in sorted(first.values())]
     together, names, notices = _groups(dataset, images, distinct, copies, session, options)
-    strata, shares = _strata(dataset, images), np.array(options.shares or SHARES, float)
+    shares = np.array(options.shares or SHARES, float)
+    strata = _strata(dataset, images, shares[shares > 0].min() / shares.sum())
     places = np.full(len(images), -1)
     for _ in range(MOST_ROUNDS):
         conflicts = [
@@ -244,27 +244,45 @@ def _labels(dataset: Dataset, images: Sequence[Found], rows: Sequence[int]) -> s
     return joined_by_and(sorted({_label(dataset, images[row]) or "none" for row in rows}))
 
 
-def _are_values(dataset: Dataset) -> bool:
-    """Whether the labels are a regression's numbers, most of which few pictures share."""
-    names = dataset.labels.names if dataset.labels else ()
-    numbers = [number for name in names if (number := as_number(name)) is not None]
-    is_fine = len(names) > len(dataset.truths) / 3 or not all(map(float.is_integer, numbers))
-    return len(numbers) == len(names) > VALUE_BINS and is_fine
+def _truth_cells(dataset: Dataset, image: Found) -> list[str]:
+    """The picture's `label`, and then its cell under each of the data set's own headings.
+
+    `label` is blank where it would change the truth: for a doubt, for several values, and for a
+    1 or 0 that means nothing without its heading.
+    """
+    truth, count = dataset.truths.get(image), len(dataset.headings)
+    if not isinstance(truth, Truth):
+        return [_label(dataset, image), *[""] * count]
+    if truth.values:
+        return [""] * bool(count) + list(map(repr, truth.values))
+    if count < 2:
+        return [""] * count + [_label(dataset, image)]
+    ticks = [(index in truth.classes) - (index in truth.uncertain) for index in range(count)]
+    return [_label(dataset, image), *map(str, ticks)]
 
 
-def _strata(dataset: Dataset, images: Sequence[Found]) -> list[Sequence[Hashable]]:
-    """What to spread: each picture's classes, or the tenth of the range that its value lies in."""
-    if not _are_values(dataset):
+def _truth_table(dataset: Dataset, images: Sequence[Found]) -> list[list[str]]:
+    has_doubts = any(getattr(truth, "uncertain", ()) for truth in dataset.truths.values())
+    rows = (_truth_cells(dataset, image) for image in images)
+    return [[as_cell(label) * (not has_doubts), *map(as_cell, own)] for label, *own in rows]
+
+
+def _strata(dataset: Dataset, images: Sequence[Found], least: float) -> list[Sequence[Hashable]]:
+    """What to spread: each picture's classes, or the quantile that its first value lies in."""
+    values = [getattr(dataset.truths.get(image), "values", ())[:1] for image in images]
+    if not all(values):
         return [_classes(dataset, image) or [""] for image in images]
-    ranks = np.argsort(np.argsort([float(_label(dataset, image)) for image in images]))
-    return [[rank * VALUE_BINS // len(images)] for rank in ranks.tolist()]
+    # Every part gets some of each quantile, so the smallest share must have room for them.
+    bins = int(np.clip(least * len(images) / 2, 1, VALUE_BINS))
+    ranks = np.argsort(np.argsort(np.ravel(values)))
+    return [[rank * bins // len(images)] for rank in ranks.tolist()]
 
 
 def _counts(
     dataset: Dataset, images: Sequence[Found], units: Sequence[Sequence[int]], places: np.ndarray
 ) -> list[Record]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for unit in [] if _are_values(dataset) else units:
+    for unit in units:
         own = [(name, places[row]) for row in unit for name in _classes(dataset, images[row])]
         for name, place in own:
             counts[name][PARTS[place]] += int(place >= 0)
@@ -313,11 +331,11 @@ def _table(
     # Boxes and masks do not fit in a cell, so the table names the file or folder that has them.
     is_apart = options.table and not all(isinstance(x, Truth) for x in dataset.truths.values())
     more = [path(options.table)] if options.table and is_apart else []
-    rows = [[*HEADINGS, *(["truth"] if more else [])]]
-    for image in dataset.images:
-        if not image.error:
-            cells = [_label(dataset, image), parts.get(image, SET_ASIDE), groups.get(image, "")]
-            rows.append([path(image.path), *map(as_cell, cells), *more])
+    rows = [[*HEADINGS, *map(as_cell, dataset.headings), *(["truth"] if more else [])]]
+    images = [image for image in dataset.images if not image.error]
+    for image, (label, *own) in zip(images, _truth_table(dataset, images), strict=True):
+        place = parts.get(image, SET_ASIDE), as_cell(groups.get(image, ""))
+        rows.append([path(image.path), label, *place, *own, *more])
     return _csv(rows)
 
 
@@ -332,9 +350,7 @@ def _copies(
     """Returns the files of --copy, by their places under the output folder."""
     truths = list(dataset.truths.values())
     has_files = not all(isinstance(truth, Truth) for truth in truths)
-    by_class = (
-        not has_files and not _are_values(dataset) and all(len(x.classes) == 1 for x in truths)
-    )
+    by_class = not has_files and all(len(x.classes) == 1 and not x.uncertain for x in truths)
     files: dict[Path, Path | bytes] = {}
     taken, listed = set[str](), defaultdict[str, dict[Found, str]](dict)
     for image, part in parts.items():
@@ -364,8 +380,9 @@ def _copies(
         elif has_files and dataset.labels and truths[0].folder == "labels":
             files[Path(part, "classes.txt")] = "\n".join([*dataset.labels.names, ""]).encode()
         elif truths and not (has_files or by_class):
-            rows = [[name, as_cell(_label(dataset, image))] for image, name in own.items()]
-            files[Path(part, "metadata.csv")] = _csv([["file_name", "label"], *rows])
+            cells = zip(own.values(), _truth_table(dataset, list(own)), strict=True)
+            headings = ["file_name", "label", *map(as_cell, dataset.headings)]
+            files[Path(part, "metadata.csv")] = _csv([headings, *([x, *y] for x, y in cells)])
     return files
 
 

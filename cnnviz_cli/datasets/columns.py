@@ -252,7 +252,7 @@ def _cell_reading(columns: Sequence[Column], classes: Classes) -> Reading | None
     multilabel, labels = classes.is_multilabel, classes.labels
     rows = list(zip(*(column.cells for column in columns), strict=True))
     cells = {cell for row in rows for cell in row}
-    pieces = {cell: _pieces(cell, labels, multilabel) for cell in cells}
+    pieces = {cell: pieces_of(cell, labels, multilabel) for cell in cells}
     vectors = {
         cell: [tick(text) for text in re.findall(r"[^\s,;|\[\]()]+", cell)] for cell in cells
     }
@@ -270,7 +270,7 @@ def _cell_reading(columns: Sequence[Column], classes: Classes) -> Reading | None
         namings = (classes.as_labels(_in_order(n)) for n in (texts, parts, texts | nothing))
         named = next(filter(None, namings), None)
         if named:
-            pieces = {cell: _pieces(cell, named, multilabel) for cell in cells}
+            pieces = {cell: pieces_of(cell, named, multilabel) for cell in cells}
             labels, known = named, {name: index for index, name in enumerate(named.names)}
         elif len(labels.names) == 2 and not known.keys() - {"1"} and None not in map(tick, texts):
             known = {text: int(tick(text) == 1) for text in texts}  # true and false, or ±1
@@ -300,10 +300,12 @@ def _is_vector(ticks: Sequence[int | None], labels: Labels) -> bool:
     return len(ticks) == len(labels.names) > 1 and set(ticks) <= {0, 1}
 
 
-def _pieces(cell: str, labels: Labels, multilabel: bool) -> list[str]:
+def pieces_of(cell: str, labels: Labels, multilabel: bool) -> list[str]:
     """Split `cat;dog`, `cat|dog`, `cat, dog`, `cat dog` and `['cat', 'dog']`."""
     if labels.find(cell) is not None or whole_number(cell) is not None:
         return [cell]
+    if labels.find(cell.removeprefix("'")) is not None:  # escaped for a spreadsheet
+        return [cell.removeprefix("'")]
     cell = re.sub(r'^\{\s*"choices"\s*:(.*)\}$', r"\1", cell, flags=re.DOTALL)  # Label Studio
     texts = list[str]()
     for piece in re.split(r"[;|\n]|(?<=['\"]),", cell):

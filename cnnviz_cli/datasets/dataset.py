@@ -54,6 +54,7 @@ class Dataset:
         splits: The split, such as "val", of each picture or problem that has one.
         columns: The table's other columns by heading, with each picture's cell.
         also_trained: Held-out pictures that are listed for training as well.
+        headings: Those of the truth's columns, where its cells mean nothing without them.
         is_fitted: The pictures came from a data loader, which has resized and cropped them.
     """
 
@@ -67,6 +68,7 @@ class Dataset:
     notices: Sequence[str] = ()
     is_fitted: bool = False
     also_trained: frozenset[Found] = frozenset()
+    headings: Sequence[str] = ()
 
     def training(self) -> set[Found]:
         """The pictures of the training split, if there are others to judge the model by."""

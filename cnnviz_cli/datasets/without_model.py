@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,21 +10,24 @@ from pathlib import Path
 from cnnviz_cli.datasets.box_table import has_boxes
 from cnnviz_cli.datasets.boxes import find_boxes, with_boxes
 from cnnviz_cli.datasets.classes import Classes
-from cnnviz_cli.datasets.columns import NEVER_TRUTH, SAYS_LABEL, is_ticks
+from cnnviz_cli.datasets.columns import NEVER_TRUTH, SAYS_LABEL, as_number, is_ticks, pieces_of
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.folders import from_folders
 from cnnviz_cli.datasets.masks import read_masks
 from cnnviz_cli.datasets.paths import PictureIndex
 from cnnviz_cli.datasets.reading import SAYS_SPLIT, read_dataset
 from cnnviz_cli.datasets.splits import FolderSplits, are_splits, folders_of, side_of
-from cnnviz_cli.datasets.table import column_named, listed, read_table
+from cnnviz_cli.datasets.table import Table, column_named, listed, read_table
 from cnnviz_cli.datasets.yolo import YAML
 from cnnviz_cli.images.find import Found, distinct
 from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.options.review import DataOptions
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.tables import Column
 
 OWNER = "the data"
+MOST_GRADES = 10  # more whole numbers than this may be a regression's values
+SLIPS = 0.05  # of the pictures; so few whose rows disagree are mistakes, not several labels
 
 
 def read_without_model(
@@ -53,9 +56,13 @@ def read_without_model(
     if table and os.path.isdir(table):
         return read_masks(images, table)
     if table:
-        classes, columns = _table_classes(images, table, options)
-        dataset = read_dataset(images, classes, table, columns, options.path_column)
-        return replace(dataset, labels=classes.labels)
+        read = read_table(table, PictureIndex(images, table.parent), options.path_column)
+        columns = _truth_columns(read, options)
+        classes, numbers = _classes_in(columns, read), [str(x.number) for x in columns]
+        dataset = read_dataset(images, classes, table, numbers, options.path_column)
+        is_flag = is_ticks(columns[0]) and not columns[0].is_headed(f"|{SAYS_LABEL}")
+        headings = [column.heading for column in columns if columns[1:] or is_flag]
+        return replace(dataset, labels=classes.labels, headings=headings)
     names = read_labels(labels).names if isinstance(labels, Path) else labels
     named = Labels(tuple(names or _class_folders(images)))
     if not named.names:
@@ -93,30 +100,51 @@ def _class_folders(images: Sequence[Found]) -> list[str]:
     return []
 
 
-def _table_classes(
-    images: Sequence[Found], file: Path, options: DataOptions
-) -> tuple[Classes, Sequence[str]]:
-    """Returns the classes in a table, and the numbers of the columns that hold them."""
-    table = read_table(file, PictureIndex(images, file.parent), options.path_column)
-    columns = [column_named(table.columns, name, "--truth-column") for name in options.truth_column]
-    if not columns:
-        others = [
-            column
-            for column in table.columns
-            if any(column.cells) and column.heading != getattr(options, "group", None)
-            if not column.is_headed(f"{NEVER_TRUTH}|{SAYS_SPLIT}|group")
-        ]
-        columns = [column for column in others if column.is_headed(SAYS_LABEL)] or others
-        if len(columns) != 1 and not (columns and all(map(is_ticks, columns))):
-            raise CnnvizError(
-                f"It is not clear which column of {table.name} holds the labels: "
-                f"{listed(columns or table.columns, ' or ')}. Say which with --truth-column."
-            )
-    numbers = [str(column.number) for column in columns]
-    if columns[1:]:
-        return Classes(OWNER, Labels(tuple(x.heading for x in columns)), True), numbers
-    cells = set(columns[0].cells)
-    names = {name.strip() for cell in cells for name in re.split("[;|]", cell)} - {""}
-    return Classes(
-        OWNER, Labels(tuple(sorted(names))), not names <= cells or any(";" in x for x in cells)
-    ), numbers
+def _truth_columns(table: Table, options: DataOptions) -> Sequence[Column]:
+    if options.truth_column:
+        return [column_named(table.columns, x, "--truth-column") for x in options.truth_column]
+    others = [
+        column
+        for column in table.columns
+        if any(column.cells) and column.heading != getattr(options, "group", None)
+        if not column.is_headed(f"{NEVER_TRUTH}|{SAYS_SPLIT}|group")
+    ]
+    stated = [column for column in table.columns if column.is_headed(SAYS_LABEL)]
+    columns = [column for column in stated if column in others] or others
+    is_lone = len(columns) == 1 and (columns[0] in stated or not stated)
+    if not (is_lone or (columns and all(map(is_ticks, columns)))):
+        raise CnnvizError(
+            f"It is not clear which column of {table.name} holds the labels: "
+            f"{listed([*dict.fromkeys([*stated, *columns])] or table.columns, ' or ')}. "
+            "Say which with --truth-column."
+        )
+    return columns
+
+
+def _classes_in(columns: Sequence[Column], table: Table) -> Classes:
+    """Returns the classes or values that these columns hold."""
+    headings = Labels(tuple(column.heading for column in columns))
+    if all(_holds_values(column, table.decimal_comma) for column in columns):
+        return Classes(OWNER, headings, is_regression=True)
+    if columns[1:] and all(map(is_ticks, columns)):
+        return Classes(OWNER, headings, is_multilabel=True)
+    cells = Counter(cell for column in columns for cell in column.cells if cell)
+    lists = {cell for cell in cells if re.search(r"[;|]|^[\[{]", cell)}
+    spellings = Counter[str]()
+    for cell, count in cells.items():
+        names = pieces_of(cell, Labels(()), False) if cell in lists else [cell]
+        spellings.update(dict.fromkeys(names, count))
+    # `CAT` among many `cat` is the same class.
+    commonest = {name.casefold(): name for name, _ in reversed(spellings.most_common())}
+    rows = set(zip(table.paths.cells, map(str.casefold, columns[0].cells), strict=True))
+    count = len(set(table.paths.cells))
+    has_several = bool(lists or columns[1:]) or len(rows) - count > max(1, SLIPS * count)
+    return Classes(OWNER, Labels(tuple(sorted(commonest.values()))), has_several)
+
+
+def _holds_values(column: Column, decimal_comma: bool) -> bool:
+    """Whether these are a regression's numbers, most of which few pictures share."""
+    cells = {cell.replace(",", ".") if decimal_comma else cell for cell in column.cells} - {""}
+    numbers = [number for cell in cells if (number := as_number(cell)) is not None]
+    is_fine = len(cells) > len(column.cells) / 3 or not all(map(float.is_integer, numbers))
+    return len(numbers) > max(MOST_GRADES, 0.9 * len(cells)) and is_fine

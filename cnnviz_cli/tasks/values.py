@@ -135,5 +135,5 @@ class ValueEvaluation(Evaluation):
             return []
         return [
             f"The mean absolute error has more than doubled, from {theirs:.4g} to {ours:.4g}. "
-            "If that is acceptable, allow it with --max-drop."
+            "If that is down to a few pictures, and acceptable, set your own limit with --max-drop."
         ]

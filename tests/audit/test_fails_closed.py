@@ -171,3 +171,30 @@ def test_trust_is_not_passed_on_to_the_other_model(cli):
     assert cli("check", *trusting, "--against", "old.pth").refused("--against-config")
     figure = cli("figure", *trusting, "-m", "old.pth", "-o", "f.png")
     assert (figure.code, Path("ran").exists()) == (2, False)
+
+
+@pytest.mark.parametrize("data", [["data"], ["data/val", "--train", "data/train"]])
+def test_a_training_file_that_was_not_searched_fails_the_leaks_gate(cli, data):
+    folders("data/train", 2)
+    folders("data/val", 2)
+    check = ["check", *data, *model("m.onnx"), "--no-leaks"]
+    assert cli(*check).code == 0
+    Path("data/train/cat/raw.dng").touch()
+    result = cli(*check)
+    assert (result.code, "raw.dng" in result.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("ours", "settings", "expected"),
+    [(0.99, None, 1), (0.99, "", 1), (0.5, "threshold = 0.99", 0.5), (0.5, "threshold = 0.7", 1)],
+)
+def test_the_other_model_keeps_its_own_threshold(cli, ours, settings, expected):
+    """A dog gets a probability of 0.95, so at 0.99 every picture is a cat."""
+    folder("val/cat", "cat", 10)
+    folder("val/dog", "dog", 10)
+    check = ["check", "val", *model("m.onnx", 4 * np.eye(3, 2)), "--against", "m.onnx"]
+    if settings is not None:
+        Path("old.toml").write_text(f'preprocess = "unit"\n{settings}')
+        check += ["--against-config", "old.toml"]
+    result = cli(*check, "--threshold", ours, "--json")
+    assert result.records[-1]["against"]["accuracy"] == expected

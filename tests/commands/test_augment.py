@@ -68,6 +68,8 @@ def test_the_callable_makes_the_background_say_nothing(audited):
     assert {(x.shape, x.dtype.name) for x in edited} == {((32, 32, 3), "uint8")}
     assert all(list(map(paper_of, edited)).count(paper) > 8 for paper in (0, 1, 2, None))
     assert edit(Image.fromarray(original).convert("L")).mode == "L"
+    with pytest.raises(cnnviz.CnnvizError, match="8 bits"):
+        edit(Image.fromarray(original[..., 0].astype(np.uint16) * 257))
 
 
 def test_the_gate_takes_the_cure_but_keeps_its_limits(cli, records, audited):
@@ -83,6 +85,13 @@ def test_the_gate_takes_the_cure_but_keeps_its_limits(cli, records, audited):
     audit = cli("audit", *check[1:], "--only", "background").out
     assert "[before: problem]" in audit
     assert "worse than" not in audit
+
+
+def test_the_gate_refuses_a_cure_that_has_learnt_nothing_else(cli, audited):
+    """On the pictures without the shortcut, a guess does as well as the old model."""
+    options = model("new.onnx", 1e-3 * np.eye(3), where=RADIUS < 6, bias=[1, 0, 0])
+    result = cli("check", "data/val", *options, "--against", "old.onnx", "--no-shortcuts", "--json")
+    assert "On the plain pictures" in result.records[-2]["failures"][0]
 
 
 def test_the_other_models_order_of_classes_does_not_matter(audited):

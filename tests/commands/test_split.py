@@ -190,3 +190,54 @@ def test_it_loads_no_framework_and_python_gives_the_same():
     shutil.move("out", "first")
     assert cnnviz.split("data", "out")["images"] == 12
     assert rows_of() == rows_of("first")
+
+
+TABLES = {
+    "bars": lambda n, own: [f"{n},{'|'.join(own)}"],
+    "list": lambda n, own: [f'{n},"{own}"'],
+    "rows": lambda n, own: [f"{n},{name}" for name in own],
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_several_labels_in_any_form(records, form):
+    truth = {f"{n}.png": [["cat"], ["dog"], ["cat", "dog"]][n % 3] for n in range(12)}
+    colours.folder("data", "cat", 12)
+    lines = [line for name, own in truth.items() for line in TABLES[form](name, own)]
+    Path("truth.csv").write_text("\n".join(["file,labels", *lines]))
+    records("split", "data", "--truth", "truth.csv", "-o", "out")
+    assert {Path(row["path"]).name: row["label"].split(";") for row in rows_of()} == truth
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "label"),
+    [
+        ("is_cat", lambda n: f"{n % 2}", False),
+        ("dog,cat", lambda n: f"{n % 3 - 1},{n % 2}", False),
+        ("dog,cat", lambda n: f"{1 - n % 2},{n % 2}", True),
+        ("y,x", lambda n: f"{n}.5,{-n}.25", False),
+    ],
+)
+def test_a_truth_keeps_its_own_columns(records, headings, cells, label):
+    colours.folder("data", "cat", 30)
+    truth = {f"{n}.png": cells(n) for n in range(30)}
+    Path("truth.csv").write_text("\n".join([f"file,{headings}", *map(",".join, truth.items())]))
+    names = headings.split(",")
+    columns = [word for name in names for word in ("--truth-column", name)]
+    (record,) = records("split", "data", "--truth", "truth.csv", *columns, "-o", "out")
+    assert {Path(x["path"]).name: ",".join(x[key] for key in names) for x in rows_of()} == truth
+    assert {bool(row["label"]) for row in rows_of()} == {label}
+    assert record["splits"]["train"] == pytest.approx(21, abs=3)
+
+
+def test_spellings_of_a_class_or_group_are_one(cli):
+    colours.folder("data", "cat", 12)
+    patients = ["7", "007", "7.0", "p8", "P8", *"abcdefg"]
+    lines = [f"{n}.png,{'cat' if n else 'CAT'},{name}" for n, name in enumerate(patients)]
+    command = ["split", "data", "--truth", "truth.csv", "--group", "patient", "-o", "out"]
+    Path("truth.csv").write_text("\n".join(["file,label,patient", *lines]).replace(",g", ",NaN"))
+    assert cli(*command).refused("no group")
+    Path("truth.csv").write_text("\n".join(["file,label,patient", *lines]))
+    assert cli(*command).code == 0
+    assert {row["label"] for row in rows_of()} == {"cat"}
+    assert sorted(Counter(row["group"] for row in rows_of()).values()) == [1] * 7 + [2, 3]

@@ -24,7 +24,7 @@ def run(context: Context) -> Finding:
     if not context.training:
         return Finding("not_run", "It needs the training pictures.", trials.GIVE_TRAINING)
     held_out, training = cache.thumbnails(scored.images), cache.thumbnails(context.training)
-    unread = [*held_out.problems, *training.problems]
+    unread = [*held_out.problems, *training.problems, *context.lost_training]
     cause = f"{unread[0].image.public_name}: {unread[0].message}" if unread else ""
     if not training.images:
         summary = f"No training picture could be read. {cause}"
