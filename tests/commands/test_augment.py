@@ -89,7 +89,9 @@ def test_the_gate_takes_the_cure_but_keeps_its_limits(cli, records, audited):
 
 def test_the_gate_refuses_a_cure_that_has_learnt_nothing_else(cli, audited):
     """On the pictures without the shortcut, a guess does as well as the old model."""
-    options = model("new.onnx", 1e-3 * np.eye(3), where=RADIUS < 6, bias=[1, 0, 0])
+    where = np.zeros((32, 32))
+    where[16, 15:17] = 300, -299  # the difference of two neighbours is mostly noise
+    options = model("new.onnx", np.eye(3), where=where)
     result = cli("check", "data/val", *options, "--against", "old.onnx", "--no-shortcuts", "--json")
     assert "On the plain pictures" in result.records[-2]["failures"][0]
 

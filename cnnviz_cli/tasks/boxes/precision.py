@@ -106,7 +106,7 @@ class Ranking:
         Args:
             min_score: Weaker detections are left out.
             area: One of `AREAS`.
-            weights: How many times each picture counts, for a bootstrap.
+            weights: How many times each picture counts, for a permutation test.
         """
         weights = np.ones(self.pictures) if weights is None else weights
         size, found = list(AREAS).index(area), np.full((len(self.classes), len(THRESHOLDS)), np.nan)
