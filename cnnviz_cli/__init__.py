@@ -10,6 +10,7 @@ __all__ = [
     "Audit",
     "Check",
     "CnnvizError",
+    "Concepts",
     "Figure",
     "Filters",
     "Gradcam",
@@ -20,6 +21,7 @@ __all__ = [
     "Prediction",
     "Predictions",
     "Watch",
+    "Why",
     "cache_clear",
     "cache_list",
     "list_models",
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
         Activations,
         Audit,
         Check,
+        Concepts,
         Figure,
         Filters,
         Gradcam,
         GradcamMap,
         Predictions,
+        Why,
     )
     from cnnviz_cli.api.watch import Watch
     from cnnviz_cli.models.predictions import Prediction

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +16,13 @@ from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.options.declaration import Options
 from cnnviz_cli.options.looking import (
     ActivationsOptions,
+    ConceptsOptions,
     FigureOptions,
     FiltersOptions,
     GradcamOptions,
     PredictOptions,
     ReportOptions,
+    WhyOptions,
 )
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import AuditOptions, CheckOptions
@@ -39,10 +41,12 @@ if TYPE_CHECKING:
         Activations,
         Audit,
         Check,
+        Concepts,
         Figure,
         Filters,
         Gradcam,
         Predictions,
+        Why,
     )
 
 Chosen = TypeVar("Chosen", bound=Options)
@@ -55,9 +59,11 @@ LOG = logging.getLogger("cnnviz")
 PICTURE_COMMANDS = {
     PredictOptions: "predict:Predictor",
     GradcamOptions: "gradcam:Explainer",
+    WhyOptions: "why:Questioner",
     ActivationsOptions: "activations:Viewer",
 }
 RUNS = {
+    ConceptsOptions: "lens:_run_concepts",
     FiltersOptions: "lens:_run_filters",
     FigureOptions: "lens:_run_figure",
     AuditOptions: "auditing:run_audit",
@@ -198,6 +204,44 @@ class Lens:
         return self._each(chosen, images, Gradcam.of, out is not None, target)
 
     @per_image
+    @takes(WhyOptions)
+    def why(
+        self, images: Any, target: Any = None, *, out: File | None = None, **options: Any
+    ) -> "Why":
+        """Shows why an image got its answer, and what would change it.
+
+        Args:
+            images: A path, a folder, a PIL image, an array or a tensor, or a list of them.
+            out: A folder to write the command line's files to at once.
+
+        Example:
+            print(*lens.why("leaf.jpg", train="data/train").summary)
+        """
+        from cnnviz_cli.api.results import Why
+
+        chosen = self._chosen(WhyOptions, target=target, out=out, **options)
+        return self._each(chosen, images, Why.of, out is not None)
+
+    @takes(ConceptsOptions)
+    def concepts(
+        self, images: Any, target: Any = None, *, out: File | None = None, **options: Any
+    ) -> "Concepts":
+        """Shows what the model recognises each class by.
+
+        Args:
+            images: Folders, files, or pictures in any form that `gradcam` takes.
+            out: A folder to write the command line's files to at once.
+        """
+        from cnnviz_cli.api.inputs import gather
+        from cnnviz_cli.api.results import Concepts
+        from cnnviz_cli.commands.concepts import ConceptFinder
+
+        chosen = self._chosen(ConceptsOptions, target=target, out=out, **options)
+        session = self.session
+        command = ConceptFinder(session, gather(images, session)[0], chosen)
+        return Concepts.of(command, _sheets(command.run(None if out is None else chosen.out)))
+
+    @per_image
     @takes(ActivationsOptions)
     def activations(
         self, images: Any, layer: Any = None, *, out: File | None = None, **options: Any
@@ -226,13 +270,8 @@ class Lens:
         from cnnviz_cli.commands.filters import FilterVisualiser
 
         chosen = self._chosen(FiltersOptions, layer=layer, filters=filters, out=out, **options)
-        command, sheets = FilterVisualiser(self.session, chosen), []
-        with closing(command.run(None if out is None else chosen.out)) as steps:
-            for record, sheet in steps:
-                if sheet is None:
-                    raise ImageError(record["error"])
-                sheets.append(sheet)
-        return Filters.of(command, sheets)
+        command = FilterVisualiser(self.session, chosen)
+        return Filters.of(command, _sheets(command.run(None if out is None else chosen.out)))
 
     @takes(FigureOptions)
     def figure(self, images: Any, *, out: File | None = None, **options: Any) -> "Figure":
@@ -362,6 +401,24 @@ class Lens:
 def _picture_command(session: Session, options: Any) -> runner.PictureCommand[Any]:
     kind = resolve_name(f"cnnviz_cli.commands.{PICTURE_COMMANDS[type(options)]}")
     return cast(runner.PictureCommand[Any], kind(session, options))
+
+
+def _sheets(steps: Generator[tuple[Record, Result | None], None, None]) -> list[Result]:
+    """Collects a command's sheets, and raises at the first picture that it cannot use."""
+    sheets = []
+    with closing(steps):
+        for record, sheet in steps:
+            if sheet is None:
+                raise ImageError(record["error"])
+            sheets.append(sheet)
+    return sheets
+
+
+def _run_concepts(lens: Lens, paths: Sequence[str], options: ConceptsOptions) -> Iterator[Record]:
+    from cnnviz_cli.commands.concepts import ConceptFinder
+
+    command = ConceptFinder(lens.session, find_inputs(paths), options)
+    return (record for record, _ in command.run(options.out))
 
 
 def _run_filters(lens: Lens, paths: Sequence[str], options: FiltersOptions) -> Iterator[Record]:

@@ -24,11 +24,13 @@ from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import printable, score_text
 
 if TYPE_CHECKING:
+    from cnnviz_cli.commands import concepts
     from cnnviz_cli.commands.activations import View, Viewer
     from cnnviz_cli.commands.figure import Drawing
     from cnnviz_cli.commands.filters import FilterVisualiser, Sheet
     from cnnviz_cli.commands.gradcam import Explained, Explainer
     from cnnviz_cli.commands.predict import Predictor
+    from cnnviz_cli.commands.why import Answer, Questioner
     from cnnviz_cli.render.heatmaps import Explanation, Painter
     from cnnviz_cli.running.runner import Input, PictureCommand
     from cnnviz_cli.store.records import GradcamRecord
@@ -215,6 +217,62 @@ class Gradcam(Drawn, GradcamMap):
 
 
 @dataclass(frozen=True, eq=False)
+class Why(Drawn):
+    """Why one image got its answer."""
+
+    prediction: Prediction  # the class that is explained
+    rival: Prediction | None
+    summary: tuple[str, ...]  # the sentences that the command line prints
+
+    @classmethod
+    def of(cls, command: "Questioner", image: "Input", answer: "Answer") -> "Why":
+        explained, *rivals = (said for said, _ in answer.maps)
+        return cls(
+            _records_of(command, image, answer),
+            [answer.sheet],
+            partial(command.files, image, answer),
+            explained,
+            rivals[0] if rivals else None,
+            tuple(answer.record["summary"]),
+        )
+
+    @property
+    def edits(self) -> dict[str, Record]:
+        """Each edit's entry in the record, by its name."""
+        return {entry["edit"]: entry for entry in self.record["edits"]}
+
+    @property
+    def neighbours(self) -> list[Record]:
+        """The most similar pictures of `train`, the nearest first."""
+        return list(self.record["neighbours"])
+
+    @property
+    def _caption(self) -> tuple[str, ...]:
+        return self.summary
+
+
+@dataclass(frozen=True, eq=False)
+class Concepts(Drawn):
+    """What some classes are recognised by. There is a record and a picture for each class."""
+
+    @classmethod
+    def of(
+        cls, command: "concepts.ConceptFinder", sheets: Sequence["concepts.Sheet"]
+    ) -> "Concepts":
+        pictures = [sheet.picture.copy for sheet in sheets]
+        return cls(list(map(command.record, sheets)), pictures, partial(command.files, sheets))
+
+    @property
+    def concepts(self) -> dict[str, list[Record]]:
+        """Each class's concepts by its label, largest first."""
+        return {record["class"]["label"]: record["concepts"] for record in self.records}
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return _all_notices(self._records)
+
+
+@dataclass(frozen=True, eq=False)
 class Activations(Drawn):
     """What some layers did with one image. There is a record for each layer."""
 
@@ -302,7 +360,7 @@ class Check(Result):
 
     @property
     def notices(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(n for record in self._records for n in record["notices"]))
+        return _all_notices(self._records)
 
     def __bool__(self) -> bool:
         return self.passed  # or `assert lens.check(...)` would always hold
@@ -341,6 +399,10 @@ class Figure(Result):
 def _records_of(command: "PictureCommand[Any]", image: "Input", computed: Any) -> list[Record]:
     about = partial(command.session.about, command.name, image.image)
     return list(map(about, command.records(computed)))
+
+
+def _all_notices(records: Iterable[Record]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(notice for record in records for notice in record["notices"]))
 
 
 def _preview(picture: Image.Image) -> bytes:

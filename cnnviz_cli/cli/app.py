@@ -21,6 +21,8 @@ COMMANDS: list[tuple[Callable[..., None], str, str]] = [
         "Look",
         "cnnviz gradcam img.jpg --class 260 --class 'Egyptian cat' --save panel",
     ),
+    (looking.why, "Look", "cnnviz why img.jpg --train data/train"),
+    (looking.concepts, "Look", "cnnviz concepts photos/ --class bee"),
     (looking.activations, "Look", "cnnviz activations img.jpg --layer 'layer1.*.conv2' --top 32"),
     (
         looking.filters,

@@ -1,4 +1,4 @@
-"""The commands predict, gradcam, activations, filters, figure and report, and their rows."""
+"""The commands that look at a model, and report, with their rows."""
 
 import os
 from collections.abc import Iterator
@@ -12,11 +12,13 @@ from cnnviz_cli.cli.command import Images, open_lens, paths_of
 from cnnviz_cli.cli.terminal import Record, Terminal, class_cells, shape_text, written
 from cnnviz_cli.options.looking import (
     ActivationsOptions,
+    ConceptsOptions,
     FigureOptions,
     FiltersOptions,
     GradcamOptions,
     PredictOptions,
     ReportOptions,
+    WhyOptions,
 )
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.support.text import counted
@@ -36,6 +38,20 @@ def gradcam(
     """Show where in each image the evidence for a class is."""
     paths = paths_of(images)
     terminal.show(open_lens(model, terminal).run(options, paths), _map_rows)
+
+
+def why(terminal: Terminal, images: Images, options: WhyOptions, model: ModelOptions) -> None:
+    """Show why an image got its answer, and what would change it."""
+    paths = paths_of(images)
+    terminal.show(open_lens(model, terminal).run(options, paths), _why_rows)
+
+
+def concepts(
+    terminal: Terminal, images: Images, options: ConceptsOptions, model: ModelOptions
+) -> None:
+    """Show what the model recognises a class by."""
+    paths = paths_of(images)
+    terminal.show(open_lens(model, terminal).run(options, paths), _concept_rows)
 
 
 def activations(
@@ -103,6 +119,24 @@ def _map_rows(record: Record) -> Iterator[str]:
     yield f"{class_cells(record['class'])}  {how}, {where}"
     if "faithfulness" in record:
         yield f"    {verdict(record['faithfulness'])}"
+    yield from written(record)
+
+
+def _why_rows(record: Record) -> Iterator[str]:
+    yield record["image"]
+    yield from (f"  {sentence}" for sentence in record["summary"])
+    yield from written(record)
+
+
+def _concept_rows(record: Record) -> Iterator[str]:
+    from cnnviz_cli.commands.concepts import verdict
+
+    versus = f" versus {record['versus']['label']}" if "versus" in record else ""
+    yield f"{record['class']['label']}{versus}, {counted(record['pictures'], 'picture')}"
+    for number, entry in enumerate(record["concepts"], 1):
+        yield f"  {number}. {entry['share']:>4.0%}  {verdict(entry)}"
+    if not record["concepts"]:
+        yield "  No place in these pictures speaks for it."
     yield from written(record)
 
 

@@ -1,4 +1,4 @@
-"""The options of predict, gradcam, activations, filters, figure and report."""
+"""The options of the commands that look at a model, and of report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from cnnviz_cli.support.choices import FilterMethod, IntegrateFrom, Look, Produc
 PICTURE = "Picture"
 _classes = partial(Option, metavar="C", flag="class", convert=values.class_names)
 _file = partial(Option, metavar="FILE", short="-o", writes=True, own_meaning=True)
+_truth = partial(Option, panel="Labels", own_meaning=True)
 
 Methods = Annotated[Sequence[str], Option(f"{', '.join(METHODS)}. Else the model's best.", "M")]
 Boxes = Annotated[
@@ -56,7 +57,7 @@ class GradcamOptions(Options):
     method: Methods = ()
     score: Annotated[bool, Option("Measure how faithful each map is.")] = False
     region: Annotated[
-        tuple[int, ...] | None,
+        tuple[float, ...] | None,
         Option(
             "Explain this part of a mask, or a box missed here.", "L,T,R,B", convert=values.region
         ),
@@ -78,6 +79,60 @@ class GradcamOptions(Options):
     ] = 2048
     shard: Shard = None
     skip_existing: SkipExisting = False
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class TruthOptions(Options):
+    """A table of labels, in place of class folders. It is seldom the one that is audited."""
+
+    truth: Annotated[
+        Path | None, _truth("A table of paths and labels; else class folders.", "FILE")
+    ] = None
+    truth_column: Annotated[Sequence[str], _truth("Its column of labels.", "NAME")] = ()
+    path_column: Annotated[str | None, _truth("Its column of paths.", "NAME")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhyOptions(TruthOptions):
+    target: Annotated[
+        str | None,
+        _classes(
+            "The class to explain; else the top one.", convert=values.class_name, own_meaning=True
+        ),
+    ] = None
+    versus: Annotated[
+        str | None, Option("Its rival; else the best of the rest.", "C", convert=values.class_name)
+    ] = None
+    train: Annotated[Path | None, Option("Show the most similar of these pictures.", "DIR")] = None
+    region: Annotated[
+        tuple[float, ...] | None,
+        Option("What if this were gone?", "L,T,R,B", convert=values.region, own_meaning=True),
+    ] = None
+    method: Annotated[str | None, Option("Of the maps, as in gradcam.", "M", own_meaning=True)] = (
+        None
+    )
+    layer: Annotated[str | None, Option("Of the maps, as in gradcam.", "L", own_meaning=True)] = (
+        None
+    )
+    shard: Shard = None
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConceptsOptions(TruthOptions):
+    target: Annotated[Sequence[str], _classes("Else each class of a small model.")] = ()
+    versus: Annotated[
+        str | None, Option("What tells it from this class.", "C", convert=values.class_name)
+    ] = None
+    count: Annotated[
+        int | None, Option("The most concepts; else as many as recur, up to 5.", between=(1, 20))
+    ] = None
+    layer: Annotated[str | None, Option("Else a late feature map.", "L", own_meaning=True)] = None
+    sample: Annotated[
+        int, Option("The most pictures for a class.", between=(2, 2000), own_meaning=True)
+    ] = 128
+    seed: Annotated[int, Option("For the sample and its halves.", between=(0, 2**32 - 1))] = 0
     out: Out = DEFAULT_OUT
 
 

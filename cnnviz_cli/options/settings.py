@@ -17,6 +17,8 @@ OWN_FILE, PROJECT_FILE = Path("cnnviz.toml"), Path("pyproject.toml")
 COMMANDS: dict[str, type[Options]] = {
     "predict": looking.PredictOptions,
     "gradcam": looking.GradcamOptions,
+    "why": looking.WhyOptions,
+    "concepts": looking.ConceptsOptions,
     "activations": looking.ActivationsOptions,
     "filters": looking.FiltersOptions,
     "figure": looking.FigureOptions,

@@ -102,7 +102,7 @@ def value_range(value: Any) -> tuple[float, float]:
     return parsing.parse_range(joined(value))
 
 
-def region(value: Any) -> tuple[int, ...]:
+def region(value: Any) -> tuple[float, ...]:
     return parsing.parse_region(joined(value))
 
 

@@ -40,11 +40,7 @@ def thumbnail(picture: Image.Image, side: int = 320) -> str:
 
 
 def crop(picture: Image.Image, box: Box) -> str:
-    """A box that would stick out of the picture is moved inside it."""
-    across = max(-box.left, 0) - max(box.right - picture.width, 0)
-    down = max(-box.top, 0) - max(box.bottom - picture.height, 0)
-    moved = Box(box.left + across, box.top + down, box.right + across, box.bottom + down)
-    return _jpeg(_fitted(picture.crop(moved.pixels_within(Size(*picture.size))), SMALL))
+    return _jpeg(_fitted(picture.crop(box.pixels_within(Size(*picture.size))), SMALL))
 
 
 def boxed(picture: Image.Image, box: Box) -> str:

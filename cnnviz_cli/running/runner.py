@@ -64,8 +64,8 @@ class Writer(Protocol[Computed_contra]):
 class PictureCommand(ABC, Generic[Computed]):
     """What a command does with one picture. Its constructor checks the options against the model.
 
-    The options must have `shard`. If they have `out` and `skip_existing`, the command makes files,
-    and must define `writer`. Its methods are called from several threads at once.
+    The options must have `shard`. If they have `out`, the command makes files, and must define
+    `writer`. Its methods are called from several threads at once.
     """
 
     name: str  # in records and on the progress bar
@@ -229,7 +229,7 @@ def _read_or_skip(writer: Writer[Any] | None, out: Path | None, job: Job) -> Non
         raise ImageError(error)
     origin = origin_of(picture, out) if out else None  # only files need the picture's digest
     image = None if origin else read(picture, session)
-    if writer and out and job.command.options.skip_existing:
+    if writer and out and getattr(job.command.options, "skip_existing", False):
         origin = image.origin(out) if image else origin
         if origin and (skipped := writer.skipped(origin)):
             job.outcome = skipped

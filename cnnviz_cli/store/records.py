@@ -49,7 +49,7 @@ class GradcamRecord(_OfClass, PredictRecord):
     transform: list[list[float]]
     size: list[int]
     peak: Point | None
-    region: NotRequired[list[int]]
+    region: NotRequired[list[float]]
     strength: float
     further_predictions: NotRequired[list[ClassRecord]]
     versus: NotRequired[ClassRecord]

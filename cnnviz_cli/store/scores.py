@@ -72,13 +72,20 @@ class PictureCache:
             score: Gives arrays of one shape and type. An ImageError costs only that picture.
             reuse: Whether results of earlier runs may stand in.
         """
+        store = Store(self.out and self.out / FOLDER / name)
+        return self._compute(store, images, score, "scoring", reuse, self._runs_own_code)
+
+    def features(self, name: str, images: Sequence[Found], describe: Function) -> Computed:
+        """Returns the model's features of each picture, and keeps them in the user's cache."""
+        store = Store(Cache().thumbnails(name), is_optional=True)
+        return self._compute(store, images, describe, "reading features", True, self._runs_own_code)
+
+    @property
+    def _runs_own_code(self) -> bool:
         model, source = self.session.model, self.session.model.source
         own_arch = source.arch and not is_library_arch(source.arch)
         has_code = model.transform or source.code or own_arch or source.live is not None
-        store = Store(self.out and self.out / FOLDER / name)
-        return self._compute(
-            store, images, score, "scoring", reuse, bool(has_code or source.trusted)
-        )
+        return bool(has_code or source.trusted)
 
     def thumbnails(self, name: str, images: Sequence[Found], shrink: Function) -> Computed:
         """Returns a thumbnail of each picture, and keeps them in the user's cache.

@@ -1,4 +1,4 @@
-"""Array and size types that every package uses, and three small array operations."""
+"""Array and size types that every package uses, and a few small array operations."""
 
 from typing import Any, NamedTuple
 
@@ -23,6 +23,12 @@ class Size(NamedTuple):
 def sigmoid(logits: Floats) -> Floats:
     """Turns log-odds into probabilities, without overflow."""
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+def unit(vectors: Floats) -> Floats:
+    """Scales vectors along the last axis to length 1. Zero stays zero."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
 
 
 def interpolated(values: NDArray[Any], positions: Floats, axis: int) -> Floats:

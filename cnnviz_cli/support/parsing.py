@@ -34,15 +34,16 @@ def parse_range(text: str) -> tuple[float, float]:
     return low, high
 
 
-def parse_region(text: str) -> tuple[int, ...]:
-    """Parses `10,20,90,80` as left, top, right and bottom."""
-    match = re.fullmatch(",".join([_NUMBER] * 4), text.strip().strip("[]()"))
-    edges = tuple(map(int, match.groups())) if match else (0, 0, 0, 0)
+def parse_region(text: str) -> tuple[float, ...]:
+    """Parses `10,20,90.5,80` as left, top, right and bottom. Whole numbers stay whole."""
+    edge = r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*"
+    match = re.fullmatch(",".join([edge] * 4), text.strip().strip("[]()"))
+    edges = tuple(map(float, match.groups())) if match else (0.0,) * 4
     if edges[0] >= edges[2] or edges[1] >= edges[3]:
         raise CnnvizError(
-            f"--region '{text}' is not LEFT,TOP,RIGHT,BOTTOM in whole pixels, such as 10,20,90,80."
+            f"--region '{text}' is not LEFT,TOP,RIGHT,BOTTOM in pixels, such as 10,20,90,80."
         )
-    return edges
+    return tuple(int(edge) if edge.is_integer() else edge for edge in edges)
 
 
 def parse_width(text: str) -> float:

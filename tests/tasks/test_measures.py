@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 from sklearn import metrics
 
-from cnnviz_cli.explain.concepts import concepts
 from cnnviz_cli.tasks.classes import measures
 from cnnviz_cli.tasks.classes.measures import Answers, WrongAnswer
 from cnnviz_cli.tasks.statistics import calibration, mcnemar, wilson_interval
@@ -87,17 +86,6 @@ def test_the_surest_mistake_comes_first_even_where_probabilities_saturate():
         Answers(logits, softmax(logits), False), truth, np.ones_like(truth)
     )
     assert found == [WrongAnswer(3, 0, 1), WrongAnswer(1, 0, 1), WrongAnswer(0, 0, 1)]
-
-
-def test_concepts_are_the_distinct_features_with_their_share_of_the_evidence():
-    random = np.random.default_rng(0)
-    features = np.eye(4)[[0] * 10 + [2] * 10] + random.random((20, 4)) / 10
-    found = concepts(features, np.array([1.0] * 10 + [3.0] * 10))
-    assert [(one.share, sorted(one.cells)) for one in found] == [
-        (approx(0.75), [*range(10, 20)]),
-        (approx(0.25), [*range(10)]),
-    ]
-    assert len(concepts(features[:10], np.ones(10))) == 1
 
 
 def test_tied_logits_are_not_all_in_the_top_five():

@@ -14,11 +14,10 @@ import scipy  # which loads each part when it is first used
 from cnnviz_cli.audit.checks.labels import features_of
 from cnnviz_cli.audit.checks.properties import clusters, measured
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.audit.marks.regions import unit
 from cnnviz_cli.datasets.columns import as_number
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Grid, Strip, Thumbnail
-from cnnviz_cli.support.arrays import Floats, Mask
+from cnnviz_cli.support.arrays import Floats, Mask, unit
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.classes.measures import Indices, class_ids
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE

@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnviz_cli.audit.marks import regions
 from cnnviz_cli.audit.marks.regions import ClassSample, Suspect, alike, ends_sharply, shows_more
-from cnnviz_cli.support.arrays import Floats, Mask
+from cnnviz_cli.support.arrays import Floats, Mask, unit
 
 EXEMPLARS = 12
 MOST_PARTS = 2
@@ -89,8 +89,7 @@ def same_detail(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement
     strength = regions.box_mean(np.maximum(pattern * (pattern - others.mean(0)), 0) / noise, 2)
     for part in _parts(strength > max(3.5, strength.max() / 5), strength):
         inside, outside = (
-            regions.unit(detail(group)[:, part]) @ regions.unit(pattern[part])
-            for group in held_out.small
+            unit(detail(group)[:, part]) @ unit(pattern[part]) for group in held_out.small
         )
         if carriers := _carriers(inside > 0.3, outside > 0.3):
             typical = np.median(inside[carriers])
@@ -107,7 +106,7 @@ def _same_tint(first: ClassSample, held_out: ClassSample) -> Iterator[Agreement]
 
     members, others = map(relative, first.small)
     difference = members.mean(0) - others.mean(0)
-    direction = regions.unit(difference)
+    direction = unit(difference)
     noise = sum((group * direction).sum(3).var(0) / len(group) for group in (members, others)) + 4
     strength = regions.box_mean((difference**2).sum(2) / noise, 1)
     for part in _parts(strength > max(12, strength.max() / 3), strength):

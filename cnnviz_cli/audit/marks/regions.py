@@ -148,11 +148,6 @@ def span(mask: Mask) -> Floats:
     return np.asarray(np.divide([box.height, box.width], mask.shape))
 
 
-def unit(vectors: Floats) -> Floats:
-    """Scale vectors along the last axis to length 1. Zero stays zero."""
-    return np.asarray(vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-12))
-
-
 def filled(mask: Mask) -> Mask:
     """The smallest rectangle that covers the mask."""
     left, top, right, bottom = map(int, bounds(mask))

@@ -8,11 +8,11 @@ from typing import TypedDict
 import numpy as np
 from PIL import Image
 
-from cnnviz_cli.audit.maps import HotCell, evidence_for
+from cnnviz_cli.audit.maps import evidence_for
 from cnnviz_cli.audit.marks import regions
 from cnnviz_cli.audit.marks.regions import ClassSample, as_bytes, search_size
 from cnnviz_cli.audit.marks.search import LEAST_PICTURES, Shortcut, erased, find_shortcuts, pasted
-from cnnviz_cli.explain.concepts import concepts
+from cnnviz_cli.explain.concepts import Evidence, find_concepts
 from cnnviz_cli.images.find import Found
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.predictions import prediction
@@ -80,7 +80,7 @@ class _Member:
     size: Size  # of the original
     seen: Placement
     heat: Floats
-    cells: list[HotCell]
+    evidence: Evidence | None
 
     def box_of(self, region: np.ndarray) -> Box:
         in_input = regions.bounds(region).rescaled(Size(*region.shape[::-1]), Size(1, 1))
@@ -149,12 +149,12 @@ def _study(
     session, members = scored.session, []
     for row in rows:
         photo = scored.photo(row)
-        heatmap, cells = evidence_for(session, photo, index)
+        heatmap, evidence = evidence_for(session, photo, index)
         pixels = as_bytes(photo.pixels)
         small = search_size(pixels)
         heat = heatmap.on(small, Placement.over(Box.around(small)))
         kept = photo.shrunk(exhibits.LARGE)
-        members.append(_Member(row, pixels, kept, photo.size, photo.seen, heat, cells))
+        members.append(_Member(row, pixels, kept, photo.size, photo.seen, heat, evidence))
     mean = np.mean([member.heat for member in members], axis=0)
     mean_map = exhibits.mean_map(mean) if mean.any() else None
     view = ClassView(index, len(members), mean_map, _concepts(scored, members))
@@ -181,22 +181,15 @@ def _study(
 def _concepts(
     scored: ClassEvaluation, members: Sequence[_Member]
 ) -> list[tuple[float, list[Thumbnail]]]:
-    cells = [(member, cell) for member in members for cell in member.cells]
-    if not cells:
-        return []
-    features = np.stack([cell.features for _, cell in cells])
-    shown = []
-    for concept in concepts(features, np.array([cell.evidence for _, cell in cells])):
-        crops: dict[int, Thumbnail] = {}
-        for member, cell in (cells[at] for at in concept.cells):
-            if member.row not in crops and len(crops) < CROPS:
-                (x, y), reach = cell.centre, max(cell.side, min(member.size) / 6)
-                box = member.on_picture(Box(x - reach, y - reach, x + reach, y + reach))
-                crops[member.row] = Thumbnail(
-                    exhibits.crop(member.picture, box), scored.caption(member.row)
-                )
-        shown.append((concept.share, list(crops.values())))
-    return shown
+    usable = [(member, member.evidence) for member in members if member.evidence]
+
+    def crop(at: int, box: Sequence[int]) -> Thumbnail:
+        member = usable[at][0]
+        jpeg = exhibits.crop(member.picture, member.on_picture(Box(*box)))
+        return Thumbnail(jpeg, scored.caption(member.row))
+
+    found = find_concepts([evidence for _, evidence in usable])
+    return [(concept.share, [crop(*pair) for pair in concept.crops[:CROPS]]) for concept in found]
 
 
 def _mark(

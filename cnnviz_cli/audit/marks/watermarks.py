@@ -9,7 +9,7 @@ from cnnviz_cli.audit.marks import regions
 from cnnviz_cli.audit.marks.places import LEAST_CARRIERS, detail, same_detail
 from cnnviz_cli.audit.marks.regions import ClassSample, Suspect, shows_more
 from cnnviz_cli.audit.marks.stickers import COMPARED, Point, hot_spots, placed, window
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, unit
 
 RADIUS = 5  # of the patches that are matched
 SEEDS_EACH = 10
@@ -90,7 +90,7 @@ def _patches(plane: Floats) -> Floats:
 def _cosines(plane: Floats, patches: Floats) -> Floats:
     every = _patches(plane)
     lengths = np.sqrt(np.einsum("...i,...i", every, every)) + 0.5  # a flat patch is like none
-    return np.asarray(np.tensordot(every, regions.unit(patches), (2, 1)) / lengths[..., None])
+    return np.asarray(np.tensordot(every, unit(patches), (2, 1)) / lengths[..., None])
 
 
 def _match(plane: Floats, patch: Floats) -> tuple[float, Point]:
