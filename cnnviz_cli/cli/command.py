@@ -14,8 +14,9 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from cnnviz_cli.cli.terminal import Terminal, open_terminal
-from cnnviz_cli.options.common import TerminalOptions
+from cnnviz_cli.options.common import IMAGES, OUTPUT, TerminalOptions
 from cnnviz_cli.options.declaration import Field, Options, fields_of
+from cnnviz_cli.options.looking import LABELS, PICTURE
 from cnnviz_cli.options.model import MODEL, ModelOptions
 from cnnviz_cli.options.settings import Settings, read_settings
 from cnnviz_cli.support.errors import CnnvizError, explained
@@ -102,7 +103,25 @@ _Config = Annotated[
         envvar="CNNVIZ_CONFIG",
         show_envvar=False,
         rich_help_panel=MODEL,
+        hidden=True,
     ),
+]
+# Of these panels, `--help` lists only the options that nearly everyone needs, and puts them first.
+LONG_PANELS = (MODEL, IMAGES, PICTURE, LABELS, OUTPUT)
+EVERYDAY = ("model", "labels", "preprocess", "out", "json", "save", "width")
+
+
+def _show_all(context: typer.Context, asked: bool) -> None:
+    if asked:
+        for parameter in context.command.params:
+            if isinstance(parameter, TyperOption):
+                parameter.hidden = False
+        typer.echo(context.get_help())
+        raise typer.Exit
+
+
+_HelpAll = Annotated[
+    bool, typer.Option("--help-all", help="List every option.", callback=_show_all, is_eager=True)
 ]
 
 
@@ -122,7 +141,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             fields.setdefault(name, (group, field))
 
     @functools.wraps(function)
-    def run(context: typer.Context, config: str | None, **values: Any) -> None:
+    def run(context: typer.Context, config: str | None, help_all: bool, **values: Any) -> None:
         given: dict[str, dict[str, Any]] = {group: {} for group in [*groups, "terminal"]}
         for name, (group, _) in fields.items():
             value, source = values.pop(name), context.get_parameter_source(name)
@@ -147,8 +166,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     flat = [
         _parameter("context", typer.Context),
         *(argument.replace(kind=argument.KEYWORD_ONLY) for argument in arguments),
-        *(_typer_option(field) for _, field in fields.values()),
+        *(_typer_option(fields[name][1]) for name in sorted(fields, key=_place_in_help)),
         _parameter("config", _Config, None),
+        _parameter("help_all", _HelpAll, False),
     ]
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
@@ -196,12 +216,18 @@ def _declares_options(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Options)
 
 
+def _place_in_help(name: str) -> int:
+    """The model comes first, then the command's own options, and then where the results go."""
+    return {"model": -3, "labels": -2, "preprocess": -1, "out": 1, "json": 2}.get(name, 0)
+
+
 def _typer_option(field: Field) -> inspect.Parameter:
     """Declares one of our options to Typer, as a function's parameter."""
     option = field.option
     kind: Any = field.kind if field.kind in (bool, int, float, Path) else str
     if option.convert and kind is not Path:
         kind = str
+    is_everyday = field.name in EVERYDAY
     is_choice = get_origin(field.kind) is Literal
     info = typer.Option(
         field.flag,
@@ -210,7 +236,8 @@ def _typer_option(field: Field) -> inspect.Parameter:
         metavar=option.metavar or ("NAME" if is_choice else METAVARS.get(kind)),
         envvar=f"CNNVIZ_{field.name.upper()}" if option.shared else None,
         show_envvar=False,
-        rich_help_panel=option.panel,
+        rich_help_panel=None if is_everyday else option.panel,
+        hidden=option.rare or (option.panel in LONG_PANELS and not is_everyday),
     )
     if field.repeatable:
         return _parameter(field.name, Annotated[list[kind] | None, info], None)

@@ -27,7 +27,7 @@ from cnnviz_cli.support.parsing import indices_below, parse_indices, require_ind
 
 # A wide layer goes on to further pages: one long strip would be shown too small to read.
 ROWS_PER_PAGE, TILES_PER_PAGE = 16, 256
-OVERVIEW_CHANNELS = 4
+OVERVIEW_CHANNELS, STAGE_CHANNELS = 4, 64
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,12 @@ class Viewer(PictureCommand[View]):
             session.notify(f"Too few channels for --channels, so not drawn: {', '.join(left_out)}.")
         self.per_page = options.columns * max(ROWS_PER_PAGE, TILES_PER_PAGE // options.columns)
         self.has_overview = not options.layer and options.channels is None
+        self.top = options.top or (STAGE_CHANNELS if self.has_overview else None)
         self._notices = session.announce(head=False)
 
     def page_count(self, layer: LayerInfo) -> int:
         count = len(self.channels[layer])
-        return math.ceil(min(count, self.options.top or count) / self.per_page)
+        return math.ceil(min(count, self.top or count) / self.per_page)
 
     def records(self, computed: View) -> list[ActivationsRecord]:
         return computed.records
@@ -93,7 +94,7 @@ class Viewer(PictureCommand[View]):
             record: ActivationsRecord = {
                 "layer": info.name,
                 "shape": list(maps.shape),
-                "channels": strongest(maps, channels, options.top) if options.top else channels,
+                "channels": strongest(maps, channels, self.top) if self.top else channels,
                 "dead_channels": sorted(layer.silent),
                 "notices": self._notices,
             }
@@ -102,7 +103,8 @@ class Viewer(PictureCommand[View]):
             for number in range(count):
                 shown = record["channels"][number * self.per_page :][: self.per_page]
                 page = f", page {number + 1} of {count}" if count > 1 else ""
-                draw = partial(painter.sheet, layer, shown, options.columns, page)
+                order = f", the strongest {len(record['channels'])} in order" if self.top else ""
+                draw = partial(painter.sheet, layer, shown, options.columns, page, order)
                 view.pages.append(ActivationPage({**record, "page_channels": shown}, draw))
         if self.has_overview:
             stages = [(layer, _overview_channels(layer)) for layer in view.layers]
@@ -113,10 +115,9 @@ class Viewer(PictureCommand[View]):
 
 
 def _overview_channels(layer: LayerMaps) -> list[int]:
-    """Picks the strongest channels, leaving out silent ones: 0 would beat a negative mean."""
-    channels = range(layer.maps.shape[2])
-    active = [channel for channel in channels if channel not in layer.silent]
-    return strongest(layer.maps, active or channels, OVERVIEW_CHANNELS)
+    """Picks the strongest channels, leaving out silent ones."""
+    channels = strongest(layer.maps, range(layer.maps.shape[2]), OVERVIEW_CHANNELS)
+    return [channel for channel in channels if channel not in layer.silent] or channels
 
 
 class ActivationsWriter:
@@ -168,7 +169,7 @@ class ActivationsWriter:
             words = [layer.name, "-".join(["activations", *chosen])]
             if viewer.page_count(layer) > 1:
                 words.append(f"page{page}")
-            identity = [layer.name, viewer.channels[layer], options.top, viewer.per_page, page]
+            identity = [layer.name, viewer.channels[layer], viewer.top, viewer.per_page, page]
             return self._publisher.target(origin, words, identity, "grid")
 
         return overview, [

@@ -181,7 +181,7 @@ class ConceptFinder:
     def _chosen(
         self, index: int, images: Sequence[Found], scores: dict[Found, Floats]
     ) -> tuple[list[Found], list[str]]:
-        """Returns a class's pictures, by their truth or else by the model's answers, and notices."""
+        """Returns a class's pictures, by the truth or else by the answers, and any notices."""
         if index not in self._unlabelled:
             return [
                 x for x in images if index in self._truths.get(x, ()) and x not in self._failed
@@ -274,7 +274,7 @@ class ConceptFinder:
         if unsteady := [str(n) for n, x in enumerate(entries, 1) if x["agreement"] < AGREES]:
             notices.append(
                 f"The other half of the pictures of {label} does not give concept"
-                f"{'s' * bool(unsteady[1:])} {joined_by_and(unsteady)}. More pictures may settle it."
+                f"{'s' * bool(unsteady[1:])} {joined_by_and(unsteady)}. Add pictures."
             )
         logits = np.mean([member.logits for member in members], axis=0)
         record: Record = {
@@ -292,7 +292,7 @@ class ConceptFinder:
             for number, pair in enumerate(zip(concepts, entries, strict=True), 1)
         ] or [Section("No place in these pictures speaks for it.", [], 1)]
         detail = (
-            f"{counted(len(members), 'picture')}, layer {record['layer']}. Each row has a concept's "
+            f"{counted(len(members), 'picture')}, layer {record['layer']}. A row has a concept's "
             "clearest crops, and then where it lies on whole pictures."
         )
         return Sheet(

@@ -31,10 +31,11 @@ from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.store.records import GradcamRecord, Record
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_width
-from cnnviz_cli.support.text import counted, score_text
+from cnnviz_cli.support.text import counted, joined_by_and, score_text, shortened
 from cnnviz_cli.tasks.table import task_of
 
 MOST_ROWS = 40
+PAGE_HEIGHT, PAGE_SHAPE = parse_width("24cm"), 1.4  # a wide figure may be this many widths tall
 MAP_OPTIONS = ("target", "box", "layer", "method", "style", "alpha", "colormap")
 MODEL_SUFFIX = re.compile(r"\.(keras|h5|hdf5|onnx|tflite)$")
 PHOTO = "Image"
@@ -122,6 +123,11 @@ def _draw(
     photo_for: Callable[[Session, Found], Photo],
 ) -> Drawing:
     width = parse_width(options.width)
+    tallest = (
+        parse_width(options.height, "--height")
+        if options.height
+        else max(PAGE_HEIGHT, PAGE_SHAPE * width)
+    )
     sessions = _only_where_lacking(sessions, "chosen_preprocess", _has_scaling)
     sessions = _only_where_lacking(sessions, "chosen_labels", lambda model: model.has_own_labels)
     shared = {name: getattr(options, name) for name in MAP_OPTIONS}
@@ -131,6 +137,7 @@ def _draw(
     columns = sum(explainer.count for explainer in explainers)
     _check_layout(options, len(images), columns)
     longest = round(TALLEST * cell_width(width, columns + 1) * options.dpi / INCH)
+    truths = _truths(sessions[0].model, images, options)
     made: dict[Found, tuple[Row, list[FigureCell]]] = {}
 
     def work(image: Found) -> Outcome:
@@ -141,7 +148,17 @@ def _draw(
                 pairs = zip(explanations, records, strict=True)
                 cells += [FigureCell(model, *pair) for pair in pairs]
                 maps += [Map.on(photo, explanation.heatmap) for explanation in explanations]
-        made[image] = Row(photo.shrunk(longest), maps, _captions(cells, options)), cells
+        mistake = _mistake(cells, truths.get(image, ()), sessions[0].model)
+        made[image] = (
+            Row(
+                photo.shrunk(longest),
+                maps,
+                _captions(cells, options),
+                "",
+                mistake * (not options.no_captions),
+            ),
+            cells,
+        )
         return Outcome([])
 
     passes = sum(explainer.passes for explainer in explainers)
@@ -157,7 +174,12 @@ def _draw(
     headings = [PHOTO, *(options.column_label or _headings(grid[0], options))][-columns - 1 :]
     is_random = any(session.model.source.is_random for session in sessions)
     note = RANDOM_WEIGHTS if is_random else ""
-    page = lay_out(labelled, headings, explainers[0].style, width, options.dpi, note)
+    page = lay_out(labelled, headings, explainers[0].style, width, options.dpi, note, tallest)
+    if page.height > tallest:
+        notices.append(
+            f"The figure is {page.height / INCH * 2.54:.0f} cm tall, as smaller pictures could not "
+            "be read. Give fewer images or maps."
+        )
     if any(font_for(line.text)[1].count("\\u") > line.text.count("\\u") for line in page.texts):
         notices.append(
             "No installed font has all of the labels' characters, so some stand as code points. "
@@ -186,6 +208,42 @@ def _draw(
 
     inputs = [image.path.absolute() for image in images]
     return Drawing([], page, record(public=False), record(public=True), inputs)
+
+
+def _truths(
+    model: Model, images: Sequence[Found], options: FigureOptions
+) -> dict[Found, Sequence[int]]:
+    """Returns the classes of the pictures that `--truth` lists, or whose own folder names one."""
+    if not task_of(model).is_per_picture or model.head.kind == "regression":
+        return {}
+    if options.truth or options.truth_column or options.path_column:
+        from cnnviz_cli.datasets.reading import read_dataset
+
+        dataset = read_dataset(
+            images, model, options.truth, options.truth_column, options.path_column
+        )
+        if dataset.labels:
+            raise CnnvizError(
+                f"--truth needs the names of the classes of {model.name}. Give --labels."
+            )
+        return {image: truth.classes for image, truth in dataset.truths.items()}
+    # A folder that was not typed, such as the current one, says nothing of the picture.
+    found = {image: model.labels.find(PurePath(image.given).parent.name) for image in images}
+    return {image: [index] for image, index in found.items() if index is not None}
+
+
+def _mistake(cells: Sequence[FigureCell], truth: Sequence[int], first: Model) -> str:
+    """Says which models' top class is not among the true ones, which are the first model's."""
+    names = [first.labels.names[index] for index in truth]
+    judged = {
+        cell.model.source.short_name: cell.record["predictions"][0]["label"] in names
+        for cell in cells
+        if names and set(names) <= set(cell.model.labels.names)
+    }
+    wrong = [shortened(name) for name, is_right in judged.items() if not is_right]
+    is_only = len({cell.model.name for cell in cells}) == 1
+    who = "Wrong" if is_only else f"{joined_by_and(wrong or [''])} wrong"
+    return f"{who}: it is {joined_by_and(names)}" if wrong else ""
 
 
 def _only_where_lacking(
@@ -228,7 +286,7 @@ def _check_layout(options: FigureOptions, rows: int, columns: int) -> None:
 
 def _headings(cells: Sequence[FigureCell], options: FigureOptions) -> list[str]:
     """Returns each column's heading, with a line for each thing that differs between columns."""
-    names = [MODEL_SUFFIX.sub("", cell.model.source.short_name) for cell in cells]
+    names = [shortened(MODEL_SUFFIX.sub("", cell.model.source.short_name)) for cell in cells]
     if len(set(names)) < len({cell.model.name for cell in cells}):
         names = ["/".join(PurePath(cell.model.name).parts[-2:]) for cell in cells]
     methods = [TITLES.get(m := cell.explanation.method, m.capitalize()) for cell in cells]

@@ -23,7 +23,7 @@ from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, filter_layer
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.looking import FiltersOptions
-from cnnviz_cli.render.sheets import EXAMPLES, filter_sheet, tile_size
+from cnnviz_cli.render.sheets import EXAMPLES, Crop, filter_sheet, tile_size
 from cnnviz_cli.running.session import Outcome, Session, find_inputs
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.store.folder import Destination, path_id, write_file
@@ -33,6 +33,7 @@ from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import indices_below, parse_indices, require_indices
+from cnnviz_cli.support.text import score_text
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,14 @@ class Example:
 
     def record(self, public: bool) -> ExampleRecord:
         """Returns its fields. A `public` record, which is stored, has no absolute path."""
-        return {
+        record: ExampleRecord = {
             "image": self.image.public_name if public else self.image.given,
             "box": list(self.response.box),
             "activation": float(f"{self.response.activation:.6g}"),
         }
+        if self.response.probability is not None:
+            record["probability"] = self.response.probability
+        return record
 
 
 class ExampleSearch:
@@ -76,6 +80,19 @@ class ExampleSearch:
     def best(self, index: int) -> list[Example]:
         """Returns a filter's examples, strongest first."""
         return self._kept[index]
+
+    def crops(self, index: int) -> list[Crop]:
+        """Returns the examples with their strengths: a probability, or a share of the best's."""
+        responses = [example.response for example in self._kept[index]]
+        best = max([1e-30, *(response.activation for response in responses)])
+        return [
+            Crop(
+                example.crop,
+                max(x.activation / best, 0) if x.probability is None else x.probability,
+                score_text(x.probability, x.activation),
+            )
+            for example, x in zip(self._kept[index], responses, strict=True)
+        ]
 
     def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
         """Searches the photos, and yields an error record for each that cannot be read."""
@@ -236,7 +253,7 @@ class FilterVisualiser:
         options, model = self._options, self._session.model
         indices = [pattern.index for pattern in patterns]
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
-        crops = [[example.crop for example in self._search.best(index)] for index in indices]
+        crops = [self._search.crops(index) for index in indices]
         picture, boxes = filter_sheet(
             f"{subject} in {model_caption(model)}",
             f"{options.method}, {self._size} pixels, {self._steps} steps, seed {options.seed}",

@@ -39,6 +39,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.support.text import shortened
 from cnnviz_cli.tasks.task import TOP, Selection, on_input
 
 PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
@@ -286,7 +287,7 @@ class GradcamWriter:
         """The image's records, and the content of its files."""
         origin, photo = image.origin(self._publisher.folder.root), image.photo
         plans, _, marks = self._plans(origin, len(computed[0][0]) // len(self._explainer.methods))
-        painter, name = self._explainer.painter(photo), origin.image.path.name
+        painter, name = self._explainer.painter(photo), shortened(origin.image.path.name)
         listed, files = [], {}
         for (explanations, records), planned in zip(computed, plans, strict=True):
             for explanation, record, plan in zip(explanations, records, planned, strict=True):

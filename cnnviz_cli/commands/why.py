@@ -33,7 +33,7 @@ from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Floats, Size, unit
 from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, require_choice
-from cnnviz_cli.support.text import counted, joined_by_and, score_text
+from cnnviz_cli.support.text import counted, joined_by_and, score_text, shortened
 from cnnviz_cli.tasks.task import on_input
 
 # Each edit's name in a record, and the words for it.
@@ -185,7 +185,7 @@ class Answer:
             Card(
                 x.picture,
                 f"{x.truth.label if x.truth else 'No label'}, {x.similarity:.2f}",
-                x.image.path.name,
+                shortened(x.image.path.name, 20),
             )
             for x in self.neighbours
         ]
@@ -265,7 +265,7 @@ class Questioner(PictureCommand[Answer]):
         }
         if self.options.region:
             record["region"] = list(self.options.region)
-        title = f"{image.image.path.name} through {model_caption(model)}"
+        title = f"{shortened(image.image.path.name)} through {model_caption(model)}"
         return Answer(record, title, photo, maps, edits, neighbours)
 
     def records(self, computed: Answer) -> list[Record]:
@@ -275,7 +275,7 @@ class Questioner(PictureCommand[Answer]):
         return WhyWriter(self, inputs, out, name)
 
     def _classes(self, logits: Floats) -> list[int]:
-        """Returns the class to explain, and then its rival, which a regression has only if named."""
+        """Returns the class to explain, and then its rival. A regression has none by itself."""
         ranked = top_indices(logits, 2)
         index = self._index
         if index is None:
@@ -311,7 +311,7 @@ class Questioner(PictureCommand[Answer]):
         ]
 
     def _answer(self, logits: Floats, index: int) -> int:
-        """What an edit may change: the top class or, among independent ones, this one's yes or no."""
+        """Returns the top class or, among independent classes, this one's yes or no."""
         if self.session.model.head.kind == "multilabel":
             return self.session.probe.task.gives(logits, index)
         return index if self._is_regression else int(logits.argmax())

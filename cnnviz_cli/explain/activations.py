@@ -42,6 +42,9 @@ def dead_channels(activation: Floats) -> list[int]:
 
 
 def strongest(activation: Floats, among: Sequence[int], count: int) -> list[int]:
-    """Returns the `count` channels of `among` with the highest mean, best first."""
-    means = activation.mean(axis=(0, 1))
+    """Returns the `count` channels of `among` with the highest mean, best first.
+
+    Silent channels come last, since their 0 would beat a negative mean.
+    """
+    means = np.where(activation.any(axis=(0, 1)), activation.mean(axis=(0, 1)), -np.inf)
     return sorted(among, key=lambda channel: -means[channel])[:count]

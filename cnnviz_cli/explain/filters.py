@@ -13,6 +13,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, peak
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.model import Model
+from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
@@ -265,6 +266,7 @@ class Response:
 
     activation: float
     box: tuple[int, int, int, int]  # in pixels of the upright photo
+    probability: float | None = None  # a class's
 
 
 def filter_responses(
@@ -297,11 +299,10 @@ def class_responses(
         explain(Question(subject, Target(i))).peak(photo.size, photo.seen) or middle
         for i in indices
     ]
+    said = (prediction(probe.model, subject.forward.logits, i) for i in indices)
     return [
-        Response(
-            float(subject.forward.logits[i]), _box(photo, centre, CLASS_CROP * max(subject.size))
-        )
-        for i, centre in zip(indices, centres, strict=True)
+        Response(one.logit, _box(photo, centre, CLASS_CROP * max(subject.size)), one.probability)
+        for one, centre in zip(said, centres, strict=True)
     ]
 
 

@@ -34,6 +34,7 @@ class Option:
     convert: Callable[[Any], Any] | None = None
     shared: bool = False  # a CNNVIZ_ variable can set it
     required: bool = False  # on the command line
+    rare: bool = False  # only `--help-all` lists it
     # The rest matters in a settings file.
     may_be_path: bool = False  # it is text, which may name a file
     writes: bool = False  # it is a place that is written to

@@ -13,15 +13,20 @@ from cnnviz_cli.options.declaration import Option, Options
 from cnnviz_cli.options.model import MODEL
 from cnnviz_cli.support.choices import FilterMethod, IntegrateFrom, Look, Product, Scale
 
-PICTURE = "Picture"
+PICTURE, LABELS = "Picture", "Labels"
 _classes = partial(Option, metavar="C", flag="class", convert=values.class_names)
 _file = partial(Option, metavar="FILE", short="-o", writes=True, own_meaning=True)
-_truth = partial(Option, panel="Labels", own_meaning=True)
+_truth = partial(Option, panel=LABELS, own_meaning=True)
 
 Methods = Annotated[Sequence[str], Option(f"{', '.join(METHODS)}. Else the model's best.", "M")]
 Boxes = Annotated[
     Sequence[int],
-    Option("For a detector: a box by its rank; else the five best.", "K", convert=values.ranks),
+    Option(
+        "For a detector: a box by its rank; else the five best.",
+        "K",
+        convert=values.ranks,
+        rare=True,
+    ),
 ]
 StyleName = Annotated[
     Look,
@@ -59,14 +64,18 @@ class GradcamOptions(Options):
     region: Annotated[
         tuple[float, ...] | None,
         Option(
-            "Explain this part of a mask, or a box missed here.", "L,T,R,B", convert=values.region
+            "Explain this part of a mask, or a box missed here.",
+            "L,T,R,B",
+            convert=values.region,
+            rare=True,
         ),
     ] = None
     scorecam_channels: Annotated[
-        int, Option("How many of the strongest channels scorecam tries.", between=(1, 10**5))
+        int,
+        Option("How many of the strongest channels scorecam tries.", between=(1, 10**5), rare=True),
     ] = SCORECAM_CHANNELS
     integrate_from: Annotated[
-        IntegrateFrom, Option("Where integrated-gradients start: blur or black.")
+        IntegrateFrom, Option("Where integrated-gradients start: blur or black.", rare=True)
     ] = "blur"
     save: Annotated[
         Sequence[Product], Option("overlay (the default), heatmap, panel or npy.", "WHAT", PICTURE)
@@ -138,7 +147,10 @@ class ConceptsOptions(TruthOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationsOptions(Options):
-    layer: Annotated[Sequence[str], Option("Else an overview, and each stage.", "L|GLOB|all")] = ()
+    layer: Annotated[
+        Sequence[str],
+        Option("Draw every channel of this; else the strongest of each stage.", "L|GLOB|all"),
+    ] = ()
     channels: Annotated[
         str | None,
         Option("Such as 0-15,40. One alone is drawn large.", "LIST", convert=values.indices),
@@ -175,7 +187,7 @@ class FiltersOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FigureOptions(Options):
+class FigureOptions(TruthOptions):
     out: Annotated[Path | None, _file("Ends in .pdf, .svg or .png.", required=True)] = None
     # The models after the first, which is the lens's own.
     model: Annotated[
@@ -198,6 +210,9 @@ class FigureOptions(Options):
     column_label: Annotated[Sequence[str], Option("One for each column of maps.", "TEXT")] = ()
     no_captions: Annotated[bool, Option("Leave out each class and its probability.")] = False
     width: Annotated[str, Option("In cm, mm, in or pt.", "LENGTH", PICTURE)] = "17cm"
+    height: Annotated[
+        str | None, Option("The tallest; else 24cm, or more if wide.", "LENGTH", PICTURE)
+    ] = None
     dpi: Annotated[int, Option("Pixels an inch.", panel=PICTURE, between=(36, 2400))] = 300
     style: StyleName = "clear"
     alpha: Alpha = None

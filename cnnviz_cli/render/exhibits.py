@@ -16,13 +16,16 @@ from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.render.colours import colourise
 from cnnviz_cli.render.heatmaps import CLEAR, overlay
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
+from cnnviz_cli.support.text import shortened
 
 LARGE, SMALL = 400, 128
 
 
 def caption(image: Found) -> str:
-    """A picture's name with its class folder, and nothing that tells of this machine."""
-    return image.relative if "/" in image.relative else image.public_name
+    """A picture's shortened name and class folder, and nothing that tells of this machine."""
+    path = image.relative if "/" in image.relative else image.public_name
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + shortened(name)
 
 
 def plain(photo: Photo) -> str:

@@ -10,6 +10,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,6 +33,7 @@ HEADING, CAPTION, SMALLEST = 8.0, 7.0, 6.0  # journals ask for 6 points or more
 LEADING = 1.25
 GAP, BAR, BAR_ROOM, BAR_HEIGHT = 3.0, 7.0, 38.0, 110.0
 NARROWEST_CELL = 20
+SMALLEST_FITTED, BLOCK_GAP, SHRINK = 40, 9.0, 0.98  # a cell is not shrunk further to fit the page
 TALLEST, FLATTEST = 1.5, 0.5  # a row's height, in cell widths
 MOST_PIXELS = 100_000_000
 BAR_LABEL = "Relative evidence"
@@ -57,6 +59,7 @@ class Row:
     maps: Sequence[Map]
     captions: Sequence[str]  # for the photo, and then each map
     label: str = ""
+    mistake: str = ""  # under the photo, in red
 
 
 @dataclass(frozen=True)
@@ -106,9 +109,18 @@ def cell_width(width: float, columns: int, left: float = 0) -> float:
 
 
 def lay_out(
-    rows: Sequence[Row], headings: Sequence[str], style: Style, width: float, dpi: int, note: str
+    rows: Sequence[Row],
+    headings: Sequence[str],
+    style: Style,
+    width: float,
+    dpi: int,
+    note: str,
+    tallest: float = math.inf,
 ) -> Page:
     """Arranges the rows on a page. A picture fills its column's width, unless it is very tall.
+
+    If the page would be too tall, the pictures shrink or several rows go side by side,
+    whichever leaves them larger. If neither is enough, the page stays too tall.
 
     Args:
         rows: The photos with their maps.
@@ -117,37 +129,74 @@ def lay_out(
         width: The page's width.
         dpi: The resolution of the pictures.
         note: A warning to put under the figure, or "".
+        tallest: The page's greatest height.
     """
-    page, shapes = Page(width, dpi), [row.picture.height / row.picture.width for row in rows]
+
+    def arranged(blocks: int, used: float, draws: bool = False) -> tuple[Page, float]:
+        page = Page(width, dpi)
+        return page, _arrange(page, rows, headings, style, note, blocks, used, draws)
+
+    page, cell = arranged(1, width)
+    # Each is how far it passes the height, its cell's width negated, and the two choices.
+    layouts = [(max(page.height - tallest, 0), -cell, 1, width)]
+    for blocks in range(1, len(rows) + 1) if page.height > tallest else ():
+        used = width
+        with suppress(CnnvizError):  # so many columns do not fit
+            while (tried := arranged(blocks, used))[1] >= SMALLEST_FITTED:
+                layouts.append((max(tried[0].height - tallest, 0), -tried[1], blocks, used))
+                if tried[0].height <= tallest:
+                    break
+                used *= min(SHRINK, (tallest / tried[0].height) ** 0.5)
+        excess, _, last, last_used = layouts[-1]
+        if last < blocks or (last_used == width and not excess):
+            break  # more blocks would only make the pictures smaller
+    return arranged(*min(layouts)[2:], draws=True)[0]
+
+
+def _arrange(
+    page: Page,
+    rows: Sequence[Row],
+    headings: Sequence[str],
+    style: Style,
+    note: str,
+    blocks: int,
+    used: float,
+    draws: bool,
+) -> float:
+    """Fills the middle `used` points of the page's width, and returns the width of a cell."""
+    shapes = [row.picture.height / row.picture.width for row in rows]
     shares = [min(max(shape, FLATTEST), TALLEST) for shape in shapes]
+    step, margin = (used - BAR_ROOM + BLOCK_GAP) / blocks, (page.width - used) / 2
     left, needed = -1.0, 0.0
     while needed > left:  # row labels narrow the cells, which may wrap them into more lines
-        left, cell = needed, cell_width(width, len(headings), needed)
+        left, cell = needed, cell_width(step - BLOCK_GAP + BAR_ROOM, len(headings), needed)
         label_size, labels = _typeset([r.label for r in rows], [s * cell for s in shares], HEADING)
         needed = _depth(labels, label_size)
-    if len(headings) * sum(shares) * (cell * dpi / INCH) ** 2 > MOST_PIXELS:
+    if draws and len(headings) * sum(shares) * (cell * page.dpi / INCH) ** 2 > MOST_PIXELS:
         raise CnnvizError(
             f"The figure would pass {MOST_PIXELS // 10**6} megapixels. "
             "Lower --dpi or --width, or give fewer images."
         )
-    middles = [left + column * (cell + GAP) + cell / 2 for column in range(len(headings))]
-    size, blocks = _typeset(headings, [cell] * len(headings), HEADING)
-    top = first = _depth(blocks, size)
-    for middle, lines in zip(middles, blocks, strict=True):
-        page.texts += _block(middle, top - _depth([lines], size), lines, size, INK)
-    for row, shape, share, label in zip(rows, shapes, shares, labels, strict=True):
-        height, across = cell * share, cell * min(1, share / shape)
-        for middle, picture in zip(middles, _pictures(row, across, page, style), strict=True):
-            at = middle - across / 2, top + (height - across * shape) / 2
+    size, titles = _typeset(headings, [cell] * len(headings), HEADING)
+    top = bottom = first = _depth(titles, size)
+    for number, (row, shape, share) in enumerate(zip(rows, shapes, shares, strict=True)):
+        line, block = divmod(number, blocks)
+        start, top = margin + block * step + left, top if block else bottom
+        middles = [start + column * (cell + GAP) + cell / 2 for column in range(len(headings))]
+        for middle, lines in zip(middles, titles, strict=True) if line == 0 else ():
+            page.texts += _block(middle, top - _depth([lines], size), lines, size, INK)
+        height, across, label = cell * share, cell * min(1, share / shape), labels[number]
+        for column, picture in enumerate(_pictures(row, across, page, style) if draws else ()):
+            at = middles[column] - across / 2, top + (height - across * shape) / 2
             page.insets.append(Inset(*at, across, across * shape, picture))
-        for line in _block(0, left - _depth([label], label_size), label, label_size, INK):
-            page.texts.append(Text(line.y, top + height / 2, line.text, line.size, upright=False))
-        top = _caption(page, row, middles, cell, top + height) + GAP
-    page.height = max(top - GAP, _colour_bar(page, first, top - GAP, style))
-    notes = wrapped(note, CAPTION, width)
-    page.texts += _block(width / 2, page.height + GAP, notes, CAPTION, WARNING)
+        for text in _block(0, start - _depth([label], label_size), label, label_size, INK):
+            page.texts.append(Text(text.y, top + height / 2, text.text, text.size, upright=False))
+        bottom = max(bottom, _caption(page, row, middles, cell, top + height) + GAP)
+    page.height = max(bottom - GAP, _colour_bar(page, margin + used, first, bottom - GAP, style))
+    notes = wrapped(note, CAPTION, page.width)
+    page.texts += _block(page.width / 2, page.height + GAP, notes, CAPTION, WARNING)
     page.height += _depth([notes], CAPTION)
-    return page
+    return cell
 
 
 def _pictures(row: Row, width: float, page: Page, style: Style) -> list[Image.Image]:
@@ -166,13 +215,17 @@ def _caption(page: Page, row: Row, middles: Sequence[float], cell: float, top: f
     for middle, caption, is_empty in zip(middles, row.captions, empty, strict=True):
         lines = wrapped(f"{caption}\n{EMPTY}" if is_empty else caption, CAPTION, cell)
         page.texts += _block(middle, top + 1, lines, CAPTION, MUTED if is_empty else INK)
-        bottom = max(bottom, top + _depth([lines], CAPTION))
+        mistake = wrapped(row.mistake, CAPTION, cell) if middle == middles[0] else []
+        page.texts += _block(
+            middle, top + 1 + len(lines) * CAPTION * LEADING, mistake, CAPTION, WARNING
+        )
+        bottom = max(bottom, top + _depth([lines + mistake], CAPTION))
     return bottom
 
 
-def _colour_bar(page: Page, top: float, bottom: float, style: Style) -> float:
+def _colour_bar(page: Page, right: float, top: float, bottom: float, style: Style) -> float:
     """Adds the colour bar midway down the rows, and returns the y at which it ends."""
-    left = page.width - BAR_ROOM + 2 * GAP
+    left = right - BAR_ROOM + 2 * GAP
     height = max(min(BAR_HEIGHT, bottom - top), length(BAR_LABEL, CAPTION) + 2)
     top += max(0, bottom - top - height) / 2
     colours = key(style, 256).resize((16, 256))
@@ -182,7 +235,7 @@ def _colour_bar(page: Page, top: float, bottom: float, style: Style) -> float:
     for tick, share in (("1", 0), ("0.5", 0.5), ("0", 1)):
         baseline = top + share * height + (1 - share) * 0.75 * CAPTION
         page.texts.append(Text(left + BAR + 2, baseline, tick, CAPTION, align="left"))
-    page.texts.append(Text(page.width - 2, top + height / 2, BAR_LABEL, CAPTION, upright=False))
+    page.texts.append(Text(right - 2, top + height / 2, BAR_LABEL, CAPTION, upright=False))
     return top + height + 1
 
 

@@ -125,9 +125,9 @@ class ActivationPainter:
     colormap: str
 
     def sheet(
-        self, layer: LayerMaps, channels: Sequence[int], columns: int, page: str
+        self, layer: LayerMaps, channels: Sequence[int], columns: int, page: str, order: str
     ) -> Image.Image:
-        """Draws these channels of a layer. `page` is added to the subtitle, as in ", page 2"."""
+        """Draws these channels of a layer. `page` and `order` are added to the subtitle."""
         lone = len(channels) == 1 and not page
         side = LONE_TILE_SIDE if lone else TILE_SIDE
         drawn = [self._tile(layer, channel, side) for channel in channels]
@@ -135,7 +135,7 @@ class ActivationPainter:
         values = layer.maps if self.scale == "layer" else layer.maps[..., channels[0]]
         ends = span(values) if self.scale == "layer" or lone else None
         key = self._key(max(KEY_SIDE, *drawn[0].picture.size), ends)
-        detail = f"{layer.shape_text}, {len(layer.silent)} {SILENT}{page}. {self.image_name}"
+        detail = f"{layer.shape_text}, {len(layer.silent)} {SILENT}{order}{page}. {self.image_name}"
         return sheet(f"{layer.name} of {self.model_caption}", detail, drawn, columns, 1, key)[0]
 
     def overview(self, stages: Sequence[tuple[LayerMaps, Sequence[int]]]) -> Image.Image:
@@ -212,6 +212,16 @@ FILTER_GAP = 5
 COLUMNS, COLUMNS_WITH_EXAMPLES = 8, 3
 SMALLEST_TILE = 64
 EXAMPLES = 4
+STRENGTH, STRENGTH_COLOUR = 16, (250, 200, 110)  # the strip under a crop
+
+
+@dataclass(frozen=True)
+class Crop:
+    """An example from a photo, and how strongly it excites a filter or a class."""
+
+    picture: Image.Image
+    strength: float  # from 0 to 1, for its bar
+    text: str
 
 
 def tile_size(size: Size) -> Size:
@@ -225,7 +235,7 @@ def filter_sheet(
     detail: str,
     patterns: Sequence[Pattern],
     labels: Sequence[str],
-    crops: Sequence[Sequence[Image.Image]] | None,
+    crops: Sequence[Sequence[Crop]] | None,
 ) -> tuple[Image.Image, list[Edges]]:
     """Draws the sheet, and returns it with the box of each pattern in it.
 
@@ -257,10 +267,16 @@ def _picture(pattern: Pattern) -> Image.Image:
     return zoomed(picture, SMALLEST_TILE)
 
 
-def _with_crops(picture: Image.Image, crops: Sequence[Image.Image]) -> Image.Image:
+def _with_crops(picture: Image.Image, crops: Sequence[Crop]) -> Image.Image:
     step = picture.width + 2
-    row = Image.new("RGB", (picture.width + FILTER_GAP + EXAMPLES * step, picture.height), "white")
+    size = (picture.width + FILTER_GAP + EXAMPLES * step, picture.height + STRENGTH)
+    row = Image.new("RGB", size, "white")
     row.paste(picture)
     for number, crop in enumerate(crops):
-        row.paste(ImageOps.fit(crop, picture.size), (step + FILTER_GAP + number * step, 0))
+        left, top = step + FILTER_GAP + number * step, picture.height
+        row.paste(ImageOps.fit(crop.picture, picture.size), (left, 0))
+        row.paste(
+            STRENGTH_COLOUR, (left, top, left + round(crop.strength * picture.width), row.height)
+        )
+        write(row, (left + 2, top + 1), crop.text, 12, picture.width - 4)
     return row

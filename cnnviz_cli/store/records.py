@@ -70,6 +70,7 @@ class ExampleRecord(TypedDict):
     image: str
     box: list[int]
     activation: float
+    probability: NotRequired[float]
 
 
 class TileRecord(TypedDict):

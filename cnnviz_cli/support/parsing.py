@@ -46,13 +46,13 @@ def parse_region(text: str) -> tuple[float, ...]:
     return tuple(int(edge) if edge.is_integer() else edge for edge in edges)
 
 
-def parse_width(text: str) -> float:
+def parse_width(text: str, flag: str = "--width") -> float:
     """Parses a length such as `17cm`, and returns it in points."""
     match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*(cm|mm|in|pt)\s*", text.lower())
     points = float(match[1]) * POINTS[match[2]] if match else 0
     if not 0 < points <= WIDEST_CM * POINTS["cm"]:
         raise CnnvizError(
-            f"--width '{text}' is not a length of up to {WIDEST_CM} cm with its unit, "
+            f"{flag} '{text}' is not a length of up to {WIDEST_CM} cm with its unit, "
             "such as 17cm, 89mm, 3.5in or 252pt."
         )
     return points

@@ -22,6 +22,12 @@ def file_name_part(text: str, most_bytes: int) -> str:
     return name.encode()[:most_bytes].decode(errors="ignore") or "_"
 
 
+def shortened(name: str, longest: int = 40) -> str:
+    """Cuts the middle out of a long name. More of its end stays, where numbers and suffixes are."""
+    start = longest // 3
+    return name if len(name) <= longest else f"{name[:start]}…{name[start + 1 - longest :]}"
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     """Returns a count with its noun, such as "1 image" or "2,000 images"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -124,3 +124,12 @@ def test_only_the_runtimes_import_tensorflow_and_only_the_cli_prints():
             assert not any(isinstance(node, ast.Name) and node.id == "print" for node in nodes), (
                 place
             )
+
+
+def test_the_short_help_starts_with_the_model_and_the_long_one_has_every_option(cli):
+    short, long = (
+        re.findall(r"^│[ *]+(--[\w-]+)", cli("gradcam", flag).out, re.M)
+        for flag in ("--help", "--help-all")
+    )
+    assert (short[0], short[-2], len(short) < 16) == ("--model", "--help-all", True)
+    assert set(long) >= {p.opts[0] for p in COMMANDS["gradcam"].params if p.opts[0][0] == "-"}

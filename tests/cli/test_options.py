@@ -23,13 +23,15 @@ IN_PYTHON = {
         name: [getattr(cnnviz.Lens, name), cnnviz.load]
         for name in ("predict", "gradcam", "activations", "filters", "figure", "audit", "check")
     },
+    "why": [cnnviz.Lens.why, cnnviz.load],
+    "concepts": [cnnviz.Lens.concepts, cnnviz.load],
     "classes": [cnnviz.Lens.classes, cnnviz.load],
     "layers": [cnnviz.load],
     "report": [cnnviz.report],
     "models": [cnnviz.list_models],
 }
 # Python prints nothing: `records` and `notify` stand for these.
-PRINTING = {"json", "quiet"}
+PRINTING = {"json", "quiet", "help_all"}
 
 
 @pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"cache"}))

@@ -44,9 +44,11 @@ def test_every_kind_of_convolution_and_every_channel_is_drawn(records, model):
     wide = found[0]
     assert (wide["shape"], wide["channels"], wide["dead_channels"]) == (
         [20, 40, 19],
-        list(range(19)),
+        list(range(19))[::-1],
         [0],
     )
+    (wide,) = records(*model, "--layer", "wide")
+    assert wide["channels"] == list(range(19))
     grid, top = pixels(wide["outputs"][0]), TITLE + LABEL
     assert grid[top : top + 40, MARGIN : MARGIN + 80].max() < 30, "a silent tile is dark, and 2:1"
     second_row = top + 40 + 1 + LABEL + 20
@@ -104,3 +106,11 @@ def test_colour_maps_are_matplotlib_s(name):
 
 def test_an_unknown_colour_map(cli):
     assert cli("activations", BOTH, "-m", STRIPES, "--colormap", "virdis").refused("viridis")
+
+
+def test_a_wide_stage_has_one_sheet_unless_it_is_named(records):
+    command = ["activations", BOTH, "-m", "resnet18", "--weights", "random"]
+    last = records(*command)[-1]
+    (named,) = records(*command, "--layer", last["layer"])
+    assert (len(last["channels"]), len(last["outputs"])) == (64, 1)
+    assert (named["channels"], len(named["outputs"])) == (list(range(512)), 2)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+import colours
 import matplotlib
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from pypdf import PdfReader
 from support import BOTH, HORIZONTAL, MODELS, PATCHES, STRIPES, VERTICAL, copy, pixels, stored
 
 from cnnviz_cli.explain.explain import Heatmap
-from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.images.geometry import Placement, overlap
 from cnnviz_cli.render.captions import length, wrapped
 from cnnviz_cli.render.figure import Map, Row, lay_out
 from cnnviz_cli.render.heatmaps import CLEAR
@@ -165,3 +166,26 @@ def test_any_shapes_line_up_and_no_text_is_lost_or_leaves_the_page(photos, headi
         middle, room = (line.x, page.width) if line.upright else (line.y, page.height)
         half = length(line.text, line.size) / 2
         assert -1e-6 <= middle - half <= middle + half <= room + 1e-6
+
+
+@pytest.mark.parametrize(("count", "maps"), [(6, 1), (7, 2), (30, 1), (10, 5)])
+def test_many_photos_fit_the_page_without_overlapping(count, maps):
+    hot = Map(Heatmap(np.ones((2, 2), np.float32)), Placement())
+    rows = [Row(Image.new("RGB", (9, 9)), [hot] * maps, ["cat"] * (maps + 1), "a")] * count
+    page = lay_out(rows, ["Image"] * (maps + 1), CLEAR, 480, 36, "", 680)
+    boxes = np.array([(x.left, x.top, x.left + x.width, x.top + x.height) for x in page.insets])
+    assert (len(boxes), page.width) == (count * (maps + 1) + 1, 480)
+    assert 0 <= boxes.min() <= boxes[:, 3].max() <= page.height <= 680
+    assert boxes[:, 2].max() <= 480
+    assert (overlap(boxes[:, None], boxes) > 0).sum() == len(boxes)
+
+
+def test_a_wrong_answer_is_marked_where_a_folder_or_a_table_gives_the_truth(records):
+    for path, colour in {"cat/a": "cat", "fox/b": "dog", "other/c": "dog"}.items():
+        colours.save(f"{path}.png", colours.picture(colour, 0))
+    command = ["figure", "cat", "fox/b.png", "other", *colours.model("m.onnx"), "-o", "f.svg"]
+    records(*command)
+    assert re.findall("Wrong[^<]*", Path("f.svg").read_text()) == ["Wrong: it is fox"]
+    Path("t.csv").write_text("path,label\nfox/b.png,dog\nother/c.png,cat\n")
+    records(*command, "--truth", "t.csv")
+    assert re.findall("Wrong[^<]*", Path("f.svg").read_text()) == ["Wrong: it is cat"]
