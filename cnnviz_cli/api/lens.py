@@ -139,11 +139,12 @@ class Lens:
                 **vars(options), notify=audible(notify.once) if quiet else notify.once
             )
         probe.backend.preparing = preparing
-        if isinstance(options.labels, tuple):
-            _ = probe.model.labels  # refuses a wrong count now
         value_range = ValueRange(*options.range) if options.range else None
         progress = progress or (lambda label, share_done: None)
-        self._session = Session(probe, options.fit, value_range, notify, progress)
+        self._network = Session(probe, options.fit, value_range, notify, progress)
+        self._session = self._with_classes(self._network)
+        if isinstance(options.labels, tuple):
+            _ = self._session.model.labels  # refuses a wrong count now
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -358,13 +359,23 @@ class Lens:
     def session(self) -> Session:
         """A new call's session, on the model as it is now. A live one may have been trained."""
         with self._lock, exit_as_error():
-            known, backend = self._session.model, self._session.probe.backend
+            known, backend = self._network.model, self._network.probe.backend
             backend.refresh()
             if backend.digest != known.digest or backend.description is not known.description:
-                self._session = self._session.with_choices(
+                network = self._network.with_choices(
                     digest=backend.digest, description=backend.description
                 )
+                self._network, self._session = network, self._with_classes(network)
             return self._session.for_call()
+
+    def _with_classes(self, network: Session) -> Session:
+        """Puts the head of `--prompt` or `--like`, if either is given, on an encoder."""
+        if not (self.options.prompt or self.options.like):
+            return network
+        from cnnviz_cli.running.references import with_likeness
+
+        with large_pictures:
+            return with_likeness(network, self.options)
 
     def _each(
         self,

@@ -9,6 +9,7 @@ from cnnviz_cli.options.declaration import fields_of
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.options.review import ReviewOptions
 from cnnviz_cli.options.settings import read_settings
+from cnnviz_cli.running.references import with_likeness
 from cnnviz_cli.running.session import Session, input_settings, pipeline_text
 from cnnviz_cli.runtime.torch.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError
@@ -79,16 +80,22 @@ def _pipelines(lens: Lens, model: Any, own: dict[str, Any]) -> list[Pipeline]:
     if first.input_size and tuple(shared.model.description.input_size) != size:
         with suppress(CnnvizError):  # its size is fixed
             shared = _opened(lens, model, whole | {"input_size": size})
+
+    def pipeline(fed: Session, whose: str) -> Pipeline:
+        """Another encoder gets the first one's phrases or pictures as its classes."""
+        is_encoder = (first.prompt or first.like) and not (head and head.has_probabilities)
+        return _pipeline(with_likeness(fed, first) if is_encoder else fed, whose)
+
     pipelines = []
     # A bare checkpoint states no pipeline. It has only the defaults of its architecture.
     if shared is alone or not is_checkpoint(model, own.get("arch")):
         with suppress(CnnvizError):  # it does not say how its pixels are scaled
-            pipelines.append(_pipeline(alone, "its own"))
+            pipelines.append(pipeline(alone, "its own"))
     if not pipelines:
-        return [_pipeline(shared, "the first model's")]
+        return [pipeline(shared, "the first model's")]
     with suppress(CnnvizError):  # such as a scaling for colour, and a grey model
         if input_settings(shared) != input_settings(alone):
-            pipelines.append(_pipeline(shared, "the first model's"))
+            pipelines.append(pipeline(shared, "the first model's"))
     return pipelines
 
 

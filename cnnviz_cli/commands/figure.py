@@ -50,6 +50,7 @@ TITLES = {
     "integrated-gradients": "Integrated Gradients",
     "refined": "Refined Grad-CAM",
     "rollout": "Attention rollout",
+    "libra": "Libra",
     "odam": "ODAM",
     "drise": "D-RISE",
 }

@@ -31,6 +31,7 @@ LACKS: dict[Need, str] = {
     "box gradient": "gradients",
     "layer gradient": "gradient for each cell of this layer",
     "pixel gradient": "gradients at the pixels",
+    "held gradient": "backward pass in PyTorch",
     "attention": "attention among all of a picture's tokens",
 }
 
@@ -91,14 +92,14 @@ def default_method(
     Args:
         model: The model to explain.
         layers: The layers to explain it at.
-        layer_chosen: Whether the user named them, which rules out rollout.
+        layer_chosen: Whether the user named them, which rules out the methods that read none.
         fall_back: Whether to take the first method that can run, where Grad-CAM cannot.
     """
     usable = usable_methods(model, layers)
     if own := [name for name in task_of(model).own_methods if name in usable]:
         return own[0]
-    if "rollout" in usable and not layer_chosen:
-        return "rollout"
+    if not layer_chosen and (whole := [name for name in ("libra", "rollout") if name in usable]):
+        return whole[0]
     if "hirescam" in usable and model.head.keeps_places:
         return "hirescam"
     return usable[0] if fall_back else "gradcam"

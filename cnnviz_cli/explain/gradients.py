@@ -23,14 +23,30 @@ def rollout(question: Question) -> Floats:
     Ā's negative values is kept and y is the log-odds, which tells classes apart better.
     """
     subject = question.subject
-    model = subject.probe.model
-    assert model.head.attending
     blocks = subject.probe.weighted_attention(subject.pixels, _log_odds(question))
+    return _on_grid(question, _rolled_out(blocks))
+
+
+def libra(question: Question) -> Floats:
+    """X"""
+    subject = question.subject
+    blocks, tokens = subject.probe.held_attention(subject.pixels, _log_odds(question))
+    maps = [_on_grid(question, values) for values in (_rolled_out(blocks), tokens)]
+    return sum(cells / (cells.std() or 1) for cells in maps)
+
+
+def _rolled_out(blocks: Floats) -> Floats:
     read = blocks[-1].any(axis=1)  # the tokens that the classifier reads; others get no gradient
     gathered = np.zeros(len(read))
     for block in blocks[::-1]:
         gathered += (read + gathered) @ np.maximum(block, AGAINST * block)
-    return model.description.layer(model.head.attending).grid_of(gathered)
+    return gathered
+
+
+def _on_grid(question: Question, per_token: Floats) -> Floats:
+    model = question.subject.probe.model
+    assert model.head.attending
+    return model.description.layer(model.head.attending).grid_of(per_token)
 
 
 def _log_odds(question: Question) -> Floats:

@@ -16,6 +16,7 @@ Need = Literal[
     "box gradient",
     "layer gradient",
     "pixel gradient",
+    "held gradient",
 ]
 
 
@@ -52,6 +53,7 @@ METHODS = {
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
     "refined": Method("refined:refined", "grid", 124, ("map", "pixel gradient", "layer gradient")),
     "rollout": Method("gradients:rollout", "tokens", 1, ("pixel gradient", "attention")),
+    "libra": Method("gradients:libra", "tokens", 1, ("attention", "held gradient")),
     "odam": Method("boxes:odam", needs=("boxes", "map", "box gradient")),
     "drise": Method("boxes:drise", "grid", DRISE_MASKS, ("boxes",)),
 }

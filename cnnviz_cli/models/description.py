@@ -20,9 +20,15 @@ Role = Literal["convolution", "pooling", "block", "group", "other"]
 # What a runtime may be able to do besides a forward pass.
 # A channel gradient is the mean of the layer gradient over the cells. A cell gradient is the part
 # of it along each cell's own values, which is all that HiResCAM needs. A box gradient is
-# as much of it as ODAM needs, for one box of a detector.
+# as much of it as ODAM needs, for one box of a detector. A held gradient is that of
+# a transformer whose gates are held still.
 Call = Literal[
-    "channel gradient", "cell gradient", "box gradient", "layer gradient", "pixel gradient"
+    "channel gradient",
+    "cell gradient",
+    "box gradient",
+    "layer gradient",
+    "pixel gradient",
+    "held gradient",
 ]
 
 

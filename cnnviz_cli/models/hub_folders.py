@@ -1,6 +1,7 @@
 """A model as the Hugging Face hub keeps it: a folder with configs and weights.
 
-No other file of such a folder is fetched or read, and no code in it is run.
+No other file of such a folder is fetched or read, except the tokenizer's for `--prompt`, and no
+code in it is run.
 """
 
 import json
@@ -16,6 +17,9 @@ CONFIG = "config.json"
 PROCESSORS = ("processor_config.json", "preprocessor_config.json")  # the first wins
 # A file of weights, or the index of its shards. The first that is there is used.
 WEIGHTS = (HUB_FILE, f"{HUB_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+TWO_TOWERS = ("CLIPModel", "SiglipModel")  # they embed phrases as well as pictures
+TOKENIZERS = ("spiece.model", "tokenizer.json", "tokenizer_config.json")
+SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG = TOKENIZERS
 PREFIX = re.compile(r"hf[-_]hub:|https://huggingface\.co/")
 NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 MODEL_FILE = re.compile(
@@ -72,9 +76,22 @@ def files_in(folder: Path, model: str) -> list[Path]:
     return _files(model, lambda name: folder / name if (folder / name).is_file() else None)
 
 
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    """The files of the folder's tokenizer by their names. It is empty if there is none."""
+    for names in ([SENTENCEPIECE], [TOKENIZER, TOKENIZER_CONFIG]):
+        if all((folder / name).is_file() for name in names):
+            return {name: folder / name for name in names}
+    return {}
+
+
 @without_telemetry()
-def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
-    """The model's folder in the hub's cache. The hub is asked only for what is not there."""
+def snapshot(
+    name: str, offline: bool, notify: Callable[[str], None], also: Iterable[str] = ()
+) -> Path:
+    """The model's folder in the hub's cache, with those of the files `also` that it has.
+
+    The hub is asked only for what is not there.
+    """
     unknown = (
         f"{name} does not exist, as a file or as a model on the Hugging Face hub. "
         "If it is private, run `hf auth login`."
@@ -125,6 +142,8 @@ def snapshot(name: str, offline: bool, notify: Callable[[str], None]) -> Path:
     try:
         # Asked twice: a download may move `main` to a newer revision than the first files have.
         _files(name, fetch)
+        for file in also:
+            fetch(file)
         return _files(name, fetch)[0].parent
     except CnnvizError:
         raise

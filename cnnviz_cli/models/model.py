@@ -10,6 +10,7 @@ from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head, only_classifier
 from cnnviz_cli.models.labels import Labels, config_labels, imagenet_labels
+from cnnviz_cli.models.likeness import Likeness
 from cnnviz_cli.models.normalization import NORMALIZATIONS, MeanStd, Normalization, name_of
 from cnnviz_cli.models.questions import (
     LABELS,
@@ -43,6 +44,7 @@ class Model:
     transform: Transform | None = None
     min_score: float = MIN_SCORE
     chosen_iou: float | None = None
+    likeness: Likeness | None = None  # the head that `--prompt` or `--like` puts on an encoder
 
     @property
     def name(self) -> str:
@@ -51,6 +53,8 @@ class Model:
     @cached_property
     def optional_head(self) -> Head | None:
         """None where the model has no head, or several that are equally likely."""
+        if self.likeness:
+            return self.likeness.head
         heads = self.description.heads
         if self.chosen_head is not None:
             by_name = {head.name: head for head in heads}
@@ -67,6 +71,8 @@ class Model:
         head = self.optional_head
         if head is None and self.description.heads:
             raise MissingOptionsError(self.name, self.questions)
+        if self.likeness and self.chosen_output in (None, "values"):  # "values" is of the encoder
+            return self.likeness.head
         if head and self.chosen_output:
             return head.read_as(self.chosen_output)
         if head and self.description.config.output_doubt:
@@ -83,7 +89,8 @@ class Model:
             where = ", for each pixel" if head.grid else ""
             raise CnnvizError(
                 f"{self.name} has no classifier head: it puts out features, not scores. "
-                "`activations` works without one. If they are scores after all"
+                "--like makes it a classifier of likeness and, for CLIP or SigLIP, --prompt of "
+                "phrases. `activations` needs neither. If they are scores after all"
                 f"{where}, say which with --output, such as logits."
             )
         labels = self.chosen_labels
@@ -126,7 +133,9 @@ class Model:
                 "The one sigmoid is read as the probability of class 1, though it was trained with "
                 "a regression's loss. If it is a quantity, pass --output values."
             )
-        if self.head.kind == "values":
+        if self.likeness and self.head.kind == "values":
+            notices.append("Each score is a cosine, from −1 to 1, and not a probability.")
+        elif self.head.kind == "values":
             notices.append(
                 "Nothing in the model or its file says what its numbers are, so they are shown "
                 "as values. For probabilities, say what they are with --output, such as logits."
@@ -156,6 +165,8 @@ class Model:
 
     def require_probabilities(self, option: str) -> None:
         if not self.head.has_probabilities:
+            if self.likeness:
+                raise CnnvizError(f"{option} needs probabilities, and likeness is a cosine.")
             what = "is a regression" if self.head.kind == "regression" else "gives bare values"
             raise CnnvizError(
                 f"{option} needs probabilities, and {self.name} {what}. "
@@ -173,7 +184,11 @@ class Model:
         """Whether the classes have names without `--labels`."""
         count = self.head.class_count
         is_imagenet = self.source.entry is not None and count == 1000
-        return is_imagenet or len(self._fitted(self.description.config.labels)) == count
+        return (
+            is_imagenet
+            or bool(self.likeness)
+            or len(self._fitted(self.description.config.labels)) == count
+        )
 
     @cached_property
     def labels(self) -> Labels:
@@ -188,6 +203,8 @@ class Model:
                     "Give one for each, such as one a line."
                 )
             return replace(self.chosen_labels, names=names)
+        if self.likeness:
+            return Labels(self.likeness.names)
         if self.source.entry and count == 1000:
             return imagenet_labels()
         if len(names := self._fitted(self.description.config.labels)) == count:

@@ -105,6 +105,18 @@ class ModelOptions(Options):
             convert=values.labels,
         ),
     ] = None
+    prompt: Annotated[
+        Sequence[str], Option("For CLIP or SigLIP: a phrase that is a class.", "TEXT", MODEL)
+    ] = ()
+    like: Annotated[
+        Sequence[str],
+        Option(
+            "For an encoder: a picture to be like, or class folders.",
+            "IMAGE|DIR",
+            MODEL,
+            may_be_path=True,
+        ),
+    ] = ()
     head: Annotated[str | None, _model("Which of several outputs.", "NAME")] = None
     output: Annotated[
         Output | None,

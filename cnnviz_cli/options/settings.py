@@ -34,6 +34,7 @@ PATH_INSIDE = re.compile(r"(\w+=)?(.+?)(:\w+)?")
 ALTERNATIVES = (
     ({"preprocess"}, {"mean", "std"}),
     ({"fit"}, {"crop"}),
+    ({"prompt"}, {"like"}),
     ({"only"}, {"skip"}),
     ({"target"}, {"top"}),
     ({"expect"}, {"expect_folders"}, {"truth", "truth_column", "path_column"}),

@@ -14,7 +14,7 @@ from functools import cache, cached_property
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -166,6 +166,13 @@ class Backend(ABC):
         other._pictures, other._programs = pictures, {}
         other._low_precision_programs = {}
         return other
+
+    def embed_phrases(self, phrases: Sequence[str], offline: bool) -> dict[str, Any]:
+        """Returns the phrases' `embeddings`, and the `scale` and `bias` of the model's logits."""
+        raise CnnvizError(
+            f"--prompt needs a CLIP or SigLIP model of transformers, by its hub name or its folder, "
+            f"and {self.source.name} is not one. --like takes any encoder."
+        )
 
     def refresh(self) -> None:  # noqa: B027 - a file's model never changes
         """Bring `digest` and `description` up to date with a model that the caller owns."""

@@ -59,12 +59,16 @@ class PixelGradient:
 class AttentionGradient:
     """Inputs and weights on the logits → blocks × queries × keys: the mean over a block's heads of
     attention × its gradient.
+
+    With `held`, softmaxes, the divisors of norms and the gates of activations count as constants.
+    It then also gives each token's sum of input × gradient over all of the norms.
     """
 
     head: Head
+    held: bool = False
 
     def __str__(self) -> str:
-        return "the gradient at the attention"
+        return f"the {'held ' * self.held}gradient at the attention"
 
 
 Job = Forward | LayerGradient | PixelGradient | AttentionGradient

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ import numpy as np
 from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.likeness import Likeness
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.backend import Backend
@@ -114,6 +115,11 @@ class Probe:
         """Returns attention × the gradient of the weighted logits: blocks × queries × keys."""
         return np.asarray(self._run(AttentionGradient(self.model.head), [[pixels, weights]])[0][0])
 
+    def held_attention(self, pixels: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """As `weighted_attention` with the gates held still, and each token's input × gradient."""
+        blocks, tokens = self._run(AttentionGradient(self.model.head, True), [[pixels, weights]])
+        return blocks[0], tokens[0]
+
     def pixel_gradient(
         self,
         images: Sequence[Floats] | Floats,
@@ -138,7 +144,8 @@ class Probe:
     @property
     def takes_batches(self) -> bool:
         """Whether a job's pictures should be gathered for `in_batches`."""
-        return self.backend.is_shared and self.backend.batches and self.task.is_per_picture
+        gives_logits = self.task.is_per_picture and not self.model.likeness
+        return self.backend.is_shared and self.backend.batches and gives_logits
 
     def in_batches(
         self,
@@ -208,6 +215,11 @@ class Probe:
     ) -> list[Floats]:
         """Runs a job in batches. Each row is one image's pixels, and its other inputs."""
         preprocess = self.model.normalization.apply
+        likeness = self.model.likeness if _head_of(job) else None
+        if likeness:  # the runtime knows only the encoder
+            job = replace(
+                job, **{"of" if isinstance(job, PixelGradient) else "head": likeness.encoder}
+            )  # type: ignore[arg-type]
         program = self.backend.program(job, preprocess)
         size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size
 
@@ -218,7 +230,8 @@ class Probe:
 
         def run_rows(batch: Sequence[Sequence[Floats]]) -> list[Floats]:
             pixels, *others = (np.array(column, np.float32) for column in zip(*batch, strict=True))
-            return self._by_class(run, job, [preprocess(pixels), *others])[wanted]
+            by_class = partial(self._by_cosine, likeness) if likeness else self._by_class
+            return by_class(run, job, [preprocess(pixels), *others])[wanted]
 
         def batch_size() -> int:
             return self.batch_size(size) if program.batches else 1
@@ -242,7 +255,7 @@ class Probe:
 
         A forward pass gives the raw output too, just before the classes' logits.
         """
-        if not isinstance(job.of if isinstance(job, PixelGradient) else job.head, Head):
+        if not _head_of(job):
             return run(inputs)
         if isinstance(job, Forward):
             *maps, raw = run(inputs)
@@ -254,6 +267,33 @@ class Probe:
         outputs = run([images, focus.weights(weights), *held])
         is_scored = isinstance(job, PixelGradient)
         return [outputs[0], *map(focus.scores, outputs[1:])] if is_scored else outputs
+
+    def _by_cosine(
+        self,
+        likeness: Likeness,
+        run: Callable[[Sequence[Floats]], list[Floats]],
+        job: Job,
+        inputs: Sequence[Floats],
+    ) -> list[Floats]:
+        """As `_by_class`, for a job of the encoder under a cosine head."""
+        if isinstance(job, Forward):
+            *maps, embeddings = run(inputs)
+            return [*maps, *[likeness.logits(embeddings)] * 2]
+        images, weights, *held = inputs
+        # The gradient at an embedding depends on the embedding, so that takes a pass of its own.
+        if isinstance(job, PixelGradient):
+            embeddings = run([images, weights @ likeness.references])[1]
+            gradient = run([images, likeness.pulled_back(weights, embeddings, exact=True)])[0]
+            return [gradient, *[likeness.logits(embeddings)] * 2]
+        layers = job.layers if isinstance(job, LayerGradient) else job.head.default_layers
+        forward = self.backend.program(Forward(job.head, layers), self.model.normalization.apply)
+        embeddings = np.concatenate([forward.run([image[None]])[-1] for image in images])
+        return run([images, likeness.pulled_back(weights, embeddings, exact=False), *held])
+
+
+def _head_of(job: Job) -> Head | None:
+    of = job.of if isinstance(job, PixelGradient) else job.head
+    return of if isinstance(of, Head) else None
 
 
 def _names(layers: Sequence[LayerInfo]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Gives a run's files their names and their stored records, and knows them again later."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from cnnviz_cli.images.decode import require_file
@@ -45,6 +45,8 @@ def model_caption(model: Model) -> str:
 def model_id(model: Model, folder: Path) -> str:
     """Names the model by where it is, so that one retrained over its file replaces its results."""
     source = model.source
+    if model.likeness and source.live is None:
+        return f"{model_id(replace(model, likeness=None), folder)}:{model.likeness.digest}"
     if source.from_hub:
         return f"hub:{source.name}"
     if source.live is not None:  # it has no path, so its weights identify it

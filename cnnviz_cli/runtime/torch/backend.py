@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from cnnviz_cli.images.fit import Levels
+from cnnviz_cli.models import hub_folders
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.models.source import Source
@@ -28,7 +29,7 @@ from cnnviz_cli.runtime.torch.queue import DeviceQueue
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.digests import file_digest
+from cnnviz_cli.support.digests import digest_of, file_digest
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.overrides import SharedOverride
 
@@ -104,6 +105,39 @@ class TorchBackend(Backend):
     ) -> Result:
         run = partial(self._calls.open_pass, job, pixels, normalization, use)
         return run() if self.device == "cpu" else self._queue.call(run)
+
+    def embed_phrases(self, phrases: Sequence[str], offline: bool) -> dict[str, Any]:
+        source, folder = self.source, self.source.path
+        if not (folder and hub_folders.is_hub_folder(folder)):
+            return super().embed_phrases(phrases, offline)
+        config = hub_folders.read_config(folder / hub_folders.CONFIG, source.name)
+        if hub_folders.architecture(config) not in hub_folders.TWO_TOWERS:
+            return super().embed_phrases(phrases, offline)
+        if source.from_hub and not hub_folders.tokenizer_files(folder):
+            folder = hub_folders.snapshot(
+                source.name, offline, self._notify, hub_folders.TOKENIZERS
+            )
+        if not (files := hub_folders.tokenizer_files(folder)):
+            raise CnnvizError(
+                f"--prompt needs the tokenizer of {source.name}. Save it in that folder."
+            )
+
+        def embed() -> CacheEntry:
+            from cnnviz_cli.runtime.torch.loading import load_whole
+            from cnnviz_cli.runtime.torch.towers import embed_phrases
+
+            try:
+                with _loading():
+                    return CacheEntry(embed_phrases(load_whole(source).eval(), files, phrases))
+            except CnnvizError:
+                raise
+            except Exception as error:  # the tokenizers raise every kind
+                raise CnnvizError(
+                    f"{source.name} cannot read the phrases: {brief(error)}."
+                ) from error
+
+        subject = f"the phrases {digest_of(phrases, list(map(file_digest, files.values())))}"
+        return (self._cached(subject, embed) or embed()).data
 
     def _move_to(self, device: str) -> str:
         from cnnviz_cli.runtime.torch.devices import device_text, named_device

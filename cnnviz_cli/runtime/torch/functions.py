@@ -65,6 +65,56 @@ class Watched(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
+class Held(Watched):
+    """Makes a transformer linear in the backward pass, as in Mehri et al., 2025, "LibraGrad".
+
+    Attention's weights, each norm's divisor and each activation's gate count as constants. The
+    forward pass is as it was.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(spell_attention=True)
+        self.normed: list[Tensor] = []  # the input of each norm
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        values = args[0] if args else kwargs.get("query")
+        if name in ("layer_norm", "rms_norm") and args:
+            self.normed.append(values)
+            return _held_norm(name == "layer_norm", *args, **kwargs)
+        if getattr(values, "ndim", 0) > 2:  # so not the classes' scores
+            if name in ("gelu", "silu") and not kwargs.get("inplace"):
+                fixed = values.detach()
+                gate = func(fixed, *args[1:], **kwargs) / torch.where(fixed == 0, 1, fixed)
+                return values * gate
+            if name in ("sigmoid", "tanh", "erf", "rsqrt"):  # in those that are written by hand
+                return func(values.detach())
+            # Autograd still records the softmax, so that the gradient at it can be asked for.
+            cut = {
+                "softmax": 1,
+                "scaled_dot_product_attention": 2,
+                "multi_head_attention_forward": 2,
+            }
+            count = cut.get(name, 0)
+            args = (*(x.detach().requires_grad_() for x in args[:count]), *args[count:])
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _held_norm(
+    centres: bool, values: Tensor, shape: Any, weight: Any = None, *more: Any, **named: Any
+) -> Tensor:
+    """LayerNorm or, if it does not centre, RMSNorm."""
+    named |= zip(("bias", "eps") if centres else ("eps",), more, strict=False)
+    axes = tuple(range(-len(shape), 0))
+    values = values - values.mean(axes, keepdim=True) if centres else values
+    eps = named.get("eps") or (1e-5 if centres else torch.finfo(values.dtype).eps)
+    values = values * (values.detach().square().mean(axes, keepdim=True) + eps).rsqrt()
+    values = values if weight is None else values * weight
+    return values if named.get("bias") is None else values + named["bias"]
+
+
 def _gate(values: Tensor, capped: bool) -> Tensor:
     """As the soft gates of Keras models."""
     centred = values - values.mean((2, 3), keepdim=True)

@@ -15,6 +15,7 @@ import torch
 from cnnviz_cli.models import hub_folders
 from cnnviz_cli.models.hub import without_telemetry
 from cnnviz_cli.models.source import Source
+from cnnviz_cli.runtime.torch.towers import ImageTower
 from cnnviz_cli.runtime.torch.weights import read_weights
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.extras import require_safe
@@ -25,7 +26,13 @@ TIMM_BY_DEFAULT = ("detr", "conditional_detr", "dab-detr", "deformable_detr", "t
 
 
 def load(source: Source) -> Any:
-    """The network of a hub folder, with its weights."""
+    """The network of a hub folder that takes the picture, with its weights."""
+    module = load_whole(source)
+    return ImageTower(module) if type(module).__name__ in hub_folders.TWO_TOWERS else module
+
+
+def load_whole(source: Source) -> Any:
+    """All of a hub folder's network, with any tower for text."""
     assert source.path
     config_path, *files = hub_folders.files_in(source.path, source.name)
     config = hub_folders.read_config(config_path, source.name)
@@ -177,11 +184,18 @@ def _transformers(saved: dict[str, Any], weights: dict[str, Any]) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    # It would fill these with random numbers. A backbone's pooler feeds nothing that is shown.
+    # It would fill these with random numbers.
     wrong = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     if lacking := sorted(key for key in wrong if not key.startswith("pooler.")):
         raise ValueError(f"its weights do not fit its config, at {lacking[0]}")
+    if wrong:  # a backbone that was saved without its pooler, whose embedding is its class token
+        module.pooler = _ClassToken()
     return module
+
+
+class _ClassToken(torch.nn.Module):  # type: ignore[misc]
+    def forward(self, tokens: Any) -> Any:
+        return tokens[:, 0]
 
 
 @contextmanager

@@ -29,7 +29,7 @@ from cnnviz_cli.runtime.jobs import (
 )
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.runtime.torch.devices import is_out_of_memory, precision
-from cnnviz_cli.runtime.torch.functions import Watched
+from cnnviz_cli.runtime.torch.functions import Held, Watched
 from cnnviz_cli.runtime.torch.network import Hook, Reached, TorchNetwork, as_array
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -211,15 +211,26 @@ class Programs:
     def _attention_gradient(
         self, job: AttentionGradient, images: Tensor, weights: Tensor
     ) -> list[Tensor]:
-        watched = Watched(spell_attention=True)
+        held = Held()
+        watched = held if job.held else Watched(spell_attention=True)
         (logits,) = self._logits(job.head, images.requires_grad_(), watched=watched)
         softmaxes = _attentions(logits)
-        gradients = _gradients(logits, [GradientEdge(node, 0) for node in softmaxes], weights)
+        count = self._description.layer(job.head.attending or "").token_count
+        shapes = [(len(images), count), (count, len(images))]
+        tokens = [x for x in held.normed if x.shape[:-1] in shapes and x.requires_grad]
+        edges = [GradientEdge(node, 0) for node in softmaxes]
+        gradients = _gradients(logits, [*edges, *tokens], weights, job.held)
         weighted = (
             (node._saved_result.detach() * gradient).view(len(images), -1, *gradient.shape[-2:])
-            for node, gradient in zip(softmaxes, gradients, strict=True)
+            for node, gradient in zip(softmaxes, gradients, strict=False)
         )
-        return [torch.stack([heads.mean(1) for heads in weighted], 1)]
+        blocks = torch.stack([heads.mean(1) for heads in weighted], 1)
+        products = (
+            (x.detach() * gradient).sum(2).transpose(0, shapes.index(x.shape[:-1]))
+            for x, gradient in zip(tokens, gradients[len(edges) :], strict=True)
+            if gradient is not None
+        )
+        return [blocks, sum(products, 0 * blocks[:, 0, 0])] if job.held else [blocks]
 
     def _pixel_gradient(self, job: PixelGradient, images: Tensor, weights: Tensor) -> list[Tensor]:
         images, watched = images.requires_grad_(), Watched(job.gates)
@@ -263,12 +274,18 @@ class Programs:
         return [climbed, spread, *((cells * shares).sum((1, 2)) for cells in (maps, climbed))]
 
 
-def _gradients(output: Tensor, at: Sequence[Any], weights: Tensor) -> list[Tensor]:
+def _gradients(
+    output: Tensor, at: Sequence[Any], weights: Tensor, allow_unused: bool = False
+) -> list[Tensor]:
     """Of Σ weights × output. No parameter's `grad` is touched."""
     try:
         # Handing over to autograd's own GPU thread costs time, and it warns of a missing context.
         with torch.autograd.set_multithreading_enabled(False):
-            return list(torch.autograd.grad(output, at, weights.to(output), retain_graph=True))
+            return list(
+                torch.autograd.grad(
+                    output, at, weights.to(output), retain_graph=True, allow_unused=allow_unused
+                )
+            )
     except RuntimeError as error:
         is_cut = "allow_unused" in str(error) or "does not require grad" in str(error)
         cause = "it detaches or quantises a value on the way" if is_cut else brief(error)

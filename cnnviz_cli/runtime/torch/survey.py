@@ -61,7 +61,8 @@ def survey(network: TorchNetwork, config: Config) -> Description:
         head if head.grid else _named_by_stage(_told(head, config), graph, found.layers)
         for head in found.heads
     )
-    return replace(found, heads=tuple(heads), config=config.model_config)
+    calls = (*found.calls, "held gradient")
+    return replace(found, heads=tuple(heads), calls=calls, config=config.model_config)
 
 
 def _resized(found: Description, size: Size, network: TorchNetwork) -> Description:
