@@ -61,7 +61,8 @@ class AttentionGradient:
     attention × its gradient.
 
     With `held`, softmaxes, the divisors of norms and the gates of activations count as constants.
-    It then also gives each token's sum of input × gradient over all of the norms.
+    It then also gives each token's sum of input × gradient over all of the norms, and its length
+    at each, as norms × tokens.
     """
 
     head: Head

@@ -115,10 +115,10 @@ class Probe:
         """Returns attention × the gradient of the weighted logits: blocks × queries × keys."""
         return np.asarray(self._run(AttentionGradient(self.model.head), [[pixels, weights]])[0][0])
 
-    def held_attention(self, pixels: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        """As `weighted_attention` with the gates held still, and each token's input × gradient."""
-        blocks, tokens = self._run(AttentionGradient(self.model.head, True), [[pixels, weights]])
-        return blocks[0], tokens[0]
+    def held_attention(self, pixels: Floats, weights: Floats) -> list[Floats]:
+        """Returns the three outputs of a held `AttentionGradient`, for one image."""
+        job = AttentionGradient(self.model.head, held=True)
+        return [batch[0] for batch in self._run(job, [[pixels, weights]])]
 
     def pixel_gradient(
         self,

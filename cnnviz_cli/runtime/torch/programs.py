@@ -225,12 +225,16 @@ class Programs:
             for node, gradient in zip(softmaxes, gradients, strict=False)
         )
         blocks = torch.stack([heads.mean(1) for heads in weighted], 1)
-        products = (
-            (x.detach() * gradient).sum(2).transpose(0, shapes.index(x.shape[:-1]))
-            for x, gradient in zip(tokens, gradients[len(edges) :], strict=True)
-            if gradient is not None
-        )
-        return [blocks, sum(products, 0 * blocks[:, 0, 0])] if job.held else [blocks]
+        if not job.held:
+            return [blocks]
+        # They start with a row that changes nothing, for a model that has no such norm.
+        products, lengths = [0 * blocks[:, 0, 0]], [0 * blocks[:, 0, 0]]
+        for given, gradient in zip(tokens, gradients[len(edges) :], strict=True):
+            if gradient is not None:
+                values, axis = given.detach(), shapes.index(given.shape[:-1])
+                products.append((values * gradient).sum(2).transpose(0, axis))
+                lengths.append(values.square().sum(2).sqrt().transpose(0, axis))
+        return [blocks, torch.stack(products).sum(0), torch.stack(lengths, 1)]
 
     def _pixel_gradient(self, job: PixelGradient, images: Tensor, weights: Tensor) -> list[Tensor]:
         images, watched = images.requires_grad_(), Watched(job.gates)
