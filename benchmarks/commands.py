@@ -43,7 +43,7 @@ def jobs(photo, large, folder):
         **{
             name: explaining(name, photo)
             for name in METHODS
-            if name not in ("rollout", "odam", "drise")
+            if name not in ("rollout", "libra", "odam", "drise")
         },
         "gradcam, 12 megapixels": explaining(None, large),
         "activations": (

@@ -327,9 +327,8 @@ def verdict(entry: Record) -> str:
             f"{entry['erased']:.3g}, against {entry['control']:.3g} for a control"
             f"{'' if entry['confirmed'] else ', which does not confirm it'}."
         )
-    return text + " The other half of the pictures does not give it." * (
-        entry["agreement"] < AGREES
-    )
+    recurs = entry["agreement"] >= AGREES
+    return text if recurs else f"{text} The other half of the pictures does not give it."
 
 
 def _section(number: int, concept: Concept, entry: Record, members: Sequence[Member]) -> Section:

@@ -14,7 +14,7 @@ from cnnviz_cli.store.results import read_again, stored_results
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 
-COMMANDS = ("gradcam", "activations", "filters", "check")
+COMMANDS = ("gradcam", "why", "concepts", "activations", "filters", "check")
 SUFFIXES = (".html", ".htm", "")
 
 
@@ -37,7 +37,7 @@ def report(
             classes.update(classes_in(record))
     if not files:
         raise CnnvizError(
-            f"{folder} holds no picture from gradcam, activations, filters or check. "
+            f"{folder} holds no picture from {', '.join(COMMANDS)}. "
             "Give the folder that they wrote to."
         )
     require_replaceable(path, REPORT_MARK)

@@ -26,7 +26,7 @@ from cnnviz_cli.render.boards import TALLEST, Card, Section, as_picture, board, 
 from cnnviz_cli.render.heatmaps import EMPTY
 from cnnviz_cli.running.runner import Input, PictureCommand
 from cnnviz_cli.running.session import Outcome, Session, find_inputs, input_settings
-from cnnviz_cli.store.folder import Destination, path_id
+from cnnviz_cli.store.folder import path_id
 from cnnviz_cli.store.publisher import Origin, Publisher, model_caption, paths_of
 from cnnviz_cli.store.records import Record, png_bytes
 from cnnviz_cli.store.scores import PictureCache
@@ -248,7 +248,7 @@ class Questioner(PictureCommand[Answer]):
         edits = self._edits(subject, photo, classes[0], maps[0][1])
         neighbours = self.training.nearest(photo.pixels, classes) if self.training else []
         peak = maps[0][1].peak(photo.size, photo.seen)
-        record = {
+        record: Record = {
             "class": maps[0][0].record,
             "rival": maps[1][0].record if maps[1:] else None,
             "predictions": predictions_record(model, logits),
@@ -388,7 +388,7 @@ class WhyWriter:
     def outcome(self, image: Input, computed: Answer) -> Outcome:
         publisher = self._publisher
         origin = image.origin(publisher.folder.root)
-        target: Destination = publisher.target(origin, self._words, self._identity, "sheet")
+        target = publisher.target(origin, self._words, self._identity, "sheet")
         public = with_names(computed.record, lambda image: image.public_name)
         content = png_bytes(computed.sheet(), publisher.stored(origin, target, public, [target]))
         record = {**with_names(computed.record), "outputs": paths_of([target])}

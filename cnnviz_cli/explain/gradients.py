@@ -9,6 +9,8 @@ from cnnviz_cli.support.arrays import Floats, blurred
 # How much of the attention with a negative gradient is kept. With 0, whatever draws attention is
 # warm for every class. With 1, most of the map is clipped to zero and its ranking is lost.
 AGAINST = 0.25
+REGISTER = 4  # times the median token's length
+TAIL = 2  # the percentage of cells at each end that are capped, so that none outshines the rest
 
 
 def rollout(question: Question) -> Floats:
@@ -28,11 +30,23 @@ def rollout(question: Question) -> Floats:
 
 
 def libra(question: Question) -> Floats:
-    """X"""
+    """Adds two maps from one backward pass, in which a transformer's gates are held still.
+
+    After Mehri et al., 2025, "LibraGrad". One map is each token's input × gradient, summed over
+    the inputs of all norms. The other is `rollout`, scaled to half of the first one's deviation.
+    """
     subject = question.subject
-    blocks, tokens = subject.probe.held_attention(subject.pixels, _log_odds(question))
-    maps = [_on_grid(question, values) for values in (_rolled_out(blocks), tokens)]
-    return sum(cells / (cells.std() or 1) for cells in maps)
+    blocks, products, lengths = subject.probe.held_attention(subject.pixels, _log_odds(question))
+    # A transformer keeps what it knows of the whole picture in a few very long tokens, which lie
+    # in empty places (Darcet et al., 2024, "Vision Transformers Need Registers").
+    is_register = (lengths > REGISTER * np.median(lengths, axis=1, keepdims=True)).any(axis=0)
+
+    def tamed(per_token: Floats) -> Floats:
+        cells = _on_grid(question, np.where(is_register, np.median(per_token), per_token))
+        return np.asarray(cells.clip(*np.percentile(cells, [TAIL, 100 - TAIL])))
+
+    evidence, attention = tamed(products), tamed(_rolled_out(blocks))
+    return np.asarray(evidence + attention * (evidence.std() or 1) / (2 * attention.std() or 1))
 
 
 def _rolled_out(blocks: Floats) -> Floats:

@@ -69,6 +69,11 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
     elif record["command"] == "filters":
         dead = sum(tile["dead"] for tile in record["filters"])
         title = ", ".join(classes) or counted(len(record["filters"]), "filter")
+    elif record["command"] == "why":
+        facts.append(("answer", record["summary"][0]))
+    elif record["command"] == "concepts":
+        title = classes[0]
+        facts.append(("concepts", ", ".join(f"{x['share']:.0%}" for x in record["concepts"])))
     elif record["command"] == "check":
         flags.append("broken" if record["product"] == "broken" else "failed")
         kind = "failure" if record["product"] == "failure" else "change"
@@ -97,8 +102,8 @@ def card(file: str, record: Record, picture: Image.Image, among: int) -> Card:
 
 
 def _colour_key(record: Record) -> str | None:
-    """Returns the gradient of a result's colour map, or None for a filter, which has none."""
-    if record["command"] == "filters":
+    """Returns the gradient of a result's colour map, or None where it has no setting for one."""
+    if record["command"] in ("filters", "why", "concepts"):
         return None
     try:
         return css_gradient(record["settings"].get("colormap") or Style().colormap)

@@ -170,7 +170,7 @@ class Backend(ABC):
     def embed_phrases(self, phrases: Sequence[str], offline: bool) -> dict[str, Any]:
         """Returns the phrases' `embeddings`, and the `scale` and `bias` of the model's logits."""
         raise CnnvizError(
-            f"--prompt needs a CLIP or SigLIP model of transformers, by its hub name or its folder, "
+            "--prompt needs a CLIP or SigLIP model of transformers, by its hub name or folder, "
             f"and {self.source.name} is not one. --like takes any encoder."
         )
 

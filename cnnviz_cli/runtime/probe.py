@@ -217,9 +217,8 @@ class Probe:
         preprocess = self.model.normalization.apply
         likeness = self.model.likeness if _head_of(job) else None
         if likeness:  # the runtime knows only the encoder
-            job = replace(
-                job, **{"of" if isinstance(job, PixelGradient) else "head": likeness.encoder}
-            )  # type: ignore[arg-type]
+            own = likeness.encoder
+            job = replace(job, of=own) if isinstance(job, PixelGradient) else replace(job, head=own)
         program = self.backend.program(job, preprocess)
         size = job.size if isinstance(job, PixelGradient) else self.model.description.input_size
 

@@ -50,6 +50,7 @@ def test_each_class_s_evidence_is_split_as_its_weights_say(records, command):
             crop = scene(int(Path(example["image"]).stem))[top:bottom, left:right]
             assert crop.any(axis=(0, 1)).tolist() == (np.arange(3) == channel).tolist()
     assert stored(cat["outputs"][0])["concepts"] == cat["concepts"]
+    assert records("report", "cnnviz-out")[0]["results"] == 2
 
 
 def test_the_same_seed_gives_the_same_file_in_python_too(records, command):

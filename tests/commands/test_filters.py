@@ -16,6 +16,8 @@ from support import (
     MODELS,
     PATCHES,
     STRIPES,
+    by_index,
+    copy,
     inside,
     pixels,
     stored,
@@ -25,6 +27,7 @@ from support import (
 
 from cnnviz_cli.commands import filters
 from cnnviz_cli.explain.filters import Spectrum, Warp
+from cnnviz_cli.render.sheets import STRENGTH_COLOUR
 from cnnviz_cli.support.arrays import Size
 
 METHODS = pytest.mark.parametrize("method", ["fourier", "pixel"])
@@ -221,3 +224,16 @@ def test_ctrl_c_does_not_wait_for_a_long_filter(records):
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
+
+
+def test_a_class_s_examples_have_their_probability_and_a_bar_as_long(records):
+    for path in (MODELS / "horizontal.png", MODELS / "vertical.png"):
+        copy(path, f"photos/{path.name}")
+    model = ["-m", STRIPES]
+    (record,) = records("filters", *model, "--class", 0, "--steps", 1, "--examples", "photos")
+    expected = [by_index(one)[0] for one in records("predict", "photos", *model)]
+    (tile,) = record["filters"]
+    assert [x["probability"] for x in tile["examples"]] == pytest.approx(expected, abs=1e-4)
+    left, _, right, bottom = tile["box"]
+    strip = pixels(record["outputs"][0])[bottom]
+    assert (strip == STRENGTH_COLOUR).all(axis=1).sum() == round(sum(expected) * (right - left))

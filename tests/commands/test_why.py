@@ -42,6 +42,7 @@ def test_each_edit_has_the_explained_class_s_probability(cli, records, halves):
     assert not edits["darker"]["changes_answer"]
     assert stored(record["outputs"][0])["edits"] == record["edits"]
     assert "Mirrored, the answer changes: dog" in cli(*halves).out
+    assert records("report", "cnnviz-out")[0]["results"] == 2
 
 
 def test_a_region_may_have_fractions_and_is_filled_from_around_it(cli, records, halves):

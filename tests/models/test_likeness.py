@@ -73,7 +73,9 @@ def test_the_exact_gradient_is_the_slope_of_the_logits():
     likeness = Likeness(Head("out", "values", 3), ("a", "b"), references, "", "softmax", 10, -2)
     weights, steps = np.array([[1.0, -0.5]]), 0.05 * np.eye(3)
     slopes = (likeness.logits(embedding + steps) - likeness.logits(embedding - steps)) @ weights[0]
-    assert likeness.pulled_back(weights, embedding, True)[0] == pytest.approx(slopes / 0.1, abs=1e-3)
+    assert likeness.pulled_back(weights, embedding, True)[0] == pytest.approx(
+        slopes / 0.1, abs=1e-3
+    )
 
 
 def test_a_live_encoder_s_references_follow_its_training(encoder):
@@ -95,7 +97,12 @@ def test_phrases_give_the_library_s_own_logits(cli, records, family):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     text = sizes | {"vocab_size": 6, "max_position_embeddings": 5, "eos_token_id": 5}
     config = getattr(transformers, f"{family}Config")(
         text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8}

@@ -26,7 +26,7 @@ from cnnviz_cli.explain.methods import METHODS
 CLASSES = ["--class", 0, "--class", 1]
 CAMS = {"gradcam", "gradcam++", "hirescam", "layercam", "xgradcam"}
 FORWARD_ONLY = {"scorecam", "occlusion"}
-CONVOLUTIONAL = set(METHODS) - {"rollout", "odam", "drise"}
+CONVOLUTIONAL = set(METHODS) - {"rollout", "libra", "odam", "drise"}
 
 
 @dataclass(frozen=True)

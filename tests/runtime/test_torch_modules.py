@@ -147,9 +147,9 @@ SWIN |= {"depths": (2, 2), "num_heads": (1, 2)}
 @pytest.mark.parametrize(
     ("name", "options", "layer", "side", "set_aside", "method"),
     [
-        ("vit_tiny_patch16_224", VIT | {"reg_tokens": 3}, "blocks.1.norm1", 4, (4, 0), "rollout"),
-        ("deit_tiny_distilled_patch16_224", VIT, "blocks.1.norm1", 4, (2, 0), "rollout"),
-        ("vit_tiny_patch16_224", VIT | {"global_pool": "avg"}, "blocks", 4, (1, 0), "rollout"),
+        ("vit_tiny_patch16_224", VIT | {"reg_tokens": 3}, "blocks.1.norm1", 4, (4, 0), "libra"),
+        ("deit_tiny_distilled_patch16_224", VIT, "blocks.1.norm1", 4, (2, 0), "libra"),
+        ("vit_tiny_patch16_224", VIT | {"global_pool": "avg"}, "blocks", 4, (1, 0), "libra"),
         ("swin_tiny_patch4_window7_224", SWIN, "norm", 8, None, "gradcam"),
     ],
 )
@@ -159,7 +159,7 @@ def test_timms_layouts(name, options, layer, side, set_aside, method):
     assert (info.name, info.shape, info.set_aside) == (layer, (side, side, 16), set_aside)
     np.testing.assert_allclose(info.placement.affine, (1, 0, 0, 0, 1, 0), atol=1e-4)
     assert default_method(model, [info]) == method
-    assert ("rollout" in usable_methods(model, [info])) == (method == "rollout")
+    assert ("rollout" in usable_methods(model, [info])) == (method == "libra")
 
 
 def test_rollout_is_the_same_whoever_computes_the_attention():
@@ -174,9 +174,25 @@ def test_rollout_is_the_same_whoever_computes_the_attention():
         attention.out_proj = was.proj
         block.attn = Calling(lambda self, x: self.a(x, x, x, need_weights=False)[0], a=attention)
         block.attn.register_forward_pre_hook(lambda part, x, _: (x, {}), with_kwargs=True)
-    maps = [explain(Question(subject_of(opened(m)), Target(1))).values for m in (theirs, own)]
-    assert maps[0].any()
-    np.testing.assert_allclose(*maps, atol=1e-4)
+    questions = [Question(subject_of(opened(module)), Target(1)) for module in (theirs, own)]
+    for method in ("rollout", "libra"):
+        maps = [explain(question, method).values for question in questions]
+        assert maps[0].any()
+        np.testing.assert_allclose(*maps, atol=1e-4)
+
+
+def test_with_its_gates_held_a_transformer_s_logit_is_input_times_gradient():
+    """Without biases it is then linear, so the products at each block's norms add up to it."""
+    module = timm.create_model("vit_tiny_patch16_224", num_classes=3, **VIT).eval()
+    for name, weight in module.named_parameters():
+        weight.data.normal_(0, 0 if name.endswith("bias") else 0.3)
+    probe = opened(module)
+    blocks, products, lengths = probe.held_attention(PIXELS, np.eye(3)[1])
+    logit = module(BATCH)[0, 1].item()
+    assert products.sum() == pytest.approx(5 * logit, rel=1e-3)  # two a block, and the last
+    np.testing.assert_allclose(blocks[-1][1:], 0)
+    first = module._pos_embed(module.patch_embed(BATCH))[0].norm(dim=1).detach()
+    np.testing.assert_allclose(lengths[1], first, rtol=1e-4)
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
@@ -220,12 +236,14 @@ def test_pytorch_s_own_encoder_gets_rollout_in_either_order_of_axes():
             head=nn.Linear(16, 3),
         )
         subject = subject_of(probe := opened(module))
-        assert default_method(probe.model, subject.forward.layers) == "rollout"
+        assert default_method(probe.model, subject.forward.layers) == "libra"
         question = Question(subject, Target(1))
-        maps.append([explain(question, method).values for method in ("rollout", "hirescam")])
+        maps.append(
+            [explain(question, method).values for method in ("rollout", "libra", "hirescam")]
+        )
         own = module.eval()(torch.cat([BATCH, 1 - BATCH])).detach()
         np.testing.assert_allclose(probe.logits([PIXELS, 255 - PIXELS]), own, atol=1e-5)
-    assert np.shape(maps) == (2, 2, 4, 8)
+    assert np.shape(maps) == (2, 3, 4, 8)
     assert np.any(maps, (2, 3)).all()
     np.testing.assert_allclose(*maps, atol=1e-4)
 

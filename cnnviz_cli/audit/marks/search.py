@@ -11,7 +11,7 @@ from cnnviz_cli.audit.marks import places, regions
 from cnnviz_cli.audit.marks.regions import ClassSample, Suspect
 from cnnviz_cli.audit.marks.stickers import stickers
 from cnnviz_cli.audit.marks.watermarks import watermarks
-from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size
+from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size, unit
 from cnnviz_cli.tasks.classes.measures import Indices
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
 
@@ -171,7 +171,7 @@ def _same_detail(members: Sequence[Bytes], masks: Mapping[int, Mask]) -> bool:
         box = regions.bounds(regions.dilated(mask, 2)).pixels_within(Size(*mask.shape[::-1]))
         grey = Image.fromarray(members[member].mean(2).astype(np.float32)).crop(box)
         edges.append(np.ravel(np.gradient(np.asarray(grey.resize((DETAIL_SIDE,) * 2)))))
-    units = regions.unit(np.array(edges))
+    units = unit(np.array(edges))
     return len(units) < 2 or bool(np.median(np.sum(units[1:] * units[:-1], axis=1)) >= SAME_DETAIL)
 
 

@@ -40,10 +40,11 @@ def embed_phrases(model: Any, files: Mapping[str, Path], phrases: Sequence[str])
         tokens = encode(phrase)
         if len(tokens) > longest:
             raise CnnvizError(
-                f"--prompt '{shortened(phrase)}' has {len(tokens)} tokens, and the model reads {longest}."
+                f"--prompt '{shortened(phrase)}' has {len(tokens)} tokens, and the "
+                f"model reads only {longest}."
             )
         if bias is not None:  # SigLIP reads its last token, and was trained on padded phrases
-            tokens += [pad] * (longest - len(tokens))
+            tokens += [pad or 0] * (longest - len(tokens))
         pooled = model.text_model(input_ids=torch.tensor([tokens])).pooler_output
         embeddings.append(
             getattr(model, "text_projection", torch.nn.Identity())(pooled)[0].tolist()
@@ -52,7 +53,7 @@ def embed_phrases(model: Any, files: Mapping[str, Path], phrases: Sequence[str])
     return {"embeddings": embeddings, "scale": scale, "bias": None if bias is None else float(bias)}
 
 
-def _tokenizer(files: Mapping[str, Path]) -> tuple[Callable[[str], list[int]], int]:
+def _tokenizer(files: Mapping[str, Path]) -> tuple[Callable[[str], list[int]], int | None]:
     """Returns a function from a phrase to its tokens, and the token that pads them."""
     if SENTENCEPIECE in files:
         require_extra("torch", "sentencepiece")
