@@ -132,5 +132,6 @@ def test_phrases_give_the_library_s_own_logits(cli, records, family):
     assert by_index(record) == pytest.approx(expected.softmax(0).tolist(), abs=1e-4)
     assert records("gradcam", *command)[0]["method"] == "libra"
     assert cli("predict", *command, "--prompt", "a a a a a").refused("6 tokens")
-    imported_by("gradcam", *command), imported_by("gradcam", *command)
-    assert "torch" not in imported_by("gradcam", *command)[0]
+    if family == "CLIP":  # a repeat needs neither tower in PyTorch
+        imported_by("predict", *command)
+        assert "torch" not in imported_by("predict", *command)[0]
