@@ -9,6 +9,7 @@ from cnnviz_cli.support.arrays import Floats, blurred
 # How much of the attention with a negative gradient is kept. With 0, whatever draws attention is
 # warm for every class. With 1, most of the map is clipped to zero and its ranking is lost.
 AGAINST = 0.25
+FAINT = 0.1  # of the peak: a little heat for the cells below zero, to keep their order
 REGISTER = 4  # times the median token's length
 TAIL = 2  # the percentage of cells at each end that are capped, so that none outshines the rest
 
@@ -46,7 +47,9 @@ def libra(question: Question) -> Floats:
         return np.asarray(cells.clip(*np.percentile(cells, [TAIL, 100 - TAIL])))
 
     evidence, attention = tamed(products), tamed(_rolled_out(blocks))
-    return np.asarray(evidence + attention * (evidence.std() or 1) / (2 * attention.std() or 1))
+    total = evidence + attention * (evidence.std() or 1) / (2 * attention.std() or 1)
+    faint = FAINT * total.max() * (total - total.min()) / (np.ptp(total) or 1)
+    return np.asarray(np.maximum(total, 0) + faint)
 
 
 def _rolled_out(blocks: Floats) -> Floats:
