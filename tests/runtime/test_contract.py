@@ -182,11 +182,25 @@ def figure(cli, records, runtime):
     assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
 
 
+def why(cli, records, runtime):
+    (record,) = records("why", HORIZONTAL, *runtime.arguments)
+    answers = {entry["edit"]: entry["predicted"]["index"] for entry in record["edits"]}
+    assert (answers["mirror"], answers["turn"]) == (0, 1)
+
+
+def concepts(cli, records, runtime):
+    for name in "ab":
+        copy(BOTH, f"set/{name}.png")
+    (record,) = records("concepts", "set", *runtime.arguments, "--class", 0)
+    left, top, right, bottom = record["concepts"][0]["examples"][0]["box"]
+    assert inside({"x": (left + right) / 2, "y": (top + bottom) / 2}, PATCHES[0])
+
+
 COMMANDS = {
     command.__name__: command
     for command in (predict, gradcam, activations, filters, check, layers, classes, audit, figure)
-}
-WITHOUT_A_MODEL = {"report", "models", "cache"}
+} | {"why": why, "concepts": concepts}
+WITHOUT_A_MODEL = {"report", "models", "cache", "split", "augment"}
 
 
 @pytest.mark.parametrize(
