@@ -9,6 +9,9 @@ from cnnviz_cli.support.arrays import Floats, blurred
 # How much of the attention with a negative gradient is kept. With 0, whatever draws attention is
 # warm for every class. With 1, most of the map is clipped to zero and its ranking is lost.
 AGAINST = 0.25
+FAINT = 0.1  # of the peak: a little heat for the cells below zero, to keep their order
+REGISTER = 4  # times the median token's length
+TAIL = 2  # the percentage of cells at each end that are capped, so that none outshines the rest
 
 
 def rollout(question: Question) -> Floats:
@@ -23,14 +26,44 @@ def rollout(question: Question) -> Floats:
     Ā's negative values is kept and y is the log-odds, which tells classes apart better.
     """
     subject = question.subject
-    model = subject.probe.model
-    assert model.head.attending
     blocks = subject.probe.weighted_attention(subject.pixels, _log_odds(question))
+    return _on_grid(question, _rolled_out(blocks))
+
+
+def libra(question: Question) -> Floats:
+    """Adds two maps from one backward pass, in which a transformer's gates are held still.
+
+    After Mehri et al., 2025, "LibraGrad". One map is each token's input × gradient, summed over
+    the inputs of all norms. The other is `rollout`, scaled to half of the first one's deviation.
+    """
+    subject = question.subject
+    blocks, products, lengths = subject.probe.held_attention(subject.pixels, _log_odds(question))
+    # A transformer keeps what it knows of the whole picture in a few very long tokens, which lie
+    # in empty places (Darcet et al., 2024, "Vision Transformers Need Registers").
+    is_register = (lengths > REGISTER * np.median(lengths, axis=1, keepdims=True)).any(axis=0)
+
+    def tamed(per_token: Floats) -> Floats:
+        cells = _on_grid(question, np.where(is_register, np.median(per_token), per_token))
+        return np.asarray(cells.clip(*np.percentile(cells, [TAIL, 100 - TAIL])))
+
+    evidence, attention = tamed(products), tamed(_rolled_out(blocks))
+    total = evidence + attention * (evidence.std() or 1) / (2 * attention.std() or 1)
+    faint = FAINT * total.max() * (total - total.min()) / (np.ptp(total) or 1)
+    return np.asarray(np.maximum(total, 0) + faint)
+
+
+def _rolled_out(blocks: Floats) -> Floats:
     read = blocks[-1].any(axis=1)  # the tokens that the classifier reads; others get no gradient
     gathered = np.zeros(len(read))
     for block in blocks[::-1]:
         gathered += (read + gathered) @ np.maximum(block, AGAINST * block)
-    return model.description.layer(model.head.attending).grid_of(gathered)
+    return gathered
+
+
+def _on_grid(question: Question, per_token: Floats) -> Floats:
+    model = question.subject.probe.model
+    assert model.head.attending
+    return model.description.layer(model.head.attending).grid_of(per_token)
 
 
 def _log_odds(question: Question) -> Floats:

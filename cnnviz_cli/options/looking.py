@@ -1,4 +1,4 @@
-"""The options of predict, gradcam, activations, filters, figure and report."""
+"""The options of the commands that look at a model, and of report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,20 @@ from cnnviz_cli.options.declaration import Option, Options
 from cnnviz_cli.options.model import MODEL
 from cnnviz_cli.support.choices import FilterMethod, IntegrateFrom, Look, Product, Scale
 
-PICTURE = "Picture"
+PICTURE, LABELS = "Picture", "Labels"
 _classes = partial(Option, metavar="C", flag="class", convert=values.class_names)
 _file = partial(Option, metavar="FILE", short="-o", writes=True, own_meaning=True)
+_truth = partial(Option, panel=LABELS, own_meaning=True)
 
 Methods = Annotated[Sequence[str], Option(f"{', '.join(METHODS)}. Else the model's best.", "M")]
 Boxes = Annotated[
     Sequence[int],
-    Option("For a detector: a box by its rank; else the five best.", "K", convert=values.ranks),
+    Option(
+        "For a detector: a box by its rank; else the five best.",
+        "K",
+        convert=values.ranks,
+        rare=True,
+    ),
 ]
 StyleName = Annotated[
     Look,
@@ -56,16 +62,20 @@ class GradcamOptions(Options):
     method: Methods = ()
     score: Annotated[bool, Option("Measure how faithful each map is.")] = False
     region: Annotated[
-        tuple[int, ...] | None,
+        tuple[float, ...] | None,
         Option(
-            "Explain this part of a mask, or a box missed here.", "L,T,R,B", convert=values.region
+            "Explain this part of a mask, or a box missed here.",
+            "L,T,R,B",
+            convert=values.region,
+            rare=True,
         ),
     ] = None
     scorecam_channels: Annotated[
-        int, Option("How many of the strongest channels scorecam tries.", between=(1, 10**5))
+        int,
+        Option("How many of the strongest channels scorecam tries.", between=(1, 10**5), rare=True),
     ] = SCORECAM_CHANNELS
     integrate_from: Annotated[
-        IntegrateFrom, Option("Where integrated-gradients start: blur or black.")
+        IntegrateFrom, Option("Where integrated-gradients start: blur or black.", rare=True)
     ] = "blur"
     save: Annotated[
         Sequence[Product], Option("overlay (the default), heatmap, panel or npy.", "WHAT", PICTURE)
@@ -82,8 +92,65 @@ class GradcamOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TruthOptions(Options):
+    """A table of labels, in place of class folders. It is seldom the one that is audited."""
+
+    truth: Annotated[
+        Path | None, _truth("A table of paths and labels; else class folders.", "FILE")
+    ] = None
+    truth_column: Annotated[Sequence[str], _truth("Its column of labels.", "NAME")] = ()
+    path_column: Annotated[str | None, _truth("Its column of paths.", "NAME")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhyOptions(TruthOptions):
+    target: Annotated[
+        str | None,
+        _classes(
+            "The class to explain; else the top one.", convert=values.class_name, own_meaning=True
+        ),
+    ] = None
+    versus: Annotated[
+        str | None, Option("Its rival; else the best of the rest.", "C", convert=values.class_name)
+    ] = None
+    train: Annotated[Path | None, Option("Show the most similar of these pictures.", "DIR")] = None
+    region: Annotated[
+        tuple[float, ...] | None,
+        Option("What if this were gone?", "L,T,R,B", convert=values.region, own_meaning=True),
+    ] = None
+    method: Annotated[str | None, Option("Of the maps, as in gradcam.", "M", own_meaning=True)] = (
+        None
+    )
+    layer: Annotated[str | None, Option("Of the maps, as in gradcam.", "L", own_meaning=True)] = (
+        None
+    )
+    shard: Shard = None
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConceptsOptions(TruthOptions):
+    target: Annotated[Sequence[str], _classes("Else each class of a small model.")] = ()
+    versus: Annotated[
+        str | None, Option("What tells it from this class.", "C", convert=values.class_name)
+    ] = None
+    count: Annotated[
+        int | None, Option("The most concepts; else as many as recur, up to 5.", between=(1, 20))
+    ] = None
+    layer: Annotated[str | None, Option("Else a late feature map.", "L", own_meaning=True)] = None
+    sample: Annotated[
+        int, Option("The most pictures for a class.", between=(2, 2000), own_meaning=True)
+    ] = 128
+    seed: Annotated[int, Option("For the sample and its halves.", between=(0, 2**32 - 1))] = 0
+    out: Out = DEFAULT_OUT
+
+
+@dataclass(frozen=True, kw_only=True)
 class ActivationsOptions(Options):
-    layer: Annotated[Sequence[str], Option("Else an overview, and each stage.", "L|GLOB|all")] = ()
+    layer: Annotated[
+        Sequence[str],
+        Option("Draw every channel of this; else the strongest of each stage.", "L|GLOB|all"),
+    ] = ()
     channels: Annotated[
         str | None,
         Option("Such as 0-15,40. One alone is drawn large.", "LIST", convert=values.indices),
@@ -120,7 +187,7 @@ class FiltersOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FigureOptions(Options):
+class FigureOptions(TruthOptions):
     out: Annotated[Path | None, _file("Ends in .pdf, .svg or .png.", required=True)] = None
     # The models after the first, which is the lens's own.
     model: Annotated[
@@ -143,6 +210,9 @@ class FigureOptions(Options):
     column_label: Annotated[Sequence[str], Option("One for each column of maps.", "TEXT")] = ()
     no_captions: Annotated[bool, Option("Leave out each class and its probability.")] = False
     width: Annotated[str, Option("In cm, mm, in or pt.", "LENGTH", PICTURE)] = "17cm"
+    height: Annotated[
+        str | None, Option("The tallest; else 24cm, or more if wide.", "LENGTH", PICTURE)
+    ] = None
     dpi: Annotated[int, Option("Pixels an inch.", panel=PICTURE, between=(36, 2400))] = 300
     style: StyleName = "clear"
     alpha: Alpha = None

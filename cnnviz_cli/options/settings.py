@@ -17,6 +17,8 @@ OWN_FILE, PROJECT_FILE = Path("cnnviz.toml"), Path("pyproject.toml")
 COMMANDS: dict[str, type[Options]] = {
     "predict": looking.PredictOptions,
     "gradcam": looking.GradcamOptions,
+    "why": looking.WhyOptions,
+    "concepts": looking.ConceptsOptions,
     "activations": looking.ActivationsOptions,
     "filters": looking.FiltersOptions,
     "figure": looking.FigureOptions,
@@ -32,6 +34,7 @@ PATH_INSIDE = re.compile(r"(\w+=)?(.+?)(:\w+)?")
 ALTERNATIVES = (
     ({"preprocess"}, {"mean", "std"}),
     ({"fit"}, {"crop"}),
+    ({"prompt"}, {"like"}),
     ({"only"}, {"skip"}),
     ({"target"}, {"top"}),
     ({"expect"}, {"expect_folders"}, {"truth", "truth_column", "path_column"}),
