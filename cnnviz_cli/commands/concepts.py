@@ -34,8 +34,8 @@ from cnnviz_cli.store.folder import path_id, write_file
 from cnnviz_cli.store.publisher import Publisher, model_caption
 from cnnviz_cli.store.records import Record, png_bytes
 from cnnviz_cli.support.arrays import Floats, Size
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, ImageError
+from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.support.text import counted, joined_by_and
 
 MOST_CLASSES = 50  # without --class

@@ -31,8 +31,8 @@ from cnnviz_cli.store.publisher import Origin, Publisher, model_caption, paths_o
 from cnnviz_cli.store.records import Record, png_bytes
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Floats, Size, unit
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.support.text import counted, joined_by_and, score_text, shortened
 from cnnviz_cli.tasks.task import on_input
 

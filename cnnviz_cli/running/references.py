@@ -12,8 +12,8 @@ from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.running.session import Session, find_inputs, input_settings
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Floats, unit
-from cnnviz_cli.support.digests import digest_of
 from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.files import digest_of
 
 
 def with_likeness(session: Session, options: ModelOptions) -> Session:

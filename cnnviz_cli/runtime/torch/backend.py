@@ -29,9 +29,8 @@ from cnnviz_cli.runtime.torch.queue import DeviceQueue
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
-from cnnviz_cli.support.files import digest_of
 from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.files import file_digest
+from cnnviz_cli.support.files import digest_of, file_digest
 from cnnviz_cli.support.overrides import SharedOverride
 
 if TYPE_CHECKING:
