@@ -20,7 +20,7 @@ from PIL import Image
 import cnnviz
 from cnnviz_cli.audit.copies.search import search
 from cnnviz_cli.images.decode import decode
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.running.session import NoModel
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support import machine
@@ -65,7 +65,7 @@ def main():
             is_copy = split == "val" and number % 100 == 0
             picture = collage(sources, [number, split == "val" and not is_copy], size)
             (picture.rotate(10) if is_copy else picture).save(path, quality=90)
-        return Found(str(path), path.name)
+        return InputFile(str(path), path.name)
 
     with ThreadPoolExecutor(machine.cores()) as pool:
         training = list(pool.map(lambda n: write("train", n), range(options.training)))

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from cnnviz_cli.runtime.keras.applications import build_resnet
-from cnnviz_cli.runtime.locating import locate
+from cnnviz_cli.runtime.opening import locate
 from cnnviz_cli.support.arrays import Size
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

@@ -14,7 +14,7 @@ from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.memory import from_memory
 from cnnviz_cli.images.decode import large_pictures
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import AuditOptions, CheckOptions, ReviewOptions
 from cnnviz_cli.render.ci import CiFiles
 from cnnviz_cli.running.session import NoModel, Session, find_inputs
@@ -93,7 +93,7 @@ def _inputs(
     """`scratch` keeps the pictures that come from memory. The command line has none."""
     session = lens.session
 
-    def gathered(data: Any, truth: Sequence[Any] | None, noun: str) -> list[Found] | Dataset:
+    def gathered(data: Any, truth: Sequence[Any] | None, noun: str) -> list[InputFile] | Dataset:
         data = list(data) if isinstance(data, GeneratorType | map | filter) else data
         paths = _paths(data)
         if paths is not None and truth is None:
@@ -108,7 +108,7 @@ def _inputs(
         return from_memory(data, truth, session.model, session.value_range, scratch, noun)
 
     found = gathered(images, None if isinstance(options.truth, Path) else options.truth, "image")
-    training: Sequence[Found] = ()
+    training: Sequence[InputFile] = ()
     if options.train is not None:
         given = gathered(options.train, None, "training image")
         training = _checked(given.images if isinstance(given, Dataset) else given, options)
@@ -125,7 +125,7 @@ def _inputs(
     return Inputs(session, found, training, other, resized if lens.options.input_size else None)
 
 
-def _checked(training: Sequence[Found], options: ReviewOptions) -> Sequence[Found]:
+def _checked(training: Sequence[InputFile], options: ReviewOptions) -> Sequence[InputFile]:
     if isinstance(options.train, Path) and not os.path.isdir(options.train):
         raise CnnvizError(f"--train {options.train} is not a folder.")
     if len(training) == 1 and training[0].error:

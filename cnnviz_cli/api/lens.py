@@ -30,8 +30,7 @@ from cnnviz_cli.options.settings import Settings, read_settings
 from cnnviz_cli.running import runner
 from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.runtime.cache import Cache
-from cnnviz_cli.runtime.opening import open_probe
-from cnnviz_cli.runtime.torch.opening import is_checkpoint
+from cnnviz_cli.runtime.opening import is_checkpoint, open_probe
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.support.errors import CnnvizError, ImageError, exit_as_error
 from cnnviz_cli.support.overrides import audible, hushed

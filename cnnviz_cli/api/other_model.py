@@ -11,7 +11,7 @@ from cnnviz_cli.options.review import ReviewOptions
 from cnnviz_cli.options.settings import read_settings
 from cnnviz_cli.running.references import with_likeness
 from cnnviz_cli.running.session import Session, input_settings, pipeline_text
-from cnnviz_cli.runtime.torch.opening import is_checkpoint
+from cnnviz_cli.runtime.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError
 
 # These are about the machine, the picture files and the measure, and say nothing of a model.

@@ -226,7 +226,7 @@ class Why(Drawn):
 
     @classmethod
     def of(cls, command: "Questioner", image: "Input", answer: "Answer") -> "Why":
-        explained, *rivals = (said for said, _ in answer.maps)
+        explained, *rivals = (predicted for predicted, _ in answer.maps)
         return cls(
             _records_of(command, image, answer),
             [answer.sheet],

@@ -17,7 +17,7 @@ from cnnviz_cli.audit.marks import regions
 from cnnviz_cli.audit.marks.regions import SEARCH_SIDE, as_bytes
 from cnnviz_cli.audit.marks.search import NO_PLACE, erased, pasted
 from cnnviz_cli.images.decode import decode, open_picture
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import within
 from cnnviz_cli.running.session import Session
@@ -224,7 +224,7 @@ class Augmenter:
     """
 
     def __init__(
-        self, record: Record, labels: Mapping[Found, Hashable], session: Session, seed: int = 0
+        self, record: Record, labels: Mapping[InputFile, Hashable], session: Session, seed: int = 0
     ) -> None:
         """`labels` holds the names of the classes of each picture that may be a donor."""
         self._seed, self._range = seed, session.value_range
@@ -239,7 +239,7 @@ class Augmenter:
         def each(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
             return session.map("finding donors", work, items, len(items))
 
-        def donor(image: Found) -> Example | None:
+        def donor(image: InputFile) -> Example | None:
             try:
                 return self.read(image, labels[image])
             except ImageError:  # it is named when its own turn comes
@@ -256,7 +256,7 @@ class Augmenter:
             if row["experiment"] and row["experiment"]["followed"]
         ]
 
-    def read(self, image: Found, label: Hashable) -> Example:
+    def read(self, image: InputFile, label: Hashable) -> Example:
         with open_picture(image.path, self._range) as file:
             kind = properties.format_of(file)
         return self._example(decode(image.path, self._range), label, kind)

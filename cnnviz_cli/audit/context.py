@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 from cnnviz_cli.audit.marks.study import SAMPLE, Study, study_classes
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.exhibits import Exhibit
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.store.scores import PictureCache
@@ -28,7 +28,7 @@ class Finding:
             `clear` holds only for what the summary says was tried. `not_run` says nothing.
         summary: One or two plain sentences with the numbers. If not run, the reason.
         advice: What to do next. If not run, what would let it run.
-        fields: Added to the audit's record. Any `Found` in them is written as its name.
+        fields: Added to the audit's record. Any `InputFile` in them is written as its name.
         flagged: A few words for each picture concerned, the clearest first. They fill the check's
             column of the CSV, and a failing gate draws the first few.
         exhibits: Tables and strips of pictures, for the page.
@@ -39,7 +39,7 @@ class Finding:
     summary: str
     advice: str = ""
     fields: Mapping[str, Any] = field(default_factory=dict)
-    flagged: Mapping[Found, str] = field(default_factory=dict)
+    flagged: Mapping[InputFile, str] = field(default_factory=dict)
     exhibits: Sequence[Exhibit] = ()
     is_untested: bool = False
 
@@ -67,7 +67,7 @@ class Context:
 
     scored: Evaluation
     cache: PictureCache
-    training: Sequence[Found] = ()
+    training: Sequence[InputFile] = ()
     sample: int = SAMPLE
     resized: Callable[[Size], Session] | None = None
     group: str | None = None
@@ -88,7 +88,7 @@ class Context:
     def lost_training(self) -> list[Problem]:
         """Training rows with no file, and training files that cannot be read as pictures."""
         dataset = self.scored.dataset
-        trained_on, lost = dataset.training(), dict[Found, Problem]()
+        trained_on, lost = dataset.training(), dict[InputFile, Problem]()
         for problem in dataset.problems:
             if problem.image in trained_on and problem.cause in ("no file", "passed over"):
                 lost.setdefault(problem.image, problem)

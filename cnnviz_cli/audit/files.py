@@ -18,7 +18,7 @@ from cnnviz_cli.audit.page.gallery import Illustrations
 from cnnviz_cli.audit.page.render import page
 from cnnviz_cli.audit.table import CheckRow
 from cnnviz_cli.datasets.dataset import Dataset, Problem
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.running.session import input_settings
@@ -114,7 +114,7 @@ def spreadsheet(
         images = comparison.ours.images
         changes = {images[row]: key for key, rows in comparison.changes.items() for row in rows}
 
-    def cells(image: Found, own: Mapping[str, str | int], left_out: str = "") -> dict[str, str]:
+    def cells(image: InputFile, own: Mapping[str, str | int], left_out: str = "") -> dict[str, str]:
         row = {"path": image.public_name, "truth": scored.truth_text(image), **own}
         row["split"] = dataset.splits.get(image, "")
         row |= {"against": changes.get(image, "")} if comparison else {}

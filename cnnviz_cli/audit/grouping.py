@@ -12,7 +12,7 @@ import numpy as np
 from cnnviz_cli.datasets.classes import whole_number
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.images.decode import thumbnail
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, ImageError, did_you_mean
@@ -43,11 +43,11 @@ class Grouping:
 
     by: str
     option: str
-    names: Mapping[Found, str]
+    names: Mapping[InputFile, str]
     likeness: float | None = None
 
 
-def named_groups(dataset: Dataset, images: Sequence[Found], group: str) -> Grouping:
+def named_groups(dataset: Dataset, images: Sequence[InputFile], group: str) -> Grouping:
     """Returns the groups that `--group` names: by a column, by the folder, or by a pattern."""
     headings = [name for name in dataset.columns if name.casefold() == group.casefold()]
     if headings:
@@ -75,7 +75,9 @@ def named_groups(dataset: Dataset, images: Sequence[Found], group: str) -> Group
     return found
 
 
-def proposed_groups(dataset: Dataset, images: Sequence[Found], session: Session) -> list[Grouping]:
+def proposed_groups(
+    dataset: Dataset, images: Sequence[InputFile], session: Session
+) -> list[Grouping]:
     """Returns the groupings whose pictures are more alike than others of their class.
 
     Args:
@@ -85,13 +87,13 @@ def proposed_groups(dataset: Dataset, images: Sequence[Found], session: Session)
     """
 
     @cache
-    def colours(image: Found) -> Floats | None:
+    def colours(image: InputFile) -> Floats | None:
         try:
             return np.asarray(thumbnail(image.path, SIDE, "RGB", session.value_range), np.float32)
         except ImageError:
             return None
 
-    def label(image: Found) -> Hashable:
+    def label(image: InputFile) -> Hashable:
         return frozenset(getattr(dataset.truths.get(image), "classes", ()))
 
     kept, tried = [], set()
@@ -106,7 +108,7 @@ def proposed_groups(dataset: Dataset, images: Sequence[Found], session: Session)
     return sorted(kept, key=lambda found: -len(set(found.names.values())))
 
 
-def _candidates(dataset: Dataset, images: Sequence[Found]) -> Iterator[Grouping]:
+def _candidates(dataset: Dataset, images: Sequence[InputFile]) -> Iterator[Grouping]:
     yield from (_by_column(dataset, images, heading) for heading in dataset.columns)
     yield _by_folder(images)
     for by, pattern in NAME_PARTS.items():
@@ -114,13 +116,13 @@ def _candidates(dataset: Dataset, images: Sequence[Found]) -> Iterator[Grouping]
         yield _by_pattern(images, by, pattern.replace(r"\D*$", r"\D*\.\w+$"))
 
 
-def _by_column(dataset: Dataset, images: Sequence[Found], heading: str) -> Grouping:
+def _by_column(dataset: Dataset, images: Sequence[InputFile], heading: str) -> Grouping:
     cells = dataset.columns[heading]
     names = _spelt_alike({x: cells[x] for x in images if cells.get(x, "").lower() not in NO_GROUP})
     return Grouping(f"the column {heading}", heading, names)
 
 
-def _spelt_alike(names: Mapping[Found, str]) -> dict[Found, str]:
+def _spelt_alike(names: Mapping[InputFile, str]) -> dict[InputFile, str]:
     """`7`, `007` and `7.0` are one group, as are `p7` and `P7`. Each takes its first spelling."""
     first: dict[str | int, str] = {}
 
@@ -131,12 +133,12 @@ def _spelt_alike(names: Mapping[Found, str]) -> dict[Found, str]:
     return {image: spelling(name) for image, name in names.items()}
 
 
-def _by_folder(images: Sequence[Found]) -> Grouping:
+def _by_folder(images: Sequence[InputFile]) -> Grouping:
     name = cache(lambda folder: os.path.basename(os.path.abspath(folder)))
     return Grouping("the folder", "folder", {x: name(os.path.dirname(x.given)) for x in images})
 
 
-def _by_pattern(images: Sequence[Found], by: str, pattern: str) -> Grouping:
+def _by_pattern(images: Sequence[InputFile], by: str, pattern: str) -> Grouping:
     matches = ((image, re.search(pattern, os.path.basename(image.given))) for image in images)
     return Grouping(
         by, pattern, _spelt_alike({x: match[1] for x, match in matches if match and match[1]})
@@ -154,8 +156,8 @@ def _repeats_classes(found: Grouping, dataset: Dataset) -> bool:
 
 
 def _trials(
-    names: Mapping[Found, str], label: Callable[[Found], Hashable]
-) -> list[list[tuple[Found, Found, Found]]]:
+    names: Mapping[InputFile, str], label: Callable[[InputFile], Hashable]
+) -> list[list[tuple[InputFile, InputFile, InputFile]]]:
     """For some groups: pictures, each with one of its group and one of its class from another."""
     members, by_class = defaultdict(list), defaultdict(list)
     for image, name in names.items():
@@ -182,13 +184,13 @@ def _trials(
 
 
 def _likeness(
-    trials: Sequence[Sequence[tuple[Found, Found, Found]]],
-    colours: Callable[[Found], Floats | None],
+    trials: Sequence[Sequence[tuple[InputFile, InputFile, InputFile]]],
+    colours: Callable[[InputFile], Floats | None],
     session: Session,
 ) -> float | None:
     """The share of trials in which the picture of the same group is nearer, if clearly high."""
 
-    def outcomes(own: Sequence[tuple[Found, Found, Found]]) -> list[float]:
+    def outcomes(own: Sequence[tuple[InputFile, InputFile, InputFile]]) -> list[float]:
         signs = []
         for first, mate, stranger in (map(colours, trial) for trial in own):
             if first is not None and mate is not None and stranger is not None:

@@ -11,7 +11,7 @@ from cnnviz_cli.audit.grouping import named_groups
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.split_table import read_split_table
 from cnnviz_cli.datasets.without_model import read_without_model
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import ReviewOptions
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.store.scores import PictureCache
@@ -36,8 +36,8 @@ class Inputs:
     """
 
     session: Session
-    images: Sequence[Found] | Dataset
-    training: Sequence[Found] = ()
+    images: Sequence[InputFile] | Dataset
+    training: Sequence[InputFile] = ()
     other: OtherModel | None = None
     resized: Callable[[Size], Session] | None = None
     labels: Path | Sequence[str] | None = None
@@ -58,7 +58,7 @@ class Inputs:
             named_groups(dataset, dataset.images, options.group)
         return session, dataset
 
-    def _truth(self, images: Sequence[Found] | Dataset, options: ReviewOptions) -> Dataset:
+    def _truth(self, images: Sequence[InputFile] | Dataset, options: ReviewOptions) -> Dataset:
         """A table of `cnnviz split` gives only the splits, where the truth lies in label files."""
         session, evaluation = self.session, self.evaluation
         if not session.has_model:
@@ -105,7 +105,7 @@ class Inputs:
             self.session.say_once(notice)
         return notices
 
-    def all_training(self, dataset: Dataset) -> list[Found]:
+    def all_training(self, dataset: Dataset) -> list[InputFile]:
         """The pictures of --train, and those that the set itself lists for training."""
         own = dataset.training() | dataset.also_trained
         both = [*self.training, *(image for image in dataset.images if image in own)]

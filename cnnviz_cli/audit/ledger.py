@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from cnnviz_cli.datasets.dataset import Problem
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.running.session import Session, pipeline_text
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted
@@ -31,9 +31,9 @@ class Ledger:
     @classmethod
     def of(
         cls,
-        pictures: Iterable[Found],
-        judged: Collection[Found],
-        training: Iterable[Found],
+        pictures: Iterable[InputFile],
+        judged: Collection[InputFile],
+        training: Iterable[InputFile],
         problems: Sequence[Problem],
     ) -> "Ledger":
         """Sorts all that was found, and raises if anything has no place or has two.
@@ -46,7 +46,7 @@ class Ledger:
         """
         places = {image.path.absolute() for image in judged}
         trained_on = {image for image in training if image.path.absolute() not in places}
-        left_out: dict[Found, Problem] = {}
+        left_out: dict[InputFile, Problem] = {}
         names = {image.path.name for image in trained_on}
         for problem in problems:
             # The table's rows for the pictures of --train are counted with those.

@@ -56,8 +56,8 @@ def _rows(has_gates: bool, record: Record) -> Iterator[str]:
     if has_gates and record["passed"] and not {"check", "mistakes"} & record.keys():
         return  # a row for each good picture would bury the gates' verdicts
     top = [
-        f"{said['label']} {score_text(said['probability'], said['logit'])}"
-        for said in record["predictions"][:1]
+        f"{predicted['label']} {score_text(predicted['probability'], predicted['logit'])}"
+        for predicted in record["predictions"][:1]
     ]
     verdict = "FAIL" if not record["passed"] else "miss" if "mistakes" in record else "pass"
     yield "  ".join([verdict, record.get("image") or record["check"], *top])

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from cnnviz_cli.explain.activations import strongest
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import activation_layers
 from cnnviz_cli.options.looking import ActivationsOptions
@@ -78,7 +78,7 @@ class Viewer(PictureCommand[View]):
         return computed.records
 
     def writer(
-        self, inputs: Sequence[Found], out: Path, name: str | None = None
+        self, inputs: Sequence[InputFile], out: Path, name: str | None = None
     ) -> "ActivationsWriter":
         return ActivationsWriter(self, inputs, out, name)
 
@@ -124,7 +124,7 @@ class ActivationsWriter:
     """Names and encodes the files of a Viewer's sheets."""
 
     def __init__(
-        self, viewer: Viewer, images: Sequence[Found], out: Path, name: str | None = None
+        self, viewer: Viewer, images: Sequence[InputFile], out: Path, name: str | None = None
     ) -> None:
         self._viewer, options = viewer, viewer.options
         self._painters = max(1, machine.cores() // max(1, len(images)))

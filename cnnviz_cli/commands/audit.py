@@ -14,7 +14,7 @@ from cnnviz_cli.audit.ledger import Ledger
 from cnnviz_cli.audit.page.gallery import illustrate
 from cnnviz_cli.audit.verdict import findings_text, remarks, verdict
 from cnnviz_cli.datasets.dataset import Dataset, Problem
-from cnnviz_cli.images.find import Found, with_names
+from cnnviz_cli.images.find import InputFile, with_names
 from cnnviz_cli.options.review import AuditOptions
 from cnnviz_cli.running.parallel import shard_of
 from cnnviz_cli.store.folder import OutputFolder, write_file
@@ -116,7 +116,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
 def _score(
     inputs: Inputs,
     dataset: Dataset,
-    share: Sequence[Found],
+    share: Sequence[InputFile],
     cache: PictureCache,
     options: AuditOptions,
 ) -> tuple[Evaluation, list[Problem]]:

@@ -14,7 +14,7 @@ from cnnviz_cli.audit.augmentation import Augmenter
 from cnnviz_cli.datasets.dataset import Problem, Truth
 from cnnviz_cli.datasets.splits import side_of
 from cnnviz_cli.datasets.without_model import read_without_model
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import AugmentOptions
 from cnnviz_cli.render.sheets import Tile, sheet
 from cnnviz_cli.running.session import Session, find_inputs
@@ -30,7 +30,7 @@ Made = list[tuple[str, bytes, Image.Image]]  # each edit's word, its file and it
 
 def prepare(
     session: Session, paths: Sequence[str], options: AugmentOptions
-) -> tuple[Augmenter, Mapping[Found, tuple[str, ...]], list[Problem]]:
+) -> tuple[Augmenter, Mapping[InputFile, tuple[str, ...]], list[Problem]]:
     """Returns the augmenter, each training picture's classes, and the pictures without any."""
     record = _read_audit(options.audit)
     dataset = read_without_model(find_inputs(paths), options, options.labels)
@@ -52,7 +52,7 @@ def prepare(
     }
     try:
         record = record | {"shortcuts": [_renamed(x, names) for x in record.get("shortcuts", ())]}
-        augmenter = Augmenter(record, dict[Found, Hashable](labels), session, options.seed)
+        augmenter = Augmenter(record, dict[InputFile, Hashable](labels), session, options.seed)
     except (KeyError, TypeError, ValueError, IndexError, OSError) as error:
         raise CnnvizError(
             f"The record of --audit is damaged: {brief(error)}. Audit again."
@@ -194,7 +194,7 @@ def _renamed(mark: Record, names: Sequence[str]) -> Record:
     return mark | {"label": matches[0]}
 
 
-def _size(image: Found) -> int:
+def _size(image: InputFile) -> int:
     return os.path.getsize(image.path) if os.path.isfile(image.path) else 0
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from cnnviz_cli.explain.explain import Heatmap, explain, shift
 from cnnviz_cli.explain.methods import METHODS
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import LayerInfo
@@ -195,7 +195,7 @@ class Baseline:
         """Lists the baseline's pictures that the folder no longer holds."""
         return self._index.gone_from(folder)
 
-    def compare(self, image: Found, photo: Photo, subject: Subject) -> BaselineComparison:
+    def compare(self, image: InputFile, photo: Photo, subject: Subject) -> BaselineComparison:
         """Repeats each of the image's stored results, with its own method, layer and fit."""
         results, found = self._index.results_for(image), BaselineComparison([], [], [], [])
         if not results:
@@ -255,7 +255,7 @@ class Baseline:
         has_last_shape = any(layer.shape[:2] == np.shape(result["heatmap"]) for layer in last)
         return last if has_last_shape or method.cells != "layer" else cam_layers(model, None)
 
-    def _pass_over(self, result: Record, image: Found) -> str:
+    def _pass_over(self, result: Record, image: InputFile) -> str:
         """Returns a notice for a map with an outdated formula. Raises if anything has changed."""
         revised = f"its {result['method']} map has the formula of an earlier cnnviz"
         then = (result["model_digest"], result["source"]["digest"])

@@ -15,7 +15,7 @@ from cnnviz_cli.commands.check_pictures import FailurePictures
 from cnnviz_cli.datasets.classes import NAME_THEM, is_regression
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
 from cnnviz_cli.datasets.folders import from_folders
-from cnnviz_cli.images.find import Found, distinct, with_names
+from cnnviz_cli.images.find import InputFile, distinct, with_names
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.running.parallel import shard_of
@@ -60,11 +60,11 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
         p for p in dataset.problems if p.image in own or (part == 1 and p.image not in wanted)
     ]
     unusable = {problem.image: problem.message for problem in problems}
-    checker, outputs = PictureChecker(session, images, options), dict[Found, Outputs | None]()
+    checker, outputs = PictureChecker(session, images, options), dict[InputFile, Outputs | None]()
     expects_class = options.expects_class or bool(dataset.source and not options.on_whole_set)
     evaluation = session.probe.task.evaluation if options.on_whole_set else None
 
-    def work(image: Found) -> Outcome:
+    def work(image: InputFile) -> Outcome:
         photo = session.read(image.path)
         if image in unusable:
             raise ImageError(unusable[image])
@@ -224,8 +224,8 @@ def _expected(model: Model, typed: Sequence[str]) -> tuple[int, ...]:
 def _scored(
     session: Session,
     dataset: Dataset,
-    images: Sequence[Found],
-    outputs: dict[Found, Outputs | None],
+    images: Sequence[InputFile],
+    outputs: dict[InputFile, Outputs | None],
     threshold: float | None,
 ) -> Evaluation:
     usable = [image for image in images if image in outputs]

@@ -11,7 +11,7 @@ from cnnviz_cli.commands.predict import predictions_record
 from cnnviz_cli.datasets.dataset import Truth
 from cnnviz_cli.explain.explain import Heatmap, default_method, explain, focus
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.masks import Masks
 from cnnviz_cli.models.layers import cam_layers, joined_name
@@ -32,7 +32,9 @@ MIN_FOCUS, PROBABILITY_TOLERANCE, HEATMAP_TOLERANCE = 0.5, 0.1, 0.2
 class PictureChecker:
     """Checks one picture at a time, from any thread, and draws its failures."""
 
-    def __init__(self, session: Session, images: Sequence[Found], options: CheckOptions) -> None:
+    def __init__(
+        self, session: Session, images: Sequence[InputFile], options: CheckOptions
+    ) -> None:
         self._session, self._model, self._options = session, session.model, options
         self._masks = options.masks and Masks(options.masks)
         probability, heatmap = options.probability_tolerance, options.heatmap_tolerance
@@ -48,7 +50,7 @@ class PictureChecker:
         self._method = default_method(self._model, self._layers)
         self.pictures = FailurePictures(session, images, self._layers, options.out)
 
-    def check(self, image: Found, photo: Photo, truth: Truth | None) -> tuple[Record, Pass]:
+    def check(self, image: InputFile, photo: Photo, truth: Truth | None) -> tuple[Record, Pass]:
         """Return the picture's record and its pass. With no `truth`, any class will do."""
         options, subject = self._options, Subject(self._session.probe, photo.pixels, self._layers)
         logits, expected = subject.forward.logits, truth.classes if truth else ()
@@ -58,8 +60,8 @@ class PictureChecker:
         # A class that is known by what a picture lacks has empty maps, and may still be right.
         mapped = classes if self._masks or not options.on_whole_set else []
         heatmaps = [
-            (said.label, explain(Question(subject, Target(said.index)), self._method))
-            for said in mapped
+            (scored.label, explain(Question(subject, Target(scored.index)), self._method))
+            for scored in mapped
         ]
         notices = [notice for _, heatmap in heatmaps for notice in heatmap.notices]
         predicted = set(np.flatnonzero(answers.predicted[0]).tolist())
@@ -78,7 +80,7 @@ class PictureChecker:
             # The rest follows from the mistake, which only the whole set answers for.
             extra["mistakes"], failures = wrong, []
         if failures:
-            shown = [Target(said.index) for said in classes]
+            shown = [Target(scored.index) for scored in classes]
             if wrong and top.index not in expected:
                 rival = expected[0] if self._model.head.kind != "multilabel" else None
                 shown.insert(0, Target(top.index, rival))
@@ -109,8 +111,8 @@ class PictureChecker:
         self, logits: Floats, truth: Truth, top: Prediction, predicted: set[int]
     ) -> list[str]:
         def text(index: int) -> str:
-            said = prediction(self._model, logits, index)
-            return f"{said.label} ({score_text(said.probability, said.logit)})"
+            scored = prediction(self._model, logits, index)
+            return f"{scored.label} ({score_text(scored.probability, scored.logit)})"
 
         expected = list(truth.classes)
         # The truth names every label of a picture; --expect names only some that it must have.
@@ -146,7 +148,7 @@ class PictureChecker:
         )
 
     def _focus(
-        self, masks: Masks, image: Found, photo: Photo, heatmaps: Sequence[tuple[str, Heatmap]]
+        self, masks: Masks, image: InputFile, photo: Photo, heatmaps: Sequence[tuple[str, Heatmap]]
     ) -> tuple[float | None, list[str]]:
         """The lowest share of heat on the mask, and a sentence for each that is too low."""
         mask, least = masks.of(image, photo.size), self._options.min_focus

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cnnviz_cli.explain.explain import default_method, explain
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.images.find import Found, files_under
+from cnnviz_cli.images.find import InputFile, files_under
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.predictions import prediction
@@ -27,7 +27,7 @@ class FailurePictures:
     """Draws and writes them. One that cannot be written costs a notice, and never the verdict."""
 
     def __init__(
-        self, session: Session, images: Sequence[Found], layers: Sequence[LayerInfo], out: Path
+        self, session: Session, images: Sequence[InputFile], layers: Sequence[LayerInfo], out: Path
     ) -> None:
         self._session, self._model = session, session.model
         self._images, self._layers, self._out = images, layers, out
@@ -36,7 +36,7 @@ class FailurePictures:
 
     def failure(
         self,
-        image: Found,
+        image: InputFile,
         photo: Photo,
         targets: Sequence[Target],
         failures: Sequence[str],
@@ -45,13 +45,13 @@ class FailurePictures:
         """Draw the photo beside the maps that bear on its failures."""
         subject = Subject(self._session.probe, photo.pixels, self._layers)
         method = default_method(self._model, self._layers)
-        said = partial(prediction, self._model, subject.forward.logits)
+        prediction_of = partial(prediction, self._model, subject.forward.logits)
         maps = [
             Explanation(
                 self._session.probe.task.prediction(subject.forward.raw, target),
                 method,
                 explain(Question(subject, target), method),
-                versus=None if target.versus is None else said(target.versus),
+                versus=None if target.versus is None else prediction_of(target.versus),
             )
             for target in targets
         ]
@@ -64,7 +64,7 @@ class FailurePictures:
 
     def panel(
         self,
-        image: Found,
+        image: InputFile,
         photo: Photo,
         product: str,
         title: str,

@@ -20,7 +20,7 @@ from cnnviz_cli.explain.concepts import (
 from cnnviz_cli.explain.erasing import elsewhere, erased, hottest
 from cnnviz_cli.explain.explain import usable_methods
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.images.find import Found, distinct, with_names
+from cnnviz_cli.images.find import InputFile, distinct, with_names
 from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.layers import cam_layers, joined_name
@@ -48,7 +48,7 @@ KEPT_SIDE = 512
 class Member:
     """One picture of a class, with its evidence."""
 
-    image: Found
+    image: InputFile
     picture: Image.Image  # shrunk
     levels: Levels
     target: Target
@@ -62,7 +62,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Sheet:
-    """One class's result. In the record, each example's `image` is still a Found."""
+    """One class's result. In the record, each example's `image` is an InputFile."""
 
     record: Record
     picture: Image.Image
@@ -75,10 +75,10 @@ class ConceptFinder:
         self, session: Session, pictures: Sequence[Picture], options: ConceptsOptions
     ) -> None:
         require_whole_pictures(session, "concepts")
-        files = distinct(picture for picture in pictures if isinstance(picture, Found))
-        self._pictures: dict[Found, Picture] = {file: file for file in files}
+        files = distinct(picture for picture in pictures if isinstance(picture, InputFile))
+        self._pictures: dict[InputFile, Picture] = {file: file for file in files}
         for number, picture in enumerate(pictures):
-            if not isinstance(picture, Found):
+            if not isinstance(picture, InputFile):
                 self._pictures[replace(UNNAMED, given=f"image {number}", relative=str(number))] = (
                     picture
                 )
@@ -112,7 +112,7 @@ class ConceptFinder:
         self._notices = [*session.announce(), *self._dataset.notices]
         if self._truths and (left := sum(x not in self._truths for x in self._pictures)):
             self._notices.append(f"No class is known for {counted(left, 'picture')}.")
-        self._failed: dict[Found, ImageError | MemoryError] = {}
+        self._failed: dict[InputFile, ImageError | MemoryError] = {}
 
     def run(self, out: Path | None) -> Generator[tuple[Record, Sheet | None], None, None]:
         """Yields each class's record and sheet, and an error record for each unusable picture.
@@ -161,10 +161,10 @@ class ConceptFinder:
         publisher = self._publisher(out, name)
         return [self._file(sheet, publisher) for sheet in sheets]
 
-    def _scores(self, images: Sequence[Found]) -> dict[Found, Floats]:
+    def _scores(self, images: Sequence[InputFile]) -> dict[InputFile, Floats]:
         """Returns the logits of each picture that can be used."""
 
-        def work(image: Found) -> Floats | ImageError | MemoryError:
+        def work(image: InputFile) -> Floats | ImageError | MemoryError:
             try:
                 pixels = read(self._pictures[image], self._session).photo.pixels
                 return self._session.probe.forward(pixels, self._layers).logits
@@ -179,8 +179,8 @@ class ConceptFinder:
         return {image: x for image, x in results.items() if not isinstance(x, Exception)}
 
     def _chosen(
-        self, index: int, images: Sequence[Found], scores: dict[Found, Floats]
-    ) -> tuple[list[Found], list[str]]:
+        self, index: int, images: Sequence[InputFile], scores: dict[InputFile, Floats]
+    ) -> tuple[list[InputFile], list[str]]:
         """Returns a class's pictures, by the truth or else by the answers, and any notices."""
         if index not in self._unlabelled:
             return [
@@ -197,8 +197,8 @@ class ConceptFinder:
         )
         return [image for image in scores if image in highest], [notice]
 
-    def _members(self, index: int, images: Sequence[Found]) -> list[Member]:
-        def work(image: Found) -> Member | ImageError | MemoryError:
+    def _members(self, index: int, images: Sequence[InputFile]) -> list[Member]:
+        def work(image: InputFile) -> Member | ImageError | MemoryError:
             try:
                 photo = read(self._pictures[image], self._session).photo
                 subject = Subject(self._session.probe, photo.pixels, self._layers)
@@ -304,13 +304,19 @@ class ConceptFinder:
         return Publisher(self._session, "concepts", out, self._files, settings, name)
 
     def _file(self, sheet: Sheet, publisher: Publisher) -> tuple[Path, bytes]:
-        options, record, said = self._options, sheet.record, sheet.record["class"]
+        options, record, predicted = self._options, sheet.record, sheet.record["class"]
         pictures = digest_of(sorted(path_id(x.path, publisher.folder.root) for x in self._pictures))
         versus = "" if self._versus is None else f"-vs-{self._versus}"
-        identity = [self._session.model.head_id, said["index"], versus, record["layer"], pictures]
+        identity = [
+            self._session.model.head_id,
+            predicted["index"],
+            versus,
+            record["layer"],
+            pictures,
+        ]
         identity += [options.count, options.seed, options.sample]
         target = publisher.target(
-            "concepts", [f"{said['index']}-{said['label']}{versus}"], identity, "sheet"
+            "concepts", [f"{predicted['index']}-{predicted['label']}{versus}"], identity, "sheet"
         )
         public = with_names(record, lambda image: image.public_name)
         return target.path, png_bytes(

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from PIL import Image
 
 from cnnviz_cli.commands.gradcam import Explainer
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.looking import FigureOptions, GradcamOptions
@@ -98,14 +98,14 @@ def figure(
         options: The command's options.
     """
     images = [
-        picture if isinstance(picture, Found) else replace(UNNAMED, relative=str(number))
+        picture if isinstance(picture, InputFile) else replace(UNNAMED, relative=str(number))
         for number, picture in enumerate(pictures)
     ]
     by_row = dict(zip(images, pictures, strict=True))
     if options.out:
         require_writable(options.out, (image.path for image in images))
 
-    def photo_for(session: Session, image: Found) -> Photo:
+    def photo_for(session: Session, image: InputFile) -> Photo:
         picture = by_row[image]
         if isinstance(picture, Photo) and session is not sessions[0]:
             picture = picture.picture
@@ -119,9 +119,9 @@ def figure(
 
 def _draw(
     sessions: Sequence[Session],
-    images: Sequence[Found],
+    images: Sequence[InputFile],
     options: FigureOptions,
-    photo_for: Callable[[Session, Found], Photo],
+    photo_for: Callable[[Session, InputFile], Photo],
 ) -> Drawing:
     width = parse_width(options.width)
     tallest = (
@@ -139,9 +139,9 @@ def _draw(
     _check_layout(options, len(images), columns)
     longest = round(TALLEST * cell_width(width, columns + 1) * options.dpi / INCH)
     truths = _truths(sessions[0].model, images, options)
-    made: dict[Found, tuple[Row, list[FigureCell]]] = {}
+    made: dict[InputFile, tuple[Row, list[FigureCell]]] = {}
 
-    def work(image: Found) -> Outcome:
+    def work(image: InputFile) -> Outcome:
         cells, maps = [], []
         for explainer in explainers:
             photo, model = photo_for(explainer.session, image), explainer.session.model
@@ -212,8 +212,8 @@ def _draw(
 
 
 def _truths(
-    model: Model, images: Sequence[Found], options: FigureOptions
-) -> dict[Found, Sequence[int]]:
+    model: Model, images: Sequence[InputFile], options: FigureOptions
+) -> dict[InputFile, Sequence[int]]:
     """Returns the classes of the pictures that `--truth` lists, or whose own folder names one."""
     if not task_of(model).is_per_picture or model.head.kind == "regression":
         return {}

@@ -18,7 +18,7 @@ from cnnviz_cli.explain.filters import (
     filter_responses,
     receptive_field,
 )
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, filter_layer
 from cnnviz_cli.models.targets import Target
@@ -40,7 +40,7 @@ from cnnviz_cli.support.text import score_text
 class Example:
     """A crop of a photo to which a filter responds strongly."""
 
-    image: Found
+    image: InputFile
     response: Response
     crop: Image.Image
 
@@ -94,7 +94,7 @@ class ExampleSearch:
             for example, x in zip(self._kept[index], responses, strict=True)
         ]
 
-    def scan(self, photos: Sequence[Found]) -> Iterator[Record]:
+    def scan(self, photos: Sequence[InputFile]) -> Iterator[Record]:
         """Searches the photos, and yields an error record for each that cannot be read."""
         probe, layer = self._session.probe, self._layer
         layers = [layer] if layer else cam_layers(probe.model, None)
@@ -102,7 +102,7 @@ class ExampleSearch:
             raise CnnvizError("--examples needs a layer whose cells have a place on the picture.")
         field = receptive_field(probe, layer, self._indices, self._size) if layer else 0
 
-        def work(image: Found) -> Outcome:
+        def work(image: InputFile) -> Outcome:
             photo = self._session.read(image.path)
             if layer:
                 responses = filter_responses(probe, photo, layer, self._indices, field)
@@ -115,7 +115,9 @@ class ExampleSearch:
 
         return self._session.each_image("filters", photos, work)
 
-    def _offer(self, index: int, image: Found, response: Response, picture: Image.Image) -> None:
+    def _offer(
+        self, index: int, image: InputFile, response: Response, picture: Image.Image
+    ) -> None:
         """Keeps a crop if it is among the filter's best so far."""
 
         def rank(example: Example) -> tuple[float, str]:
@@ -340,7 +342,7 @@ class FilterVisualiser:
         return Size(side, side)
 
 
-def _example_photos(folder: Path | None) -> list[Found]:
+def _example_photos(folder: Path | None) -> list[InputFile]:
     if folder is None:
         return []
     if not folder.is_dir():

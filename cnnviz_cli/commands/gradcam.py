@@ -12,7 +12,7 @@ from cnnviz_cli.explain.cams import subjects_with_cams
 from cnnviz_cli.explain.explain import check_method, default_method, explain
 from cnnviz_cli.explain.methods import METHODS
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.description import LayerInfo
@@ -116,7 +116,7 @@ class Explainer(PictureCommand[Explained]):
         return [record for _, records in computed for record in records]
 
     def writer(
-        self, inputs: Sequence[Found], out: Path, name: str | None = None
+        self, inputs: Sequence[InputFile], out: Path, name: str | None = None
     ) -> "GradcamWriter":
         return GradcamWriter(self, inputs, out, name)
 
@@ -255,7 +255,7 @@ class GradcamWriter:
     """Names and encodes the files of an explainer's maps."""
 
     def __init__(
-        self, explainer: Explainer, images: Sequence[Found], out: Path, name: str | None = None
+        self, explainer: Explainer, images: Sequence[InputFile], out: Path, name: str | None = None
     ) -> None:
         self._explainer, options, model = explainer, explainer.options, explainer.session.model
         settings = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.reading import read_dataset
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.looking import TruthOptions
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.errors import CnnvizError
@@ -20,7 +20,7 @@ def require_whole_pictures(session: Session, command: str) -> None:
 
 
 def with_truth(
-    session: Session, images: Sequence[Found], options: TruthOptions
+    session: Session, images: Sequence[InputFile], options: TruthOptions
 ) -> tuple[Session, Dataset]:
     """Reads the truth as the audit does. The session gets any class names that the data gave."""
     session.announce_passed_over(images)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cnnviz_cli.images.decode import decode
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.pages import REPORT_MARK, Card, card, classes_in, page
 from cnnviz_cli.running.parallel import ordered_map
 from cnnviz_cli.store.folder import require_replaceable, write_file
@@ -43,7 +43,7 @@ def report(
     require_replaceable(path, REPORT_MARK)
     start, unreadable = new_record("report", None), []
 
-    def work(file: Found) -> Card | Record:
+    def work(file: InputFile) -> Card | Record:
         try:
             return card(file.relative, read_again(file.given), decode(file.path), len(files))
         except ImageError as error:

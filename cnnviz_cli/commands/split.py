@@ -18,7 +18,7 @@ from cnnviz_cli.datasets.dataset import Dataset, Truth
 from cnnviz_cli.datasets.split_table import HEADINGS
 from cnnviz_cli.datasets.splits import SET_ASIDE
 from cnnviz_cli.datasets.without_model import read_without_model
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import SplitOptions
 from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.store.folder import OutputFolder, relative_to, write_file
@@ -177,15 +177,15 @@ def assign(
 
 def _groups(
     dataset: Dataset,
-    images: Sequence[Found],
-    distinct: Sequence[Found],
+    images: Sequence[InputFile],
+    distinct: Sequence[InputFile],
     copies: Pairs,
     session: Session,
     options: SplitOptions,
-) -> tuple[Pairs, Mapping[Found, str], list[str]]:
+) -> tuple[Pairs, Mapping[InputFile, str], list[str]]:
     """Returns pairs of rows that share a group, the groups' names, and what to tell the user."""
 
-    def pairs_of(names: Mapping[Found, str]) -> Pairs:
+    def pairs_of(names: Mapping[InputFile, str]) -> Pairs:
         first: dict[str, int] = {}
         return [(r, first.setdefault(names[x], r)) for r, x in enumerate(images) if x in names]
 
@@ -197,7 +197,7 @@ def _groups(
                 f"{unnamed[0].given}, so they could leak. Give every picture one."
             )
         return pairs_of(names), names, []
-    together, notices, names = Pairs(), [], dict[Found, str]()
+    together, notices, names = Pairs(), [], dict[InputFile, str]()
     for found in proposed_groups(dataset, distinct, session):
         joined = together + pairs_of(found.names)
         if len(copy_groups(len(images), copies + joined)[0]) > LARGEST_PROPOSED * len(images):
@@ -231,20 +231,20 @@ def _copies_of_held_out(cache: PictureCache, found: Computed, places: np.ndarray
     return pairs
 
 
-def _classes(dataset: Dataset, image: Found) -> list[str]:
+def _classes(dataset: Dataset, image: InputFile) -> list[str]:
     indices = sorted(set(getattr(dataset.truths.get(image), "classes", ())))
     return [dataset.labels.names[index] for index in indices] if dataset.labels else []
 
 
-def _label(dataset: Dataset, image: Found) -> str:
+def _label(dataset: Dataset, image: InputFile) -> str:
     return ";".join(_classes(dataset, image))
 
 
-def _labels(dataset: Dataset, images: Sequence[Found], rows: Sequence[int]) -> str:
+def _labels(dataset: Dataset, images: Sequence[InputFile], rows: Sequence[int]) -> str:
     return joined_by_and(sorted({_label(dataset, images[row]) or "none" for row in rows}))
 
 
-def _truth_cells(dataset: Dataset, image: Found) -> list[str]:
+def _truth_cells(dataset: Dataset, image: InputFile) -> list[str]:
     """The picture's `label`, and then its cell under each of the data set's own headings.
 
     `label` is blank where it would change the truth: for a doubt, for several values, and for a
@@ -261,13 +261,15 @@ def _truth_cells(dataset: Dataset, image: Found) -> list[str]:
     return [_label(dataset, image), *map(str, ticks)]
 
 
-def _truth_table(dataset: Dataset, images: Sequence[Found]) -> list[list[str]]:
+def _truth_table(dataset: Dataset, images: Sequence[InputFile]) -> list[list[str]]:
     has_doubts = any(getattr(truth, "uncertain", ()) for truth in dataset.truths.values())
     rows = (_truth_cells(dataset, image) for image in images)
     return [[as_cell(label) * (not has_doubts), *map(as_cell, own)] for label, *own in rows]
 
 
-def _strata(dataset: Dataset, images: Sequence[Found], least: float) -> list[Sequence[Hashable]]:
+def _strata(
+    dataset: Dataset, images: Sequence[InputFile], least: float
+) -> list[Sequence[Hashable]]:
     """What to spread: each picture's classes, or the quantile that its first value lies in."""
     values = [getattr(dataset.truths.get(image), "values", ())[:1] for image in images]
     if not all(values):
@@ -279,7 +281,10 @@ def _strata(dataset: Dataset, images: Sequence[Found], least: float) -> list[Seq
 
 
 def _counts(
-    dataset: Dataset, images: Sequence[Found], units: Sequence[Sequence[int]], places: np.ndarray
+    dataset: Dataset,
+    images: Sequence[InputFile],
+    units: Sequence[Sequence[int]],
+    places: np.ndarray,
 ) -> list[Record]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for unit in units:
@@ -307,10 +312,10 @@ def _shortfalls(counts: Sequence[Record], shares: Sequence[float]) -> list[str]:
 
 
 def _group_names(
-    images: Sequence[Found], units: Sequence[Sequence[int]], names: Mapping[Found, str]
-) -> dict[Found, str]:
+    images: Sequence[InputFile], units: Sequence[Sequence[int]], names: Mapping[InputFile, str]
+) -> dict[InputFile, str]:
     """A unit takes the first of its groups' names, or else a number."""
-    groups = dict[Found, str]()
+    groups = dict[InputFile, str]()
     for number, unit in enumerate(units, 1):
         own = min(
             (names[images[row]] for row in unit if images[row] in names), default=f"#{number}"
@@ -320,7 +325,10 @@ def _group_names(
 
 
 def _table(
-    dataset: Dataset, parts: Mapping[Found, str], groups: Mapping[Found, str], options: SplitOptions
+    dataset: Dataset,
+    parts: Mapping[InputFile, str],
+    groups: Mapping[InputFile, str],
+    options: SplitOptions,
 ) -> bytes:
     folder = functools.cache(lambda path: relative_to(path.resolve(), options.out.resolve()))
 
@@ -345,14 +353,14 @@ def _csv(rows: Sequence[Sequence[str]]) -> bytes:
 
 
 def _copies(
-    dataset: Dataset, parts: Mapping[Found, str], options: SplitOptions
+    dataset: Dataset, parts: Mapping[InputFile, str], options: SplitOptions
 ) -> dict[Path, Path | bytes]:
     """Returns the files of --copy, by their places under the output folder."""
     truths = list(dataset.truths.values())
     has_files = not all(isinstance(truth, Truth) for truth in truths)
     by_class = not has_files and all(len(x.classes) == 1 and not x.uncertain for x in truths)
     files: dict[Path, Path | bytes] = {}
-    taken, listed = set[str](), defaultdict[str, dict[Found, str]](dict)
+    taken, listed = set[str](), defaultdict[str, dict[InputFile, str]](dict)
     for image, part in parts.items():
         if part == SET_ASIDE:
             continue
@@ -386,7 +394,7 @@ def _copies(
     return files
 
 
-def _coco(dataset: Dataset, names: Mapping[Found, str]) -> bytes:
+def _coco(dataset: Dataset, names: Mapping[InputFile, str]) -> bytes:
     """These pictures' boxes as COCO's JSON, under the data's own class numbers."""
     entries, annotations = [], list[Record]()
     for number, (image, name) in enumerate(names.items(), 1):

@@ -16,7 +16,7 @@ from cnnviz_cli.explain.erasing import alone, erased, hottest
 from cnnviz_cli.explain.explain import Heatmap, check_method, default_method, explain
 from cnnviz_cli.explain.methods import METHODS
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.images.find import Found, with_names
+from cnnviz_cli.images.find import InputFile, with_names
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.layers import cam_layers, joined_name
 from cnnviz_cli.models.predictions import Prediction, prediction, top_indices
@@ -55,7 +55,7 @@ NEIGHBOURS = 4  # of each class
 
 @dataclass(frozen=True)
 class Neighbour:
-    image: Found
+    image: InputFile
     truth: Prediction | None  # its label, with the model's score for that label on it
     similarity: float
     picture: Image.Image
@@ -112,7 +112,7 @@ class TrainingSet:
         )
         return Neighbour(image, truth, round(similarity, 4), photo.shrunk(TALLEST))
 
-    def _of_file(self, image: Found) -> Floats:
+    def _of_file(self, image: InputFile) -> Floats:
         return self._run(self.session.read(image.path).pixels)[0]
 
     def _run(self, pixels: Floats) -> tuple[Floats, Floats]:
@@ -156,7 +156,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Answer:
-    """All that is known of one picture. In the record, a neighbour's `image` is still a Found."""
+    """All that is known of one picture. In the record, a neighbour's `image` is an InputFile."""
 
     record: Record
     title: str
@@ -169,8 +169,12 @@ class Answer:
         photo, (explained, _) = self.photo, self.maps[0]
         picture = photo.shrunk(2 * TALLEST)
         cards = [Card(picture)] + [
-            Card(mapped(picture, heat, photo.seen, photo.size), _scored(said), EMPTY * heat.empty)
-            for said, heat in self.maps
+            Card(
+                mapped(picture, heat, photo.seen, photo.size),
+                _scored(predicted),
+                EMPTY * heat.empty,
+            )
+            for predicted, heat in self.maps
         ]
         edits = [
             Card(
@@ -260,7 +264,9 @@ class Questioner(PictureCommand[Answer]):
                 {"image": x.image, "truth": x.truth and x.truth.record, "similarity": x.similarity}
                 for x in neighbours
             ],
-            "summary": [*self._summary([said for said, _ in maps], logits, edits, neighbours)],
+            "summary": [
+                *self._summary([predicted for predicted, _ in maps], logits, edits, neighbours)
+            ],
             "notices": list(dict.fromkeys([*self._notices, *maps[0][1].notices])),
         }
         if self.options.region:
@@ -271,7 +277,9 @@ class Questioner(PictureCommand[Answer]):
     def records(self, computed: Answer) -> list[Record]:
         return [with_names(computed.record)]
 
-    def writer(self, inputs: Sequence[Found], out: Path, name: str | None = None) -> "WhyWriter":
+    def writer(
+        self, inputs: Sequence[InputFile], out: Path, name: str | None = None
+    ) -> "WhyWriter":
         return WhyWriter(self, inputs, out, name)
 
     def _classes(self, logits: Floats) -> list[int]:
@@ -318,22 +326,22 @@ class Questioner(PictureCommand[Answer]):
 
     def _summary(
         self,
-        said: Sequence[Prediction],
+        predicted: Sequence[Prediction],
         logits: Floats,
         edits: Sequence[Edit],
         near: Sequence[Neighbour],
     ) -> Iterator[str]:
         """Yields the few sentences of the terminal."""
-        explained, by_name = said[0], {edit.name: edit for edit in edits}
+        explained, by_name = predicted[0], {edit.name: edit for edit in edits}
         outcome = partial(_outcome, explained=explained)
         whole = [edit for edit in edits if not edit.name.endswith(("-erased", "-alone"))]
         if self._is_regression:
-            yield f"The model gives {joined_by_and([*map(_scored, said)])}."
+            yield f"The model gives {joined_by_and([*map(_scored, predicted)])}."
             most = max(whole, key=lambda edit: abs(edit.explained.logit - explained.logit))
             yield f"The edit that moves it most is {EDITS[most.name]}: {outcome(most)}."
         else:
             top = prediction(self.session.model, logits, int(logits.argmax()))
-            others = joined_by_and([_scored(x) for x in said if x != top] or [""])
+            others = joined_by_and([_scored(x) for x in predicted if x != top] or [""])
             is_given = self.session.probe.task.gives(logits, top.index)
             start = "The answer is" if is_given else "No class reaches 50%. The highest is"
             yield f"{start} {_scored(top)}" + (f", ahead of {others}." if others else ".")
@@ -358,8 +366,8 @@ class Questioner(PictureCommand[Answer]):
             )
 
 
-def _scored(said: Prediction) -> str:
-    return f"{said.label} ({score_text(said.probability, said.logit)})"
+def _scored(predicted: Prediction) -> str:
+    return f"{predicted.label} ({score_text(predicted.probability, predicted.logit)})"
 
 
 def _outcome(edit: Edit, explained: Prediction) -> str:
@@ -373,7 +381,7 @@ class WhyWriter:
     """Names and encodes each picture's sheet."""
 
     def __init__(
-        self, command: Questioner, images: Sequence[Found], out: Path, name: str | None = None
+        self, command: Questioner, images: Sequence[InputFile], out: Path, name: str | None = None
     ) -> None:
         options, model = command.options, command.session.model
         self._publisher = Publisher(command.session, "why", out, images, {}, name)

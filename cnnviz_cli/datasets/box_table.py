@@ -16,7 +16,7 @@ from cnnviz_cli.datasets.paths import PictureIndex, absent
 from cnnviz_cli.datasets.reading import SAYS_SPLIT
 from cnnviz_cli.datasets.splits import side_of
 from cnnviz_cli.datasets.table import Table, column_named, listed, read_table
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.tables import Column
@@ -45,7 +45,7 @@ def has_boxes(file: Path) -> bool:
 
 
 def read_box_table(
-    images: Sequence[Found], file: Path, class_columns: Sequence[str], path_column: str | None
+    images: Sequence[InputFile], file: Path, class_columns: Sequence[str], path_column: str | None
 ) -> Annotations:
     """A row that has only a path stands for a picture without objects."""
     unreadable = passed_over(images)
@@ -83,7 +83,7 @@ def read_box_table(
     for row, cell in enumerate(table.paths.cells):
         rows_of[cell].append(row)
     listing = [(cell, partial(objects, rows)) for cell, rows in rows_of.items()]
-    split_of: dict[Found, str] = {}
+    split_of: dict[InputFile, str] = {}
     for column in splits:
         for rows, pictures in zip(rows_of.values(), index.find(list(rows_of)), strict=True):
             if len(own := {column.cells[row] for row in rows}) > 1 or not all(map(side_of, own)):
@@ -125,11 +125,11 @@ def _class_column(table: Table, others: Sequence[Column], chosen: Sequence[str])
 
 
 def joined(
-    images: Sequence[Found],
-    unreadable: Sequence[Found],
+    images: Sequence[InputFile],
+    unreadable: Sequence[InputFile],
     path: Path,
     listing: Sequence[tuple[str, Callable[[], Objects]]],
-    home: Found | None = None,
+    home: InputFile | None = None,
 ) -> Annotations:
     """Matches a file's entries to the pictures.
 
@@ -150,7 +150,7 @@ def joined(
         missing = absent(file, number)
         if home and "/" not in missing.relative:  # its folder gives its split
             relative = home.relative.removesuffix(home.path.name) + missing.relative
-            missing = Found(home.root + relative, relative, row=number)
+            missing = InputFile(home.root + relative, relative, row=number)
         if len(pictures) == 1:
             entries_of[pictures[0]].append(listing[number][1])
         elif not pictures and index.exists(file):

@@ -19,7 +19,7 @@ from cnnviz_cli.datasets.splits import FolderSplits, side_of
 from cnnviz_cli.datasets.table import listed
 from cnnviz_cli.datasets.voc import read_voc
 from cnnviz_cli.datasets.yolo import YAML, listed_pictures, read_yolo
-from cnnviz_cli.images.find import Found, distinct
+from cnnviz_cli.images.find import InputFile, distinct
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import DataOptions
@@ -30,7 +30,7 @@ FORMATS = "YOLO's text files, VOC's XML, COCO's JSON or a table of boxes"
 
 
 def find_boxes(
-    images: Sequence[Found], options: DataOptions, known_names: Sequence[str] = ()
+    images: Sequence[InputFile], options: DataOptions, known_names: Sequence[str] = ()
 ) -> tuple[Dataset, Annotations | None]:
     """Returns the pictures with their splits, and any labels in the data's own numbering.
 
@@ -85,7 +85,9 @@ def with_boxes(
     )
 
 
-def read_objects(images: Sequence[Found] | Dataset, model: Model, options: DataOptions) -> Dataset:
+def read_objects(
+    images: Sequence[InputFile] | Dataset, model: Model, options: DataOptions
+) -> Dataset:
     """Returns the pictures, with the `Objects` in each that has usable labels as its truth."""
     if isinstance(images, Dataset):
         raise CnnvizError(f"A detector's truth is read from {FORMATS}. Give paths.")
@@ -112,7 +114,7 @@ def read_objects(images: Sequence[Found] | Dataset, model: Model, options: DataO
     return replace(dataset, truths=objects, labels=labels, problems=problems, notices=notices)
 
 
-def _unread_labels(images: Sequence[Found]) -> Path | None:
+def _unread_labels(images: Sequence[InputFile]) -> Path | None:
     """Returns a file or a folder near the pictures that looks like their labels."""
     folders = {Path(os.path.abspath(image.path)).parent for image in images}
     others = (file.path for image in images if image.search for file in image.search.others)

@@ -14,14 +14,14 @@ from cnnviz_cli.datasets.columns import tick
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.folders import passed_over
 from cnnviz_cli.datasets.objects import Annotations, Objects, box_row
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 
 
-def find_coco(images: Sequence[Found]) -> Annotations | None:
+def find_coco(images: Sequence[InputFile]) -> Annotations | None:
     """Reads the files that lie where exports put them, which may be one for each folder."""
-    by_folder, by_file = defaultdict(list), defaultdict[Path, list[Found]](list)
+    by_folder, by_file = defaultdict(list), defaultdict[Path, list[InputFile]](list)
     for image in images:
         by_folder[Path(os.path.abspath(image.path)).parent].append(image)
     for folder, own in by_folder.items():
@@ -68,7 +68,7 @@ def find_coco(images: Sequence[Found]) -> Annotations | None:
     )
 
 
-def read_coco(images: Sequence[Found], path: Path) -> Annotations:
+def read_coco(images: Sequence[InputFile], path: Path) -> Annotations:
     """Reads one file for all of the pictures."""
     found = _read(images, passed_over(images), path)
     unlisted = {problem.image for problem in found.problems if problem.cause == "no row"}
@@ -78,7 +78,10 @@ def read_coco(images: Sequence[Found], path: Path) -> Annotations:
 
 
 def _read(
-    images: Sequence[Found], unreadable: Sequence[Found], path: Path, home: Found | None = None
+    images: Sequence[InputFile],
+    unreadable: Sequence[InputFile],
+    path: Path,
+    home: InputFile | None = None,
 ) -> Annotations:
     """Matches a file's entries to the pictures. Missing ones belong in the folder of `home`."""
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from cnnviz_cli.datasets.splits import side_of
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.labels import Labels
 
 Cause = Literal[
@@ -33,7 +33,7 @@ class Problem:
     """A picture, file or row that is left out, and why."""
 
     cause: Cause
-    image: Found
+    image: InputFile
     message: str
 
     @property
@@ -58,19 +58,19 @@ class Dataset:
         is_fitted: The pictures came from a data loader, which has resized and cropped them.
     """
 
-    images: Sequence[Found]
+    images: Sequence[InputFile]
     source: str | None = None
-    truths: Mapping[Found, Any] = field(default_factory=dict)
+    truths: Mapping[InputFile, Any] = field(default_factory=dict)
     labels: Labels | None = None
-    splits: Mapping[Found, str] = field(default_factory=dict)
-    columns: Mapping[str, Mapping[Found, str]] = field(default_factory=dict)
+    splits: Mapping[InputFile, str] = field(default_factory=dict)
+    columns: Mapping[str, Mapping[InputFile, str]] = field(default_factory=dict)
     problems: Sequence[Problem] = ()
     notices: Sequence[str] = ()
     is_fitted: bool = False
-    also_trained: frozenset[Found] = frozenset()
+    also_trained: frozenset[InputFile] = frozenset()
     headings: Sequence[str] = ()
 
-    def training(self) -> set[Found]:
+    def training(self) -> set[InputFile]:
         """The pictures of the training split, if there are others to judge the model by."""
         training = {image for image, split in self.splits.items() if side_of(split) == "training"}
         has_others = any(image not in training and not image.error for image in self.images)

@@ -11,7 +11,7 @@ from pathlib import Path
 from cnnviz_cli.datasets.classes import NAME_THEM, Classes, classes_of, naming_notice, why_unknown
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
 from cnnviz_cli.datasets.splits import FolderSplits, are_splits, folders_of, side_of
-from cnnviz_cli.images.find import Found, distinct
+from cnnviz_cli.images.find import InputFile, distinct
 from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError
@@ -25,7 +25,7 @@ COMPANIONS = re.compile(
 
 
 def from_folders(
-    images: Sequence[Found], model: Model | Classes, infer_names: bool = True
+    images: Sequence[InputFile], model: Model | Classes, infer_names: bool = True
 ) -> Dataset:
     """Take each picture's class from the first folder on its path that names one.
 
@@ -78,7 +78,7 @@ def from_folders(
     return replace(dataset, source="class folders", truths=truths, splits=splits, problems=problems)
 
 
-def passed_over(images: Sequence[Found]) -> list[Found]:
+def passed_over(images: Sequence[InputFile]) -> list[InputFile]:
     """Files that are neither pictures, nor notes about them, nor the raw file beside a JPEG."""
     stems = {os.path.splitext(image.given)[0] for image in images}
     files = (file for image in images if image.search for file in image.search.others)
@@ -89,12 +89,12 @@ def passed_over(images: Sequence[Found]) -> list[Found]:
     ]
 
 
-def _parent(image: Found) -> str:
+def _parent(image: InputFile) -> str:
     """The name of the folder that directly holds the picture."""
     return os.path.basename(os.path.dirname(os.path.abspath(image.given)))
 
 
-def _folders_as_labels(pictures: Sequence[Found], classes: Classes) -> Labels | None:
+def _folders_as_labels(pictures: Sequence[InputFile], classes: Classes) -> Labels | None:
     """Returns the folders' names, sorted as Keras and torchvision do, if their count fits."""
     if not classes.names_wanted:
         return None
@@ -121,7 +121,7 @@ def _top_folders(paths: set[tuple[str, ...]]) -> set[str]:
 
 
 def _class_folders(
-    pictures: Sequence[Found], paths: Sequence[list[str]], classes: Classes
+    pictures: Sequence[InputFile], paths: Sequence[list[str]], classes: Classes
 ) -> list[str]:
     """For each picture, the folder that should name its class. Names come before numbers."""
     pairs = list(zip(pictures, paths, strict=True))
@@ -156,7 +156,7 @@ def _refuse_unclear_numbers(
 
 
 def _without_truth(
-    dataset: Dataset, pictures: Sequence[Found], paths: Sequence[list[str]], classes: Classes
+    dataset: Dataset, pictures: Sequence[InputFile], paths: Sequence[list[str]], classes: Classes
 ) -> Dataset:
     """Returns a data set with no truth, which says so if its folders look like class folders."""
     folders = {path[0] for path in paths if path}
@@ -167,4 +167,4 @@ def _without_truth(
     if classes.is_built_in:  # they may be only somebody's albums
         return replace(dataset, notices=[cause])
     root = pictures[0].root
-    return replace(dataset, problems=[Problem("no truth", Found(root, Path(root).name), cause)])
+    return replace(dataset, problems=[Problem("no truth", InputFile(root, Path(root).name), cause)])

@@ -12,7 +12,7 @@ from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
 from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.datasets.pairing import paired, unpaired
-from cnnviz_cli.images.find import EXTENSIONS, Found, files_under
+from cnnviz_cli.images.find import EXTENSIONS, InputFile, files_under
 from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -40,8 +40,8 @@ class Kind(NamedTuple):
 
 
 def find_label_files(
-    images: Sequence[Found], kind: Kind, folder: Path | None
-) -> tuple[dict[Found, Path], list[Problem]]:
+    images: Sequence[InputFile], kind: Kind, folder: Path | None
+) -> tuple[dict[InputFile, Path], list[Problem]]:
     """Looks in the folder or, without one, where such files usually lie."""
     if not folder:
         files = {image: path for image in images if (path := _label_file(image, kind))}
@@ -57,8 +57,8 @@ def find_label_files(
 
 
 def read_each(
-    files: Mapping[Found, Path], read: Callable[[Path], Objects]
-) -> tuple[dict[Found, Objects], list[Problem]]:
+    files: Mapping[InputFile, Path], read: Callable[[Path], Objects]
+) -> tuple[dict[InputFile, Objects], list[Problem]]:
     objects, problems = {}, []
     for image, file in files.items():
         try:
@@ -70,7 +70,7 @@ def read_each(
     return objects, problems
 
 
-def other_labels(image: Found) -> Path | None:
+def other_labels(image: InputFile) -> Path | None:
     """Returns a file that holds the picture's labels, and is not YOLO's text."""
     places = _label_places(Path(os.path.abspath(image.path)))
     files = (path.with_suffix(suffix) for path in places for suffix in (".xml", ".json", ".TXT"))
@@ -88,13 +88,13 @@ def _label_places(path: Path) -> list[Path]:
     return [*swapped, path]
 
 
-def _label_file(image: Found, kind: Kind) -> Path | None:
+def _label_file(image: InputFile, kind: Kind) -> Path | None:
     places = _label_places(Path(os.path.abspath(image.path)))
     return next(filter(os.path.lexists, (path.with_suffix(kind.suffix) for path in places)), None)
 
 
 def _without_pictures(
-    images: Sequence[Found], files: Mapping[Found, Path], kind: Kind
+    images: Sequence[InputFile], files: Mapping[InputFile, Path], kind: Kind
 ) -> Iterator[Problem]:
     """Yields a problem for each label file that belongs to none of the pictures."""
     seen = set(files.values())
@@ -118,7 +118,7 @@ def _without_pictures(
                 if (path := folder / name) in seen or not kind.fits(path):
                     continue
                 seen.add(path)
-                file = Found(os.path.relpath(path), name)
+                file = InputFile(os.path.relpath(path), name)
                 if path in unreadable:
                     yield Problem("passed over", unreadable[path], NO_PICTURE)
                 elif path.stem in stems((own / name).parent):

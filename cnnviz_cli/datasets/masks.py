@@ -17,7 +17,7 @@ from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
 from cnnviz_cli.datasets.pairing import paired, says_label, unpaired
 from cnnviz_cli.datasets.splits import FolderSplits
 from cnnviz_cli.datasets.table import listed
-from cnnviz_cli.images.find import Found, distinct, find_images
+from cnnviz_cli.images.find import InputFile, distinct, find_images
 from cnnviz_cli.images.masks import COLOUR, colour_value, read_values, value_text
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.support.arrays import Size
@@ -63,7 +63,9 @@ class TrueMask:
         return np.asarray(classes.take(np.searchsorted(known, values), mode="clip"))
 
 
-def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = None) -> Dataset:
+def read_masks(
+    images: Sequence[InputFile], folder: Path, classes: Classes | None = None
+) -> Dataset:
     """Returns the pictures, with a `TrueMask` as the truth of each that has a usable one.
 
     Args:
@@ -104,7 +106,7 @@ def read_masks(images: Sequence[Found], folder: Path, classes: Classes | None = 
     return _matched(dataset, classes, legend) if classes else _by_own_classes(dataset, legend)
 
 
-def _apart(images: Sequence[Found], folder: Path) -> tuple[list[Found], list[Found]]:
+def _apart(images: Sequence[InputFile], folder: Path) -> tuple[list[InputFile], list[InputFile]]:
     """Returns the pictures and the masks. Where one folder has both, the masks' names say so."""
     files = {os.path.realpath(x.path): x for x in find_images([str(folder)]) if not x.error}
     places = {image: os.path.realpath(image.path) for image in images}

@@ -20,7 +20,7 @@ from cnnviz_cli.datasets.classes import Classes, naming_notice
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
 from cnnviz_cli.images.arrays import SURELY_LEVELS, as_array, as_batch, from_array, from_pillow
 from cnnviz_cli.images.depth import ValueRange
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.support.errors import CnnvizError, ImageError
@@ -70,14 +70,14 @@ def from_memory(
             raise CnnvizError(f"This has over {MOST_PICTURES:,} pictures. Pass a finite part.")
         labels.append(label)
         if isinstance(picture, str):
-            images.append(Found(picture, os.path.basename(picture)))
+            images.append(InputFile(picture, os.path.basename(picture)))
             continue
         name, file = f"{noun} {number}", folder / f"{noun}-{number}.png"
         try:
             _as_picture(picture, scaling, value_range).save(file, compress_level=0)
         except (ImageError, OSError) as error:
             raise ImageError(f"{name}: {error}") from error
-        images.append(Found(name, name, file=str(file)))
+        images.append(InputFile(name, name, file=str(file)))
     is_fitted = _is_fitted(data, arrays, model, is_normalised=bool(notices))
     dataset, classes = Dataset(images, notices=notices, is_fitted=is_fitted), Classes.of(model)
     if truth is None:
@@ -277,7 +277,7 @@ def _with_truth(
     regression, multilabel = classes.is_regression, classes.is_multilabel
     are_vectors = all(len(e) == len(found) > 1 and set(e) <= {0, 1} for e in entries)
 
-    def truth(image: Found, entry: list[Any]) -> Truth:
+    def truth(image: InputFile, entry: list[Any]) -> Truth:
         if regression:
             if words or len(entry) != len(found) or not np.isfinite(entry).all():
                 raise CnnvizError(f"The truth of {image.given} must be {len(found)} numbers.")

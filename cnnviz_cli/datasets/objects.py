@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.datasets.dataset import Problem
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.geometry import Turn
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.errors import ImageError
@@ -79,12 +79,12 @@ class Annotations:
     """
 
     source: str
-    objects: Mapping[Found, Objects]
+    objects: Mapping[InputFile, Objects]
     names: Mapping[int, str]
     problems: Sequence[Problem] = ()
     notices: Sequence[str] = field(default_factory=list)
     is_numbered: bool = True
-    splits: Mapping[Found, str] = field(default_factory=dict)
+    splits: Mapping[InputFile, str] = field(default_factory=dict)
 
     def renumbered(self, order: Sequence[str] = ()) -> "Annotations":
         """Numbers the classes as in this list, if it has them all, and otherwise alphabetically."""

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.splits import side_of
 from cnnviz_cli.datasets.table import listed
-from cnnviz_cli.images.find import EXTENSIONS, Found
+from cnnviz_cli.images.find import EXTENSIONS, InputFile
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.tables import words
 
@@ -40,19 +40,21 @@ def _folders(path: str) -> tuple[Name, ...]:
     return tuple(filter(None, map(_bare, PurePath(path).parent.parts)))
 
 
-def paired(images: Sequence[Found], files: Sequence[Found], noun: str) -> dict[Found, Found]:
+def paired(
+    images: Sequence[InputFile], files: Sequence[InputFile], noun: str
+) -> dict[InputFile, InputFile]:
     """Pairs equal names, and then those that differ by a word such as `mask` or by an ending.
 
     A file's subfolders must be the last of its picture's folders.
     """
-    named: dict[object, list[Found]] = defaultdict(list)
+    named: dict[object, list[InputFile]] = defaultdict(list)
     for file in files:
         stem, folders = file.path.stem, _folders(file.relative)
         names = [stem, _bare(stem), _bare(re.sub(r"[ _.-]+[^\W\d_]+$", "", stem))]
         for looseness, name in enumerate(names):
             named[looseness, folders, name].append(file)
         named[0, folders, file.path.name].append(file)
-    claims: dict[Found, dict[tuple[int, int], list[Found]]] = defaultdict(dict)
+    claims: dict[InputFile, dict[tuple[int, int], list[InputFile]]] = defaultdict(dict)
     for image in images:
         stem, folders = image.path.stem, _folders(os.path.abspath(image.given))
         ways = [(0, image.path.name), (0, stem), (1, _bare(stem)), (2, _bare(stem))]
@@ -89,7 +91,10 @@ def paired(images: Sequence[Found], files: Sequence[Found], noun: str) -> dict[F
 
 
 def unpaired(
-    images: Sequence[Found], files: Sequence[Found], pairs: Mapping[Found, Found], noun: str
+    images: Sequence[InputFile],
+    files: Sequence[InputFile],
+    pairs: Mapping[InputFile, InputFile],
+    noun: str,
 ) -> Iterator[Problem]:
     """Yields a problem for each file that belongs to none of the pictures."""
     taken = set(pairs.values())

@@ -10,24 +10,24 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from cnnviz_cli.datasets.splits import folders_of, side_of
-from cnnviz_cli.images.find import EXTENSIONS, Found
+from cnnviz_cli.images.find import EXTENSIONS, InputFile
 
 # Label Studio puts eight hex digits before the name of each file that is uploaded to it.
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 FOREIGN = re.compile(r"/|~|\.\./|[A-Za-z][A-Za-z0-9]*:/")  # from another machine, or an address
 MOST_ROOTS = 100
 Folders = tuple[str, ...]
-ByEnding = dict[Folders, list[Found]]
+ByEnding = dict[Folders, list[InputFile]]
 
 
 class PictureIndex:
     """Finds pictures by their place, or else by the end of their path."""
 
-    def __init__(self, images: Sequence[Found], table_folder: Path) -> None:
+    def __init__(self, images: Sequence[InputFile], table_folder: Path) -> None:
         self._real = cache(lambda base, folder: _normal(os.path.realpath(Path(base, folder))))
         self._listing, self._endings = cache(_listing), cache(self._endings_of)
         self._by_place = {self._place("", image.given): image for image in images}
-        self._by_name: dict[str, list[Found]] = defaultdict(list)
+        self._by_name: dict[str, list[InputFile]] = defaultdict(list)
         for image in images:
             name = _normal(image.path.name).casefold()
             for known_as in {name, os.path.splitext(name)[0]}:
@@ -36,7 +36,7 @@ class PictureIndex:
         roots = {_normal(image.root) for image in images}
         self._roots = sorted(roots) if len(roots) < MOST_ROOTS else []
 
-    def named(self, cell: str) -> list[Found]:
+    def named(self, cell: str) -> list[InputFile]:
         """Returns the pictures with this file name, which may lack its extension."""
         return self._by_name.get(self._name(cell), [])
 
@@ -45,7 +45,7 @@ class PictureIndex:
         names = set(map(self._name, set(cells)))
         return len({id(image) for name in names for image in self._by_name.get(name, ())})
 
-    def find(self, cells: Sequence[str]) -> list[Sequence[Found]]:
+    def find(self, cells: Sequence[str]) -> list[Sequence[InputFile]]:
         """Returns the pictures that each path may mean."""
         found = {cell: self._find(cell) for cell in set(cells)}
         if not any(found.values()):
@@ -74,7 +74,7 @@ class PictureIndex:
         name = _normal(unquote(name)).removeprefix("?d=").rpartition("/")[2].partition("?")[0]
         return name if name in self._by_name else UPLOAD_PREFIX.sub("", name)
 
-    def _find(self, cell: str) -> Sequence[Found]:
+    def _find(self, cell: str) -> Sequence[InputFile]:
         path = _normal(cell)
         if not self.named(path):
             return []
@@ -91,7 +91,7 @@ class PictureIndex:
             return pictures
         return self._by_searched_part(path)[1] if FOREIGN.match(path) else []
 
-    def _by_searched_part(self, path: str) -> tuple[Folders, Sequence[Found]]:
+    def _by_searched_part(self, path: str) -> tuple[Folders, Sequence[InputFile]]:
         """Matches all of a picture's path under the folder searched, and returns what is left."""
         folders, whole = _folders(path), self._endings(self._name(path))[1]
         for start in range(len(folders) + 1):
@@ -104,7 +104,7 @@ class PictureIndex:
                 return folders[:start], pictures
         return (), []
 
-    def _under_renamed_root(self, cells: Iterable[str]) -> dict[str, Sequence[Found]]:
+    def _under_renamed_root(self, cells: Iterable[str]) -> dict[str, Sequence[InputFile]]:
         """Matches paths that all start with one folder that is now called otherwise."""
         found = {cell: self._by_searched_part(cell) for cell in cells if self.named(cell)}
         found = {c: match for c, match in found.items() if match[1] and not self.exists(c)}
@@ -128,12 +128,12 @@ class PictureIndex:
         return self._real(base, folder), _normal(name)
 
 
-def absent(cell: str, row: int) -> Found:
+def absent(cell: str, row: int) -> InputFile:
     """Returns a stand-in for a row's missing file, which shows no path of another machine."""
     path = cell.replace("\\", "/")
     name = PurePosixPath(path).name
     shown = name if FOREIGN.match(path) else path
-    return Found(shown, shown, row=row)
+    return InputFile(shown, shown, row=row)
 
 
 def _listing(folder: str) -> set[str]:

@@ -33,7 +33,7 @@ from cnnviz_cli.datasets.splits import (
     side_of,
 )
 from cnnviz_cli.datasets.table import Table, listed, read_table
-from cnnviz_cli.images.find import Found, distinct
+from cnnviz_cli.images.find import InputFile, distinct
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.tables import Column, words
@@ -46,7 +46,7 @@ MOST_SPLITS = 10
 
 
 def read_dataset(
-    images: Sequence[Found] | Dataset,
+    images: Sequence[InputFile] | Dataset,
     model: Model | Classes,
     table: Path | None = None,
     truth_columns: Sequence[str] = (),
@@ -71,7 +71,7 @@ def read_dataset(
 
 
 def _from_table(
-    images: Sequence[Found],
+    images: Sequence[InputFile],
     classes: Classes,
     file: Path,
     truth_columns: Sequence[str],
@@ -193,7 +193,7 @@ def _holds_splits(column: Column, names: set[str], classes: Classes) -> bool:
 
 def _match_rows(
     table: Table, index: PictureIndex, splits: Sequence[str]
-) -> tuple[dict[Found, list[int]], dict[int, Problem]]:
+) -> tuple[dict[InputFile, list[int]], dict[int, Problem]]:
     """Returns each picture's rows, and a problem for each row that has no picture."""
     cells = table.paths.cells
     names = {split.casefold() for split in set(splits)} - {""}
@@ -210,7 +210,7 @@ def _match_rows(
         return None
 
     @cache
-    def pictures_of(cell: str, split: str) -> Sequence[Found]:
+    def pictures_of(cell: str, split: str) -> Sequence[InputFile]:
         """The same name may occur in each split's folder, so a row keeps to its own."""
         if not side_of(split):
             return found[cell]
@@ -264,7 +264,7 @@ def _united(rows: Sequence[Row], classes: Classes, in_one_split: bool) -> Row:
 
 
 def _refuse_denied_labels(
-    table: Table, reading: Reading, others: Sequence[Column], rows_of: dict[Found, list[int]]
+    table: Table, reading: Reading, others: Sequence[Column], rows_of: dict[InputFile, list[int]]
 ) -> None:
     """A table with a row for each label may also list absent ones, as Open Images does."""
     for column in others:

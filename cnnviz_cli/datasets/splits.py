@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Literal
 
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.labels import SPLIT
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.tables import words
@@ -42,7 +42,7 @@ def are_splits(names: set[str]) -> bool:
     return plain > 1 or (plain == 1 and all(is_split_name(n) or side_of(n) for n in names))
 
 
-def folders_of(file: Found) -> list[str]:
+def folders_of(file: InputFile) -> list[str]:
     """Returns the name of the folder that was searched, and of those down to the file."""
     searched = _name_of(file.root, os.getcwd()) if file.root or file.row is None else ""
     return [searched, *file.relative.split("/")[:-1]]
@@ -64,7 +64,7 @@ class FolderSplits:
         others: Each file's folders under the one searched, without the splits.
     """
 
-    def __init__(self, files: Sequence[Found], is_class: Callable[[str], bool]) -> None:
+    def __init__(self, files: Sequence[InputFile], is_class: Callable[[str], bool]) -> None:
         self._is_class = cache(is_class)
         paths = {file: tuple(folders_of(file)) for file in files}
         self._inside: dict[tuple[str, ...], set[str]] = defaultdict(set)
@@ -73,9 +73,9 @@ class FolderSplits:
                 self._inside[path[:depth]].add(name)
         self._sided = {above: set(filter(side_of, names)) for above, names in self._inside.items()}
         self._kind = cache(self._kind_of)
-        self.splits: dict[Found, str] = {}
-        self.others: dict[Found, list[str]] = {}
-        self._unclear: dict[Found, str] = {}
+        self.splits: dict[InputFile, str] = {}
+        self.others: dict[InputFile, list[str]] = {}
+        self._unclear: dict[InputFile, str] = {}
         for file, path in paths.items():
             kinds = [self._kind(path[: depth + 1]) for depth in range(len(path))]
             root, *inner = zip(path, kinds, strict=True)
@@ -90,7 +90,7 @@ class FolderSplits:
             elif not any(map(side_of, named)) and (doubt := self._doubt(path, kinds)):
                 self._unclear[file] = doubt
 
-    def of_others(self, files: Iterable[Found]) -> dict[Found, str]:
+    def of_others(self, files: Iterable[InputFile]) -> dict[InputFile, str]:
         """Returns the splits of files that are no pictures, such as labels and missing ones."""
         known = set(self.splits.values())
         return {
@@ -101,7 +101,7 @@ class FolderSplits:
             if file not in self.others
         }
 
-    def require_clear(self, judged: Iterable[Found]) -> None:
+    def require_clear(self, judged: Iterable[InputFile]) -> None:
         """Raises an error if any of these files may or may not have been trained on."""
         if folder := next(filter(None, map(self._unclear.get, judged)), None):
             raise CnnvizError(

@@ -12,7 +12,7 @@ from cnnviz_cli.datasets.columns import tick
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.label_files import Kind, find_label_files, names_near, read_each
 from cnnviz_cli.datasets.objects import Annotations, Objects, box_row, inclusive
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -22,7 +22,7 @@ SETS = ("trainval", "train", "val", "test")  # a later one wins
 
 
 def read_voc(
-    images: Sequence[Found], known_names: Sequence[str], folder: Path | None = None
+    images: Sequence[InputFile], known_names: Sequence[str], folder: Path | None = None
 ) -> Annotations | None:
     """Reads the pictures' files, or returns None if there are none. See `read_yolo`."""
     files, problems = find_label_files(images, XML, folder)
@@ -59,7 +59,7 @@ def _objects(file: Path, numbers: dict[str, int]) -> Objects:
     return Objects.of(rows, size if min(size) > 0 else None)
 
 
-def _splits(images: Sequence[Found]) -> dict[Found, str]:
+def _splits(images: Sequence[InputFile]) -> dict[InputFile, str]:
     """The splits that ImageSets lists, if it lies in a folder that was searched."""
     split_of: dict[tuple[str, str], str] = {}
     for root in {image.root for image in images if image.search}:

@@ -19,7 +19,7 @@ from cnnviz_cli.datasets.reading import SAYS_SPLIT, read_dataset
 from cnnviz_cli.datasets.splits import FolderSplits, are_splits, folders_of, side_of
 from cnnviz_cli.datasets.table import Table, column_named, listed, read_table
 from cnnviz_cli.datasets.yolo import YAML
-from cnnviz_cli.images.find import Found, distinct
+from cnnviz_cli.images.find import InputFile, distinct
 from cnnviz_cli.models.labels import Labels, read_labels
 from cnnviz_cli.options.review import DataOptions
 from cnnviz_cli.support.errors import CnnvizError
@@ -31,7 +31,7 @@ SLIPS = 0.05  # of the pictures; so few whose rows disagree are mistakes, not se
 
 
 def read_without_model(
-    images: Sequence[Found],
+    images: Sequence[InputFile],
     options: DataOptions,
     labels: Path | Sequence[str] | None = None,
     pools_splits: bool = False,
@@ -78,7 +78,7 @@ def _holds_boxes(file: Path) -> bool:
     return is_coco or suffix in YAML or has_boxes(file)
 
 
-def _class_folders(images: Sequence[Found]) -> list[str]:
+def _class_folders(images: Sequence[InputFile]) -> list[str]:
     """The first level of folders that is neither one of splits nor a single folder."""
     paths = {tuple(folders_of(image)) for image in images if not image.error}
     while tops := {path[0] for path in paths if path}:

@@ -22,7 +22,7 @@ from cnnviz_cli.datasets.label_files import (
     read_each,
 )
 from cnnviz_cli.datasets.objects import SLACK, Annotations, Objects
-from cnnviz_cli.images.find import Found, distinct, find_images
+from cnnviz_cli.images.find import InputFile, distinct, find_images
 from cnnviz_cli.models.labels import read_labels
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -35,8 +35,8 @@ SPLIT_KEYS = ("train", "val", "valid", "test")
 
 
 def read_yolo(
-    images: Sequence[Found],
-    splits: Mapping[Found, str],
+    images: Sequence[InputFile],
+    splits: Mapping[InputFile, str],
     known_names: Sequence[str],
     folder: Path | None = None,
     config: Path | None = None,
@@ -83,7 +83,7 @@ def read_yolo(
 def listed_pictures(config: Path) -> Dataset:
     """Returns the pictures that a set's YAML file lists, with their splits."""
     settings, notices = _settings(config), []
-    by_split: dict[str, list[Found]] = {}
+    by_split: dict[str, list[InputFile]] = {}
     for key in filter(settings.get, SPLIT_KEYS):
         for entry in map(
             str, settings[key] if isinstance(settings[key], list) else [settings[key]]

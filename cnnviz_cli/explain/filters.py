@@ -299,10 +299,10 @@ def class_responses(
         explain(Question(subject, Target(i))).peak(photo.size, photo.seen) or middle
         for i in indices
     ]
-    said = (prediction(probe.model, subject.forward.logits, i) for i in indices)
+    predicted = (prediction(probe.model, subject.forward.logits, i) for i in indices)
     return [
         Response(one.logit, _box(photo, centre, CLASS_CROP * max(subject.size)), one.probability)
-        for one, centre in zip(said, centres, strict=True)
+        for one, centre in zip(predicted, centres, strict=True)
     ]
 
 

@@ -34,11 +34,11 @@ class Search:
 
     folder: str  # as typed
     notice: str | None  # tells the user which files were skipped
-    others: tuple["Found", ...] = field(default=(), compare=False)  # those files
+    others: tuple["InputFile", ...] = field(default=(), compare=False)  # those files
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class InputFile:
     """A file that was given or found, or that a row of a table names."""
 
     given: str  # the path as typed, or as found under a folder that was typed
@@ -65,20 +65,20 @@ class Found:
         return self.relative if path.anchor or ".." in path.parts else path.as_posix()
 
 
-def find_images(arguments: Iterable[str], ignore: Ignore = lambda path: False) -> list[Found]:
+def find_images(arguments: Iterable[str], ignore: Ignore = lambda path: False) -> list[InputFile]:
     """Files are taken as they are; folders are searched, leaving out what `ignore` accepts."""
-    found: list[Found] = []
+    found: list[InputFile] = []
     for argument in arguments:
         if os.path.isdir(argument):  # Path("") is the current folder
             found += _search(argument, ignore)
         else:
-            found.append(Found(argument, PurePath(argument).name))
+            found.append(InputFile(argument, PurePath(argument).name))
     return found
 
 
-def distinct(images: Iterable[Found]) -> list[Found]:
+def distinct(images: Iterable[InputFile]) -> list[InputFile]:
     """Drop repeated paths where arguments overlap, keeping the entry of the outermost folder."""
-    by_path: dict[str, Found] = {}
+    by_path: dict[str, InputFile] = {}
     for image in images:
         path = os.path.abspath(image.given)
         pair = by_path.get(path, image), image
@@ -86,12 +86,12 @@ def distinct(images: Iterable[Found]) -> list[Found]:
     return list(by_path.values())
 
 
-def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[Found]:
+def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[InputFile]:
     """Yields the files under a folder in sorted order, but for the hidden ones."""
     return _walk(folder, "", set(), ignore)
 
 
-def _search(folder: str, ignore: Ignore) -> list[Found]:
+def _search(folder: str, ignore: Ignore) -> list[InputFile]:
     pictures, others = [], []
     for file in files_under(folder, ignore):
         if file.error or _is_picture(file.path):
@@ -105,7 +105,7 @@ def _search(folder: str, ignore: Ignore) -> list[Found]:
         f"that cnnviz cannot read as pictures: {kinds}."
     )
     nothing = "no image found in this folder (such as JPEG, PNG, WebP, TIFF or HEIC)."
-    first, *rest = pictures or [Found(folder, PurePath(folder).name, nothing)]
+    first, *rest = pictures or [InputFile(folder, PurePath(folder).name, nothing)]
     return [replace(first, search=Search(folder, notice if others else None, tuple(others))), *rest]
 
 
@@ -124,7 +124,7 @@ def _is_picture(path: Path) -> bool:
         return False
 
 
-def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterator[Found]:
+def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterator[InputFile]:
     real = Path(folder).resolve()
     # Following a link to a parent folder would loop, and add pictures that were not asked for.
     if any(ancestor.is_relative_to(real) for ancestor in above):
@@ -132,7 +132,7 @@ def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterato
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
-        yield Found(folder, prefix, f"cannot list this folder: {brief(error)}.")
+        yield InputFile(folder, prefix, f"cannot list this folder: {brief(error)}.")
         return
     for name in names:
         path = os.path.join(folder, name)
@@ -142,15 +142,15 @@ def _walk(folder: str, prefix: str, above: set[Path], ignore: Ignore) -> Iterato
             yield from _walk(path, f"{prefix}{name}/", above | {real}, ignore)
         elif os.path.islink(path) and not os.path.lexists(os.path.realpath(path)):
             # A dangling link may point at pictures on a disk that is not mounted, so report it.
-            yield Found(path, prefix + name, "it is a link to nothing. Mend it or remove it.")
+            yield InputFile(path, prefix + name, "it is a link to nothing. Mend it or remove it.")
         else:
-            yield Found(path, prefix + name)
+            yield InputFile(path, prefix + name)
 
 
-def with_names(value: Any, name: Callable[[Found], str] = lambda image: image.given) -> Any:
+def with_names(value: Any, name: Callable[[InputFile], str] = lambda image: image.given) -> Any:
     """Returns a copy of a record in which every picture is replaced by its name."""
     if isinstance(value, Mapping):
         return {key: with_names(inner, name) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [with_names(inner, name) for inner in value]
-    return name(value) if isinstance(value, Found) else value
+    return name(value) if isinstance(value, InputFile) else value

@@ -10,13 +10,14 @@ from PIL import Image, ImageOps
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.depth import is_deep, read_samples
 from cnnviz_cli.images.dicom import stored_size
-from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.images.find import InputFile, find_images
 from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 ASPECT_TOLERANCE = 0.03
-LEAST_BACKGROUND = 0.01  # of the mask; less is a few stray pixels, and no test of anything
+# The least share of a mask that must be background, for it to test anything.
+LEAST_BACKGROUND = 0.01
 COLOUR = 1 << 24  # is added to a colour's three bytes, to tell them from a grey level
 REMEDY = "Save it in grey, with 0 on the background and 255 on the object."
 
@@ -35,7 +36,7 @@ class Masks:
                 stem = PurePath(mask.relative).with_suffix("")
                 self._by_stem.setdefault(stem.parts, []).append(mask.path)
 
-    def of(self, image: Found, size: Size) -> Floats | None:
+    def of(self, image: InputFile, size: Size) -> Floats | None:
         """Return a picture's mask, or None if it has none.
 
         Args:
@@ -52,7 +53,7 @@ class Masks:
         # A scan with oblong pixels is shown stretched, but its mask may be on the stored grid.
         return read_mask(path, size, stored_size(image.path))
 
-    def _find(self, image: Found) -> Path | None:
+    def _find(self, image: InputFile) -> Path | None:
         """Find the mask with the picture's relative name, or for a lone file, its path's end."""
         parts = image.path.with_suffix("").parts
         known = len(PurePath(image.relative).parts)

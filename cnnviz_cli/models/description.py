@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.fit import Framing
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.detectors import Detector
 from cnnviz_cli.models.heads import Head
@@ -41,11 +41,12 @@ class LayerInfo:
     shape: tuple[int, ...]  # for one image, channels last
     role: Role
     channel_axis: int = 3  # in the model's own batch of maps
-    placement: Placement | None = None  # in fractions of the input; None if its cells have no place
-    heads: tuple[str, ...] = ()  # those that depend on this layer
-    cuts: tuple[str, ...] = ()  # those that the image reaches only through this layer
+    # In fractions of the input; None if its cells have no position.
+    placement: Placement | None = None
+    heads: tuple[str, ...] = ()  # the heads that depend on this layer
+    cuts: tuple[str, ...] = ()  # the heads that the image reaches only through this layer
     averaged: bool = False  # known to reach the heads only as each channel's mean
-    # If the model holds the grid as a row of tokens: how many others come before it, and after.
+    # If the grid is held as a row of tokens: how many other tokens come before it, and after.
     set_aside: tuple[int, int] | None = None
     batch_axis: int = 0  # PyTorch's attention layers put the tokens first unless told otherwise
 
@@ -127,7 +128,7 @@ class Stem:
 
     @property
     def trial_white(self) -> float:
-        """A value for white that suits the network well enough to measure it."""
+        """The input value that stands for white while the network is surveyed."""
         return 255 if self.scales_pixels else self.deep_span or 1
 
 
@@ -144,7 +145,7 @@ class ModelConfig:
     framing: Framing | None = None  # its own resize and crop
     notices: tuple[str, ...] = ()  # what was assumed in reading the config
     stated: tuple[str, ...] = ()  # "size" and "scaling", where a checkpoint itself gives them
-    output_doubt: str | None = None  # why the user has to say what its scores are
+    output_doubt: str | None = None  # the reason, if the user must say what the scores are
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ class Description:
     input_size: Size
     channels: int
     weight_bytes: int
-    batches: bool  # several images at once give what each gives alone
+    batches: bool  # whether images give the same outputs in a batch as alone
     stem: Stem
     layers: tuple[LayerInfo, ...]
     heads: tuple[Head, ...]

@@ -35,8 +35,8 @@ class Head:
     final_activation: FinalActivation = "bare"
     trained_as_classifier: bool = False
     last_layers: tuple[str, ...] = ()  # the last map of each branch that leads here
-    keeps_places: bool = False  # it weighs each cell differently, as Flatten and Dense do
-    default_layers: tuple[str, ...] = ()  # the last ones or, if it keeps places, finer ones
+    keeps_places: bool = False  # it weighs each position differently, as Flatten and Dense do
+    default_layers: tuple[str, ...] = ()  # the last maps or, with `keeps_places`, finer ones
     bypassed: bool = False  # some path from the image gets here without passing those layers
     attends_later: bool = False  # blocks of attention come after those layers
     has_relu: bool = False

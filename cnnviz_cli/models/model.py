@@ -29,7 +29,10 @@ from cnnviz_cli.support.text import counted
 
 @dataclass(frozen=True)
 class Model:
-    """Choices are checked when first needed, so `layers` never asks how pixels are scaled."""
+    """A model with the user's options.
+
+    Each option is checked when first needed, so `layers` never asks how pixels are scaled.
+    """
 
     source: Source
     digest: str
@@ -52,7 +55,7 @@ class Model:
 
     @cached_property
     def optional_head(self) -> Head | None:
-        """None where the model has no head, or several that are equally likely."""
+        """The chosen head, or None if the model has none, or several that are equally likely."""
         if self.likeness:
             return self.likeness.head
         heads = self.description.heads
@@ -98,7 +101,8 @@ class Model:
         labels = self.chosen_labels
         if head.kind == "values" and head.units == 1 and labels and len(labels.names) == 2:
             return replace(head, kind="binary")
-        # Classifiers are trained with a squared error too, and the number is the same either way.
+        # A lone sigmoid is read as a classifier even with a regression loss, since classifiers are
+        # trained with a squared error too. Its value is the same either way.
         if self._is_lone_sigmoid and not (labels and len(labels.names) == 1):
             return replace(head, kind="binary")
         return head
@@ -125,7 +129,7 @@ class Model:
 
     @property
     def head_notices(self) -> list[str]:
-        """What the user did not say, and every result depends on."""
+        """Notices of what was assumed about the head, on which every result depends."""
         notices = []
         if self.head_id and not self.chosen_head:
             notices.append(f"Using the output '{self.head.name}'; choose another with --head.")
@@ -177,7 +181,7 @@ class Model:
 
     @property
     def head_id(self) -> str | None:
-        """None for an only head, whose name Keras may number differently in each training run."""
+        """The head's name, or None for an only head, whose name may vary between trainings."""
         rivals = [head for head in self.description.heads if self.head.grid or not head.grid]
         return self.head.name if len(rivals) > 1 else None
 
@@ -274,7 +278,7 @@ class Model:
 
     @cached_property
     def is_teachable_machine(self) -> bool:
-        """Its exports keep the names that TensorFlow.js gave the backbone and the head's layers."""
+        """Whether this is a Teachable Machine export, told by its TensorFlow.js layer names."""
         names = "/".join(layer.name for layer in self.description.layers)
         return all(re.search(rf"\b{name}\d+\b", names) for name in ("model", "dense_Dense"))
 
@@ -298,7 +302,7 @@ class Model:
 
     @cached_property
     def convolves_without_places(self) -> bool:
-        """Whether all evidence passes a convolution whose cells have no place on the picture."""
+        """Whether every path to the head passes a convolution whose cells have no position."""
         return any(
             x.role == "convolution"
             and x.is_spatial

@@ -9,8 +9,7 @@ from typing import Any
 
 from cnnviz_cli.models.catalogue import CatalogueEntry
 from cnnviz_cli.models.fixed_inputs import FixedInput
-from cnnviz_cli.models.hub import cached_weights
-from cnnviz_cli.models.hub_folders import files_in, is_hub_folder
+from cnnviz_cli.models.hub import cached_weights, files_in, is_hub_folder
 from cnnviz_cli.models.user_code import Code
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from cnnviz_cli.audit.marks.regions import as_bytes
 from cnnviz_cli.explain.explain import Heatmap
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.render.colours import colourise
@@ -21,7 +21,7 @@ from cnnviz_cli.support.text import shortened
 LARGE, SMALL = 400, 128
 
 
-def caption(image: Found) -> str:
+def caption(image: InputFile) -> str:
     """A picture's shortened name and class folder, and nothing that tells of this machine."""
     path = image.relative if "/" in image.relative else image.public_name
     folder, slash, name = path.rpartition("/")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.likeness import Likeness
 from cnnviz_cli.options.model import ModelOptions
 from cnnviz_cli.running.session import Session, find_inputs, input_settings
@@ -66,7 +66,7 @@ def _of_pictures(encoder: Session, paths: Sequence[str]) -> Likeness:
     model, images = encoder.model, [image for _, own in classes for image in own]
     encoder.announce_passed_over(images)
 
-    def embedding(image: Found) -> Floats:
+    def embedding(image: InputFile) -> Floats:
         return unit(encoder.probe.logits([encoder.read(image.path).pixels])[0])
 
     places = list(map(os.path.realpath, paths))
@@ -79,13 +79,13 @@ def _of_pictures(encoder: Session, paths: Sequence[str]) -> Likeness:
     return Likeness(model.head, names, unit(sums), digest_of(names, counts, found.digests))
 
 
-def _classes_in(path: str) -> list[tuple[str, list[Found]]]:
+def _classes_in(path: str) -> list[tuple[str, list[InputFile]]]:
     """A picture, or a folder of pictures, is one class. A folder of folders has one for each."""
     images = find_inputs([os.path.expanduser(path)])
     if not any("/" in image.relative for image in images):
         place = Path(os.path.abspath(os.path.expanduser(path)))
         return [(place.name if place.is_dir() else place.stem, images)]
-    classes: dict[str, list[Found]] = {}
+    classes: dict[str, list[InputFile]] = {}
     for image in images:
         folder, slash, _ = image.relative.partition("/")
         if not slash:

@@ -15,7 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from PIL import Image
 
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.running.parallel import shard_of
 from cnnviz_cli.running.session import Batching, Outcome, Session
@@ -27,10 +27,10 @@ from cnnviz_cli.support.files import digest_of
 
 Computed = TypeVar("Computed")
 Computed_contra = TypeVar("Computed_contra", contravariant=True)
-Picture = Found | Image.Image | Photo  # a file, a picture in memory, or one already fitted
+Picture = InputFile | Image.Image | Photo  # a file, a picture in memory, or one already fitted
 # Runs the network once for several photos, each with its command, and returns a value for each.
 Batch = Callable[[list[tuple[Any, Photo]]], Sequence[Any]]
-UNNAMED = Found("image", "image")  # stands for a picture that has no file
+UNNAMED = InputFile("image", "image")  # stands for a picture that has no file
 FEWEST_FOR_THREADS = 16  # pictures; each thread first packs its own copy of the weights
 
 
@@ -38,7 +38,7 @@ FEWEST_FOR_THREADS = 16  # pictures; each thread first packs its own copy of the
 class Input:
     """A photo, and the file that it came from, if any."""
 
-    image: Found
+    image: InputFile
     photo: Photo
     path: Path | None = None  # absolute, as the caller may change folder before saving
     file_digest: str | None = None
@@ -92,7 +92,7 @@ class PictureCommand(ABC, Generic[Computed]):
         """Returns a picture's records, without the names of any files."""
 
     def writer(
-        self, inputs: Sequence[Found], out: Path, name: str | None = None
+        self, inputs: Sequence[InputFile], out: Path, name: str | None = None
     ) -> Writer[Computed]:
         """Returns a writer for the folder `out`, which never replaces one of the `inputs`."""
         raise NotImplementedError
@@ -101,7 +101,7 @@ class PictureCommand(ABC, Generic[Computed]):
         self, image: Input, computed: Computed, out: Path, name: str | None
     ) -> list[tuple[Path, bytes]]:
         """Returns the files of one picture, for a result that is saved after the run."""
-        inputs = [Found(str(image.path), image.image.relative)] if image.path else []
+        inputs = [InputFile(str(image.path), image.image.relative)] if image.path else []
         return self.writer(inputs, out, name).outcome(image, computed).files
 
 
@@ -138,7 +138,7 @@ def run(
     pairs = shard_of(
         [*zip(pictures, variants or [command] * len(pictures), strict=True)], options.shard
     )
-    files = [picture for picture, _ in pairs if isinstance(picture, Found)]
+    files = [picture for picture, _ in pairs if isinstance(picture, InputFile)]
     out: Path | None = getattr(options, "out", None)
     commands = dict.fromkeys(variants or [command])
     writers = {each: each.writer(files, out) for each in commands} if writes and out else {}
@@ -194,22 +194,22 @@ def run(
 
 def read(picture: Picture, session: Session, digest: str | None = None) -> Input:
     """Returns the picture as the model is shown it. `digest` is that of its file, if known."""
-    if not isinstance(picture, Found):
+    if not isinstance(picture, InputFile):
         return Input(UNNAMED, picture if isinstance(picture, Photo) else session.fitted(picture))
     return Input(picture, session.read(picture.path), picture.path.absolute(), digest)
 
 
 def origin_of(picture: Picture, folder: Path) -> Origin | None:
     """Identifies a file to the results in a folder, without decoding it. Raises if it is bad."""
-    if not isinstance(picture, Found):
+    if not isinstance(picture, InputFile):
         return None
     if picture.error:
         raise ImageError(picture.error)
     return Origin.of(picture, folder)
 
 
-def file_of(picture: Picture) -> Found:
-    return picture if isinstance(picture, Found) else UNNAMED
+def file_of(picture: Picture) -> InputFile:
+    return picture if isinstance(picture, InputFile) else UNNAMED
 
 
 @contextmanager

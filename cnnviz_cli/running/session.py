@@ -14,9 +14,8 @@ from PIL import Image
 from cnnviz_cli import __version__
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange
-from cnnviz_cli.images.find import Found, find_images
-from cnnviz_cli.images.fit import Photo, fit_photo
-from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.find import InputFile, find_images
+from cnnviz_cli.images.fit import Framing, Photo, fit_photo
 from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.running.parallel import Result, batched_map, give_up_if_stopped, ordered_map
@@ -70,7 +69,7 @@ class Outcome:
     files: list[tuple[Path, bytes]] = field(default_factory=list)
 
     @classmethod
-    def of_error(cls, image: Found, error: ImageError | MemoryError) -> "Outcome":
+    def of_error(cls, image: InputFile, error: ImageError | MemoryError) -> "Outcome":
         """Returns the one record of a picture that cannot be used."""
         cause = str(error) or "not enough memory for this picture."
         return cls([{"error": f"{image.given}: {cause}"}])
@@ -80,7 +79,7 @@ def _ignore(*arguments: object) -> None:
     pass
 
 
-def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[Found]:
+def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[InputFile]:
     """The pictures in these files and folders, without cnnviz's own results or the file `but`."""
     skipped = but and but.resolve()
 
@@ -214,7 +213,7 @@ class Session:
             self._announced.add(notice)
             self.notify(notice)
 
-    def announce_passed_over(self, images: Sequence[Found]) -> None:
+    def announce_passed_over(self, images: Sequence[InputFile]) -> None:
         """Says how many files in the searched folders were not pictures."""
         for image in images:
             if image.search and image.search.notice:
@@ -234,8 +233,8 @@ class Session:
     def each_image(
         self,
         command: str,
-        images: Sequence[Found],
-        work: Callable[[Found], Outcome],
+        images: Sequence[InputFile],
+        work: Callable[[InputFile], Outcome],
         passes: int = 1,
     ) -> Iterator[Record]:
         """A `map` over files that yields their records. An unusable one gets an error record.
@@ -247,7 +246,7 @@ class Session:
             passes: About how many times each image goes through the network.
         """
 
-        def guarded(image: Found) -> Outcome:
+        def guarded(image: InputFile) -> Outcome:
             try:
                 if image.error:
                     raise ImageError(image.error)
@@ -262,13 +261,13 @@ class Session:
         for image, outcome in zip(images, outcomes, strict=True):
             yield from self.publish(command, image, outcome)
 
-    def publish(self, command: str, image: Found, outcome: Outcome) -> list[Record]:
+    def publish(self, command: str, image: InputFile, outcome: Outcome) -> list[Record]:
         """Writes an image's files, and returns its completed records."""
         for path, content in outcome.files:
             write_file(path, content)
         return [self.about(command, image, record) for record in outcome.records]
 
-    def about(self, command: str, image: Found, record: Mapping[str, Any]) -> Record:
+    def about(self, command: str, image: InputFile, record: Mapping[str, Any]) -> Record:
         """Add the command, model and image to a record's fields, and say its notices once."""
         for notice in record.get("notices", ()):
             self.say_once(notice)

@@ -40,13 +40,13 @@ LARGEST_BATCH_PER_CORE = 32
 # For one layer's output. Larger arrays get fresh pages at every call, and so cost more per picture.
 CPU_BATCH_BYTES = 16 << 20
 
-# Is told how many images each batch had. A call sets it in its own threads, to count its progress.
+# Called with the size of each finished batch. A call sets it in its threads, to show progress.
 on_passes: ContextVar[Callable[[int], None]] = ContextVar("on_passes", default=lambda count: None)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One image's trip through the network."""
+    """The results of one image's forward pass."""
 
     pixels: Floats
     layers: tuple[LayerInfo, ...]

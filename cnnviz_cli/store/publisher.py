@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from cnnviz_cli.images.decode import require_file
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.render.captions import RANDOM_WEIGHTS
 from cnnviz_cli.running.session import Session, input_settings
@@ -19,12 +19,12 @@ from cnnviz_cli.support.files import file_digest
 class Origin:
     """Which image a result is about, in terms that reveal no path."""
 
-    image: Found
+    image: InputFile
     path_id: str
     digest: str
 
     @classmethod
-    def of(cls, image: Found, folder: Path) -> "Origin":
+    def of(cls, image: InputFile, folder: Path) -> "Origin":
         require_file(image.path)
         try:
             return cls(image, path_id(image.path, folder), file_digest(image.path))
@@ -64,7 +64,7 @@ class Publisher:
         session: Session,
         command: str,
         out: Path,
-        inputs: Iterable[Found],
+        inputs: Iterable[InputFile],
         settings: Record,
         name: str | None = None,
     ) -> None:
@@ -81,7 +81,7 @@ class Publisher:
             "settings": {**input_settings(session), **settings},
         }
 
-    def origin(self, image: Found) -> Origin:
+    def origin(self, image: InputFile) -> Origin:
         return Origin.of(image, self.folder.root)
 
     def target(

@@ -18,7 +18,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from sys import intern
 
-from cnnviz_cli.images.find import Found, files_under, find_images
+from cnnviz_cli.images.find import InputFile, files_under, find_images
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.store.folder import STEM_BYTES, Destination, path_id, relative_to
 from cnnviz_cli.store.publisher import Origin, model_id
@@ -64,7 +64,7 @@ class StoredMap:
         )
 
 
-def stored_results(folder: Path) -> Iterator[tuple[Found, Record]]:
+def stored_results(folder: Path) -> Iterator[tuple[InputFile, Record]]:
     """Yields every file under the folder that holds a record, in sorted order."""
     if not folder.is_dir():
         raise CnnvizError(f"{folder} is not a folder. Give one that cnnviz wrote with -o.")
@@ -143,7 +143,7 @@ def _missing(pictures: Mapping[str, Path]) -> dict[str, Path]:
     return {key: path for key, path in pictures.items() if not os.path.lexists(path)}
 
 
-def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:
+def _by_content(images: Iterable[InputFile], out: Path) -> dict[str, InputFile]:
     """Indexes images by the digest of their content."""
     found = {}
     for image in images:
@@ -153,7 +153,7 @@ def _by_content(images: Iterable[Found], out: Path) -> dict[str, Found]:
 
 
 def _by_folder(
-    folder: Path, out: Path, entries: Iterable[StoredMap], present: Iterable[Found]
+    folder: Path, out: Path, entries: Iterable[StoredMap], present: Iterable[InputFile]
 ) -> dict[str, Path]:
     """Locates the entries whose stored folder IDs match `folder` or one of its subfolders."""
     inside = {Path(), *(above for image in present for above in Path(image.relative).parents)}
@@ -170,7 +170,7 @@ def _by_path(
     folder: Path,
     out: Path,
     entries: Iterable[StoredMap],
-    in_place: Iterable[tuple[StoredMap, Found]],
+    in_place: Iterable[tuple[StoredMap, InputFile]],
 ) -> dict[str, Path]:
     """Locates entries by joining their stored name to `folder`, and checking the path's ID.
 
@@ -195,7 +195,7 @@ def _by_path(
 
 
 def _by_name(
-    folder: Path, out: Path, entries: Sequence[StoredMap], by_content: Mapping[str, Found]
+    folder: Path, out: Path, entries: Sequence[StoredMap], by_content: Mapping[str, InputFile]
 ) -> dict[str, Path]:
     """Locates entries after the folder has moved, learning its old name from those that remain."""
     old_names = set()
@@ -291,7 +291,7 @@ class BaselineIndex:
                 "Renew it with `cnnviz gradcam`."
             )
 
-    def results_for(self, image: Found) -> list[Record]:
+    def results_for(self, image: InputFile) -> list[Record]:
         """Returns an image's results, found by its path or, failing that, by its content."""
         origin = Origin.of(image, self._folder)
         entries = self._by_path.get(origin.path_id) or self._by_content.get(origin.digest, [])

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.images.decode import require_file, thumbnail
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.model import is_library_arch
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.cache import Cache
@@ -30,7 +30,7 @@ FORMAT = 2
 DIGITS = 32
 SECONDS_BETWEEN_PARTS = 3  # the most work that a killed run loses
 VERIFIED_ROWS, THUMBNAIL_SIDE = 4, 64
-Function = Callable[[Found], NDArray[Any]]
+Function = Callable[[InputFile], NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class StoredRow:
 class Computed:
     """A row of `values` and a digest for each usable picture, and a problem for each other."""
 
-    images: list[Found]
+    images: list[InputFile]
     digests: list[str]
     values: NDArray[Any]
     problems: list[Problem]
@@ -63,7 +63,9 @@ class PictureCache:
     session: Session
     out: Path | None = None
 
-    def scores(self, name: str, images: Sequence[Found], score: Function, reuse: bool) -> Computed:
+    def scores(
+        self, name: str, images: Sequence[InputFile], score: Function, reuse: bool
+    ) -> Computed:
         """Returns the model's output for each picture, and keeps them in the output folder.
 
         Args:
@@ -75,7 +77,7 @@ class PictureCache:
         store = Store(self.out and self.out / FOLDER / name)
         return self._compute(store, images, score, "scoring", reuse, self._runs_own_code)
 
-    def features(self, name: str, images: Sequence[Found], describe: Function) -> Computed:
+    def features(self, name: str, images: Sequence[InputFile], describe: Function) -> Computed:
         """Returns the model's features of each picture, and keeps them in the user's cache."""
         store = Store(Cache().thumbnails(name), is_optional=True)
         return self._compute(store, images, describe, "reading features", True, self._runs_own_code)
@@ -87,7 +89,7 @@ class PictureCache:
         has_code = model.transform or source.code or own_arch or source.live is not None
         return bool(has_code or source.trusted)
 
-    def thumbnails(self, images: Sequence[Found]) -> Computed:
+    def thumbnails(self, images: Sequence[InputFile]) -> Computed:
         """Returns a grey thumbnail of each picture, and keeps them in the user's cache.
 
         People upload the output folder, and a thumbnail shows who or what is in a picture.
@@ -96,7 +98,7 @@ class PictureCache:
         key = self.out and digest_of(str(self.out.resolve()), THUMBNAIL_SIDE, limits)
         folder = Cache().thumbnails(key) if key else None
 
-        def shrink(image: Found) -> NDArray[Any]:
+        def shrink(image: InputFile) -> NDArray[Any]:
             return np.asarray(thumbnail(image.path, THUMBNAIL_SIDE, "L", limits))
 
         return self._compute(Store(folder, is_optional=True), images, shrink, "fingerprinting")
@@ -104,7 +106,7 @@ class PictureCache:
     def _compute(
         self,
         store: "Store",
-        images: Sequence[Found],
+        images: Sequence[InputFile],
         function: Function,
         label: str,
         reuse: bool = True,
@@ -116,7 +118,7 @@ class PictureCache:
         """
         agreed, stale = Counter[str](), set[str]()
 
-        def row_of(image: Found) -> StoredRow:
+        def row_of(image: InputFile) -> StoredRow:
             stamp = store.stamp(image.path)
             stored = store.by_stamp.get(stamp) if reuse else None
             digest = stored.digest if stored else file_digest(image.path)[:DIGITS]
@@ -132,7 +134,7 @@ class PictureCache:
                 stale.add(stored.part)
             return StoredRow(stamp, digest, values)
 
-        def work(image: Found) -> StoredRow | str:
+        def work(image: InputFile) -> StoredRow | str:
             try:
                 if image.error:
                     return image.error
@@ -143,7 +145,7 @@ class PictureCache:
             except OSError as error:
                 return f"cannot read the picture: {brief(error)}."
 
-        kept, digests, problems = list[Found](), [], []
+        kept, digests, problems = list[InputFile](), [], []
         values: NDArray[Any] = np.empty((0, 0), np.float32)
         with store.saving():
             results = self.session.map(label, work, images, len(images))

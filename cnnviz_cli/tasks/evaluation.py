@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.reading import read_dataset
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.layers import cam_layers
@@ -149,11 +149,11 @@ class Evaluation:
 
     session: "Session"
     dataset: Dataset
-    images: list[Found]
+    images: list[InputFile]
     digests: list[str]
     outputs: Outputs
     threshold: float | None = None
-    features: Mapping[Found, Floats] = field(default_factory=dict)
+    features: Mapping[InputFile, Floats] = field(default_factory=dict)
     order: Sequence[int | None] | None = None
     unanswered: Sequence[int] = ()
 
@@ -161,7 +161,7 @@ class Evaluation:
 
     @classmethod
     def read_truth(
-        cls, images: Sequence[Found] | Dataset, model: Model, options: ReviewOptions
+        cls, images: Sequence[InputFile] | Dataset, model: Model, options: ReviewOptions
     ) -> Dataset:
         return read_dataset(images, model, options.table, options.truth_column, options.path_column)
 
@@ -196,15 +196,15 @@ class Evaluation:
         cls,
         session: "Session",
         dataset: Dataset,
-        images: Sequence[Found],
+        images: Sequence[InputFile],
         cache: PictureCache,
         reuse: bool = False,
     ) -> tuple[Self, list[Problem]]:
         """Runs the model on the pictures, and names those that it could not be run on."""
-        model, features = session.model, dict[Found, Floats]()
+        model, features = session.model, dict[InputFile, Floats]()
         layers = cam_layers(model, None)
 
-        def output(image: Found) -> Outputs:
+        def output(image: InputFile) -> Outputs:
             photo = session.read(image.path)
             forward = session.probe.forward(photo.pixels, layers)
             if len(images) <= MOST_WITH_FEATURES:
@@ -385,7 +385,7 @@ class Evaluation:
         answer = prediction(self.session.model, logits, index)
         return f"{answer.label} {score_text(answer.probability, answer.logit)}"
 
-    def truth_text(self, image: Found) -> str:
+    def truth_text(self, image: InputFile) -> str:
         """A picture's truth in a few words, or nothing."""
         truth = self.dataset.truths.get(image)
         return ";".join(self.names[index] for index in getattr(truth, "classes", ()))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from cnnviz_cli.datasets.dataset import Dataset, Problem
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.exhibits import Exhibit, Grid
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
@@ -30,7 +30,7 @@ class PicturesOnly(Evaluation):
         cls,
         session: "Session",
         dataset: Dataset,
-        images: Sequence[Found],
+        images: Sequence[InputFile],
         cache: PictureCache,
         reuse: bool = False,
     ) -> tuple[Self, list[Problem]]:

@@ -134,7 +134,7 @@ class Task:
     def fields(self, raw: Floats, photo: Photo, top: int = TOP) -> dict[str, Any]:
         """The answer for one picture, as fields of a record."""
         predictions = best(self.model, self.logits(raw[None])[0], top)
-        return {"predictions": [said.record for said in predictions]}
+        return {"predictions": [predicted.record for predicted in predictions]}
 
     def stored_count(self, logits: Floats) -> int:
         """How many of the best classes a baseline needs, in order to notice any change."""

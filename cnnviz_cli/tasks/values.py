@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
@@ -106,7 +106,7 @@ class ValueEvaluation(Evaluation):
 
         return list(map(mistake, np.argsort(-errors.max(1), kind="stable")[:most].tolist()))
 
-    def truth_text(self, image: Found) -> str:
+    def truth_text(self, image: InputFile) -> str:
         truth = self.dataset.truths.get(image)
         return numbers_text(truth.values) if truth else ""
 

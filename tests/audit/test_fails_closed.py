@@ -15,7 +15,7 @@ from scipy import stats
 
 import cnnviz
 from cnnviz_cli.audit.ledger import Ledger
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.tasks.statistics import sign_flip_test
 
 PURPLE = (140, 30, 120)  # a cat to the usual model, and a fox to one that leans to blue
@@ -50,7 +50,7 @@ def test_a_file_that_was_not_judged_fails_every_gate(cli, gate):
 
 
 def test_a_picture_without_a_place_stops_the_run():
-    first, second = Found("a.png", "a.png"), Found("b.png", "b.png")
+    first, second = InputFile("a.png", "a.png"), InputFile("b.png", "b.png")
     with pytest.raises(cnnviz.CnnvizError, match=r"b\.png was counted 0 times"):
         Ledger.of([first, second], [first], [], [])
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cnnviz_cli.datasets.paths import PictureIndex
 from cnnviz_cli.datasets.reading import read_dataset
 from cnnviz_cli.datasets.table import read_table
-from cnnviz_cli.images.find import Found, find_images
+from cnnviz_cli.images.find import InputFile, find_images
 from cnnviz_cli.models.description import Description, ModelConfig, Stem
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.label_formats import parse_labels
@@ -210,7 +210,7 @@ def test_every_doubtful_row_and_file_is_named():
 def test_a_table_that_cannot_be_read_is_refused(content, cause):
     Path("truth.csv").write_bytes(content)
     with pytest.raises(CnnvizError, match=cause):
-        read_table(Path("truth.csv"), PictureIndex([Found("a.jpg", "a.jpg")], Path()))
+        read_table(Path("truth.csv"), PictureIndex([InputFile("a.jpg", "a.jpg")], Path()))
 
 
 def test_names_come_in_keras_order_when_their_number_fits():
@@ -459,6 +459,6 @@ def test_whatever_csv_writes_is_read_back(labels, delimiter, header):
     with open("truth.csv", "w", newline="", encoding="utf-8") as file:
         rows = [[f"{name}.png", label] for name, label in labels.items()]
         csv.writer(file, delimiter=delimiter).writerows([["path", "label"]] * header + rows)
-    index = PictureIndex([Found(name, name) for name, _ in rows], Path())
+    index = PictureIndex([InputFile(name, name) for name, _ in rows], Path())
     table = read_table(Path("truth.csv"), index)
     assert list(map(list, zip(table.paths.cells, table.columns[0].cells, strict=True))) == rows

@@ -17,7 +17,7 @@ from cnnviz_cli.support.arrays import Size
 
 RELEASE = DATA / "release-0.2"
 FLATTEN = RELEASE / "flatten.keras"  # maps of 23, 21, 10, 8 and 4 cells a side
-# Max pooling ties on a flat picture, and a nudge then tells another slope than a tape does.
+# Max pooling ties on a flat picture, so finite differences and a tape give different slopes.
 NOISE = np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)
 BATCH = np.float32(NOISE[None])
 

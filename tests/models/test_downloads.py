@@ -11,7 +11,7 @@ import pytest
 
 from cnnviz_cli.models.catalogue import CATALOGUE, Pin
 from cnnviz_cli.models.source import keras_weights_path, weights_on_disk
-from cnnviz_cli.runtime import locating
+from cnnviz_cli.runtime import opening
 from cnnviz_cli.support.errors import CnnvizError
 
 WEIGHTS, PINNED, LATEST = b"the pinned weights", "a" * 40, "b" * 40
@@ -40,12 +40,12 @@ def hub(monkeypatch, own_hub):
             self.wfile.write(self.do_HEAD())
 
     own_hub(Handler)
-    monkeypatch.setattr(locating, "find_entry", lambda name: ENTRY)
+    monkeypatch.setattr(opening, "find_entry", lambda name: ENTRY)
     return state
 
 
 def located(name="resnet18", offline=False):
-    return locating.locate(name, None, offline, lambda message: None)[1]
+    return opening.locate(name, None, offline, lambda message: None)[1]
 
 
 @pytest.mark.parametrize("files", [{PINNED: WEIGHTS, LATEST: b"retrained"}, {LATEST: WEIGHTS}])

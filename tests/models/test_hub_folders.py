@@ -14,7 +14,7 @@ from PIL import Image
 from support import BOTH, SAMPLES, pixels, stored
 
 import cnnviz_cli as cnnviz
-from cnnviz_cli.models.hub_folders import hub_name
+from cnnviz_cli.models.hub import hub_name
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")

@@ -11,8 +11,7 @@ from PIL import Image, ImageOps
 from support import BOTH, FORMS, PATCHES, SAMPLES, by_index, inside, pixels, stored
 
 import cnnviz_cli as cnnviz
-from cnnviz_cli.images.fit import RESIZERS
-from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.fit import RESIZERS, Framing
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.support.arrays import Size
 

@@ -15,8 +15,7 @@ import cnnviz_cli as cnnviz
 from cnnviz_cli.explain import cams
 from cnnviz_cli.options.looking import GradcamOptions, PredictOptions
 from cnnviz_cli.running.parallel import batched_map
-from cnnviz_cli.runtime.torch.backend import TorchBackend
-from cnnviz_cli.runtime.torch.queue import DeviceQueue
+from cnnviz_cli.runtime.torch.backend import DeviceQueue, TorchBackend
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

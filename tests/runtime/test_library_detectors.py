@@ -11,7 +11,7 @@ from PIL import Image
 from support import SAMPLES
 
 import cnnviz
-from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.fit import Framing
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.support.arrays import Size
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from cnnviz_cli.images.geometry import Box
 from cnnviz_cli.models.description import LayerInfo
-from cnnviz_cli.runtime.survey.layouts import fit_tokens
+from cnnviz_cli.runtime.survey.layers import fit_tokens
 from cnnviz_cli.runtime.survey.places import Place
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)

@@ -190,9 +190,11 @@ def smoothed(cells, sides):
     return ndimage.gaussian_filter(roots, sigmas, mode="constant")[1::2, 1::2] ** 2
 
 
-@pytest.mark.parametrize("form", ["live", "onnx", "nudged"])
-def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form, own_cache, monkeypatch):
-    if form == "nudged":
+@pytest.mark.parametrize("form", ["live", "onnx", "differences"])
+def test_odam_is_that_of_autograd_also_by_finite_differences(
+    files, wide, form, own_cache, monkeypatch
+):
+    if form == "differences":
         monkeypatch.delitem(RULES, "Conv")
     model = detectors.Export("scores") if form == "live" else files()
     lens = cnnviz.load(model, preprocess="unit", input_size=SIDE)
@@ -204,7 +206,7 @@ def test_odam_is_that_of_autograd_also_by_nudging(files, wide, form, own_cache, 
                 expected = smoothed(cells, (edges[2:] - edges[:2]) / WIDE[0] * len(cells))
                 found = lens.gradcam(wide, box=number, layer=scale).heatmap
                 assert np.abs(found - expected / expected.max()).max() < (
-                    0.12 if form == "nudged" else 2e-3
+                    0.12 if form == "differences" else 2e-3
                 )
                 used.add(scale)
     assert len(used) == 2

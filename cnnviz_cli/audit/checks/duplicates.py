@@ -10,7 +10,7 @@ from cnnviz_cli.audit.copies.search import (
     search,
 )
 from cnnviz_cli.datasets.dataset import Truth
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.exhibits import Strip, caption
 from cnnviz_cli.support.text import counted
 from cnnviz_cli.tasks.evaluation import Evaluation
@@ -38,7 +38,7 @@ def run(context: Context) -> Finding:
     if conflicts:
         summary += f" In {counted(len(conflicts), 'group')} the copies have different labels."
         advice = f"Give each group one label. {advice}"
-    flagged: dict[Found, str] = {}
+    flagged: dict[InputFile, str] = {}
     strips = []
     for position, group in enumerate(groups):
         is_conflict = position < len(conflicts)

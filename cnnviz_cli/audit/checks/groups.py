@@ -8,7 +8,7 @@ from cnnviz_cli.audit import trials
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.copies.search import figures
 from cnnviz_cli.audit.grouping import Grouping, named_groups, proposed_groups
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.exhibits import Exhibit, Strip
 from cnnviz_cli.support.text import counted
 
@@ -34,7 +34,7 @@ def run(context: Context) -> Finding:
     return next((finding for finding in findings if finding.status != "clear"), findings[0])
 
 
-def _finding(context: Context, grouping: Grouping, images: Sequence[Found]) -> Finding:
+def _finding(context: Context, grouping: Grouping, images: Sequence[InputFile]) -> Finding:
     scored, names, is_named = context.scored, grouping.names, grouping.likeness is None
     trained = {names[image]: image for image in reversed(context.training) if image in names}
     is_seen = np.array([names.get(image) in trained for image in scored.images])

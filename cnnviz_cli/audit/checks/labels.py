@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.predictions import ClassRecord, prediction
 from cnnviz_cli.render import exhibits
@@ -47,7 +47,7 @@ def features_of(context: Context, rows: Sequence[int]) -> Floats:
     return np.stack([known[scored.images[row]] for row in rows])
 
 
-def _known(context: Context) -> dict[Found, Floats]:
+def _known(context: Context) -> dict[InputFile, Floats]:
     return dict(context.classified.features)
 
 
@@ -271,7 +271,7 @@ def _finding(scored: ClassEvaluation, doubts: list[Doubt], share_found: float) -
         return Finding("not_run", summary, "Use a more accurate model, or more pictures.", fields)
     if not doubts:
         return Finding("clear", f"This check found no label to be wrong. {control}", fields=fields)
-    flagged: dict[Found, str] = {}
+    flagged: dict[InputFile, str] = {}
     for doubt in doubts:
         image, words = scored.images[doubt.row], _words(scored, doubt)
         flagged[image] = f"{flagged[image]}; {words}" if image in flagged else words

@@ -8,7 +8,7 @@ from cnnviz_cli.audit import trials
 from cnnviz_cli.audit.checks.duplicates import labels_differ
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.copies.search import EDITS, figures, search
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.exhibits import Strip, caption
 from cnnviz_cli.store.scores import Computed, PictureCache
 from cnnviz_cli.support.text import counted, joined_by_and
@@ -71,7 +71,9 @@ def run(context: Context) -> Finding:
     return Finding("problem", summary + gap, REMEDY, fields, flagged, exhibits)
 
 
-def _originals(cache: PictureCache, held_out: Computed, training: Computed) -> dict[Found, Found]:
+def _originals(
+    cache: PictureCache, held_out: Computed, training: Computed
+) -> dict[InputFile, InputFile]:
     """Map each leaked picture to its closest training picture, the closest pairs first."""
     by_digest = dict(zip(reversed(training.digests), reversed(training.images), strict=True))
     originals = {
@@ -84,7 +86,7 @@ def _originals(cache: PictureCache, held_out: Computed, training: Computed) -> d
     return originals
 
 
-def _strip(cache: PictureCache, originals: dict[Found, Found]) -> Strip:
+def _strip(cache: PictureCache, originals: dict[InputFile, InputFile]) -> Strip:
     pairs = list(originals.items())
     spread = np.linspace(0, len(pairs) - 1, min(len(pairs), MOST_SHOWN)).round().astype(int)
     shown = [

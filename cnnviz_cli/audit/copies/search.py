@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cnnviz_cli.audit.copies.alignment import compare
 from cnnviz_cli.audit.copies.keypoints import MIRRORED, PATCH_X, SIDE, find_keypoints
 from cnnviz_cli.images.decode import decode
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Thumbnail
 from cnnviz_cli.store.scores import PictureCache
@@ -253,7 +253,7 @@ def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) ->
     return find_copies(queries, library, each)
 
 
-def figures(cache: PictureCache, captioned: Iterable[tuple[Found, str]]) -> list[Thumbnail]:
+def figures(cache: PictureCache, captioned: Iterable[tuple[InputFile, str]]) -> list[Thumbnail]:
     """Return pictures for the page, each under its name and a remark."""
     made = []
     for image, remark in captioned:

@@ -9,8 +9,7 @@ from PIL import Image
 
 from cnnviz_cli.audit.marks import places, regions
 from cnnviz_cli.audit.marks.regions import ClassSample, Suspect
-from cnnviz_cli.audit.marks.stickers import stickers
-from cnnviz_cli.audit.marks.watermarks import watermarks
+from cnnviz_cli.audit.marks.stickers import stickers, watermarks
 from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size, unit
 from cnnviz_cli.tasks.classes.measures import Indices
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar

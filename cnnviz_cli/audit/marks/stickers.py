@@ -1,4 +1,7 @@
-"""Finding marks whose position varies: the same pixels, anywhere in unrelated pictures."""
+"""Finding marks whose position varies from picture to picture.
+
+An opaque sticker recurs as the same pixels, and a translucent watermark only in its fine detail.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cnnviz_cli.audit.marks import regions
-from cnnviz_cli.audit.marks.places import LEAST_CARRIERS
+from cnnviz_cli.audit.marks.places import LEAST_CARRIERS, detail, same_detail
 from cnnviz_cli.audit.marks.regions import (
     SAME_COLOUR,
     ClassSample,
@@ -17,7 +20,7 @@ from cnnviz_cli.audit.marks.regions import (
     ends_sharply,
     shows_more,
 )
-from cnnviz_cli.support.arrays import Floats, Mask
+from cnnviz_cli.support.arrays import Floats, Mask, unit
 from cnnviz_cli.tasks.classes.measures import Indices
 
 PATCH = 4  # pixels a side, taken at every pixel and at every second one
@@ -184,3 +187,92 @@ def placed(mask: Mask, centre: Point, shape: tuple[int, ...]) -> Mask:
     region = np.zeros(shape, bool)
     region[tuple(points[((points >= 0) & (points < shape)).all(1)].T)] = True
     return region
+
+
+RADIUS = 5  # of the patches that are matched
+DETAIL_SEEDS_EACH = 10
+LEAST_COSINE_LEAD = 0.12  # how much higher a match's cosine must be than in other classes' pictures
+SMALLEST_MARK = 80  # pixels
+
+
+def watermarks(first: ClassSample, heat: Floats, held_out: ClassSample) -> Iterator[Suspect]:
+    shape = heat.shape[1:]
+    if min(shape) < 8 * RADIUS or (patch := _recurring_patch(first, heat)) is None:
+        return
+    (_, proposing), (centres, confirming) = (_aligned(half, patch) for half in (first, held_out))
+    if min(len(proposing.members), len(confirming.members)) < LEAST_CARRIERS:
+        return
+    # The other pictures' best matches show how much detail the matching alone lines up.
+    for found in same_detail(proposing, confirming):
+        if (
+            found.exact
+            and len(found.carriers) >= LEAST_CARRIERS
+            and found.part.sum() > SMALLEST_MARK
+        ):
+            box, rows = regions.filled(regions.dilated(found.part, 1)), list(centres)
+            copies = {rows[at]: placed(box, centres[rows[at]], shape) for at in found.carriers}
+            if shows_more([(held_out.small_members[i], region) for i, region in copies.items()]):
+                yield Suspect(copies, recurs=True)
+
+
+def _recurring_patch(first: ClassSample, heat: Floats) -> Floats | None:
+    members, others = (detail(group[:COMPARED]) for group in first.small)
+    random, inner = np.random.default_rng(0), slice(RADIUS, -RADIUS)
+    seeds = np.stack(
+        [
+            _detail_patches(picture)[
+                hot_spots(heat[member, inner, inner], DETAIL_SEEDS_EACH, random)
+            ]
+            for member, picture in enumerate(members)
+        ]
+    ).reshape(len(members) * DETAIL_SEEDS_EACH, -1)
+    inside, outside = (
+        np.stack([_cosines(picture, seeds).max((0, 1)) for picture in group])
+        for group in (members, others)
+    )
+    # Take a later rank, since the best match is the patch itself.
+    lead = np.sort(inside, axis=0)[-1 - max(2, len(members) // 3)] - np.median(outside, axis=0)
+    if lead.max() < LEAST_COSINE_LEAD:
+        return None
+    # Averaging its copies cancels the photos behind them.
+    seed = seeds[best := lead.argmax()]
+    copies = members[inside[:, best] > np.median(outside[:, best]) + LEAST_COSINE_LEAD]
+    return np.asarray(
+        np.mean([_detail_patches(plane)[_match(plane, seed)[1]] for plane in copies], axis=0)
+    )
+
+
+def _aligned(sample: ClassSample, patch: Floats) -> tuple[dict[int, Point], ClassSample]:
+    """Return where the class's copies lie, and windows centred on each picture's best match."""
+    members, others = sample.small_members, sample.small_others[: 2 * COMPARED]
+    inside, outside = (
+        [_match(plane, patch) for plane in detail(group)] for group in (members, others)
+    )
+    least = np.median([cosine for cosine, _ in outside]) + LEAST_COSINE_LEAD
+    centres = {
+        i: (y + RADIUS, x + RADIUS) for i, (cosine, (y, x)) in enumerate(inside) if cosine > least
+    }
+    radius = min(members.shape[1:3]) * 2 // 5
+    return centres, ClassSample(
+        [window(members[i], at, radius, None).astype(np.uint8) for i, at in centres.items()],
+        [
+            window(picture, (y + RADIUS, x + RADIUS), radius, None).astype(np.uint8)
+            for picture, (_, (y, x)) in zip(others, outside, strict=True)
+        ],
+    )
+
+
+def _detail_patches(plane: Floats) -> Floats:
+    windows = sliding_window_view(plane, (2 * RADIUS + 1,) * 2)
+    return windows.reshape(*windows.shape[:2], -1)
+
+
+def _cosines(plane: Floats, patches: Floats) -> Floats:
+    every = _detail_patches(plane)
+    lengths = np.sqrt(np.einsum("...i,...i", every, every)) + 0.5  # so a flat patch matches nothing
+    return np.asarray(np.tensordot(every, unit(patches), (2, 1)) / lengths[..., None])
+
+
+def _match(plane: Floats, patch: Floats) -> tuple[float, Point]:
+    cosines = _cosines(plane, patch[None])[..., 0]
+    return float(cosines.max()), divmod(int(cosines.argmax()), cosines.shape[1])

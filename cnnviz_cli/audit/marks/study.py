@@ -15,7 +15,7 @@ from cnnviz_cli.audit.marks import regions
 from cnnviz_cli.audit.marks.regions import ClassSample, as_bytes, search_size
 from cnnviz_cli.audit.marks.search import LEAST_PICTURES, Shortcut, erased, find_shortcuts, pasted
 from cnnviz_cli.explain.concepts import Evidence, find_concepts
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.render import exhibits
@@ -33,7 +33,7 @@ EXAMPLES, CROPS = 6, 4
 
 
 class MarkExample(TypedDict):
-    image: Found
+    image: InputFile
     box: list[float]
 
 
@@ -232,8 +232,8 @@ def _mark(
 
     def shown(pixels: Floats | Bytes, caption: str) -> Thumbnail:
         (logits,) = session.probe.logits([pixels.astype(np.float32)])
-        said = prediction(session.model, logits, index)
-        score = score_text(said.probability, said.logit)
+        predicted = prediction(session.model, logits, index)
+        score = score_text(predicted.probability, predicted.logit)
         return Thumbnail(exhibits.as_shown(pixels), f"{caption}: {label} {score}")
 
     boxed = [

@@ -34,9 +34,9 @@ def page(record: Record, shown: Illustrations, subject: str) -> bytes:
         (cell["truth"], cell["predicted"]): cell["count"] for cell in record.get("confusions", ())
     }
     confused_with = defaultdict(list)
-    for (true, said), count in Counter(counts).most_common():
-        if true != said:
-            confused_with[true].append((said, count))
+    for (true, predicted), count in Counter(counts).most_common():
+        if true != predicted:
+            confused_with[true].append((predicted, count))
     classes = record["classes"]
     if len(classes) > MOST_IN_MATRIX:
         present = (row for row in classes if row["count"])

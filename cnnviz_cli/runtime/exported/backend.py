@@ -14,8 +14,8 @@ from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.backend import Backend
 from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.candidates import candidates
-from cnnviz_cli.runtime.exported import box_differences
-from cnnviz_cli.runtime.exported.box_gradient import BoxGradient
+from cnnviz_cli.runtime.exported import box_gradients
+from cnnviz_cli.runtime.exported.box_gradients import BoxGradient
 from cnnviz_cli.runtime.exported.differences import Cut, Differences, cut_after, logits_of
 from cnnviz_cli.runtime.exported.inputs import Feed
 from cnnviz_cli.runtime.exported.network import ExportedNetwork, blamed
@@ -64,7 +64,7 @@ class ExportedBackend(Backend):
         return self.source.digest(file_digest)
 
     def _describe(self) -> Description:
-        from cnnviz_cli.runtime.exported.survey import survey
+        from cnnviz_cli.runtime.exported.graph import survey
 
         with blamed(f"{self.source.name} does not run"):
             return survey(self._graph, self.source.name)
@@ -85,7 +85,7 @@ class ExportedBackend(Backend):
 
         def build() -> CacheEntry:
             with blamed(f"{self.source.name} cannot be cut for {job}; try --method scorecam"):
-                cutter = box_differences.cut_after if job.head.detector else cut_after
+                cutter = box_gradients.cut_after if job.head.detector else cut_after
                 cut, file = cutter(self._graph, job.head, layers)
             return CacheEntry(cut._asdict(), file)
 
@@ -104,7 +104,7 @@ class ExportedBackend(Backend):
             return Differences(job, layers, cut, program, around)
         if backwards := self._backwards(job, cut):
             return BoxGradient(job.head, layers, program, backwards, around)
-        return box_differences.BoxDifferences(job.head, layers, cut, program, around)
+        return box_gradients.BoxDifferences(job.head, layers, cut, program, around)
 
     def _backwards(self, job: LayerGradient, cut: Cut) -> Program | None:
         """Returns a detector's backward pass to these layers, if its format can be given one."""

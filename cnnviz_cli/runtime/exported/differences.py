@@ -36,15 +36,15 @@ class Cut(NamedTuple):
     """Describes the part of a network that comes after some layers."""
 
     shapes: list[Sequence[int]]  # of its input for each layer, which is the mean where `averaged`
-    around: list[str]  # its other inputs, which no nudge changes
-    rows: int  # how many nudges it takes at once
-    affine: bool  # its slopes are the same for every picture
+    around: list[str]  # its other inputs, which are never perturbed
+    rows: int  # how many perturbed copies it takes at once
+    affine: bool  # whether it is affine, so that its gradient is the same for every picture
 
 
 def logits_of(head: Head, values: Floats) -> Floats:
     """Turns the values of the head's `scores_node` into a logit for each class (and cell)."""
     if head.has_probabilities and not head.has_logits:
-        with np.errstate(invalid="ignore"):  # the Probe says what NaN means
+        with np.errstate(invalid="ignore"):  # the Probe reports any NaN
             return np.asarray(class_scores(head, values.astype(np.float64), True))
     return np.asarray(class_scores(head, values, False))
 
@@ -107,7 +107,7 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
 
     a, b = scores(lambda pair: pair[0]), scores(lambda pair: pair[1])
     tolerance, rows = 1e-4 * np.abs([a, b]).max(), 1
-    with suppress(Exception):  # whatever a batch does wrong, one at a time works
+    with suppress(Exception):  # if a batch fails, run one row at a time
         if np.abs(scores(np.concatenate) - np.concatenate([a, b])).max() <= tolerance:
             rows = max(1, min(MOST_ROWS, MOST_VALUES // values))
     between = scores(lambda pair: 0.3 * pair[0] + 0.7 * pair[1])
@@ -159,7 +159,7 @@ class Differences:
             else:
                 typical = float(np.sqrt(np.mean(np.square(given[which])))) or 1
                 steps = [share * typical for share in STEPS]
-                slopes = self._slopes(partial(self._nudged, given, which), steps, weights[0])
+                slopes = self._slopes(partial(self._perturbed, given, which), steps, weights[0])
             gradients.append(np.broadcast_to(slopes / math.prod(layer.shape[:2]), values.shape))
         return gradients
 
@@ -168,7 +168,7 @@ class Differences:
     ) -> Floats:
         """Returns the gradient G along each cell's values A. Scaling A moves the score by A · G."""
         squares, layer = np.square(maps[0], dtype=float).sum(axis=2), self._layers[which]
-        rows, columns = np.nonzero(squares)  # a silent cell holds no evidence
+        rows, columns = np.nonzero(squares)  # an all-zero cell contributes nothing
 
         def scaled(step: float) -> Iterator[Floats]:
             for batch, chosen in self._batches(given, len(rows)):
@@ -185,17 +185,20 @@ class Differences:
         """An affine head's slopes, channels × classes. They are exact for any step and picture."""
         zeros = [np.zeros(shape, np.float32) for shape in self._cut.shapes]
         base = logits_of(self._head, self._program.run(zeros)[0])
-        raised = (np.concatenate([*self._nudged(zeros, n, 1)]) for n in range(len(zeros)))
+        raised = (np.concatenate([*self._perturbed(zeros, n, 1)]) for n in range(len(zeros)))
         return [logits_of(self._head, scores) - base for scores in raised]
 
     def _slopes(
-        self, nudged: Callable[[float], Iterator[Floats]], steps: Sequence[float], weights: Floats
+        self,
+        perturbed: Callable[[float], Iterator[Floats]],
+        steps: Sequence[float],
+        weights: Floats,
     ) -> Floats:
-        """Returns the target's slope for each nudge, using the first step that beats rounding."""
+        """Returns the target's central differences, at the first step that exceeds rounding."""
         head = self._head
         for step in steps:
             rises, resolved = [], False
-            for up, down in zip(nudged(step), nudged(-step), strict=True):
+            for up, down in zip(perturbed(step), perturbed(-step), strict=True):
                 scale = np.abs(up) if head.final_activation == "probabilities" else np.abs(up).max()
                 resolved |= not (np.abs(up - down) <= ROUNDING * scale).all()
                 rise = logits_of(head, up) - logits_of(head, down)
@@ -204,7 +207,7 @@ class Differences:
                 return np.concatenate(rises) / (2 * step)
         return np.zeros(1)
 
-    def _nudged(self, given: list[Floats], which: int, step: float) -> Iterator[Floats]:
+    def _perturbed(self, given: list[Floats], which: int, step: float) -> Iterator[Floats]:
         """Yields, in batches, the scores with each channel in turn raised by `step`."""
         layer = self._layers[which]
         for batch, channels in self._batches(given, layer.channels):

@@ -14,9 +14,10 @@ from cnnviz_cli.runtime.survey.inputs import SMALLEST_SIDE, input_size
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
 
-# A quantised input that ends below the first cannot hold pixels; past the second, nothing else.
+# A quantised input whose range ends below the first takes scaled values. Above the second, it takes
+# raw pixels.
 SCALED_CEILING, PIXEL_CEILING = 16, 200
-MOST_CLIPPED = 1 / 3  # calibration on dull pictures leaves some of a scaling's range out
+MOST_CLIPPED = 1 / 3  # calibrating on low-contrast pictures narrows the quantised range
 
 
 class Feed(NamedTuple):

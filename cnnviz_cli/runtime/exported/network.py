@@ -1,21 +1,88 @@
-"""An exported network as a list of operations, from which smaller files can be built."""
+"""An exported network as operations and metadata, from which smaller files can be built."""
 
+import math
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from cnnviz_cli.models.heads import Head
+from cnnviz_cli.models.label_formats import parse_labels
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.metadata import Metadata
-from cnnviz_cli.runtime.survey.graph import Kind
-from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.runtime.survey.graph import Kind, Window
+from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.files import refuse_lfs_pointer
+from cnnviz_cli.support.parsing import LARGEST_SIDE
+
+Names = tuple[str, ...]
+BOX_TASKS = ("detect", "segment", "pose")  # files that name one of these take 0-1 pixels
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The labels, scaling and colour order in a file. The survey keeps what fits the network."""
+
+    label_lists: tuple[Names, ...] = ()  # the likeliest first
+    # The input is (pixel − mean) / std, with one value or one for each of red, green and blue.
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    bgr: bool = False
+    task: str = ""
+    size: Size | None = None  # of its training pictures
+    keypoint_fields: int = 0  # the numbers after each box's classes
+
+    def with_settings(self, settings: Mapping[str, object]) -> "Metadata":
+        """Adds what a detector's exporter has noted, as text or as values."""
+        shape, sides = (
+            list(map(int, re.findall(r"\d+", str(settings.get(key, ""))[:40])))
+            for key in ("kpt_shape", "imgsz")
+        )
+        is_size = len(sides) in (1, 2) and 0 < min(sides) <= max(sides) <= LARGEST_SIDE
+        return replace(
+            self,
+            task=str(settings.get("task", "")),
+            size=Size(sides[-1], sides[0]) if is_size else None,
+            keypoint_fields=math.prod(shape) if shape else 0,
+        )
+
+
+def label_lists(text: str) -> Iterator[Names]:
+    """Yields each way to read text as class names: a list, a mapping or a comma-separated line."""
+    with suppress(ValueError):
+        yield parse_labels(text)
+    if "\n" not in text.strip() and not text.lstrip().startswith(("[", "{")):
+        yield tuple(name.strip() for name in text.split(","))
+
+
+def beside(source: Source, name: str) -> Path:
+    """Returns the path of a weights file, which must lie in the model's own folder.
+
+    Without that rule, a model could make cnnviz read any file.
+    """
+    assert source.path
+    path = Path(os.path.realpath(source.path.parent / name.replace("\0", "")))
+    # A download cache links both the model and its weights to one folder elsewhere.
+    in_store = source.path.is_symlink() and path.parent == source.path.resolve().parent
+    inside = path.is_relative_to(source.path.parent.resolve())
+    if os.path.isabs(name) or ".." in Path(name).parts or not (inside or in_store):
+        raise CnnvizError(
+            f"{source.name} keeps weights in '{name}', outside its own folder, which is never "
+            "read. Export it again, with its weights beside it."
+        )
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise CnnvizError(
+            f"{source.name} keeps its weights in '{name}', which is missing or unreadable. "
+            "Copy that file to the same folder."
+        )
+    return path
+
 
 Arrays = Mapping[str, NDArray[Any]]
 # ONNX Runtime puts its codes, a whole node or a C++ signature before the cause.

@@ -14,9 +14,8 @@ from cnnviz_cli.runtime.keras import graph as traced
 from cnnviz_cli.runtime.keras.graph import Trace
 from cnnviz_cli.runtime.keras.network import KerasNetwork, is_group
 from cnnviz_cli.runtime.survey import driver
-from cnnviz_cli.runtime.survey.graph import Graph, Node, by_operation
+from cnnviz_cli.runtime.survey.graph import Graph, Node, Window, by_operation
 from cnnviz_cli.runtime.survey.layers import TracedLayer
-from cnnviz_cli.runtime.survey.windows import Window
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
 
@@ -135,7 +134,7 @@ def survey(network: KerasNetwork) -> Description:
         return driver.Sample(found.tensors, found.outputs)
 
     return driver.survey(
-        driver.Specimen(
+        driver.TracedModel(
             network.name,
             KerasGraph(trace),
             _layers(trace, network),

@@ -7,9 +7,8 @@ from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.exported.backend import ExportedBackend
 from cnnviz_cli.runtime.exported.differences import Cut
-from cnnviz_cli.runtime.exported.network import ExportedNetwork
+from cnnviz_cli.runtime.exported.network import ExportedNetwork, beside
 from cnnviz_cli.runtime.jobs import LayerGradient
-from cnnviz_cli.runtime.onnx.external import beside
 from cnnviz_cli.runtime.onnx.program import GPU_PROVIDER, OnnxProgram, import_onnxruntime
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Runtime

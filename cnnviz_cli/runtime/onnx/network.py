@@ -14,12 +14,9 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from onnx.helper import make_node
 
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.metadata import Metadata
-from cnnviz_cli.runtime.exported.network import Arrays, ExportedNetwork, Op, Port
-from cnnviz_cli.runtime.onnx.metadata import read_metadata
-from cnnviz_cli.runtime.onnx.reading import attributes_of, damage, read_model
-from cnnviz_cli.runtime.survey.graph import by_operation
-from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.runtime.exported.network import Arrays, ExportedNetwork, Metadata, Op, Port
+from cnnviz_cli.runtime.onnx.reading import attributes_of, damage, read_metadata, read_model
+from cnnviz_cli.runtime.survey.graph import Window, by_operation
 
 ROUND, ROUND_DYNAMIC = "Round to levels", "Round to the tensor's own levels"
 # How many quantised operands come before the output's scale and zero point.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnviz_cli.images.framing import Framing, Rule
+from cnnviz_cli.images.fit import Framing, Rule
 from cnnviz_cli.models.detectors import (
     FIRST_SCORE,
     MOST_LISTED_CLASSES,
@@ -26,8 +26,8 @@ LETTERBOX_GREY = 114
 SCENES, SHAPES_IN_A_SCENE = 6, 4
 ROUNDING = 1e-3
 FEWEST_CANDIDATES, MOST_QUERIES = 8, 1000
-# Of probabilities: a candidate has found nothing below the first, and something above the last.
-QUIET, AUDIBLE, LOUD = 0.1, 0.3, 0.5
+# Probabilities: below the first a candidate is empty, and above the last it is a detection.
+LOW, MODERATE, HIGH = 0.1, 0.3, 0.5
 STRIDES = (8, 16, 32, 64)
 BOXES_FOLLOWED, LEAST_VOTES = 3, 3  # in each scene; and in all
 ROTATED = "gives rotated boxes, and cnnviz reads only upright ones."
@@ -249,7 +249,7 @@ def _two_outputs(tables: Outputs, size: Size) -> Head | None:
         # A softmax has a class for the background, which most candidates get.
         if np.allclose(chances.sum(axis=-1), 1, atol=0.02):
             first, *_, last = np.median(chances, axis=(0, 1)).tolist() * 2
-            if classes < 2 or max(first, last) < LOUD:
+            if classes < 2 or max(first, last) < HIGH:
                 continue
             placed = replace(placed, is_softmax=True, best_class_only=False)
             placed = (
@@ -295,17 +295,19 @@ def _strides(boxes: Floats, size: Size) -> tuple[int, ...]:
 def _scoring(chances: Floats, fields_first: bool) -> Layout:
     """Says whether the first probability is objectness, where behaviour and shape agree on it.
 
-    Classes that follow an objectness are trained only on objects. So they speak up wherever it
-    does, and mostly where it does not as well.
+    Class scores that follow an objectness are trained only on objects. So one of them is high
+    wherever the objectness is, and mostly where it is not as well.
     """
     if chances.shape[-1] == 1:
         return "scores"
     first, others = chances[..., 0], chances[..., 1:]
-    company = (others.max(axis=-1) > AUDIBLE)[first > LOUD]
-    if company.size and company.mean() < 0.1:
+    also_scored = (others.max(axis=-1) > MODERATE)[first > HIGH]
+    if also_scored.size and also_scored.mean() < 0.1:
         return "scores"
-    never_silent = np.median(others.sum(axis=-1)) > AUDIBLE
-    is_led = np.median(first) < QUIET and (never_silent or (company.size and company.mean() > 0.9))
+    always_scores = np.median(others.sum(axis=-1)) > MODERATE
+    is_led = np.median(first) < LOW and (
+        always_scores or (also_scored.size and also_scored.mean() > 0.9)
+    )
     if fields_first:
         return "undecided" if is_led else "scores"
     return "objectness" if is_led else "undecided"

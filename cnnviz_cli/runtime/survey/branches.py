@@ -1,13 +1,22 @@
-"""Finds the last feature map of each branch that leads to a head. Grad-CAM uses these maps."""
+"""Chooses the feature maps at which a classifier's head is explained.
+
+These are the last map of each branch that leads to the head. Some heads weigh each position
+differently, as Flatten and Dense do. Grad-CAM averages the gradient over the positions, which is
+wrong for those, so they get HiResCAM and perhaps a finer map.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+import numpy as np
+
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, Node
+from cnnviz_cli.runtime.survey.heads import scores_node
 from cnnviz_cli.runtime.survey.tokens import attending_layer, attentions
+from cnnviz_cli.support.arrays import Floats
 
 # Operations that pass a map on whole. "power" is the first step of generalised-mean pooling.
 LOSSLESS = (*RESHAPES, "rearrange", "power")
@@ -35,7 +44,7 @@ def with_branches(head: Head, graph: Graph, infos: Sequence[LayerInfo]) -> Head:
         last_layers=layers,
         default_layers=layers,
         bypassed=bypassed,
-        attends_later=len(later) > 1,  # one only pools the map
+        attends_later=len(later) > 1,  # a single attention layer is only pooling
         has_relu=has_relu,
         attending=attending,
     )
@@ -65,7 +74,7 @@ def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tup
     reached = {maker(node) for name, node in tail.items() if name in by_node}
     last = [layer for layer in usable if layer in reached]
     feeding = graph.upstream(graph.layers[layer.name] for layer in last)
-    # A dense layer makes features of patches, but not of a picture's own pixels.
+    # A dense layer counts as a feature extractor on patches, but not on raw pixels.
     has_tokens = any(layer.set_aside for layer in last)
     makers = ("convolution", "product") if has_tokens else ("convolution",)
     if not any(node.kind in makers for node in feeding.values()):
@@ -93,8 +102,88 @@ def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tup
         source = graph.nodes[graph.layers[shared[-1].name]]
         since = graph.upstream((graph.layers[layer.name] for layer in last), source.__eq__)
         is_pyramid = all(node.kind == "pooling" or node == source for node in since.values())
-        # In attention pooling one map only weighs another, and in a pyramid each is the same one
-        # pooled. Their common source holds the evidence.
+        # In attention pooling one map only weights another, and in a pooling pyramid all come from
+        # one map. Either way, explain their common source.
         if weighs or is_pyramid:
             last = [maker(source)]
     return tuple(sorted(layer.name for layer in last)), graph.input in tail
+
+
+# Shuffling a map's cells must change the scores by this share of what a new map does.
+LEAST_CHANGE = 0.05
+SCALES = (1, 0.03, 30)  # of the random maps; the later ones are for a head that saturates
+# Map sides, in cells. Below the first, an earlier map is used, preferably as fine as the second.
+COARSEST, FINE = 6, 14
+# Limits on going back, as HiResCAM gets noisy: convolutions passed, and pixels in a cell.
+MOST_CONVOLUTIONS, SMALLEST_CELL = 2, 4
+
+
+def with_places(head: Head, graph: Graph, layers: Sequence[LayerInfo]) -> Head:
+    """Marks a head that depends on position, and gives it finer layers if the last are coarse."""
+    last = [layer for layer in layers if layer.name in head.last_layers]
+    if not last or not _keeps_places(head, graph, last):
+        return head
+    finer = (_finer(graph, layers, layer, last).name for layer in last)
+    return replace(head, keeps_places=True, default_layers=tuple(sorted(finer)))
+
+
+def _keeps_places(head: Head, graph: Graph, last: Sequence[LayerInfo]) -> bool:
+    """Whether the scores change when the cells of the last maps are shuffled."""
+    nodes, scores = [graph.layers[layer.name] for layer in last], scores_node(graph, head)
+    before = graph.upstream(nodes)
+    if scores in before or any(name not in before for name in attentions(graph, scores)):
+        return False  # HiResCAM's guarantee does not cover transformers
+    respond, rng = graph.part(nodes, [scores]), np.random.default_rng(0)
+    for scale in SCALES:
+        maps, others = ([scale * rng.random(graph.shape(n)) for n in nodes] for _ in range(2))
+        (plain,), (new,) = respond(*maps), respond(*others)
+        if change := np.linalg.norm(np.nan_to_num(new - plain)):
+            (shuffled,) = respond(*map(_shuffled, last, maps))
+            return bool(np.linalg.norm(shuffled - plain) > LEAST_CHANGE * change)
+    return False
+
+
+def _shuffled(layer: LayerInfo, output: Floats) -> Floats:
+    """Shuffles a map's cells. Maps of one size get the same order, since one may weigh another."""
+    cells = layer.maps(output).reshape(-1, layer.channels)
+    maps = np.random.default_rng(0).permutation(cells).reshape(1, *layer.shape)
+    return np.asarray(layer.holding(maps, output))
+
+
+def _finer(
+    graph: Graph, layers: Sequence[LayerInfo], last: LayerInfo, branches: Sequence[LayerInfo]
+) -> LayerInfo:
+    """Returns a late map that is fine enough, and that all of this branch's evidence passes."""
+    if min(last.shape[:2]) >= COARSEST:
+        return last
+    end = graph.layers[last.name]
+    shared = graph.upstream(graph.layers[other.name] for other in branches if other != last)
+    passed = cuts(graph, end) - shared.keys()
+
+    def convolutions_before(layer: LayerInfo) -> int:
+        feeding = graph.upstream([graph.layers[layer.name]]).values()
+        return sum(node.kind == "convolution" for node in feeding)
+
+    candidates = [
+        layer
+        for layer in layers
+        if layer.placement and layer.role != "group" and min(layer.shape[:2]) >= COARSEST
+        if graph.layers[layer.name] in passed and convolutions_before(layer)
+    ]
+    size = graph.shape(graph.input)[2:0:-1]
+    fine = [
+        layer
+        for layer in candidates
+        if layer.placement and min(layer.shape[:2]) >= FINE
+        if (layer.placement.cell_size(layer.shape) * size).min() > SMALLEST_CELL - 0.5
+        if convolutions_before(last) - convolutions_before(layer) <= MOST_CONVOLUTIONS
+    ]
+    chosen = (fine or candidates or [last])[-1]
+    # Padding and dropout only pass a map on, so the layer that made it gives the name.
+    by_node = {graph.layers[layer.name]: layer for layer in reversed(candidates)}
+    node = graph.nodes[graph.layers[chosen.name]]
+    chosen = by_node.get(node.name, chosen)
+    while node.kind in LOSSLESS:
+        node = graph.nodes[node.sources[0]]
+        chosen = by_node.get(node.name, chosen)
+    return chosen

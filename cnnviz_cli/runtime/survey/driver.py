@@ -11,16 +11,13 @@ from cnnviz_cli.models.description import Description, ModelConfig
 from cnnviz_cli.models.detectors import Axes
 from cnnviz_cli.models.heads import SUPPRESSES, TINY, Head
 from cnnviz_cli.runtime.survey import boxes
-from cnnviz_cli.runtime.survey.branches import with_branches
-from cnnviz_cli.runtime.survey.flatten import with_places
+from cnnviz_cli.runtime.survey.branches import with_branches, with_places
 from cnnviz_cli.runtime.survey.graph import Graph
 from cnnviz_cli.runtime.survey.heads import read_head
-from cnnviz_cli.runtime.survey.inputs import refuse_signals
-from cnnviz_cli.runtime.survey.layers import TracedLayer, propose_layers
-from cnnviz_cli.runtime.survey.layouts import confirmed
+from cnnviz_cli.runtime.survey.inputs import measure_stem, refuse_signals
+from cnnviz_cli.runtime.survey.layers import TracedLayer, confirmed, propose_layers
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stages import with_stages
-from cnnviz_cli.runtime.survey.stem import measure_stem
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
 
@@ -37,8 +34,8 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Specimen:
-    """What the survey needs from a runtime."""
+class TracedModel:
+    """A traced network, with all that the survey needs from its runtime."""
 
     name: str
     graph: Graph
@@ -58,36 +55,36 @@ def noise_image(size: Size, channels: int) -> Floats:
     return np.random.default_rng(0).random((1, *size[::-1], channels), np.float32)
 
 
-def survey(specimen: Specimen) -> Description:
+def survey(traced: TracedModel) -> Description:
     """Finds the network's pixel scaling, layers and heads, and tries each on the network."""
-    graph = specimen.graph
+    graph = traced.graph
     _, height, width, channels = graph.shape(graph.input)
-    refuse_signals(graph, specimen.name)
+    refuse_signals(graph, traced.name)
     noise = noise_image(Size(width, height), channels)
-    stem = measure_stem(graph, specimen.takes_bytes)
-    layers = propose_layers(graph, specimen.layers)
+    stem = measure_stem(graph, traced.takes_bytes)
+    layers = propose_layers(graph, traced.layers)
     placed = [layer.name for layer in layers if layer.placement]
     samples: list[dict[str, Floats]] = []
 
     def run(images: Floats, kept: Collection[str] = placed) -> Mapping[str, Any]:
-        sample = specimen.run(images, kept)
+        sample = traced.run(images, kept)
         samples.append(outputs := {name: np.asarray(x) for name, x in sample.outputs.items()})
         if any(output.shape != samples[0][name].shape for name, output in outputs.items()):
-            raise CnnvizError(f"{specimen.name} {SUPPRESSES}")  # a row for each object found
+            raise CnnvizError(f"{traced.name} {SUPPRESSES}")  # its shape depends on the picture
         return sample.layers
 
     image = stem.trial_white * noise
     plain = run(image)
-    batches = specimen.may_batch and _batches(specimen, image, samples[0])
-    if not batches and not _same(specimen.run(image, ()).outputs, samples[0], REPEAT_TOLERANCE):
+    batches = traced.may_batch and _batches(traced, image, samples[0])
+    if not batches and not _same(traced.run(image, ()).outputs, samples[0], REPEAT_TOLERANCE):
         raise CnnvizError(
-            f"{specimen.name} is not a pure function of the picture: it gives other numbers each "
+            f"{traced.name} is not a pure function of the picture: it gives other numbers each "
             "time. Save it in evaluation mode, or without its random layer."
         )
     layers = confirmed(layers, image, plain, run)
     size = Size(width, height)
-    found = Description(size, channels, specimen.weight_bytes, batches, stem, tuple(layers), ())
-    detector, unread = specimen.detector, boxes.varies_in_length(graph)
+    found = Description(size, channels, traced.weight_bytes, batches, stem, tuple(layers), ())
+    detector, unread = traced.detector, boxes.varies_in_length(graph)
     if not detector and boxes.may_list_boxes(graph):
         for scene in boxes.scenes(size, channels):
             run(stem.trial_white * scene, ())
@@ -103,18 +100,18 @@ def survey(specimen: Specimen) -> Description:
 
             return boxes.axes_by_shifting(head, outputs_for, size, channels, list(whites))
 
-        detector = boxes.read_detector(stacked, size, specimen.stated, axes_of)
-        unread = boxes.why_unread(stacked, size, specimen.stated)
+        detector = boxes.read_detector(stacked, size, traced.stated, axes_of)
+        unread = boxes.why_unread(stacked, size, traced.stated)
     if detector:
         return _of_detector(found, with_stages(detector, graph, layers))
-    # Far out of range, where only a true probability stays within 0–1.
+    # Try inputs far out of range, for which only a true probability stays within 0–1.
     if not stem.scales_pixels:
         run(255 * image, ())
     run(1000 * max(stem.trial_white / 255, 1) * (noise - 0.5), ())
     heads: list[Head] = []
     for name in graph.outputs:
         values = _finite([np.atleast_1d(sample[name]) for sample in samples])
-        loss = specimen.losses.get(name, "")
+        loss = traced.losses.get(name, "")
         if head := read_head(graph, name, values, loss):
             heads.append(with_places(with_branches(head, graph, layers), graph, layers))
         elif head := read_mask(graph, layers, name, values, loss):
@@ -143,13 +140,13 @@ def _finite(samples: list[Floats]) -> Floats:
     return np.array([x for x in samples if np.isfinite(x).all()] or samples, np.float64)
 
 
-def _batches(specimen: Specimen, image: Floats, alone: Mapping[str, Floats]) -> bool:
+def _batches(traced: TracedModel, image: Floats, alone: Mapping[str, Floats]) -> bool:
     """Whether each of two images gives the same outputs in a batch as alone."""
-    # Another minimum, maximum, mean and deviation, since a model may take any of the whole batch.
+    # Give it other statistics, to expose a model that normalises over the whole batch.
     other = image[:, ::-1] / 4 + image.max() / 2
-    with suppress(Exception):  # whatever goes wrong, one image at a time works
-        second = specimen.run(other, ()).outputs
-        both = specimen.run(np.concatenate([image, other]), ()).outputs
+    with suppress(Exception):  # if a batch fails, run one image at a time
+        second = traced.run(other, ()).outputs
+        both = traced.run(np.concatenate([image, other]), ()).outputs
         apart = {name: np.concatenate([alone[name], second[name]]) for name in alone}
         # A saturated softmax or sigmoid shows a change only in its smallest values.
         return _same(both, apart, BATCH_TOLERANCE) and all(

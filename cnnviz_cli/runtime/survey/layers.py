@@ -1,15 +1,139 @@
-"""Describes each layer: its shape, its place on the input, and the heads that it feeds."""
+"""Describes each layer: its shape, channel axis, placement on the input, and the heads it feeds."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.description import LayerInfo, Role
 from cnnviz_cli.runtime.survey.branches import cuts
 from cnnviz_cli.runtime.survey.graph import Graph
-from cnnviz_cli.runtime.survey.layouts import fit_layout, fit_tokens
-from cnnviz_cli.runtime.survey.places import follow
+from cnnviz_cli.runtime.survey.places import INPUT_TOLERANCE, ROUNDING, Place, follow
 from cnnviz_cli.runtime.survey.tokens import without_unread
+from cnnviz_cli.support.arrays import Floats
+
+# Spots to perturb. They are off every axis of symmetry, so no flip or turn maps one onto another.
+SPOTS = ((0.15, 0.35), (0.7, 0.15), (0.4, 0.85), (0.85, 0.62), (0.58, 0.45))
+SPOT_RADIUS = 1 / 16
+# The cells at a spot must change by at least this share of the largest change in any cell.
+LEAST_RESPONSE = 0.1
+
+
+def fit_layout(
+    place: Place | None, shape: Sequence[int], usual_axis: int
+) -> tuple[int, Placement | None]:
+    """Finds which axis of a tensor holds the channels, and where the other two lie on the input.
+
+    Args:
+        place: The position of each of the tensor's elements, from `places.follow`.
+        shape: The tensor's shape, with the batch axis.
+        usual_axis: The framework's channel axis, which is tried first.
+
+    Returns:
+        The channel axis and the placement, which is None if no axis leaves an even grid.
+    """
+    if place:
+        for axis in dict.fromkeys((usual_axis, 3, 1, 2)):
+            merged = place.merged((axis,))
+            grid = [length for other, length in enumerate(shape) if other not in (0, axis)]
+            points = np.broadcast_to(merged.points.squeeze((1, axis + 1)), (2, *grid))
+            if not merged.mixed and (placement := _fit(points, merged)):
+                return axis, placement
+    return usual_axis, None
+
+
+def fit_tokens(layer: LayerInfo, place: Place) -> LayerInfo:
+    """Turns a layer of tokens into a map, if all but a few tokens at its ends form a grid."""
+    for axis in (2, 1):
+        merged = place.merged((axis,))
+        points = merged.points.reshape(2, -1)
+        known = np.flatnonzero(np.isfinite(points).all(axis=0))
+        if merged.mixed or len(known) < 4:
+            continue
+        end = int(known[-1]) + 1
+        # A row ends where the step from one token to the next changes.
+        steps = np.diff(points[:, known])[:, ::-1]
+        width = int((np.abs(steps - steps[:, :1]).max(axis=0) > merged.cell.min() / 2).argmax()) + 1
+        rows = (end - int(known[0])) // width
+        first = end - rows * width
+        if min(rows, width) > 1 and (at := _fit(points[:, first:end].reshape(2, rows, -1), merged)):
+            shape, aside = (rows, width, layer.shape[axis - 1]), (first, points.shape[1] - end)
+            return replace(layer, shape=shape, channel_axis=axis, placement=at, set_aside=aside)
+    return layer
+
+
+def _fit(points: Floats, place: Place) -> Placement | None:
+    """Fits an affine map to the points, or returns None if they are no axis-aligned grid."""
+    known = np.isfinite(points).all(axis=0)
+    down, across = ((np.arange(side) + 0.5) / side for side in known.shape)
+    grid = [along[known] for along in np.meshgrid(across, down)]
+    for order in ((0, 1), (1, 0)):  # upright, or transposed
+        affine, fits = np.zeros((2, 3)), bool(known.any())
+        for component, axis in enumerate(order):
+            if not fits:
+                break
+            at, values = grid[axis], points[component][known]
+            extent = place.view[component + 2] - place.view[component]
+            slope = np.polyfit(at, values, 1)[0] if np.ptp(at) else extent
+            offsets = values - slope * at
+            affine[component, [axis, 2]] = slope, offsets.mean()
+            error = np.abs(offsets - offsets.mean()).max()
+            fits = abs(slope) > ROUNDING and error <= place.tolerance[component]
+        if fits:
+            return Placement(tuple(affine.ravel().round(6).tolist()), place.view)
+    return None
+
+
+def perturbed(image: Floats) -> Iterator[Floats]:
+    """Yields copies of a batch of one noise image, each with a different small square redrawn."""
+    _, height, width, _ = image.shape
+    for x, y in SPOTS:
+        rows, columns = (
+            slice(int((at - SPOT_RADIUS) * side), int((at + SPOT_RADIUS) * side) + 1)
+            for at, side in ((y, height), (x, width))
+        )
+        copy = image.copy()
+        copy[:, rows, columns] = np.where(image[:, rows, columns] < image.mean(), image.max(), 0)
+        yield copy
+
+
+def confirmed(
+    layers: Sequence[LayerInfo],
+    image: Floats,
+    plain: Mapping[str, Any],
+    run: Callable[[Floats], Mapping[str, Any]],
+) -> list[LayerInfo]:
+    """Drops the placements that fail an input-perturbation test.
+
+    A small square of the input is redrawn at several spots. A placement fails if, at most of the
+    spots, the cells that should lie there barely change while others do.
+
+    Args:
+        layers: The layers, with their proposed placements.
+        image: A batch of one noise image.
+        plain: Each layer's output for that image, in the model's own layout.
+        run: Gives the same for another image.
+    """
+    votes: Counter[str] = Counter()
+    for done, (spot, copy) in enumerate(zip(SPOTS, perturbed(image), strict=True)):
+        left = len(SPOTS) - done
+        undecided = [
+            layer for layer in layers if layer.placement and -left < votes[layer.name] <= left
+        ]
+        tensors = run(copy) if undecided or not done else {}
+        for layer in undecided:
+            assert layer.placement
+            moved = np.subtract(tensors[layer.name], plain[layer.name], dtype=np.float32)
+            change = layer.maps(np.abs(moved, out=moved))[0].sum(2)
+            reach = SPOT_RADIUS + INPUT_TOLERANCE + layer.placement.cell_size(layer.shape)
+            distance = np.abs(np.moveaxis(layer.placement.points(layer.shape), 0, 2) - spot)
+            near = (distance <= reach).all(axis=2)
+            if near.any() and change.max() > 0:
+                votes[layer.name] += 1 if change[near].max() < LEAST_RESPONSE * change.max() else -1
+    return [replace(layer, placement=None) if votes[layer.name] > 0 else layer for layer in layers]
 
 
 class TracedLayer(NamedTuple):
@@ -18,11 +142,11 @@ class TracedLayer(NamedTuple):
     name: str
     type: str
     role: Role
-    usual_axis: int  # where the channels are, unless the places of its values say otherwise
+    usual_axis: int  # the channel axis, unless tracking positions shows another
 
 
 def propose_layers(graph: Graph, layers: Iterable[TracedLayer]) -> list[LayerInfo]:
-    """Describes the layers from the graph. `layouts.confirmed` then tests their placements."""
+    """Describes the layers from the graph. `confirmed` then tests their placements."""
     infos = list(_described(graph, layers))
     for head in graph.outputs:
         infos = without_unread(graph, infos, head)
@@ -38,7 +162,7 @@ def _described(graph: Graph, layers: Iterable[TracedLayer]) -> Iterator[LayerInf
         if node.kind == "add" and name in places and len(graph.shape(name)) == 3
         if [graph.shape(source) for source in node.sources] == [graph.shape(name)] * 2
     }
-    for name in residuals:  # what attention adds to a token lies where that token does
+    for name in residuals:  # a residual branch has the positions of the tokens it is added to
         places = dict.fromkeys(graph.nodes[name].sources, places[name]) | places
     feeding = {head: graph.upstream([output]) for head, output in outputs.items()}
     cutting = {head: cuts(graph, output) for head, output in outputs.items()}

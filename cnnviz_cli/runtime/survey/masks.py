@@ -9,7 +9,7 @@ from cnnviz_cli.models.heads import Head
 from cnnviz_cli.runtime.survey.branches import with_branches
 from cnnviz_cli.runtime.survey.graph import RESHAPES, Graph, is_weighing
 from cnnviz_cli.runtime.survey.heads import lists_boxes, read_scores
-from cnnviz_cli.runtime.survey.layouts import fit_layout
+from cnnviz_cli.runtime.survey.layers import fit_layout
 from cnnviz_cli.runtime.survey.places import follow
 from cnnviz_cli.support.arrays import Floats
 
@@ -39,7 +39,7 @@ def read_mask(
     size = graph.shape(graph.input)[1:3]
     axis, placement = fit_layout(follow(graph).get(node.name), shape, 3)
     grid = tuple(side for other, side in enumerate(shape) if other not in (0, axis))
-    # Attention loses track of places, but a mask of the picture's own size lies on it.
+    # Positions cannot be tracked through attention, but a mask of the input's size covers it.
     placement = placement or (Placement() if grid == size else None)
     if not placement or 1 in grid:
         return None
@@ -73,7 +73,7 @@ def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> Layer
     """
     scoring = filter(is_weighing, graph.upstream([output], is_weighing).values())
     earlier = graph.upstream(source for node in scoring for source in node.sources)
-    pixels: set[str] = set()  # what no weights have worked on yet
+    pixels: set[str] = set()  # the nodes before any convolution or matrix product
     for name, node in graph.nodes.items():
         if not is_weighing(node) and pixels.issuperset(node.sources):
             pixels.add(name)

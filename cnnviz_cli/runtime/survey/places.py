@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from cnnviz_cli.images.geometry import Box
-from cnnviz_cli.runtime.survey.graph import Graph, Node
-from cnnviz_cli.runtime.survey.windows import Window
+from cnnviz_cli.runtime.survey.graph import Graph, Node, Window
 from cnnviz_cli.support.arrays import Floats, interpolated
 
 WINDOWS = ("convolution", "pooling")
@@ -34,7 +33,7 @@ class Place:
     points: Floats  # NaN in padding
     cell: Floats  # along x and y, of the coarsest grid on the way here
     view: Box  # the part of the input that has not been cropped away
-    mixed: bool = False  # its values come from several places at once
+    mixed: bool = False  # each value combines several distant positions
 
     @property
     def tolerance(self) -> Floats:
@@ -47,7 +46,7 @@ class Place:
         low, high = (f.reduce(self.points, along, keepdims=True) for f in (np.fmin, np.fmax))
         middle = (low + high) / 2
         place = replace(self, points=middle, cell=np.maximum(self.cell, _steps(middle)))
-        # Cutting a picture into patches gathers a whole cell's pixels, and mixes none.
+        # Cutting a picture into patches gathers each cell's pixels, which is not mixing.
         gathered = np.where(place.cell > self.cell + ROUNDING, place.cell, 0)
         apart = bool((np.maximum(place.tolerance, gathered) < (high - low).T).any())
         return replace(place, mixed=self.mixed or apart)
@@ -74,7 +73,7 @@ def follow(graph: Graph) -> dict[str, Place]:
         elif kind == "product" and not alone:
             place = _attended(graph, node, places)
         elif kind in (*WINDOWS, *MOVES) and not alone:
-            continue  # the picture itself decides what goes where
+            continue  # the positions depend on the picture's content
         elif kind == "reduce" and len(graph.shape(name)) < placed[0].points.ndim - 1:
             place = _reduced(graph.shape(node.sources[0]), graph.shape(name), placed[0])
         else:
@@ -133,7 +132,7 @@ def _moved(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
         shaped = list(map(np.broadcast_to, values, map(graph.shape, given)))
         if graph.nodes[given[0]].holds == "floats":
             return move(*shaped)[0]
-        # Bytes hold too little for a coordinate, which goes through as two digits.
+        # An 8-bit tensor cannot hold a coordinate, so pass it as two digits in base 127.
         high, low = zip(*(np.divmod(np.nan_to_num(v) * 127**2, 127) for v in shaped), strict=True)
         return (move(*high)[0] * 127 + move(*low)[0]) / 127**2
 

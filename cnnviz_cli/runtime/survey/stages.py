@@ -1,7 +1,8 @@
-"""Chooses the layers at which a detector's boxes are explained: one for each scale.
+"""Recognises a detector's outputs, and chooses the layers at which its boxes are explained.
 
-A scale's layer is the last map of that size which all of the backbone's evidence passes. It lies
-before the feature pyramid, and far enough from the scores for a box to draw on more than one cell.
+Each known layout is tried on what the model gives. There is one layer for each scale: the last map
+of that size that every path through the backbone passes. It lies before the feature pyramid, and
+far enough from the scores for a box to draw on more than one cell.
 """
 
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ def with_stages(head: Head, graph: Graph, layers: Sequence[LayerInfo]) -> Head:
 
 
 def _backbone(graph: Graph, maps: dict[str, LayerInfo]) -> list[str]:
-    """Lists, in order, the maps that weights have made, and that no coarser map feeds."""
+    """Lists, in order, the learnt feature maps that no coarser map feeds."""
     fewest: dict[str, float] = {}  # the cells of the coarsest map before each node
     weighed: set[str] = set()
     found = []
@@ -82,9 +83,9 @@ def _deep_enough(graph: Graph, outputs: Sequence[str]) -> set[str]:
 
 
 def _late_tokens(graph: Graph, maps: dict[str, LayerInfo], outputs: Sequence[str]) -> set[str]:
-    """Returns the layers of tokens that too little attention among those tokens follows.
+    """Returns the token layers that are followed by too few layers of self-attention.
 
-    A box is read from a few tokens, which have gathered its evidence from the rest of the object.
+    A box is read from a few tokens, which by then have gathered its evidence from the whole object.
     """
     counts = {name: layer.token_count for name, layer in maps.items() if layer.token_count}
     mixing = [x for x in attentions(graph, outputs[0]) if graph.shape(x)[-1] in counts.values()]
@@ -92,7 +93,7 @@ def _late_tokens(graph: Graph, maps: dict[str, LayerInfo], outputs: Sequence[str
 
 
 def _is_gate(graph: Graph, maps: dict[str, LayerInfo], name: str, outputs: Sequence[str]) -> bool:
-    """Whether no earlier map of the same size reaches the outputs around this one."""
+    """Whether every path from earlier maps of this size to the outputs passes this map."""
     around = graph.upstream(outputs, lambda node: node.name == name)
     earlier = graph.upstream(graph.nodes[name].sources)
     grid = maps[name].shape[:2]

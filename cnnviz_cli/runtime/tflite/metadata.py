@@ -14,7 +14,7 @@ from dataclasses import replace
 from flatbuffers.table import Table
 
 from cnnviz_cli.models.labels import MAX_LABELS_BYTES
-from cnnviz_cli.runtime.exported.metadata import Metadata, Names, label_lists
+from cnnviz_cli.runtime.exported.network import Metadata, Names, label_lists
 
 SUBGRAPHS = 3  # of ModelMetadata
 INPUTS, OUTPUTS = 2, 3  # of SubGraphMetadata

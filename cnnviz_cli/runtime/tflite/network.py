@@ -1,4 +1,8 @@
-"""Reads a .tflite file as a list of operations. Each tensor's name is its index."""
+"""Reads a .tflite file as a list of operations. Each tensor's name is its index.
+
+The last operation of LiteRT's SSD detectors decodes and suppresses the boxes. cnnviz does that
+itself, from the operation's inputs, which still hold every candidate.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,23 +12,56 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from flatbuffers import flexbuffers
 
+from cnnviz_cli.models.detectors import Detector
+from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.metadata import Metadata
 from cnnviz_cli.runtime.exported.network import (
     Arrays,
     ExportedNetwork,
+    Metadata,
     Op,
     Port,
     blamed,
     content_of,
 )
-from cnnviz_cli.runtime.survey.graph import by_operation
-from cnnviz_cli.runtime.survey.windows import Window
-from cnnviz_cli.runtime.tflite import detection
+from cnnviz_cli.runtime.survey.graph import Window, by_operation
 from cnnviz_cli.runtime.tflite.metadata import read_metadata
-from cnnviz_cli.runtime.tflite.parts import DTYPES, Part, indices, is_quantised, values_of
+from cnnviz_cli.runtime.tflite.parts import (
+    DTYPES,
+    Part,
+    indices,
+    is_quantised,
+    real_values,
+    values_of,
+)
 from cnnviz_cli.support.errors import CnnvizError
+
+OPERATION = "TFLite_Detection_PostProcess"
+OUTPUTS = ("offsets", "scores")  # the names that its first two inputs get
+
+
+def read_detection(model: Any, operator: Any) -> Head:
+    """Describes the detector from that operation's anchors and options."""
+    options = flexbuffers.Loads(bytes(operator.customOptions))
+    anchors = real_values(model, model.subgraphs[0].tensors[operator.inputs[2]])
+    assert anchors is not None
+    by_class = bool(options.get("use_regular_nms"))
+    detector = Detector(
+        "offsets",
+        OUTPUTS,
+        iou=round(options["nms_iou_threshold"], 6),
+        across_classes=not by_class,
+        most=options["max_detections"],
+        least_score=round(options["nms_score_threshold"], 6),
+        background="left out",
+        best_class_only=not by_class,
+        anchors=tuple(np.ravel(anchors).tolist()),
+        offset_scales=tuple(options[f"{field}_scale"] for field in "yxhw"),
+    )
+    return Head.of_detector("boxes", detector, np.size(anchors) // 4, options["num_classes"])
+
 
 NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 KINDS = by_operation(
@@ -82,9 +119,9 @@ class TfliteNetwork(ExportedNetwork):
             names = {output.tensorIndex: output.name.decode() for output in (signed or [()])[0]}
             self.outputs = {names.get(n) or self._name(n): str(n) for n in graph.outputs}
             for op in self.ops:
-                if op.type == detection.OPERATION:
-                    self.detector = detection.read_detection(model, op.body)
-                    self.outputs = dict(zip(detection.OUTPUTS, op.inputs, strict=False))
+                if op.type == OPERATION:
+                    self.detector = read_detection(model, op.body)
+                    self.outputs = dict(zip(OUTPUTS, op.inputs, strict=False))
 
     def build(
         self, ops: Sequence[Op], given: Arrays, wanted: Sequence[str], fixed: Arrays, smooth: bool

@@ -39,7 +39,7 @@ def values_of(model: Any, tensor: Any) -> NDArray[Any] | None:
 
 
 def real_values(model: Any, tensor: Any) -> NDArray[Any] | None:
-    """The same, with any quantisation undone."""
+    """Returns a constant tensor's dequantised values, or None for any other tensor."""
     values = values_of(model, tensor)
     return (
         _dequantised(values, tensor.quantization)
@@ -103,7 +103,10 @@ class Part:
         return bytes(builder.Output())
 
     def _restore_activation(self, operator: Any) -> None:
-        """A converter may drop a ReLU where the output's integers cannot go below zero anyway."""
+        """Puts back a fused ReLU that quantisation removed.
+
+        A converter may drop a ReLU where the output's integers cannot go below zero anyway.
+        """
         functions, options = schema.ActivationFunctionType, operator.builtinOptions
         if getattr(options, "fusedActivationFunction", None) != functions.NONE:
             return

@@ -1,8 +1,15 @@
-"""Runs a PyTorch model's jobs. PyTorch is imported only when one has to run."""
+"""Runs a PyTorch model's jobs. PyTorch is imported only when one has to run.
+
+On a GPU, one thread makes the workers' calls and batches those that are waiting. cuDNN plans each
+shape anew in every thread, and a GPU runs many pictures as quickly as one.
+"""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from cnnviz_cli.images.fit import Levels
-from cnnviz_cli.models import hub_folders
+from cnnviz_cli.models import hub
 from cnnviz_cli.models.description import Description
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.models.source import Source
@@ -25,7 +32,6 @@ from cnnviz_cli.runtime.jobs import (
     Preprocessing,
     Program,
 )
-from cnnviz_cli.runtime.torch.queue import DeviceQueue
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Runtime
@@ -38,8 +44,85 @@ if TYPE_CHECKING:
     from cnnviz_cli.runtime.torch.network import TorchNetwork
     from cnnviz_cli.runtime.torch.programs import Programs
 
+Value = TypeVar("Value")
+Run = Callable[[Sequence[Floats]], list[Floats]]
+
+
+@dataclass(eq=False)
+class _Call:
+    kind: Hashable  # calls of one kind can be joined
+    run: Run
+    inputs: Sequence[Floats]
+    outputs: Future[list[Floats]] = field(default_factory=Future)
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+
+class DeviceQueue:
+    """Runs calls on the device's thread. Any thread may use it, and waits for its own result."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "cnnviz-device")
+        self._lock = threading.Lock()
+        self._waiting: list[_Call] = []
+
+    def call(self, function: Callable[[], Value]) -> Value:
+        """Run a function on the device's thread."""
+        if _is_main_thread():
+            return function()
+        return self._thread.submit(function).result()
+
+    def joined(self, job: Hashable, run: Run, inputs: Sequence[Floats], most: int) -> list[Floats]:
+        """`run(inputs)`, in one batch of at most `most` rows with other threads' calls of `job`."""
+        if _is_main_thread():
+            return run(inputs)
+        call = _Call((job, *(column.shape[1:] for column in inputs)), run, inputs)
+        with self._lock:
+            self._waiting.append(call)
+        self._thread.submit(self._serve, call, most)
+        return call.outputs.result()
+
+    def _serve(self, first: _Call, most: int) -> None:
+        """Runs a call together with the waiting calls of its kind, and shares out the outputs."""
+        calls, rows = [], 0
+        with self._lock:
+            if first not in self._waiting:  # it went with an earlier call
+                return
+            for call in list(self._waiting):
+                if call is first or (call.kind == first.kind and rows + len(call) <= most):
+                    calls.append(call)
+                    rows += len(call)
+                    self._waiting.remove(call)
+        try:
+            outputs = first.run(_stacked(calls, most))
+        except BaseException as error:
+            for call in calls:
+                call.outputs.set_exception(error)
+            return
+        start = 0
+        for call in calls:
+            call.outputs.set_result([output[start : start + len(call)] for output in outputs])
+            start += len(call)
+
+
+def _is_main_thread() -> bool:
+    """Whether this is the main thread, which keeps its cuDNN plans and so calls the GPU itself."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def _stacked(calls: list[_Call], most: int) -> Sequence[Floats]:
+    """The calls' inputs as one batch, padded to a power of two so that few shapes are planned."""
+    if len(calls) == 1:
+        return calls[0].inputs
+    rows = sum(map(len, calls))
+    padding = min(1 << (rows - 1).bit_length(), most) - rows
+    columns = zip(*(call.inputs for call in calls), strict=True)
+    return [np.concatenate([*parts, parts[0][:1].repeat(padding, 0)]) for parts in columns]
+
+
 Result = TypeVar("Result")
-PASSES_THAT_PAY = 8  # for packing the kernels, and trying them
+PASSES_THAT_PAY = 8  # passes after which packing the kernels has paid for itself
 LARGEST_EXPORT = 500 << 20  # bytes of weights; an export takes several times that in memory
 
 
@@ -82,7 +165,7 @@ class TorchBackend(Backend):
 
     @contextmanager
     def _threads_restored(self) -> Iterator[None]:
-        """Workers set PyTorch's thread count, which new threads of the caller's would inherit."""
+        """Restores PyTorch's thread count, or the caller's threads would inherit the workers'."""
         if machine.is_own_process or self.is_shared:
             yield
             return
@@ -108,16 +191,14 @@ class TorchBackend(Backend):
 
     def embed_phrases(self, phrases: Sequence[str], offline: bool) -> dict[str, Any]:
         source, folder = self.source, self.source.path
-        if not (folder and hub_folders.is_hub_folder(folder)):
+        if not (folder and hub.is_hub_folder(folder)):
             return super().embed_phrases(phrases, offline)
-        config = hub_folders.read_config(folder / hub_folders.CONFIG, source.name)
-        if hub_folders.architecture(config) not in hub_folders.TWO_TOWERS:
+        config = hub.read_config(folder / hub.CONFIG, source.name)
+        if hub.architecture(config) not in hub.TWO_TOWERS:
             return super().embed_phrases(phrases, offline)
-        if source.from_hub and not hub_folders.tokenizer_files(folder):
-            folder = hub_folders.snapshot(
-                source.name, offline, self._notify, hub_folders.TOKENIZERS
-            )
-        if not (files := hub_folders.tokenizer_files(folder)):
+        if source.from_hub and not hub.tokenizer_files(folder):
+            folder = hub.snapshot(source.name, offline, self._notify, hub.TOKENIZERS)
+        if not (files := hub.tokenizer_files(folder)):
             raise CnnvizError(
                 f"--prompt needs the tokenizer of {source.name}. Save it in that folder."
             )
@@ -179,7 +260,7 @@ class TorchBackend(Backend):
         if self._network.device.type == "cuda" and config.size:
             # `cudnn.flags` works under `precision` only once it has been called outside it.
             for channels in (3, 1):
-                with suppress(Exception), torch.no_grad():  # the survey tells of any fault
+                with suppress(Exception), torch.no_grad():  # the survey reports any error
                     self._network(torch.zeros(1, *config.size[::-1], channels))
         with precision(self._network.device):
             return corrected(survey(self._network, config), config, self.source)
@@ -197,8 +278,7 @@ class TorchBackend(Backend):
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         if self._is_usual(job) and (exported := self._exported(job, preprocess)):
             return exported
-        from cnnviz_cli.runtime.torch.packing import packed
-        from cnnviz_cli.runtime.torch.programs import TorchProgram
+        from cnnviz_cli.runtime.torch.programs import TorchProgram, packed
 
         description, run = self.description, partial(self._calls.run, job)
         if isinstance(job, Forward) and self._is_worth_packing():
@@ -214,18 +294,18 @@ class TorchBackend(Backend):
         return TorchProgram(on_device, description.batches)
 
     def _is_usual(self, job: Job) -> bool:
-        """Whether this is `predict` or a default map, in a process that can spare PyTorch."""
+        """Whether to export this job: `predict` or a default map, if that avoids PyTorch."""
         if isinstance(job, PixelGradient) or not job.head or job.head.grid:
             return False
         is_default = isinstance(job, AttentionGradient) or job.layers == job.head.default_layers
-        # A gradient's file has the weights that it passes twice over, and these heads pass most.
+        # A gradient's file holds two more copies of the weights after the layer: here, most.
         copies = 3 if job.head.attending or job.head.keeps_places else 1
         is_small = copies * self.description.weight_bytes < LARGEST_EXPORT
         can_run = machine.is_own_process and self.device == "cpu" and find_spec("onnxruntime")
         return bool(is_default and is_small and can_run and find_spec("onnx"))
 
     def _exported(self, job: Job, preprocess: Preprocessing) -> Program | None:
-        """The job without PyTorch. It is exported when it is met for the second time."""
+        """Returns the job as an ONNX program, if any. It is exported on its second run."""
         from cnnviz_cli.runtime.onnx.program import OnnxJob
 
         def export() -> CacheEntry:
@@ -279,7 +359,7 @@ class TorchBackend(Backend):
 
 @contextmanager
 def _loading() -> Iterator[None]:
-    """Layers start random, and the caller's seed must hold. Gradients need ordinary tensors."""
+    """Keeps the caller's random state while layers are built, and leaves inference mode."""
     import torch
 
     with torch.random.fork_rng([]), torch.inference_mode(False):
@@ -302,6 +382,6 @@ class CheckpointBackend(TorchBackend):
         return module
 
     def _cached(self, subject: Job | str, build: Callable[[], CacheEntry]) -> CacheEntry | None:
-        """Nothing is kept of a network that code builds, since the code may read other files."""
+        """Skips the cache if the user's code builds the network, as it may read other files."""
         runs_code = self.source.code or self.source.trusted
         return None if runs_code else super()._cached(subject, build)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from cnnviz_cli.images.framing import Framing
+from cnnviz_cli.images.fit import Framing
 from cnnviz_cli.models.detectors import ANY_CLASS, NO_SCORE, Detector
 from cnnviz_cli.support.arrays import Size
 
@@ -58,7 +58,10 @@ def torchvision_framing(module: Any) -> Framing:
 
 
 def _queries(module: Any, images: Tensor) -> Tensor:
-    """DETR's scores are a softmax with one more class, for no object. Later models use sigmoids."""
+    """Calls a detector of transformers.
+
+    DETR's scores are a softmax with one more class, for no object. Later models use sigmoids.
+    """
     result = module(images)
     scores, (middles, sides) = result.logits[0], result.pred_boxes[0].chunk(2, -1)
     own = torch.full_like(scores[:, 0], ANY_CLASS)
@@ -91,7 +94,7 @@ def _retinanet(module: Any, images: Tensor) -> Tensor:
 
 
 def _fcos(module: Any, images: Tensor) -> Tensor:
-    """A score is the geometric mean of the class's probability and the centredness."""
+    """Calls FCOS, whose score is the geometric mean of the class's probability and centredness."""
     outputs, anchors, counts = _dense(module, images)
     logs = (logsigmoid(outputs["cls_logits"]) + logsigmoid(outputs["bbox_ctrness"])) / 2
     rows, labels = _best_of_each_level(logs, counts, module.topk_candidates)

@@ -1,4 +1,7 @@
-"""PyTorch's functions as one call sees them: attention spelt out, and activations watched."""
+"""Intercepts PyTorch's functions during one call, to watch activations and unfuse attention.
+
+An activation that is called as a function is a layer too: `conv:relu` is the first after `conv`.
+"""
 
 import math
 from collections.abc import Callable
@@ -38,8 +41,8 @@ class Watched(TorchFunctionMode):  # type: ignore[misc]
         if self._spell_attention and func is functional.scaled_dot_product_attention:
             return _attention(*args, **kwargs)
         if self._spell_attention and func is functional.multi_head_attention_forward:
-            kwargs["need_weights"] = True  # which makes it spell its attention out
-        # Only a squashing is ever looked behind, unless gates are soft.
+            kwargs["need_weights"] = True  # which turns its fused kernel off
+        # Watch the final sigmoid or softmax, and any activation whose gradient is changed.
         watched = (
             *FINAL_ACTIVATIONS,
             *{"true": (), "guided": RELUS, "soft": ACTIVATIONS}[self._gates],
@@ -116,7 +119,7 @@ def _held_norm(
 
 
 def _gate(values: Tensor, capped: bool) -> Tensor:
-    """As the soft gates of Keras models."""
+    """Return the soft ReLU gate: a sigmoid of the input, scaled by each channel's deviation."""
     centred = values - values.mean((2, 3), keepdim=True)
     sharpness = 1 / (SOFTNESS * centred.abs().mean((2, 3), keepdim=True) + 1e-20)
     gate = torch.sigmoid(values * sharpness)
@@ -133,7 +136,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The fused kernel never holds the weights that rollout needs."""
+    """Unfused attention. The fused kernel does not keep the weights that rollout needs."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
@@ -143,3 +146,30 @@ def _attention(
         is_bias = attn_mask.is_floating_point()
         scores = scores + attn_mask if is_bias else scores.masked_fill(~attn_mask, -math.inf)
     return functional.dropout(scores.softmax(-1), dropout_p) @ value
+
+
+# Given a layer's name, its output and whether that was made in place, returns the output to use.
+Offer = Callable[[str, Tensor, bool], Tensor]
+
+
+def function_in(layer: str) -> str | None:
+    _, colon, name = layer.rpartition(":")
+    return name if colon and name in ACTIVATIONS else None
+
+
+class FunctionalActivations(TorchFunctionMode):  # type: ignore[misc]
+    """Offers the result of each activation function to a hook, in this thread only."""
+
+    def __init__(self, offer: Offer) -> None:
+        self._offer = offer
+        self.since: list[str] = []  # the layers that have run since the last activation
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "").removesuffix("_")
+        if name in ACTIVATIONS and args:
+            layers, self.since = self.since, []
+            for layer in layers:
+                result = self._offer(f"{layer}:{name}", result, result is args[0])
+        return result

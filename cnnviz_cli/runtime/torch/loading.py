@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cnnviz_cli.models import hub_folders
+from cnnviz_cli.models import hub
 from cnnviz_cli.models.hub import without_telemetry
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.torch.towers import ImageTower
@@ -28,15 +28,15 @@ TIMM_BY_DEFAULT = ("detr", "conditional_detr", "dab-detr", "deformable_detr", "t
 def load(source: Source) -> Any:
     """The network of a hub folder that takes the picture, with its weights."""
     module = load_whole(source)
-    return ImageTower(module) if type(module).__name__ in hub_folders.TWO_TOWERS else module
+    return ImageTower(module) if type(module).__name__ in hub.TWO_TOWERS else module
 
 
 def load_whole(source: Source) -> Any:
     """All of a hub folder's network, with any tower for text."""
     assert source.path
-    config_path, *files = hub_folders.files_in(source.path, source.name)
-    config = hub_folders.read_config(config_path, source.name)
-    library = "timm" if hub_folders.is_timm(config) else "transformers"
+    config_path, *files = hub.files_in(source.path, source.name)
+    config = hub.read_config(config_path, source.name)
+    library = "timm" if hub.is_timm(config) else "transformers"
     require_safe(library)
     weights: dict[str, Any] = {}
     for file in files:
@@ -58,10 +58,10 @@ def load_processor(source: Source) -> Any:
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
     assert source.path
-    saved = hub_folders.processor_config(source.path, source.name)
+    saved = hub.processor_config(source.path, source.name)
     if saved is None:
         return None
-    config = hub_folders.read_config(source.path / hub_folders.CONFIG, source.name)
+    config = hub.read_config(source.path / hub.CONFIG, source.name)
     usual = {kind: own.get("torchvision") for kind, own in IMAGE_PROCESSOR_MAPPING_NAMES.items()}
     name = saved.get("image_processor_type") or saved.get("feature_extractor_type")
     name = str(name or usual.get(config["model_type"]))
@@ -72,7 +72,7 @@ def load_processor(source: Source) -> Any:
     if not any(_is_self_contained(kind) or kind in _detectors() for kind in kinds):
         raise CnnvizError(
             f"{source.name} names the processor {name}, which is not a plain image model's and may "
-            f"read other files. Remove its {hub_folders.PROCESSORS[-1]}, and give --preprocess."
+            f"read other files. Remove its {hub.PROCESSORS[-1]}, and give --preprocess."
         )
     if max(_sides(saved.get("size")) + _sides(saved.get("crop_size")), default=0) > LARGEST_SIDE:
         raise ValueError(f"its processor makes pictures of more than {LARGEST_SIDE} pixels a side")
@@ -103,7 +103,7 @@ def _detectors() -> dict[str, str]:
 
 
 def _with_plain_backbone(saved: dict[str, Any]) -> dict[str, Any]:
-    """Returns a detector's config, once it is sure to build its backbone without any download."""
+    """Returns a detector's config, checked so that building its backbone downloads nothing."""
     import timm
 
     require_safe("timm")
@@ -165,7 +165,7 @@ def _transformers(saved: dict[str, Any], weights: dict[str, Any]) -> Any:
             f"'{model_type}' is not a plain image model, and its config may name a backbone or "
             "other part to be read from elsewhere"
         )
-    name = hub_folders.architecture(saved)
+    name = hub.architecture(saved)
     usual = {**MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, **_detectors()}
     kind = getattr(transformers, name or usual[model_type])
     config_kind = transformers.CONFIG_MAPPING[model_type]

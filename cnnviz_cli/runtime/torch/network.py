@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cnnviz_cli.runtime.torch import detectors
-from cnnviz_cli.runtime.torch.activations import FunctionalActivations, function_in
+from cnnviz_cli.runtime.torch.functions import FunctionalActivations, function_in
 from cnnviz_cli.support.errors import CnnvizError
 
 # Given a layer's name and output, gives what the rest of the model gets instead, if anything.
@@ -25,7 +25,7 @@ class Reached(BaseException):
 
 class TorchNetwork:
     def __init__(self, module: Any, name: str, borrowed: bool = False) -> None:
-        """A `borrowed` module belongs to the caller, who may train it between calls."""
+        """Wraps a module. A `borrowed` one is the caller's, who may train it between calls."""
         if isinstance(module, torch.jit.ScriptModule):
             raise CnnvizError(f"{name} is TorchScript, which hides its layers. Give the module.")
         self.module = getattr(module, "_orig_mod", module)  # as it was before torch.compile
@@ -47,7 +47,7 @@ class TorchNetwork:
             new = hook(name, output) if layers is None or name in layers else None
             if new is None or not in_place:
                 return output if new is None else new
-            # The model may go on with it under its old name.
+            # Write in place, since the model may keep using its reference to the old tensor.
             return (output if output._is_view() else output.detach_()).copy_(new)
 
         activations = FunctionalActivations(offer)
@@ -98,7 +98,7 @@ class TorchNetwork:
         return next(filter(_is_floats, self.module.parameters()), None)
 
     def _fed(self, images: Tensor) -> Tensor:
-        """With channels first, and like the weights. A copy, as the model may work in place."""
+        """Returns a channels-first copy on the weights' device, as the model may work in place."""
         weight = self._first_weight()
         moved = images if weight is None else images.to(weight)
         return moved.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
@@ -134,7 +134,7 @@ def _module_name(layer: str) -> str:
 
 def _named(result: Any) -> dict[str, Tensor]:
     if isinstance(result, Mapping):
-        # In transformers, whatever stands beside the logits is no answer.
+        # For a model of transformers, only the logits count as an output.
         answers = ["logits"] if "logits" in result and hasattr(result, "to_tuple") else result
         outputs = {str(name): result[name] for name in answers}
     elif isinstance(result, tuple | list):
@@ -150,5 +150,5 @@ def _is_floats(value: Any) -> bool:
 
 
 def as_array(tensor: Tensor) -> Any:
-    """A copy, since the next layer may work in place."""
+    """Returns a NumPy copy of a tensor, since the next layer may overwrite it."""
     return tensor.detach().to("cpu", torch.float32, copy=True).numpy()

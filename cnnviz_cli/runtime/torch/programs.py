@@ -1,8 +1,12 @@
-"""Each job as a call of the live PyTorch model."""
+"""Each job as a call of the live PyTorch model.
+
+Convolutions can keep their kernels packed in oneDNN's layout. PyTorch otherwise reorders a kernel
+at every call, which for one picture is two fifths of ResNet-50's time.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.overrides import TorchFunctionMode
 
 from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models.description import Description
@@ -33,6 +38,45 @@ from cnnviz_cli.runtime.torch.functions import Held, Watched
 from cnnviz_cli.runtime.torch.network import Hook, Reached, TorchNetwork, as_array
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, brief
+
+Run = Callable[[Sequence[Floats]], list[Floats]]
+TOLERANCE = 1e-4  # relative to the whole tensor
+
+
+def packed(plain: Run, sample: Sequence[Floats], kernels: dict[Any, Any]) -> Run:
+    """`plain` with packed kernels, if that gives the same. It uses PyTorch's private operators."""
+
+    def run(inputs: Sequence[Floats]) -> list[Floats]:
+        with _Packed(kernels):
+            return plain(inputs)
+
+    with suppress(Exception):  # no oneDNN, or a model that needs its maps in the usual order
+        if all(
+            np.linalg.norm(ours - theirs) <= TOLERANCE * np.linalg.norm(theirs)
+            for ours, theirs in zip(run(sample), plain(sample), strict=True)
+        ):
+            return run
+    return plain
+
+
+class _Packed(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, kernels: dict[Any, Any]) -> None:
+        self._kernels = kernels
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.conv2d and len(args) == 7 and not args[0].requires_grad:
+            maps, kernel, bias, stride, padding, dilation, groups = args
+            if isinstance(kernel, torch.nn.Parameter) and not isinstance(padding, str):
+                geometry, ops = (padding, stride, dilation, groups), torch.ops.mkldnn
+                if (key := (id(kernel), maps.shape[2:])) not in self._kernels:
+                    self._kernels[key] = ops._reorder_convolution_weight(
+                        kernel, *geometry, maps.shape
+                    )
+                return ops._convolution_pointwise(
+                    maps, self._kernels[key], bias, *geometry, "none", [], ""
+                )
+        return func(*args, **kwargs or {})
+
 
 Result = TypeVar("Result")
 
@@ -60,7 +104,7 @@ class TorchPass:
 
 
 def _doubles(tensor: Tensor) -> Tensor:
-    """Products of small gradients underflow in singles. Apple's GPUs have no doubles."""
+    """Returns float64, as small gradients' products underflow. Apple's GPUs lack it, so use CPU."""
     return (tensor.cpu() if tensor.is_mps else tensor).detach().double()
 
 
@@ -111,7 +155,7 @@ class Programs:
         normalization: Normalization,
         use: Callable[[OpenPass], Result],
     ) -> Result:
-        """Pixels are scaled on the device, since bytes get there four times as quickly."""
+        """Runs a batch. It is scaled on the device, as bytes get there four times as quickly."""
 
         def compute(device: Any) -> Result:
             levels = torch.from_numpy(np.stack(pixels)).to(device)
@@ -142,7 +186,7 @@ class Programs:
         raise OutOfMemoryError(f"{device} has too little free memory for this model.{way_out}")
 
     def _kept_forward(self, job: Forward, images: Tensor) -> list[Tensor]:
-        """The graph after the layers is kept, since their gradient is usually asked for next."""
+        """Runs a forward job, and keeps autograd's graph, since a gradient usually follows."""
         self._last.call = None
         keep = bool(job.head) and len(images) == 1 and images.is_cpu and not self._network.borrowed
         keep |= bool(job.head and job.head.detector and job.layers)  # for each of its boxes
@@ -240,18 +284,18 @@ class Programs:
         images, watched = images.requires_grad_(), Watched(job.gates)
         try:
             if isinstance(job.of, str):
-                climbed, spread, *means = self._channel_scores(job, job.of, images, watched)
+                objective, spread, *means = self._channel_scores(job, job.of, images, watched)
                 weights = weights.to(spread)[:, None, None] * spread
             else:
-                (climbed,) = self._logits(job.of, images, watched=watched)
-                means = [climbed, climbed]
-            if len(climbed) != len(images):
+                (objective,) = self._logits(job.of, images, watched=watched)
+                means = [objective, objective]
+            if len(objective) != len(images):
                 raise ValueError("its layers need the size that it was built for")
         except Exception as error:  # a module raises every kind
             if job.size == self._description.input_size:
                 raise
             raise UnsupportedSizeError(job.size, brief(error)) from error
-        return [*_gradients(climbed, [images], weights), *means]
+        return [*_gradients(objective, [images], weights), *means]
 
     def _channel_scores(
         self, job: PixelGradient, layer: str, images: Tensor, watched: Watched
@@ -268,20 +312,20 @@ class Programs:
         count, *sides = output.swapaxes(0, info.batch_axis).shape
         if not info.fits((count // len(images), *sides)):
             raise ValueError("its layers need the size that it was built for")
-        maps = climbed = info.maps(output, torch)
+        maps = objective = info.maps(output, torch)
         spread = shares = torch.from_numpy(scores.cell_shares(job, maps.shape)).to(maps)
         if job.gates == "soft":
             given = watched.before_activation(output)
-            climbed = maps if given is None else info.maps(given, torch)
-            fires = climbed > scores.MARGIN * climbed.mean((1, 2), keepdim=True).clamp(max=0)
+            objective = maps if given is None else info.maps(given, torch)
+            fires = objective > scores.MARGIN * objective.mean((1, 2), keepdim=True).clamp(max=0)
             spread = shares * (scores.LEAK + (1 - scores.LEAK) * fires)
-        return [climbed, spread, *((cells * shares).sum((1, 2)) for cells in (maps, climbed))]
+        return [objective, spread, *((cells * shares).sum((1, 2)) for cells in (maps, objective))]
 
 
 def _gradients(
     output: Tensor, at: Sequence[Any], weights: Tensor, allow_unused: bool = False
 ) -> list[Tensor]:
-    """Of Σ weights × output. No parameter's `grad` is touched."""
+    """Returns the gradients of Σ weights × output, without touching any parameter's `grad`."""
     try:
         # Handing over to autograd's own GPU thread costs time, and it warns of a missing context.
         with torch.autograd.set_multithreading_enabled(False):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cnnviz_cli.models.hub_folders import SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, read_config
+from cnnviz_cli.models.hub import SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, read_config
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.extras import require_extra
 from cnnviz_cli.support.text import shortened

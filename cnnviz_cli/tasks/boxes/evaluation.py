@@ -14,7 +14,7 @@ from cnnviz_cli.datasets.classes import PLACEHOLDER
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.explain.explain import default_method
-from cnnviz_cli.images.find import Found
+from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement, overlap
 from cnnviz_cli.models.layers import cam_layers
@@ -103,7 +103,7 @@ class BoxEvaluation(Evaluation):
 
     @classmethod
     def read_truth(
-        cls, images: Sequence[Found] | Dataset, model: Model, options: ReviewOptions
+        cls, images: Sequence[InputFile] | Dataset, model: Model, options: ReviewOptions
     ) -> Dataset:
         dataset = read_objects(images, model, options)
         if model.transform and dataset.source:
@@ -424,7 +424,7 @@ class BoxEvaluation(Evaluation):
     def answer_text(self, output: Outputs) -> str:
         return counted(len(_boxes_in(output, self.min_score)), "box", "boxes")
 
-    def truth_text(self, image: Found) -> str:
+    def truth_text(self, image: InputFile) -> str:
         return ""
 
     def cells(self, row: int) -> dict[str, str | int]:

@@ -210,8 +210,8 @@ class Boxes(Task):
     def _detection(self, raw: Floats, candidate: Candidate, photo: Photo) -> Prediction:
         """The candidate's class and score, with its box in pixels of the upright picture."""
         row = raw[candidate.row]
-        said = prediction(self.model, row[FIRST_SCORE:], candidate.label)
-        return replace(said, box=Box(*self._on_picture(row[None, :4], photo)[0].tolist()))
+        predicted = prediction(self.model, row[FIRST_SCORE:], candidate.label)
+        return replace(predicted, box=Box(*self._on_picture(row[None, :4], photo)[0].tolist()))
 
     def _on_picture(self, boxes: Floats, photo: Photo) -> Floats:
         """Moves boxes from fractions of the input to pixels of the upright picture."""

@@ -164,14 +164,14 @@ def at_thresholds(answers: Answers, truth: Mask, known: Mask) -> list[AtThreshol
     rows = list[AtThreshold]()
     for threshold in sorted({*THRESHOLDS, answers.threshold or DEFAULT_THRESHOLD}):
         moved = replace(answers, threshold=threshold)
-        said, true = moved.predicted[counted], truth[counted]
+        predicted, true = moved.predicted[counted], truth[counted]
         rows.append(
             {
                 "threshold": threshold,
                 "accuracy": float(moved.right(truth, known).mean()),
-                "recall": share((said & true).sum(), true.sum()),
-                "specificity": share((~said & ~true).sum(), (~true).sum()),
-                "precision": share((said & true).sum(), said.sum()),
+                "recall": share((predicted & true).sum(), true.sum()),
+                "specificity": share((~predicted & ~true).sum(), (~true).sum()),
+                "precision": share((predicted & true).sum(), predicted.sum()),
             }
         )
     return rows
@@ -183,8 +183,8 @@ def confusions(answers: Answers, truth: Mask) -> list[Confusion]:
         return []
     pairs, counts = np.unique(np.c_[truth.argmax(1), answers.top], axis=0, return_counts=True)
     return [
-        {"truth": true, "predicted": said, "count": count}
-        for (true, said), count in zip(pairs.tolist(), counts.tolist(), strict=True)
+        {"truth": true, "predicted": predicted, "count": count}
+        for (true, predicted), count in zip(pairs.tolist(), counts.tolist(), strict=True)
     ]
 
 

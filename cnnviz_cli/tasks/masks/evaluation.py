@@ -14,7 +14,7 @@ from cnnviz_cli.datasets.classes import Classes
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.masks import NO_CLASS, VOID, read_masks
 from cnnviz_cli.images.dicom import stored_size
-from cnnviz_cli.images.find import Found, distinct
+from cnnviz_cli.images.find import InputFile, distinct
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.masks import has_shape
@@ -136,11 +136,11 @@ class MaskEvaluation(Evaluation):
     lists_pictures, has_label_files = False, True
     sample_scale = 0.25
 
-    tallies: dict[tuple[Found, int], Floats] = field(default_factory=dict)
+    tallies: dict[tuple[InputFile, int], Floats] = field(default_factory=dict)
 
     @classmethod
     def read_truth(
-        cls, images: Sequence[Found] | Dataset, model: Model, options: ReviewOptions
+        cls, images: Sequence[InputFile] | Dataset, model: Model, options: ReviewOptions
     ) -> Dataset:
         model.require_probabilities("Judging a segmenter")
         if isinstance(images, Dataset) or options.truth_column or options.path_column:

@@ -1,12 +1,14 @@
-"""The gradient of one box's score, from a detector that only runs forwards.
+"""The gradient of one box's score, from an exported detector.
 
-Some values of a layer are scaled down a little, and the score's change is their Σ G·A. A small
-model is nudged one value at a time. In a larger one, the channels that speak for the box are found
-first, and then nudged together in each cell or block, so that the others do not cancel them.
+It comes from a backward pass where the file can be given one, and else from finite differences:
+some values of a layer are scaled down a little, and the score's change is their Σ G·A. A small
+model is perturbed one value at a time. In a larger one, the channels that raise the score are found
+first, and then perturbed together in each cell or block, so that the others do not cancel them.
 """
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.detectors import FIRST_SCORE
 from cnnviz_cli.models.heads import Head
-from cnnviz_cli.runtime.candidates import candidates
+from cnnviz_cli.runtime.candidates import by_candidate, candidates, class_scores
 from cnnviz_cli.runtime.exported.differences import Cut, tail_of
 from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.support.arrays import Floats
@@ -24,9 +26,9 @@ if TYPE_CHECKING:
 
 # Downwards, since a probability near 1 has no room to rise in single precision.
 STEP = -0.05
-# The work for one box, in values computed. A call costs as much as some more of them.
+# The budget for one box, and the overhead of one call, both counted in values computed.
 WORK, CALL_COST = 200_000_000, 60_000
-SHARED_ROWS = 128  # the best candidates, which share one nudge of each channel
+SHARED_ROWS = 128  # the best candidates, which share one perturbation of each channel
 # Where the blocks meet along a side, in the box's own width from its middle.
 BLOCK_EDGES = np.array([-1.2, -0.7, -0.42, -0.25, -0.08, 0.08, 0.25, 0.42, 0.7, 1.2])
 
@@ -38,7 +40,7 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
     """Builds the network from these layers to the detector's outputs.
 
     Returns:
-        Its description, in which `rows` is how many nudges one box may take, and the file.
+        Its description, in which `rows` is how many passes one box may take, and the file.
     """
     assert head.detector
     starts = [graph.layers[layer.name] for layer in layers]
@@ -76,10 +78,10 @@ class _Tail:
             return np.zeros_like(self.plain[rows])
         for layer, at in group:
             self._views[layer][at] *= 1 + STEP
-        nudged = self._table(rows)
+        perturbed = self._table(rows)
         for layer, at in group:
             self._views[layer][at] = self.maps[layer][at]
-        return np.asarray((nudged - self.plain[rows]) / STEP)
+        return np.asarray((perturbed - self.plain[rows]) / STEP)
 
     def _table(self, rows: slice | list[int]) -> Floats:
         return np.asarray(candidates(self._head, self._program.run(self._inputs), rows=rows)[0])
@@ -143,7 +145,7 @@ class BoxDifferences:
         return [values[:, rows.index(row)] for values in slopes]
 
     def _blocks(self, box: Floats, by_channel: Sequence[Floats]) -> list[list[Part]]:
-        """Groups the channels that speak for the box by blocks of cells, finest on the box."""
+        """Groups the channels that raise the box's score by blocks of cells, finest on the box."""
         middle, sides = (box[:2] + box[2:]) / 2, box[2:] - box[:2]
         blocks: dict[int, list[Part]] = {}
         for number, (layer, slopes) in enumerate(zip(self._layers, by_channel, strict=True)):
@@ -177,3 +179,39 @@ class BoxDifferences:
             chunks = np.array_split(ranked, min(share, max(len(ranked), 1)))
             groups += [[(layer, (row, column, chunk))] for chunk in chunks]
         return groups
+
+
+# In doubles, and downwards, since a probability of 1 has no room to rise.
+FIELD_STEP = -1e-9
+
+
+@dataclass(frozen=True)
+class BoxGradient:
+    """Runs a LayerGradient job for one candidate."""
+
+    head: Head
+    layers: Sequence[LayerInfo]
+    forwards: Program  # from the layers, and what goes around them, to the outputs
+    backwards: Program  # from those and weights on the last, to each layer's gradient
+    around: Callable[[Floats], list[Floats]]
+    batches = False
+
+    def run(self, inputs: Sequence[Floats]) -> list[Floats]:
+        image, (weights,), *maps = inputs
+        axes = [layer.channel_axis for layer in self.layers]
+        given = [np.moveaxis(values, 3, axis) for values, axis in zip(maps, axes, strict=True)]
+        given = [*map(np.ascontiguousarray, given), *self.around(image)]
+        output = self.forwards.run(given)[-1]
+        gradients = self.backwards.run([*given, self._at_output(output, weights)])
+        return [np.moveaxis(g, axis, 3) for g, axis in zip(gradients, axes, strict=True)]
+
+    def _at_output(self, output: Floats, weights: Floats) -> Floats:
+        """Turns weights on one row of the table of candidates into weights on the output."""
+        row = int(np.abs(weights).sum(axis=1).argmax())
+        fields = by_candidate(self.head, output)[0, row].astype(float).clip(min=1e-8)
+        # A batch of the row alone: as it is, and then with each field perturbed in turn.
+        rows = fields * (1 + FIELD_STEP * np.eye(len(fields) + 1, len(fields), -1))
+        scores = class_scores(self.head, rows) @ weights[row, FIRST_SCORE:]
+        spread = np.zeros_like(output)
+        by_candidate(self.head, spread)[0, row] = (scores[1:] - scores[0]) / (FIELD_STEP * fields)
+        return spread
