@@ -160,6 +160,9 @@ def _row(number: int, line: str, keypoint_fields: int) -> list[float]:
         if len(values) != 4 + keypoint_fields:
             raise ValueError(f"line {number} has other keypoints than kpt_shape says")
         values = values[:4]
+    # Each keypoint's third number says whether it can be seen. No outline has only those there.
+    if len(values) > 4 and len(values) % 3 == 1 and 2 in values and {*values[6::3]} <= {0, 1, 2}:
+        raise ValueError(f"line {number} has keypoints, so give their kpt_shape in data.yaml")
     if not (len(values) == 4 or (len(values) >= 6 and len(values) % 2 == 0)):
         raise ValueError(f"line {number} has {len(values) + 1} numbers, where a box has 5")
     if not (label.is_integer() and 0 <= label < 1e9 and all(map(math.isfinite, values))):

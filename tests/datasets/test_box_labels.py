@@ -160,3 +160,10 @@ def test_split_takes_each_label_file_along(records, suffix):
         == boxes[1]
         == [[[8, 8, 24, 24] if suffix == "xml" else [0.25, 0.25, 0.75, 0.75]]] * 6
     )
+
+
+def test_keypoints_without_their_shape_are_not_taken_for_an_outline():
+    pose = f"{BOX} 0.4 0.4 2 0.6 0.6 1"
+    files = {f"data/images/{name}.png": "" for name in "ab"}
+    dataset = read(files | {"data/labels/a.txt": BOX, "data/labels/b.txt": pose})
+    assert ["kpt_shape" in problem.message for problem in dataset.problems] == [True]
