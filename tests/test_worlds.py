@@ -564,7 +564,6 @@ def test_cnnviz_agrees_with_the_oracle_or_refuses(name, lenses):
     assert try_worlds(name, lenses, max_examples=6)["agreed"]
 
 
-@pytest.mark.skipif(not MINUTES, reason="set WORLDS_MINUTES to try fresh worlds for that long")
 def test_fresh_worlds(lenses):
     end, outcomes = time.monotonic() + 60 * MINUTES, Counter()
     while time.monotonic() < end:
@@ -572,3 +571,6 @@ def test_fresh_worlds(lenses):
             outcomes += try_worlds(name, lenses, max_examples=10, derandomize=False)
         print(dict(outcomes), flush=True)
     assert outcomes["agreed"] > outcomes["refused"]
+
+
+test_fresh_worlds.__test__ = bool(MINUTES)  # it is not seeded, so it runs only when asked for

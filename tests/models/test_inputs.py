@@ -125,11 +125,11 @@ def boxes_and_scores(image):
     [
         ((4, 8, 8, 3), layers.Conv3D(2, 3), "volumes or video"),
         ((16, 16, 16), layers.Flatten(), "volumes or video"),
-        ((32, 32, 3), boxes_and_scores, "detection"),
-        ((32, 32, 3), layers.Conv2D(7, 8, 8, activation="sigmoid"), "detection"),
+        ((32, 32, 3), boxes_and_scores, "lists boxes"),
+        ((32, 32, 3), layers.Conv2D(7, 8, 8, activation="sigmoid"), "boxes in a layout"),
     ],
 )
-def test_volumes_video_and_detection_are_refused(cli, shape, build, words):
+def test_volumes_video_and_unknown_boxes_are_refused(cli, shape, build, words):
     image = keras.Input(shape)
     keras.Model(image, build(image)).save("m.keras")
     assert cli("predict", BOTH, "-m", "m.keras", "--preprocess", "raw").refused(words)
