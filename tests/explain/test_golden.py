@@ -111,7 +111,7 @@ def test_a_deep_model_shows_each_resolution_and_pages_a_wide_layer(records):
     found = records("activations", SAMPLES / "chelsea.png", "-m", "resnet18")
     assert [record["shape"][0] for record in found] == [112, 56, 28, 14, 7]
     assert len(found[-1]["channels"]) == 64
-    found = records("activations", SAMPLES / "chelsea.png", "-m", "resnet18", "--layer", "layer4")
+    found = records("activations", SAMPLES / "chelsea.png", "-m", "resnet18", "--layer", "layer4.1")
     assert found[-1]["channels"] == list(range(512))
     assert len(found[-1]["outputs"]) == 2
     for page in found[-1]["outputs"]:
