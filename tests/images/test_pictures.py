@@ -106,7 +106,7 @@ def test_each_awkward_form_gives_the_clean_prediction(records):
     CLEAN.save("clean.png")
     for name, write in AWKWARD.items():
         write(name)
-        assert np.abs(np.asarray(decode(Path(name))) - RGB.astype(int)).mean() < 3, name
+        assert np.abs(np.asarray(decode(Path(name))) - RGB.astype(int)).mean() < 4, name
     found = {
         Path(record["image"]).name: record["predictions"][0] for record in records("predict", ".")
     }

@@ -133,5 +133,6 @@ def test_phrases_give_the_library_s_own_logits(cli, records, family):
     assert records("gradcam", *command)[0]["method"] == "libra"
     assert cli("predict", *command, "--prompt", "a a a a a").refused("6 tokens")
     if family == "CLIP":  # a repeat needs neither tower in PyTorch
-        imported_by("predict", *command)
+        for _ in range(2):  # the second call compiles
+            imported_by("predict", *command)
         assert "torch" not in imported_by("predict", *command)[0]
