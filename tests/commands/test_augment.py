@@ -72,6 +72,7 @@ def test_the_callable_makes_the_background_say_nothing(audited):
         edit(Image.fromarray(original[..., 0].astype(np.uint16) * 257))
 
 
+@pytest.mark.slow
 def test_the_gate_takes_the_cure_but_keeps_its_limits(cli, records, audited):
     check = ["check", "data/val", *model("new.onnx", where=RADIUS < 6), "--against", "old.onnx"]
     assert cli(*check).code == 1

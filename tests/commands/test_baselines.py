@@ -72,6 +72,7 @@ RENEWALS = {
     [([], "features_1", renewal) for renewal in RENEWALS]
     + [(["--top", 3], "features", "folder"), (["--class", 1], "features", "folder")],
 )
+@pytest.mark.slow
 def test_a_renewed_baseline_means_only_its_newest_results(cli, records, first, layer, renewal):
     records(*SAVE, "val", *first)
     old = snapshot()

@@ -313,6 +313,7 @@ def test_a_baseline_watches_every_output(cli, records, activation, then, now, se
 
 
 @pytest.mark.parametrize("options", [[], ["--output", "logits"]])
+@pytest.mark.slow
 def test_a_baseline_of_bare_scores_notices_what_they_would_do_as_logits(cli, records, options):
     model = keras.Sequential([keras.Input((8, 8, 3)), layers.Rescaling(1 / 255)])
     model.add(layers.Conv2D(1, 1, kernel_initializer="ones"))

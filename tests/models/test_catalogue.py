@@ -144,6 +144,7 @@ def test_efficientnet_from_a_file_gets_the_scaling_that_a_download_would(tmp_pat
     np.testing.assert_allclose(got, (1 - mean) / deviation, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_random_weights_are_seeded_and_say_so(records):
     arguments = ["gradcam", PHOTO, "-m", "resnet18", "--weights", "random", "--input-size", 64]
     first, second = (records(*arguments, "--runtime", "tensorflow")[0] for _ in range(2))

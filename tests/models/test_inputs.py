@@ -62,6 +62,7 @@ def test_numbers_are_read_as_typed_or_saved(numbers, separator, frame):
 
 
 @RUNTIMES
+@pytest.mark.slow
 def test_a_siamese_model_s_second_picture_is_scaled_like_the_first(cli, records, runtime):
     keras.utils.set_random_seed(0)
     body = keras.Sequential([layers.Conv2D(3, 4, 4, activation="relu"), layers.GlobalMaxPool2D()])

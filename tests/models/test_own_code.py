@@ -160,6 +160,7 @@ def write_reader(name):
 
 
 @pytest.mark.parametrize("name", READERS)
+@pytest.mark.slow
 def test_a_change_to_a_file_that_the_code_reads_is_seen(records, name):
     options = write_reader(name)
     for gain, expected in ((2, 0.9982), (1, 0.95929)):

@@ -111,6 +111,7 @@ def test_nothing_is_squashed_twice_on_request(cli):
 
 @RUNTIMES
 @pytest.mark.parametrize("activation", [ops.sigmoid, ops.softmax])
+@pytest.mark.slow
 def test_a_mean_of_probabilities_that_round_to_1_still_has_a_map(records, activation, runtime):
     picture = np.float32(pixels(HORIZONTAL))[None]
     unit = float(saved(lambda maps: logits(maps, 1.0))(picture)[0, 0])
@@ -228,6 +229,7 @@ def test_a_model_of_bytes_is_followed_through_a_crop_and_differentiated(records)
 
 
 @pytest.mark.parametrize("levels", [1, 2, 3])
+@pytest.mark.slow
 def test_a_feature_pyramid_s_sum_has_a_place(records, levels):
     def head(fine):
         coarse = fine

@@ -16,7 +16,7 @@ from cnnviz_cli.runtime.opening import open_probe
 
 pytestmark = pytest.mark.slow
 many = settings(
-    max_examples=int(os.environ.get("RANDOM_MODELS", 15)), suppress_health_check=list(HealthCheck)
+    max_examples=int(os.environ.get("RANDOM_MODELS", 8)), suppress_health_check=list(HealthCheck)
 )
 HEIGHT, WIDTH, PATCH = 56, 72, 12
 

@@ -66,6 +66,7 @@ def saved(body):
 
 
 @pytest.mark.parametrize("body", BODIES)
+@pytest.mark.slow
 def test_compiled_gradients_match_a_tape(own_cache, body):
     model = saved(BODIES[body]())
     image = np.random.default_rng(1).uniform(0, 255, (1, 21, 26, 3)).astype(np.float32)
@@ -126,6 +127,7 @@ def test_a_conversion_that_disagrees_is_not_kept(own_cache, records, monkeypatch
     "failure",
     [MemoryError(), OSError(28, "No space left on device"), RuntimeError("std::bad_alloc")],
 )
+@pytest.mark.slow
 def test_a_passing_failure_is_not_remembered(own_cache, cli, monkeypatch, failure):
     def fail(*_):
         raise Exception("as the converter wraps it") from failure
@@ -159,6 +161,7 @@ def test_without_litert_everything_runs_on_tensorflow(own_cache, records, monkey
     assert list(own_cache.rglob("*.tflite")) == []
 
 
+@pytest.mark.slow
 def test_only_long_jobs_go_to_a_gpu(own_cache, cli, monkeypatch):
     monkeypatch.setattr("cnnviz_cli.support.machine.may_have_gpu", lambda: True)
     monkeypatch.setattr("cnnviz_cli.runtime.keras.network.has_gpu", lambda: True)
@@ -242,6 +245,7 @@ def test_new_library_versions_start_afresh(own_cache, cli, monkeypatch):
         ("entry.json", lambda data: b"[]"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_entry_is_rebuilt(own_cache, cli, pattern, damage):
     arguments = ["gradcam", BOTH, "-m", STRIPES, "--json"]
     before = cli(*arguments)

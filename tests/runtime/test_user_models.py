@@ -83,6 +83,7 @@ def reference():
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_saved_files_work_in_every_command_on_both_runtimes(explained, records, name):
     options = ["-m", MODELS / name, *FILES[name]]
     compiled, plain = (
@@ -146,6 +147,7 @@ SAME_ANSWER = {
 
 
 @pytest.mark.parametrize("form", SAME_ANSWER)
+@pytest.mark.slow
 def test_every_form_of_one_model_gives_its_answer(explained, reference, form):
     save(**SAME_ANSWER[form])
     record, _ = explained(SAME_ANSWER[form].get("path", "model.keras"))
@@ -205,6 +207,7 @@ def test_channels_first(explained, reference):
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "keras2"])
+@pytest.mark.slow
 def test_unzipped_folders_and_wrong_extensions(explained, library):
     rebuilt(library).save("model.keras")
     zipfile.ZipFile("model.keras").extractall("folder")
