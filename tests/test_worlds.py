@@ -574,3 +574,11 @@ def test_fresh_worlds(lenses):
 
 
 test_fresh_worlds.__test__ = bool(MINUTES)  # it is not seeded, so it runs only when asked for
+
+
+@pytest.mark.parametrize("style", [5, 7])
+@pytest.mark.parametrize("damage", ["missing file", "raw file"])
+def test_a_yaml_file_s_lost_training_picture_is_for_training(lenses, damage, style):
+    pictures = [Picture(n, n % 2, n % 2, n < 3, None if n else damage) for n in range(7)]
+    world = World(("cat", "dog"), tuple(pictures), "a{}", ("train", "val"), None, 0.79, style)
+    assert try_world(world, FORMS["yaml"], lenses) == "agreed"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -13,7 +14,7 @@ from cnnviz_cli.datasets.box_table import read_box_table
 from cnnviz_cli.datasets.classes import has_names
 from cnnviz_cli.datasets.coco import find_coco, read_coco
 from cnnviz_cli.datasets.dataset import Dataset, Problem
-from cnnviz_cli.datasets.label_files import LABEL_FOLDERS, other_labels
+from cnnviz_cli.datasets.label_files import LABEL_FOLDERS, label_places, other_labels
 from cnnviz_cli.datasets.objects import Annotations
 from cnnviz_cli.datasets.splits import FolderSplits, side_of
 from cnnviz_cli.datasets.table import listed
@@ -75,6 +76,8 @@ def with_boxes(
     if is_strict:
         layout.require_clear(image for image in found.objects if image not in stated)
     lost = layout.of_others(problem.image for problem in found.problems if problem.is_fault)
+    if pictures.source:
+        lost |= _splits_of_strays(pictures, found.problems)
     return replace(
         pictures,
         source=found.source,
@@ -83,6 +86,21 @@ def with_boxes(
         problems=found.problems,
         notices=[*pictures.notices, *found.notices],
     )
+
+
+def _splits_of_strays(pictures: Dataset, problems: Sequence[Problem]) -> dict[InputFile, str]:
+    """A file that is no picture has the split that the set's YAML file gives to its folder."""
+    splits = defaultdict[Path, set[str]](set)
+    for root, split in {(image.root, split) for image, split in pictures.splits.items()}:
+        own = Path(os.path.abspath(root))
+        for folder in (own, *label_places(own)):
+            splits[folder].add(split)
+    found = {}
+    for file in (x.image for x in problems if x.is_fault and x.image not in pictures.splits):
+        above = Path(os.path.abspath(file.path)).parents
+        if len(names := next((splits[x] for x in above if x in splits), set())) == 1:
+            (found[file],) = names
+    return found
 
 
 def read_objects(

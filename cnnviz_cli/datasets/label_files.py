@@ -72,12 +72,12 @@ def read_each(
 
 def other_labels(image: InputFile) -> Path | None:
     """Returns a file that holds the picture's labels, and is not YOLO's text."""
-    places = _label_places(Path(os.path.abspath(image.path)))
+    places = label_places(Path(os.path.abspath(image.path)))
     files = (path.with_suffix(suffix) for path in places for suffix in (".xml", ".json", ".TXT"))
     return next(filter(os.path.isfile, files), None)
 
 
-def _label_places(path: Path) -> list[Path]:
+def label_places(path: Path) -> list[Path]:
     """Labels lie in `labels` where the picture lies in `images`, or else beside the picture."""
     swapped = [
         folder.with_name(name) / path.relative_to(folder)
@@ -89,7 +89,7 @@ def _label_places(path: Path) -> list[Path]:
 
 
 def _label_file(image: InputFile, kind: Kind) -> Path | None:
-    places = _label_places(Path(os.path.abspath(image.path)))
+    places = label_places(Path(os.path.abspath(image.path)))
     return next(filter(os.path.lexists, (path.with_suffix(kind.suffix) for path in places)), None)
 
 
@@ -108,7 +108,7 @@ def _without_pictures(
 
     for root in sorted({image.root for image in images}):
         own = Path(os.path.abspath(root))
-        for folder in filter(os.path.isdir, _label_places(own)):
+        for folder in filter(os.path.isdir, label_places(own)):
             names = (
                 (x.relative for x in files_under(str(folder)))
                 if root in searched
