@@ -22,7 +22,7 @@ from cnnviz_cli.store.folder import OutputFolder, write_file
 from cnnviz_cli.store.records import Record, png_bytes
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
 from cnnviz_cli.support.files import digest_of
-from cnnviz_cli.support.text import counted, file_name_part
+from cnnviz_cli.support.text import class_folder, counted, file_name_part
 
 TILE, COLUMNS, MOST_TILES = 160, 8, 64
 Made = list[tuple[str, bytes, Image.Image]]  # each edit's word, its file and its tile
@@ -118,11 +118,7 @@ def augment(session: Session, paths: Sequence[str], options: AugmentOptions) -> 
             problems.append(Problem("unreadable", image, made))
             continue
         (label,) = labels[image]
-        folder = (
-            label
-            if label == Path(label).name and label.strip(".") == label
-            else file_name_part(label, 200)
-        )
+        folder = class_folder(label)
         for place, (word, content, _) in enumerate(made[1:], 1):
             suffix = "jpg" if content.startswith(b"\xff") else "png"
             name = f"{file_name_part(image.path.stem, 120)}.{number}-{place}.{word}.{run}.{suffix}"

@@ -1,10 +1,5 @@
 """`cnnviz split`: a split with no copy and no group on two sides. It needs no model."""
 
-import csv
-import functools
-import io
-import json
-import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,22 +9,28 @@ import numpy as np
 from cnnviz_cli.audit.checks.duplicates import labels_differ
 from cnnviz_cli.audit.copies.search import copy_groups, search
 from cnnviz_cli.audit.grouping import named_groups, proposed_groups
-from cnnviz_cli.datasets.dataset import Dataset, Truth
-from cnnviz_cli.datasets.split_table import HEADINGS
+from cnnviz_cli.commands.split_files import (
+    PARTS,
+    TABLE,
+    class_names,
+    copies_of,
+    label_of,
+    table_of,
+    write_split,
+)
+from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.datasets.splits import SET_ASIDE
 from cnnviz_cli.datasets.without_model import read_without_model
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import SplitOptions
 from cnnviz_cli.running.session import Session, find_inputs
-from cnnviz_cli.store.folder import OutputFolder, relative_to, write_file
+from cnnviz_cli.store.folder import OutputFolder
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import Computed, PictureCache
-from cnnviz_cli.support.errors import CnnvizError, brief
-from cnnviz_cli.support.text import as_cell, counted, file_name_part, joined_by_and, printable
+from cnnviz_cli.support.errors import CnnvizError
+from cnnviz_cli.support.text import counted, joined_by_and
 
-PARTS = ("train", "val", "test")
 SHARES = (70, 15, 15)
-TABLE = "split.csv"
 LARGEST_PROPOSED = 0.3  # of the pictures; with a larger group, no fair split is left
 MOST_NAMED, VALUE_BINS, MOST_ROUNDS = 5, 10, 6
 Pairs = list[tuple[int, int]]
@@ -99,8 +100,8 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
         notices.append("The pictures have no labels, so no class was spread.")
     for notice in notices:
         session.say_once(notice)
-    files = _copies(dataset, parts, options) if options.copy else {}
-    _write(out, _table(dataset, parts, groups, options), files)
+    files = copies_of(dataset, parts, options) if options.copy else {}
+    write_split(out, table_of(dataset, parts, groups, options), files)
     aside = [
         {
             "image": images[row].given,
@@ -231,40 +232,8 @@ def _copies_of_held_out(cache: PictureCache, found: Computed, places: np.ndarray
     return pairs
 
 
-def _classes(dataset: Dataset, image: InputFile) -> list[str]:
-    indices = sorted(set(getattr(dataset.truths.get(image), "classes", ())))
-    return [dataset.labels.names[index] for index in indices] if dataset.labels else []
-
-
-def _label(dataset: Dataset, image: InputFile) -> str:
-    return ";".join(_classes(dataset, image))
-
-
 def _labels(dataset: Dataset, images: Sequence[InputFile], rows: Sequence[int]) -> str:
-    return joined_by_and(sorted({_label(dataset, images[row]) or "none" for row in rows}))
-
-
-def _truth_cells(dataset: Dataset, image: InputFile) -> list[str]:
-    """The picture's `label`, and then its cell under each of the data set's own headings.
-
-    `label` is blank where it would change the truth: for a doubt, for several values, and for a
-    1 or 0 that means nothing without its heading.
-    """
-    truth, count = dataset.truths.get(image), len(dataset.headings)
-    if not isinstance(truth, Truth):
-        return [_label(dataset, image), *[""] * count]
-    if truth.values:
-        return [""] * bool(count) + list(map(repr, truth.values))
-    if count < 2:
-        return [""] * count + [_label(dataset, image)]
-    ticks = [(index in truth.classes) - (index in truth.uncertain) for index in range(count)]
-    return [_label(dataset, image), *map(str, ticks)]
-
-
-def _truth_table(dataset: Dataset, images: Sequence[InputFile]) -> list[list[str]]:
-    has_doubts = any(getattr(truth, "uncertain", ()) for truth in dataset.truths.values())
-    rows = (_truth_cells(dataset, image) for image in images)
-    return [[as_cell(label) * (not has_doubts), *map(as_cell, own)] for label, *own in rows]
+    return joined_by_and(sorted({label_of(dataset, images[row]) or "none" for row in rows}))
 
 
 def _strata(
@@ -273,7 +242,7 @@ def _strata(
     """What to spread: each picture's classes, or the quantile that its first value lies in."""
     values = [getattr(dataset.truths.get(image), "values", ())[:1] for image in images]
     if not all(values):
-        return [_classes(dataset, image) or [""] for image in images]
+        return [class_names(dataset, image) or [""] for image in images]
     # Every part gets some of each quantile, so the smallest share must have room for them.
     bins = int(np.clip(least * len(images) / 2, 1, VALUE_BINS))
     ranks = np.argsort(np.argsort(np.ravel(values)))
@@ -288,7 +257,7 @@ def _counts(
 ) -> list[Record]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for unit in units:
-        own = [(name, places[row]) for row in unit for name in _classes(dataset, images[row])]
+        own = [(name, places[row]) for row in unit for name in class_names(dataset, images[row])]
         for name, place in own:
             counts[name][PARTS[place]] += int(place >= 0)
         for name in dict(own):
@@ -322,122 +291,3 @@ def _group_names(
         )
         groups |= dict.fromkeys((images[row] for row in unit), own)
     return groups
-
-
-def _table(
-    dataset: Dataset,
-    parts: Mapping[InputFile, str],
-    groups: Mapping[InputFile, str],
-    options: SplitOptions,
-) -> bytes:
-    folder = functools.cache(lambda path: relative_to(path.resolve(), options.out.resolve()))
-
-    def path(file: Path) -> str:
-        text = (folder(file.parent) / file.name).as_posix()
-        return printable(text if as_cell(text) == text else f"./{text}")
-
-    # Boxes and masks do not fit in a cell, so the table names the file or folder that has them.
-    is_apart = options.table and not all(isinstance(x, Truth) for x in dataset.truths.values())
-    more = [path(options.table)] if options.table and is_apart else []
-    rows = [[*HEADINGS, *map(as_cell, dataset.headings), *(["truth"] if more else [])]]
-    images = [image for image in dataset.images if not image.error]
-    for image, (label, *own) in zip(images, _truth_table(dataset, images), strict=True):
-        place = parts.get(image, SET_ASIDE), as_cell(groups.get(image, ""))
-        rows.append([path(image.path), label, *place, *own, *more])
-    return _csv(rows)
-
-
-def _csv(rows: Sequence[Sequence[str]]) -> bytes:
-    csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(rows)
-    return buffer.getvalue().encode()
-
-
-def _copies(
-    dataset: Dataset, parts: Mapping[InputFile, str], options: SplitOptions
-) -> dict[Path, Path | bytes]:
-    """Returns the files of --copy, by their places under the output folder."""
-    truths = list(dataset.truths.values())
-    has_files = not all(isinstance(truth, Truth) for truth in truths)
-    by_class = not has_files and all(len(x.classes) == 1 and not x.uncertain for x in truths)
-    files: dict[Path, Path | bytes] = {}
-    taken, listed = set[str](), defaultdict[str, dict[InputFile, str]](dict)
-    for image, part in parts.items():
-        if part == SET_ASIDE:
-            continue
-        label = _label(dataset, image)
-        is_plain = label == Path(label).name and label.strip(".") == label
-        folder = Path(
-            part,
-            "images"
-            if has_files
-            else (label if is_plain else file_name_part(label, 200)) * by_class,
-        )
-        stem, number = image.path.stem, 1
-        while str(folder / stem).casefold() in taken:  # a label file goes by the stem alone
-            stem = f"{image.path.stem}-{(number := number + 1)}"
-        taken.add(str(folder / stem).casefold())
-        files[folder / (stem + image.path.suffix)] = image.path
-        listed[part][image] = stem + image.path.suffix
-        if file := getattr(dataset.truths.get(image), "file", None):
-            truth = dataset.truths[image]
-            files[Path(part, truth.folder, stem + file.suffix)] = file
-            files |= {Path(part, name): key for name, key in truth.keys.items()}
-    for part, own in listed.items():
-        if has_files and not any(truth.file for truth in truths):
-            files[Path(part, "images", "_annotations.coco.json")] = _coco(dataset, own)
-        elif has_files and dataset.labels and truths[0].folder == "labels":
-            files[Path(part, "classes.txt")] = "\n".join([*dataset.labels.names, ""]).encode()
-        elif truths and not (has_files or by_class):
-            cells = zip(own.values(), _truth_table(dataset, list(own)), strict=True)
-            headings = ["file_name", "label", *map(as_cell, dataset.headings)]
-            files[Path(part, "metadata.csv")] = _csv([headings, *([x, *y] for x, y in cells)])
-    return files
-
-
-def _coco(dataset: Dataset, names: Mapping[InputFile, str]) -> bytes:
-    """These pictures' boxes as COCO's JSON, under the data's own class numbers."""
-    entries, annotations = [], list[Record]()
-    for number, (image, name) in enumerate(names.items(), 1):
-        objects = dataset.truths[image]
-        entries.append(
-            {"id": number, "file_name": name, **(objects.size._asdict() if objects.size else {})}
-        )
-        for box, label, crowd, area in zip(
-            objects.boxes, objects.classes, objects.crowds, objects.areas, strict=True
-        ):
-            shape = {"bbox": [*box[:2], *(box[2:] - box[:2])], "area": area, "iscrowd": int(crowd)}
-            ids = {"id": len(annotations) + 1, "image_id": number, "category_id": int(label)}
-            annotations.append(ids | shape)
-    labels = enumerate(dataset.labels.names if dataset.labels else ())
-    used = {int(label) for objects in dataset.truths.values() for label in objects.classes}
-    classes = [{"id": i, "name": name} for i, name in labels if name != str(i) or i in used]
-    return json.dumps(
-        {"images": entries, "annotations": annotations, "categories": classes}
-    ).encode()
-
-
-def _write(out: Path, table: bytes, files: Mapping[Path, Path | bytes]) -> None:
-    """Writes into a folder that has no other split, since two splits in one folder would leak."""
-    try:
-        if os.path.lexists(out / TABLE) and (out / TABLE).read_bytes() != table:
-            raise CnnvizError(
-                f"{out / TABLE} holds another split. Remove it, or choose another -o."
-            )
-        for path in (
-            x for part in PARTS if files for x in (out / part).rglob("*") if not x.is_dir()
-        ):
-            if (
-                not path.name.startswith(".")
-                and _content(files.get(path.relative_to(out))) != path.read_bytes()
-            ):
-                raise CnnvizError(f"{path} is not of this split. Choose an empty folder with -o.")
-        write_file(out / TABLE, table)
-        for path, source in files.items():
-            if not os.path.lexists(out / path):
-                write_file(out / path, _content(source) or b"")
-    except OSError as error:
-        raise CnnvizError(f"Cannot read {error.filename}: {brief(error)}.") from error
-
-
-def _content(source: Path | bytes | None) -> bytes | None:
-    return source.read_bytes() if isinstance(source, Path) else source

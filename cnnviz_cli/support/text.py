@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 # Controls, lone surrogates (undecodable file names), non-characters and direction overrides.
 _UNPRINTABLE = re.compile(
@@ -20,6 +21,12 @@ def file_name_part(text: str, most_bytes: int) -> str:
     kept = (c if c in "._+-" or unicodedata.category(c)[0] in "LMN" else "_" for c in text)
     name = re.sub("_+", "_", re.sub(r"\.\.+", "_", "".join(kept))).strip("._-")
     return name.encode()[:most_bytes].decode(errors="ignore") or "_"
+
+
+def class_folder(label: str) -> str:
+    """A class's own name, so that training reads it back, unless that is no name for a folder."""
+    is_plain = label == Path(label).name and label.strip(".") == label
+    return label if is_plain else file_name_part(label, 200)
 
 
 def shortened(name: str, longest: int = 40) -> str:
