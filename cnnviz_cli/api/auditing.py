@@ -97,7 +97,7 @@ def _inputs(
         data = list(data) if isinstance(data, GeneratorType | map | filter) else data
         paths = _paths(data)
         if paths is not None and truth is None:
-            return find_inputs(paths, but=getattr(options, "masks", None))
+            return session.find(paths, but=getattr(options, "masks", None))
         if scratch is None:
             raise CnnvizError("--truth and --train take a path.")
         if options.table and noun == "image":
@@ -114,7 +114,7 @@ def _inputs(
         training = _checked(given.images if isinstance(given, Dataset) else given, options)
 
     def resized(size: Size) -> Session:
-        return lens.beside(lens.options.model, input_size=tuple(size)).session
+        return lens.beside(lens.options.model, input_size=size.as_typed).session
 
     other = open_other(lens, options)
     if isinstance(found, Dataset) and found.is_fitted:

@@ -140,7 +140,7 @@ class Lens:
         probe.backend.preparing = preparing
         value_range = ValueRange(*options.range) if options.range else None
         progress = progress or (lambda label, share_done: None)
-        self._network = Session(probe, options.fit, value_range, notify, progress)
+        self._network = Session(probe, options.fit, value_range, notify, progress, options.frames)
         self._session = self._with_classes(self._network)
         if isinstance(options.labels, tuple):
             _ = self._session.model.labels  # refuses a wrong count now
@@ -335,8 +335,8 @@ class Lens:
         """Runs the command that these are the options of. It writes and yields as it goes."""
         with large_pictures:
             if type(options) in PICTURE_COMMANDS:
-                pictures = find_inputs(paths)
-                for records, _ in runner.run(_picture_command(self.session, options), pictures):
+                command = _picture_command(self.session, options)
+                for records, _ in runner.run(command, command.session.find(paths)):
                     yield from records
             else:
                 run = resolve_name(f"cnnviz_cli.api.{RUNS[type(options)]}")
@@ -400,6 +400,7 @@ class Lens:
         finished = runner.run(first, pictures, writes, make_result, variants)
         results = [result for _, result in finished if result is not None]  # else it was skipped
         is_list = is_several or options.shard or getattr(options, "skip_existing", False)
+        is_list = is_list or session.is_video(runner.file_of(pictures[0]))
         return cast(Result, results if is_list else results[0])
 
     def _chosen(self, kind: type[Chosen], **given: Any) -> Chosen:

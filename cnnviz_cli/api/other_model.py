@@ -61,7 +61,7 @@ def open_other(lens: Lens, options: ReviewOptions) -> OtherModel | None:
 def _pipelines(lens: Lens, model: Any, own: dict[str, Any]) -> list[Pipeline]:
     """A pipeline is never made of parts of both, since a crop and a scaling belong together."""
     first, session = lens.options, lens.session
-    size = tuple(session.model.description.input_size)
+    size = tuple(session.model.description.input_size.as_typed)
     offers = {"arch": first.arch, "input_size": size}
     while True:
         try:
@@ -85,7 +85,7 @@ def _pipelines(lens: Lens, model: Any, own: dict[str, Any]) -> list[Pipeline]:
     shared = alone
     if any(getattr(first, name) for name in PIPELINE):
         shared = _opened(lens, model, whole)
-    if first.input_size and tuple(shared.model.description.input_size) != size:
+    if first.input_size and tuple(shared.model.description.input_size.as_typed) != size:
         with suppress(CnnvizError):  # its size is fixed
             shared = _opened(lens, model, whole | {"input_size": size})
 

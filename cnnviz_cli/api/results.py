@@ -153,7 +153,8 @@ class GradcamMap:
     prediction: Prediction  # the class that is explained
     method: str
     layer: str | None
-    peak: tuple[int, int] | None  # x and y in the upright original; None for an empty map
+    # x and y in the upright original, and any z or frame, as in the record. None for an empty map.
+    peak: tuple[int, ...] | None
     heatmap: Floats = field(repr=False)  # 0–1, at the map's own resolution
     _enlarged: Callable[[], Floats] = field(repr=False)
     _overlay: Callable[[], Image.Image] = field(repr=False)
@@ -167,10 +168,10 @@ class GradcamMap:
             Prediction.of_record(record.get("detection") or record["class"]),
             explanation.method,
             record["layer"],
-            (peak["x"], peak["y"]) if peak else None,
+            tuple(peak.values()) if peak else None,
             frozen(heatmap.values),
             partial(heatmap.on, photo.size, photo.seen),
-            partial(painter.overlay, heatmap),
+            partial(painter.picture, "overlay", explanation),
         )
 
     @property
@@ -203,7 +204,7 @@ class Gradcam(Drawn, GradcamMap):
             **vars(maps[0]),
             maps=maps,
             _records=_records_of(command, image, explained),
-            _draw=[partial(painter.overlay, explanation.heatmap) for explanation, _ in pairs],
+            _draw=[partial(painter.picture, "overlay", explanation) for explanation, _ in pairs],
             _files=partial(command.files, image, explained),
         )
 
@@ -398,7 +399,8 @@ class Figure(Result):
 
 def _records_of(command: "PictureCommand[Any]", image: "Input", computed: Any) -> list[Record]:
     about = partial(command.session.about, command.name, image.image)
-    return list(map(about, command.records(computed)))
+    frame = {} if image.frame is None else {"frame": image.frame}
+    return [about(record) | frame for record in command.records(computed)]
 
 
 def _all_notices(records: Iterable[Record]) -> tuple[str, ...]:
@@ -414,7 +416,9 @@ def _preview(picture: Image.Image) -> bytes:
 
 def _save(path: Path, suffix: str, files: Files) -> Path:
     ending = "" if path.is_dir() else path.suffix.lower()
-    if ending != suffix and (EXTENSIONS.fullmatch(ending) or ending in (".pdf", ".svg", ".npy")):
+    if ending != suffix and (
+        EXTENSIONS.fullmatch(ending) or ending in (".pdf", ".svg", ".npy", ".gz", ".nii", ".mp4")
+    ):
         raise CnnvizError(f"Cannot save this as {ending}. Give a {suffix} file, or a folder.")
     made = list(files(path.parent, path.name) if ending == suffix else files(path, None))
     for target, content in made:

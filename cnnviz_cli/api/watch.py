@@ -164,7 +164,7 @@ class Watch:
                 caption = f"{top.label}, {score_text(top.probability, top.logit)}"
                 column.append((Map.on(photo, explanation.heatmap), caption))
                 if self._logs:
-                    overlays[name] = explainer.painter(photo).overlay(explanation.heatmap)
+                    overlays[name] = explainer.painter(photo).picture("overlay", explanation)
             self._epochs[epoch] = column
             if self._logs:
                 _log(Path(self._logs, "cnnviz"), overlays, epoch - 1)  # as Keras's callback counts

@@ -263,7 +263,9 @@ class Augmenter:
 
     def _example(self, picture: Image.Image, label: Hashable = None, kind: str = "PNG") -> Example:
         size = Size(*picture.size)
-        small = picture.convert("RGB").resize(within(size, self._side), Image.Resampling.LANCZOS)
+        small = picture.convert("RGB").resize(
+            within(size, self._side).plane, Image.Resampling.LANCZOS
+        )
         return Example(np.asarray(small), label, size, kind)
 
     def counter_examples(self, own: Example, random: Random) -> Iterator[tuple[str, Bytes]]:

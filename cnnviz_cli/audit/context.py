@@ -107,4 +107,8 @@ class Context:
     def studies(self) -> list[Study]:
         """Each class's maps and marks. The page shows the maps, so they are made only once."""
         has_classes = isinstance(self.scored, ClassEvaluation)
-        return study_classes(self.classified, self.sample) if has_classes else []
+        return (
+            study_classes(self.classified, self.sample)
+            if has_classes and self.scored.session.takes == "photos"
+            else []
+        )

@@ -13,6 +13,7 @@ from cnnviz_cli.datasets.classes import whole_number
 from cnnviz_cli.datasets.dataset import Dataset
 from cnnviz_cli.images.decode import thumbnail
 from cnnviz_cli.images.find import InputFile
+from cnnviz_cli.images.previews import is_photo, preview
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, ImageError, did_you_mean
@@ -89,6 +90,9 @@ def proposed_groups(
     @cache
     def colours(image: InputFile) -> Floats | None:
         try:
+            if not is_photo(image.path, session.takes):
+                middle = preview(image.path, session.value_range, session.takes)
+                return np.asarray(middle.resize((SIDE, SIDE)), np.float32)
             return np.asarray(thumbnail(image.path, SIDE, "RGB", session.value_range), np.float32)
         except ImageError:
             return None

@@ -1,7 +1,5 @@
 """The heatmaps that an audit makes."""
 
-import numpy as np
-
 from cnnviz_cli.explain.concepts import Evidence, evidence_in, target_in
 from cnnviz_cli.explain.explain import Heatmap, default_method, explain, usable_methods
 from cnnviz_cli.explain.question import Question, Subject
@@ -11,7 +9,7 @@ from cnnviz_cli.models.targets import Target
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.support.errors import NotFiniteError
 
-NO_MAP = Heatmap(np.zeros((1, 1), np.float32))
+NO_MAP = Heatmap.blank()
 
 
 def heatmap_of(session: Session, photo: Photo, target: Target) -> Heatmap:
@@ -21,7 +19,7 @@ def heatmap_of(session: Session, photo: Photo, target: Target) -> Heatmap:
     try:
         return explain(question, default_method(session.model, layers))
     except NotFiniteError:
-        return NO_MAP
+        return Heatmap.blank(len(photo.size))
 
 
 def maps_cheaply(session: Session) -> bool:

@@ -22,6 +22,7 @@ from cnnviz_cli.support.errors import CnnvizError, NotFiniteError, require_choic
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 
 FOR_CLASSIFIERS, NOT_CHOSEN = "This check is for classifiers.", "It was not chosen."
+FOR_PHOTOS = "This check is for grey and RGB pictures."
 Gate = Literal["shortcuts", "leaks"]
 
 
@@ -55,6 +56,8 @@ class CheckRow:
         """Runs the check, or says why it cannot run."""
         scored = context.scored
         has_classes, advice = isinstance(scored, ClassEvaluation), f"Give {scored.truth_advice}."
+        if self.uses_model and scored.session.takes != "photos":
+            return Finding("not_run", FOR_PHOTOS)
         if self.needs_classes and not has_classes:
             return Finding("not_run", FOR_CLASSIFIERS)
         if self.uses_model and scored.measure.is_error:

@@ -87,8 +87,12 @@ def report(
     terminal.show(records, lambda record: [counted(record["results"], "picture"), *written(record)])
 
 
+def _name(record: Record) -> str:
+    return str(record["image"]) + (f", frame {record['frame']}" if "frame" in record else "")
+
+
 def _prediction_rows(record: Record) -> Iterator[str]:
-    yield record["image"]
+    yield _name(record)
     if "detections" not in record:
         yield from map(class_cells, record["predictions"])
     elif not record["detections"]:
@@ -106,9 +110,9 @@ def _box_text(detection: Record, number: int | None) -> str:
 def _map_rows(record: Record) -> Iterator[str]:
     from cnnviz_cli.explain.faithfulness import verdict
 
-    peak = record["peak"]
-    where = f"peak at x {peak['x']}, y {peak['y']}" if peak else "empty: no positive evidence"
-    yield record["image"]
+    peak = ", ".join(f"{axis} {at}" for axis, at in (record["peak"] or {}).items())
+    where = f"peak at {peak}" if peak else "empty: no positive evidence"
+    yield _name(record)
     how = " at ".join(filter(None, [record["method"], record["layer"]]))
     if "versus" in record:
         how = f"versus {record['versus']['label']}, {how}"

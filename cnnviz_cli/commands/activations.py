@@ -86,17 +86,24 @@ class Viewer(PictureCommand[View]):
         """Runs the model on a photo, and plans its sheets."""
         photo, name = image.photo, image.image.path.name
         options, caption = self.options, model_caption(self.session.model)
-        painter = ActivationPainter(photo.pixels, name, caption, options.scale, options.colormap)
+        # A stack is drawn flat, as each channel's largest value along one axis.
+        axis, pixels = photo.stack.planes[0] if photo.stack else None, photo.pixels
+        if axis is not None:
+            pixels = pixels.take(pixels.shape[axis] // 2, axis)
+            name += (
+                f"; the maximum along {'the frames' if 'frames' in photo.fields() else 'xyz'[axis]}"
+            )
+        painter = ActivationPainter(pixels, name, caption, options.scale, options.colormap)
         outputs = self.session.probe.activations(photo.pixels, [*self.channels])
         view = View([], [], [])
         for (info, channels), maps in zip(self.channels.items(), outputs, strict=True):
-            layer, count = LayerMaps(info.name, maps, options.scale), self.page_count(info)
+            layer, count = LayerMaps(info.name, maps, options.scale, axis), self.page_count(info)
             record: ActivationsRecord = {
                 "layer": info.name,
                 "shape": list(maps.shape),
                 "channels": strongest(maps, channels, self.top) if self.top else channels,
                 "dead_channels": sorted(layer.silent),
-                "notices": self._notices,
+                "notices": [*self._notices, *photo.notices],
             }
             view.layers.append(layer)
             view.records.append(record)
@@ -116,7 +123,7 @@ class Viewer(PictureCommand[View]):
 
 def _overview_channels(layer: LayerMaps) -> list[int]:
     """Picks the strongest channels, leaving out silent ones."""
-    channels = strongest(layer.maps, range(layer.maps.shape[2]), OVERVIEW_CHANNELS)
+    channels = strongest(layer.maps, range(layer.maps.shape[-1]), OVERVIEW_CHANNELS)
     return [channel for channel in channels if channel not in layer.silent] or channels
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from cnnviz_cli.explain.explain import Heatmap, explain, shift
+from cnnviz_cli.explain.explain import LARGEST_SUMMARY, Heatmap, explain, shift
 from cnnviz_cli.explain.methods import METHODS
 from cnnviz_cli.explain.question import Question, Subject
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.geometry import Placement
+from cnnviz_cli.images.geometry import Placement, within
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
@@ -121,7 +121,7 @@ def _measures(
 
 
 # If one of these settings differs, the model sees another picture, so nothing can be compared.
-MUST_MATCH = ("fit", "loader", "crop", "inputs")
+MUST_MATCH = ("fit", "loader", "crop", "inputs", "frames")
 # These may differ, since an export of the same model can need other values.
 SCALING = ("preprocess", "mean", "std", "input_size", "range")
 REMEDY = "Check it with the same, or renew the baseline."
@@ -155,6 +155,8 @@ def _differences(then: Record, now: Record, names: tuple[str, ...]) -> Iterator[
 
 
 def _text(value: Any, name: str) -> str:
+    if name == "frames":
+        return ":".join("" if number is None else str(number) for number in value)
     if isinstance(value, list):
         return ("x" if name == "input_size" else ",").join(f"{number:g}" for number in value)
     return "as the model's config says" if value == "config" else str(value)
@@ -252,7 +254,7 @@ class Baseline:
         if "transform" not in result:  # 0.1 took only the last branch
             same = [layer for layer in last if layer.name == result["layer"]]
             return tuple(same or sorted(last, key=model.description.layers.index)[-1:])
-        has_last_shape = any(layer.shape[:2] == np.shape(result["heatmap"]) for layer in last)
+        has_last_shape = any(_summary_shape(layer) == np.shape(result["heatmap"]) for layer in last)
         return last if has_last_shape or method.cells != "layer" else cam_layers(model, None)
 
     def _pass_over(self, result: Record, image: InputFile) -> str:
@@ -335,14 +337,21 @@ def _stored_placement(result: Record, photo: Photo, now: Heatmap) -> Placement:
         return now.placement
     shape, seen = (
         np.shape(result["heatmap"]),
-        photo.seen.rescaled(photo.size, Size(*result["size"])),
+        photo.seen.rescaled(photo.size, Size.typed(result["size"])),
     )
     if shape == now.values.shape and np.allclose(result["transform"], now.transform(seen), 0, 0.01):
         return now.placement
-    centres = np.vstack([np.add(result["transform"], [0, 0, 0.5]), [0, 0, 1]])
-    grid = centres @ [[shape[1], 0, -0.5], [0, shape[0], -0.5], [0, 0, 1]]
-    affine = tuple(np.linalg.solve(seen.matrix, grid)[:2].ravel().tolist())
-    return Placement().inside(Placement(affine))
+    rank = len(shape)
+    centres, to_cells = np.eye(rank + 1), np.diag([*shape[::-1], 1.0])
+    centres[:rank] = result["transform"]
+    centres[:rank, rank] += 0.5
+    to_cells[:rank, rank] = -0.5
+    return Placement.of_matrix(np.linalg.solve(seen.matrix, centres @ to_cells))
+
+
+def _summary_shape(layer: LayerInfo) -> tuple[int, ...]:
+    """The shape in which a map at this layer is stored."""
+    return within(Size(*layer.grid[::-1]), LARGEST_SUMMARY[layer.rank])[::-1]
 
 
 def _on_one_grid(before: Heatmap, after: Heatmap, subject: Subject) -> list[Floats]:

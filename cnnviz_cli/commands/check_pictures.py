@@ -78,7 +78,7 @@ class FailurePictures:
             return
         origin = publisher.origin(image)
         target = publisher.target(origin, [product], self._model.head_id, product)
-        picture = Painter(photo, Style(), CELL, self._model.source.is_random).panel(
+        picture = Painter.of(photo, Style(), CELL, self._model.source.is_random).panel(
             f"{publisher.model_caption}: {title}", image.path.name, maps, product != "before-after"
         )
         record = {

@@ -74,6 +74,7 @@ class ConceptFinder:
     def __init__(
         self, session: Session, pictures: Sequence[Picture], options: ConceptsOptions
     ) -> None:
+        session.require_photos("`concepts`")
         require_whole_pictures(session, "concepts")
         files = distinct(picture for picture in pictures if isinstance(picture, InputFile))
         self._pictures: dict[InputFile, Picture] = {file: file for file in files}

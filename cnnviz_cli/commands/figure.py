@@ -97,6 +97,8 @@ def figure(
         pictures: One for each row. Any that are already fitted were fitted for the first model.
         options: The command's options.
     """
+    for session in sessions:
+        session.require_photos("`figure`")
     images = [
         picture if isinstance(picture, InputFile) else replace(UNNAMED, relative=str(number))
         for number, picture in enumerate(pictures)

@@ -127,7 +127,7 @@ class ExampleSearch:
         with self._lock:
             kept = self._kept[index]
             if len(kept) < EXAMPLES or (-response.activation, image.given) < rank(kept[-1]):
-                crop = ImageOps.fit(picture.crop(response.box), tile_size(self._size))
+                crop = ImageOps.fit(picture.crop(response.box), tile_size(self._size).plane)
                 kept[:] = sorted([*kept, Example(image, response, crop)], key=rank)[:EXAMPLES]
 
 

@@ -1,11 +1,11 @@
-"""`cnnviz gradcam`: makes each photo's maps, and their records and files."""
+"""`cnnviz gradcam`: makes each photo's maps and their records."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from cnnviz_cli.commands.gradcam_files import GradcamWriter
 from cnnviz_cli.commands.predict import predictions_record
 from cnnviz_cli.explain import cams, faithfulness
 from cnnviz_cli.explain.cams import subjects_with_cams
@@ -23,26 +23,23 @@ from cnnviz_cli.options.looking import GradcamOptions
 from cnnviz_cli.render.colours import colormap
 from cnnviz_cli.render.heatmaps import Explanation, Painter, Style
 from cnnviz_cli.running.runner import Batch, Input, PictureCommand
-from cnnviz_cli.running.session import Outcome, Session
-from cnnviz_cli.store.folder import Destination
-from cnnviz_cli.store.publisher import Origin, Publisher, paths_of, skipped_record
+from cnnviz_cli.running.session import Session
 from cnnviz_cli.store.records import (
     GradcamRecord,
-    Record,
-    npy_bytes,
-    png_bytes,
-    read_record,
-    results_in,
 )
-from cnnviz_cli.store.results import Revisions
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
-from cnnviz_cli.support.files import digest_of
-from cnnviz_cli.support.text import shortened
+from cnnviz_cli.support.extras import require_extra
 from cnnviz_cli.tasks.task import TOP, Selection, on_input
 
-PRODUCTS: tuple[Product, ...] = ("overlay", "heatmap", "panel", "npy")  # the main picture first
+PRODUCTS: tuple[Product, ...] = (
+    "overlay",
+    "heatmap",
+    "panel",
+    "npy",
+    "nifti",
+)  # the main one first
 MOST_PANEL_CELLS = 100
 CELL_METHODS = frozenset({"hirescam", "layercam"})
 
@@ -71,7 +68,7 @@ def choose_layers(
 class Explainer(PictureCommand[Explained]):
     """Checks the options against the model once, and then makes the maps of any photo."""
 
-    name = "gradcam"
+    name, takes_videos = "gradcam", True
     options: GradcamOptions
 
     def __init__(self, session: Session, options: GradcamOptions, one_each: bool = False) -> None:
@@ -117,7 +114,7 @@ class Explainer(PictureCommand[Explained]):
 
     def writer(
         self, inputs: Sequence[InputFile], out: Path, name: str | None = None
-    ) -> "GradcamWriter":
+    ) -> GradcamWriter:
         return GradcamWriter(self, inputs, out, name)
 
     def explain(self, photo: Photo, subjects: Sequence[Subject | None] | None = None) -> Explained:
@@ -140,7 +137,7 @@ class Explainer(PictureCommand[Explained]):
 
     def painter(self, photo: Photo) -> Painter:
         options = self.options
-        return Painter(photo, self.style, options.max_size, self._model.source.is_random)
+        return Painter.of(photo, self.style, options.max_size, self._model.source.is_random)
 
     @property
     def _usual_count(self) -> int:
@@ -163,6 +160,12 @@ class Explainer(PictureCommand[Explained]):
             raise CnnvizError(
                 f"--versus {options.versus} would set a class against itself. Name another."
             )
+        if "nifti" in self.products:
+            if self._model.description.rank == 2:
+                raise CnnvizError(
+                    f"--save nifti is for volumes, and {self._model.name} takes pictures."
+                )
+            require_extra("volumes", "nibabel")
         if options.score:
             self._model.require_probabilities("--score")
         if "panel" in self.products and self._usual_count * len(self.methods) > MOST_PANEL_CELLS:
@@ -211,11 +214,15 @@ class Explainer(PictureCommand[Explained]):
             "empty": heatmap.empty,
             "heatmap": heatmap.summary.astype(float).round(4).tolist(),
             "transform": (heatmap.transform(photo.seen).round(3) + 0).tolist(),
-            "size": list(photo.size),
-            "peak": peak and {"x": peak[0], "y": peak[1]},
+            "size": photo.size.as_typed,
+            "peak": photo.point(peak) if peak else None,
             "strength": float(f"{heatmap.strength:.4g}"),
-            "notices": [*self._notices, *heatmap.notices],
+            "notices": [*self._notices, *photo.notices, *heatmap.notices],
         }
+        record.update(cast(Any, photo.fields()))
+        if "frames" in record:
+            weights = heatmap.frame_weights(len(record["frames"]))
+            record["frame_weights"] = weights.astype(float).round(4).tolist()
         logits = subject.forward.logits
         if (count := self.session.probe.task.stored_count(logits)) > TOP:
             record["further_predictions"] = predictions_record(self._model, logits, count)[TOP:]
@@ -249,116 +256,3 @@ def explain_together(pairs: list[tuple[Explainer, Photo]]) -> list[tuple[Subject
         for layers in first.layers
     ]
     return list(zip(*by_layer, strict=True))
-
-
-class GradcamWriter:
-    """Names and encodes the files of an explainer's maps."""
-
-    def __init__(
-        self, explainer: Explainer, images: Sequence[InputFile], out: Path, name: str | None = None
-    ) -> None:
-        self._explainer, options, model = explainer, explainer.options, explainer.session.model
-        settings = {
-            "head": model.head_id,
-            "labels": digest_of(model.labels.names),
-            "automatic_layer": not options.layer,
-            "score": options.score,
-            "scorecam_channels": options.scorecam_channels,
-            "integrate_from": options.integrate_from,
-            "max_size": options.max_size,
-            **explainer.style.settings,
-        }
-        self._publisher = Publisher(explainer.session, "gradcam", out, images, settings, name)
-        self._revisions = Revisions(out, model)
-
-    def skipped(self, origin: Origin) -> Outcome | None:
-        """The stored records, if the folder already has all of this image's files."""
-        count = len(self._explainer.choices)
-        if self._explainer.session.probe.task.count_varies:
-            first = read_record(self._plans(origin, 1)[1][0].path) or {}
-            count = first.get("target_count", 1)
-        plans, everything, marks = self._plans(origin, count)
-        if stored := self._publisher.already_made(origin, everything, marks):
-            numbered = (pair for planned in plans for pair in enumerate(planned))
-            return Outcome([_recalled(stored[plan[0]], n, plan) for n, plan in numbered])
-        return None
-
-    def outcome(self, image: Input, computed: Explained) -> Outcome:
-        """The image's records, and the content of its files."""
-        origin, photo = image.origin(self._publisher.folder.root), image.photo
-        plans, _, marks = self._plans(origin, len(computed[0][0]) // len(self._explainer.methods))
-        painter, name = self._explainer.painter(photo), shortened(origin.image.path.name)
-        listed, files = [], {}
-        for (explanations, records), planned in zip(computed, plans, strict=True):
-            for explanation, record, plan in zip(explanations, records, planned, strict=True):
-                listed.append({**record, "outputs": paths_of(plan)})
-                heatmap = explanation.heatmap
-                for target in plan:
-                    if target.path in files:
-                        continue
-                    inside = self._publisher.stored(origin, target, {**record, **marks}, plan)
-                    if target.product == "npy":
-                        files[target.path] = npy_bytes(heatmap.values, inside)
-                    elif target.product == "panel":
-                        title = [self._publisher.model_caption, record["layer"]]
-                        picture = painter.panel(
-                            ", layer ".join(filter(None, title)), name, explanations, True
-                        )
-                        files[target.path] = png_bytes(picture, {**inside, "results": records})
-                    else:
-                        draw = painter.overlay if target.product == "overlay" else painter.bare
-                        files[target.path] = png_bytes(draw(heatmap), inside)
-        return Outcome(listed, list(files.items()))
-
-    def _plans(
-        self, origin: Origin, count: int
-    ) -> tuple[list[list[list[Destination]]], list[Destination], Record]:
-        """Returns the files by layer and map, all of them in one list, and the fields to store."""
-        plans = [
-            self._plan(origin, joined_name(layers), count) for layers in self._explainer.layers
-        ]
-        everything = list(dict.fromkeys(t for planned in plans for plan in planned for t in plan))
-        marks = self._revisions.marks(origin, everything)
-        if self._explainer.session.probe.task.count_varies:
-            marks["target_count"] = count
-        return plans, everything, marks
-
-    def _plan(self, origin: Origin, layer: str | None, count: int) -> list[list[Destination]]:
-        """Chooses the files of each class and method at one layer. All of them share a panel."""
-        explainer = self._explainer
-
-        def target(product: Product, choices: Sequence[str], methods: Sequence[str]) -> Destination:
-            several = "boxes" if choices[0].startswith("box") else f"{len(choices)}-classes"
-            words = [
-                layer or "input",
-                "-".join(methods) if len(methods) < 3 else f"{len(methods)}-methods",
-                "-".join(choices) if len(choices) < 3 else several,
-            ]
-            versus = [] if explainer.versus is None else [explainer.versus]
-            words[-1] += "".join(f"-vs-{index}" for index in versus)
-            if product in ("heatmap", "panel"):
-                words.append(product)
-            numbers = [
-                choice.partition("-")[0] for choice in choices
-            ]  # a renamed class keeps its ID
-            identity = [explainer.session.model.head_id, layer, numbers, methods, *versus]
-            if region := explainer.options.region:
-                words.insert(3, "-".join(map(str, ["region", *region])))
-                identity = [*identity, words[3]]
-            return self._publisher.target(origin, words, identity, product)
-
-        return [
-            [
-                target(product, explainer.choices, explainer.methods)
-                if product == "panel"
-                else target(product, [choice], [method])
-                for product in explainer.products
-            ]
-            for choice, method in itertools.product(explainer.choices[:count], explainer.methods)
-        ]
-
-
-def _recalled(stored: Record, position: int, plan: Sequence[Destination]) -> Record:
-    """Returns the record of a skipped map, from its file. A panel stores those of all its maps."""
-    result = results_in(stored)[position if stored["product"] == "panel" else 0]
-    return skipped_record(result, GradcamRecord.__annotations__, plan)

@@ -20,7 +20,7 @@ from cnnviz_cli.tasks.task import TOP
 class Predictor(PictureCommand[Record]):
     """Makes one record of each picture, and no files."""
 
-    name = "predict"
+    name, takes_videos = "predict", True
     options: PredictOptions
 
     def __init__(self, session: Session, options: PredictOptions) -> None:
@@ -35,7 +35,9 @@ class Predictor(PictureCommand[Record]):
         probe, raw = self.session.probe, batched
         if raw is None:
             raw = probe.forward(image.photo.pixels, cam_layers(probe.model, None)).raw
-        return {**probe.task.fields(raw, image.photo, self.options.top), "notices": self._notices}
+        photo = image.photo
+        answer = probe.task.fields(raw, photo, self.options.top)
+        return {**answer, **photo.fields(), "notices": [*self._notices, *photo.notices]}
 
     def records(self, computed: Record) -> Sequence[Record]:
         return [computed]

@@ -32,7 +32,7 @@ def report(
         )
     files, classes = [], set()
     for file, record in stored_results(folder):
-        if record["command"] in COMMANDS and record["product"] != "npy":
+        if record["command"] in COMMANDS and file.path.suffix.lower() == ".png":
             files.append(file)
             classes.update(classes_in(record))
     if not files:

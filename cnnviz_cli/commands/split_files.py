@@ -125,7 +125,15 @@ def _coco(dataset: Dataset, names: Mapping[InputFile, str]) -> bytes:
     for number, (image, name) in enumerate(names.items(), 1):
         objects = dataset.truths[image]
         entries.append(
-            {"id": number, "file_name": name, **(objects.size._asdict() if objects.size else {})}
+            {
+                "id": number,
+                "file_name": name,
+                **(
+                    dict(zip(("width", "height"), objects.size, strict=True))
+                    if objects.size
+                    else {}
+                ),
+            }
         )
         for box, label, crowd, area in zip(
             objects.boxes, objects.classes, objects.crowds, objects.areas, strict=True

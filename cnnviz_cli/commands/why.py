@@ -212,6 +212,7 @@ class Questioner(PictureCommand[Answer]):
     options: WhyOptions
 
     def __init__(self, session: Session, options: WhyOptions) -> None:
+        session.require_photos("`why`")
         require_whole_pictures(session, self.name)
         if options.truth and not options.train:
             raise CnnvizError("--truth labels the pictures of --train. Give that too.")

@@ -18,7 +18,14 @@ from PIL import Image
 
 from cnnviz_cli.datasets.classes import Classes, naming_notice
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
-from cnnviz_cli.images.arrays import SURELY_LEVELS, as_array, as_batch, from_array, from_pillow
+from cnnviz_cli.images.arrays import (
+    SURELY_LEVELS,
+    as_array,
+    as_batch,
+    from_array,
+    from_pillow,
+    preview_of,
+)
 from cnnviz_cli.images.depth import ValueRange
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.models.model import Model
@@ -59,6 +66,8 @@ def from_memory(
             "them. Pass a list or a loader that does not shuffle, or pairs of picture and label."
         )
     items = _items(data, model.description.channels == 1)
+    if model.description.takes != "photos":
+        items = _paths_only(data, model)
     first = list(itertools.islice(items, FIRST_PICTURES))
     if not first:
         raise ImageError("This needs pictures, and there are none.")
@@ -89,6 +98,14 @@ def from_memory(
     if len(truth) != len(images):
         raise CnnvizError(f"`truth` has {len(truth):,} entries for {len(images):,} pictures.")
     return _with_truth(dataset, truth, classes, None)
+
+
+def _paths_only(data: Any, model: Model) -> Iterator[Item]:
+    if not (isinstance(data, list) and all(isinstance(path, str) for path in data)):
+        raise CnnvizError(
+            f"To judge {model.name}, give its samples as files. Arrays can be saved as .npy."
+        )
+    return ((path, None) for path in data)
 
 
 def _is_unordered(data: Any) -> bool:
@@ -195,7 +212,7 @@ def _as_picture(
     picture: Any, scaling: Normalization | None, value_range: ValueRange | None
 ) -> Image.Image:
     if isinstance(picture, Image.Image):
-        return from_pillow(picture, value_range)
+        return preview_of(from_pillow(picture, value_range))
     if scaling and picture.dtype != np.uint8:
         pixels = _undone(picture, scaling)
         if not np.abs(pixels - 127.5).max() <= 255 * (0.5 + OVERSHOOT):

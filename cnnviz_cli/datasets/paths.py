@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from cnnviz_cli.datasets.splits import folders_of, side_of
-from cnnviz_cli.images.find import EXTENSIONS, InputFile
+from cnnviz_cli.images.find import EXTENSIONS, NIFTI, NO_PHOTOS, InputFile
 
 # Label Studio puts eight hex digits before the name of each file that is uploaded to it.
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
@@ -30,7 +30,7 @@ class PictureIndex:
         self._by_name: dict[str, list[InputFile]] = defaultdict(list)
         for image in images:
             name = _normal(image.path.name).casefold()
-            for known_as in {name, os.path.splitext(name)[0]}:
+            for known_as in {name, os.path.splitext(name)[0], NIFTI.sub("", name)}:
                 self._by_name[known_as].append(image)
         self._table_folder = str(table_folder)
         roots = {_normal(image.root) for image in images}
@@ -144,6 +144,7 @@ def _listing(folder: str) -> set[str]:
         return set()
     pairs = map(os.path.splitext, names)
     stems = {stem for stem, extension in pairs if EXTENSIONS.fullmatch(extension)}
+    stems |= {NO_PHOTOS.sub("", name) for name in names if NO_PHOTOS.search(name)}
     return stems | {name for name in names if "." in name}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cnnviz_cli.datasets.paths import PictureIndex
-from cnnviz_cli.images.find import EXTENSIONS
+from cnnviz_cli.images.find import EXTENSIONS, NO_PHOTOS
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 from cnnviz_cli.support.tables import Column, Rows, columns_of, split_rows
 
@@ -166,7 +166,7 @@ def _split_header(rows: Rows, index: PictureIndex) -> tuple[list[str], Rows]:
 
 
 def _has_extension(cell: str) -> bool:
-    return bool(EXTENSIONS.fullmatch(os.path.splitext(cell)[1].lower()))
+    return bool(EXTENSIONS.fullmatch(os.path.splitext(cell)[1].lower()) or NO_PHOTOS.search(cell))
 
 
 def _path_column(columns: Sequence[Column], index: PictureIndex, file: Path) -> Column:

@@ -54,7 +54,7 @@ def _objects(file: Path, numbers: dict[str, int]) -> Objects:
         box = inclusive(*map(float, edges))
         is_difficult = tick(element.findtext("difficult", "").strip()) == 1
         rows.append(box_row(box, numbers.setdefault(name, len(numbers)), is_difficult))
-    sides = (root.findtext(f"size/{side}", "").strip() for side in Size._fields)
+    sides = (root.findtext(f"size/{side}", "").strip() for side in ("width", "height"))
     size = Size(*(whole_number(side) or 0 for side in sides))
     return Objects.of(rows, size if min(size) > 0 else None)
 

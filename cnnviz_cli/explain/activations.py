@@ -36,9 +36,14 @@ def tiles(activation: Floats, scale: Scale = "channel") -> Bytes:
     return levels
 
 
+def by_cell(activation: Floats) -> Floats:
+    """Returns a layer's output for one image as cells × channels."""
+    return activation.reshape(-1, activation.shape[-1])
+
+
 def dead_channels(activation: Floats) -> list[int]:
     """Lists the channels that are zero everywhere for this one image."""
-    return [int(channel) for channel in np.flatnonzero(~activation.any(axis=(0, 1)))]
+    return [int(channel) for channel in np.flatnonzero(~by_cell(activation).any(axis=0))]
 
 
 def strongest(activation: Floats, among: Sequence[int], count: int) -> list[int]:
@@ -46,5 +51,6 @@ def strongest(activation: Floats, among: Sequence[int], count: int) -> list[int]
 
     Silent channels come last, since their 0 would beat a negative mean.
     """
-    means = np.where(activation.any(axis=(0, 1)), activation.mean(axis=(0, 1)), -np.inf)
+    cells = by_cell(activation)
+    means = np.where(cells.any(axis=0), cells.mean(axis=0), -np.inf)
     return sorted(among, key=lambda channel: -means[channel])[:count]

@@ -2,8 +2,8 @@
 
 Each is Σₖ wₖAₖ over the channels k. Sums and means without an index run over the cells.
 
-The formulas take one image or a batch, with channels last. They use only what NumPy's arrays and
-PyTorch's tensors have in common, so that a batch's maps can stay on the GPU.
+The formulas take a batch, as images × cells × channels, so the cells may have any layout. They use
+only what NumPy's arrays and PyTorch's tensors have in common, so that maps can stay on the GPU.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from cnnviz_cli.runtime.probe import Pass, Probe
 from cnnviz_cli.support.arrays import Floats
 
 Array = TypeVar("Array")
-SPACE = {"axis": (-3, -2), "keepdims": True}
+CELLS = {"axis": 1, "keepdims": True}
 # A sum below this share of its terms' absolute values is only rounding error, and counts as 0.
 CHANNELS_CANCEL, CELLS_CANCEL = 1e-5, 1e-3
 
@@ -35,7 +35,7 @@ def weighted_sum(activation: Array, weights: Any) -> Array:
 
 def _gradcam_weights(activation: Any, gradient: Any) -> Any:
     """Selvaraju et al., 2017, "Grad-CAM", equation 1: w = mean G."""
-    return gradient.mean(**SPACE)
+    return gradient.mean(**CELLS)
 
 
 def _gradcam_plus_plus_weights(activation: Any, gradient: Any) -> Any:
@@ -45,8 +45,8 @@ def _gradcam_plus_plus_weights(activation: Any, gradient: Any) -> Any:
     so no epsilon is needed, which would swamp small gradients.
     """
     positive = gradient.clip(min=0)
-    alpha = _divide(gradient > 0, 2 + positive * activation.sum(**SPACE))
-    return _divide((alpha * positive).sum(**SPACE), alpha.sum(**SPACE))
+    alpha = _divide(gradient > 0, 2 + positive * activation.sum(**CELLS))
+    return _divide((alpha * positive).sum(**CELLS), alpha.sum(**CELLS))
 
 
 def _hirescam_weights(activation: Any, gradient: Any) -> Any:
@@ -61,7 +61,7 @@ def _layercam_weights(activation: Any, gradient: Any) -> Any:
 
 def _xgradcam_weights(activation: Any, gradient: Any) -> Any:
     """Fu et al., 2020, "Axiom-based Grad-CAM": w = Σ AG / ΣA."""
-    return _divide((activation * gradient).sum(**SPACE), activation.sum(**SPACE))
+    return _divide((activation * gradient).sum(**CELLS), activation.sum(**CELLS))
 
 
 def _divide(top: Any, bottom: Any) -> Any:
@@ -79,13 +79,15 @@ WEIGHTS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def cam(method: str, activation: Any, gradient: Any) -> Cam:
-    """The map of one of the methods in `WEIGHTS`."""
+    """The maps of a batch, by one of the methods in `WEIGHTS`. The channels come last."""
+    count, *grid, channels = activation.shape
+    activation, gradient = (x.reshape(count, -1, channels) for x in (activation, gradient))
     weights = WEIGHTS[method](activation, gradient)
-    cells = weighted_sum(activation, weights)
+    cells = weighted_sum(activation, weights).reshape(count, *grid)
     if method != "gradcam":
         return Cam(cells)
-    size, terms = (values.sum((-3, -2, -1)) for values in (abs(weights), abs(gradient)))
-    return Cam(cells, size * (cells.shape[-2] * cells.shape[-1]) < CELLS_CANCEL * terms)
+    size, terms = (values.sum((1, 2)) for values in (abs(weights), abs(gradient)))
+    return Cam(cells, size * activation.shape[1] < CELLS_CANCEL * terms)
 
 
 def _method(name: str) -> Callable[[Question], Floats]:
@@ -95,7 +97,8 @@ def _method(name: str) -> Callable[[Question], Floats]:
         found = question.subject.cams.get((name, question.target, question.branch))
         if found is None:
             gradient = question.cell_gradient if name == "hirescam" else question.gradient
-            found = cam(name, question.activation, gradient)
+            cells, cancels = cam(name, question.activation[None], gradient[None])
+            found = Cam(cells[0], np.any(cancels))
         cells, cancels = found
         if cancels:
             layer = question.subject.forward.layers[question.branch]
@@ -150,7 +153,7 @@ def subjects_with_cams(
             for branch, pair in enumerate(opened.maps_and_gradients(weights)):
                 for method in methods:
                     cells, cancels = map(opened.fetch, cam(method, *pair))
-                    is_finite &= np.isfinite(cells).all(axis=(1, 2))
+                    is_finite &= np.isfinite(cells).reshape(len(now), -1).all(axis=1)
                     flags = np.broadcast_to(cancels, len(now))
                     for subject, target, *found in zip(subjects, now, cells, flags, strict=True):
                         subject.cams[method, target, branch] = Cam(*found)

@@ -21,9 +21,11 @@ from cnnviz_cli.tasks.table import task_of
 ROUNDING = 1e-6
 # A few extreme pixels would push the rest of a pixel-level map to the bottom of the scale.
 PIXEL_CEILING_PERCENTILE = 99.5
-LARGEST_SUMMARY = 32
+LARGEST_SUMMARY = {2: 32, 3: 16}  # cells a side, by rank
+PEAK_CELLS = 32  # a side, to which a fine map is averaged to find its peak
 LACKS: dict[Need, str] = {
     "map": "feature map with a place on the picture",
+    "plane": "single picture as its input",
     "relu": "ReLU",
     "boxes": "boxes",
     "channel gradient": "gradients",
@@ -50,15 +52,21 @@ class Heatmap:
     strength: float = 1  # the method's own value where the map is 1
     box: Box | None = None  # the detection that it explains, in fractions of the input
 
+    @classmethod
+    def blank(cls, rank: int = 2) -> "Heatmap":
+        return cls(np.zeros([1] * rank, np.float32), Placement.whole(rank))
+
     @property
     def empty(self) -> bool:
         return not self.values.any()
 
     @cached_property
     def summary(self) -> Floats:
-        """The map as records store it: averaged down to at most 32 cells a side."""
-        size = within(Size(*self.values.shape[::-1]), LARGEST_SUMMARY)
-        return normalised(averaged(self.values, size))
+        """The map as records store it: averaged down to at most 32 cells a side, or 16 in 3-D."""
+        return self._averaged(LARGEST_SUMMARY[self.values.ndim])
+
+    def _averaged(self, longest: int) -> Floats:
+        return normalised(averaged(self.values, within(Size(*self.values.shape[::-1]), longest)))
 
     def on(self, size: Size, seen: Placement) -> Floats:
         """Enlarges the map to a value for each pixel of the picture."""
@@ -68,14 +76,21 @@ class Heatmap:
         """As `on`, but for pictures: the heat fades across a wide margin outside the cells."""
         return enlarge(self.values, self.placement.inside(seen), size, fade=True)
 
-    def peak(self, size: Size, seen: Placement) -> tuple[int, int] | None:
-        """Returns the x and y of the hottest point on the picture, or None for an empty map."""
-        cells = self.summary if self.is_fine else self.values
+    def peak(self, size: Size, seen: Placement) -> tuple[int, ...] | None:
+        """Returns the x, y and any z of the hottest point, or None for an empty map."""
+        cells = self._averaged(PEAK_CELLS) if self.is_fine else self.values
         return None if self.empty else peak(cells, self.placement.inside(seen), size)
+
+    def frame_weights(self, count: int) -> Floats:
+        """The share of the heat in each of the `count` frames of a clip model's input."""
+        size = Size(*self.values.shape[:0:-1], count)
+        heat = self.on(size, Placement.over(Box.around(size))).sum(axis=(1, 2))
+        return np.asarray(heat / (heat.sum() or 1))
 
     def transform(self, seen: Placement) -> Floats:
         """Returns the 2×3 matrix from the summary's (column, row, 1) to the picture's pixels."""
-        centres: Floats = self.placement.inside(seen).centres(self.summary.shape) - [0, 0, 0.5]
+        centres = self.placement.inside(seen).centres(self.summary.shape)
+        centres[:, -1] -= 0.5
         return centres
 
 
@@ -116,7 +131,12 @@ def check_method(model: Model, layers: Sequence[LayerInfo], name: str) -> None:
 
 def _lack(model: Model, layers: Sequence[LayerInfo], method: str) -> str | None:
     """Names the first thing that the method needs and the model lacks, or returns None."""
-    features = {"map": layers, "relu": model.head.has_relu, "attention": model.head.attending}
+    features: dict[str, object] = {
+        "map": layers,
+        "relu": model.head.has_relu,
+        "attention": model.head.attending,
+    }
+    features["plane"] = model.description.rank == 2
     has = {*model.description.calls, *(need for need, present in features.items() if present)}
     task = task_of(model)
     has = has - task.withholds | task.provides
@@ -131,12 +151,14 @@ def explain(question: Question, method: str | None = None) -> Heatmap:
     method = method or default_method(model, layers)
     check_method(model, layers, method)
     question, cells = replace(question, notices=[]), METHODS[method].cells
-    focus = question.subject.probe.focus
+    focus, rank = question.subject.probe.focus, model.description.rank
     if focus and focus.is_blank:
-        return Heatmap(np.zeros((1, 1), np.float32), notices=(focus.notice or "",), strength=0)
+        return replace(Heatmap.blank(rank), notices=(focus.notice or "",), strength=0)
     function = resolve_name(f"cnnviz_cli.explain.{METHODS[method].function}")
     evidence, placement = (
-        summed(function, question) if cells == "layer" else (function(question), Placement())
+        summed(function, question)
+        if cells == "layer"
+        else (function(question), Placement.whole(rank))
     )
     if cells == "tokens" and model.head.attending:
         placement = model.description.layer(model.head.attending).placement or placement

@@ -12,6 +12,7 @@ margin's rim, since a detector still finds a blurred object.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -55,12 +56,13 @@ def centre_curves(question: Question) -> Curves:
     For a detector that is the middle of the box, and the map has the box's proportions.
     """
     focus = question.subject.probe.focus
-    box = (focus and focus.box) or Box(0, 0, 1, 1)
-    xs, ys = (
-        ((np.arange(side) + 0.5) / side - (start + end) / 2) / max(end - start, 1 / side)
-        for side, start, end in zip(question.subject.size, box[:2], box[2:], strict=True)
-    )
-    return _curves(question, -np.add.outer(ys**2, xs**2), shared_as="centre")
+    size = question.subject.size
+    box = (focus and focus.box) or Box.around(size.unit)
+    squares = [
+        (((np.arange(side) + 0.5) / side - (start + end) / 2) / max(end - start, 1 / side)) ** 2
+        for side, start, end in zip(size, box.starts, box.ends, strict=True)
+    ]
+    return _curves(question, -reduce(np.add.outer, squares[::-1]), shared_as="centre")
 
 
 def _curves(question: Question, priority: Floats, shared_as: str | None = None) -> Curves:
@@ -96,7 +98,8 @@ def _blanked(question: Question) -> tuple[tuple[slice, slice], Floats]:
         question.subject.pixels,
     )
     if not (focus and (box := focus.box)):
-        return np.s_[:, :], blurred(sharp, BLUR_SHARE * math.sqrt(size.width * size.height))
+        side = math.prod(size) ** (1 / len(size))
+        return np.s_[:, :], blurred(sharp, BLUR_SHARE * side, len(size))
     x, y = BOX_MARGIN * box.width, BOX_MARGIN * box.height
     around = Box(box.left - x, box.top - y, box.right + x, box.bottom + y)
     left, top, right, bottom = around.rescaled(Size(1, 1), size).pixels_within(size)

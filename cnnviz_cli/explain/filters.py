@@ -324,7 +324,7 @@ def _width(profile: Floats) -> int:
     return int(end - start + 1)
 
 
-def _box(photo: Photo, centre: tuple[int, int], side: float) -> tuple[int, int, int, int]:
+def _box(photo: Photo, centre: Sequence[int], side: float) -> tuple[int, int, int, int]:
     """Returns a square of `side` input pixels around a point, shifted to lie inside the photo."""
     width, height = np.minimum(side * photo.seen.cell_size(photo.pixels.shape), photo.size)
     left = min(max(centre[0] - width / 2, 0), photo.size.width - width)

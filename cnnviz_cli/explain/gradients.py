@@ -3,8 +3,9 @@
 import numpy as np
 
 from cnnviz_cli.explain.cams import gradcam
+from cnnviz_cli.explain.methods import SMOOTHGRAD_SAMPLES
 from cnnviz_cli.explain.question import Question, summed
-from cnnviz_cli.support.arrays import Floats, blurred
+from cnnviz_cli.support.arrays import Floats
 
 # How much of the attention with a negative gradient is kept. With 0, whatever draws attention is
 # warm for every class. With 1, most of the map is clipped to zero and its ranking is lost.
@@ -96,14 +97,33 @@ def guided_gradcam(question: Question) -> Floats:
     ).at_pixels
     cam, placement = summed(gradcam, question)
     cam = np.maximum(cam, 0)
-    detail = blurred(np.abs(gradient).sum(axis=2), GUIDED_BLUR * max(subject.size))
+    detail = subject.blurred(np.abs(gradient).sum(axis=-1), GUIDED_BLUR)
     return detail * subject.on_input(cam / (cam.max() or 1), placement)
+
+
+SMOOTHGRAD_NOISE = 0.1  # its deviation, as a share of the span of the image's values
+SMOOTHGRAD_BLUR = 1 / 48
+
+
+def smoothgrad(question: Question) -> Floats:
+    """Smilkov et al., 2017, "SmoothGrad": |mean ∇f(X + noise)|, summed over the channels.
+
+    The noise is seeded, so the map is repeatable. A slight blur joins neighbouring pixels.
+    """
+    subject, rng = question.subject, np.random.default_rng(0)
+    deviation = np.float32(SMOOTHGRAD_NOISE * np.ptp(subject.pixels))
+    total, step = np.zeros(subject.pixels.shape), subject.probe.batch_size(subject.size)
+    for done in range(0, SMOOTHGRAD_SAMPLES, step):
+        count = min(step, SMOOTHGRAD_SAMPLES - done)
+        noisy = subject.pixels + deviation * rng.standard_normal((count, *total.shape), np.float32)
+        total += subject.probe.pixel_gradient(noisy, [question.target] * count).at_pixels.sum(0)
+    return subject.blurred(np.abs(total).sum(axis=-1) / SMOOTHGRAD_SAMPLES, SMOOTHGRAD_BLUR)
 
 
 def integrated_gradients(question: Question) -> Floats:
     """`attributions`, summed over each pixel's neighbourhood."""
     share = INTEGRATED_BLUR[question.integrate_from]
-    return blurred(attributions(question), share * max(question.subject.size))
+    return question.subject.blurred(attributions(question), share)
 
 
 def attributions(question: Question) -> Floats:
@@ -117,16 +137,16 @@ def attributions(question: Question) -> Floats:
     subject = question.subject
     baseline = np.zeros_like(subject.pixels)
     if question.integrate_from == "blur":
-        baseline = blurred(subject.pixels, BASELINE_BLUR * max(subject.size))
+        baseline = subject.blurred(subject.pixels, BASELINE_BLUR)
     change = subject.pixels - baseline
     logit_at: dict[float, float] = {}
     slopes_at: dict[float, Floats] = {}
     fractions = np.linspace(0, 1, FIRST_STEPS + 1) ** 2
     # Rounds are counted, not points, since at a jump in the logit halving soon adds no new point.
     for _ in range(1 + (MOST_STEPS - FIRST_STEPS) // STEPS_PER_ROUND):
-        batch = baseline + fractions[:, None, None, None].astype(np.float32) * change
+        batch = baseline + np.multiply.outer(fractions.astype(np.float32), change)
         gradient = subject.probe.pixel_gradient(batch, [question.target] * len(batch))
-        slopes = np.einsum("nhwc,hwc->nhw", gradient.at_pixels, change)
+        slopes = np.einsum("n...c,...c->n...", gradient.at_pixels, change)
         logit_at.update(zip(fractions, gradient.scores, strict=True))
         slopes_at.update(zip(fractions, slopes, strict=True))
         path = np.array(sorted(logit_at))
@@ -142,7 +162,7 @@ def attributions(question: Question) -> Floats:
             f"After {MOST_STEPS} steps, the integrated gradients sum to "
             f"{rises.sum() + errors.sum():.3g}, but the logit rises by {rises.sum():.3g}."
         )
-    shares = np.zeros(subject.pixels.shape[:2])
+    shares = np.zeros(subject.size[::-1])
     for at, weight in zip(path, np.convolve(widths, [0.5, 0.5]), strict=True):  # the trapezoid rule
         shares += weight * slopes_at[at]
     return shares

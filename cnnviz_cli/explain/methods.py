@@ -8,6 +8,7 @@ from typing import Literal
 
 Need = Literal[
     "map",
+    "plane",
     "relu",
     "attention",
     "boxes",
@@ -24,7 +25,7 @@ Need = Literal[
 class Method:
     """How to run one explanation method, and what it needs from the model."""
 
-    function: str  # in cnnviz_cli.explain; takes a Question and gives a 2-D map of evidence
+    function: str  # in cnnviz_cli.explain; takes a Question and gives a map of evidence
     # The map's cells: the layer's, the tokens, a coarse grid over the input, or its pixels.
     cells: Literal["layer", "tokens", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
@@ -33,6 +34,7 @@ class Method:
 
 SCORECAM_CHANNELS = 64
 DRISE_MASKS = 1000
+SMOOTHGRAD_SAMPLES = 24
 
 METHODS = {
     "gradcam": Method("cams:gradcam", needs=("map", "channel gradient")),
@@ -50,8 +52,11 @@ METHODS = {
     "integrated-gradients": Method(
         "gradients:integrated_gradients", "pixels", 56, ("pixel gradient",)
     ),
+    "smoothgrad": Method("gradients:smoothgrad", "pixels", SMOOTHGRAD_SAMPLES, ("pixel gradient",)),
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
-    "refined": Method("refined:refined", "grid", 124, ("map", "pixel gradient", "layer gradient")),
+    "refined": Method(
+        "refined:refined", "grid", 124, ("plane", "map", "pixel gradient", "layer gradient")
+    ),
     "rollout": Method("gradients:rollout", "tokens", 1, ("pixel gradient", "attention")),
     "libra": Method("gradients:libra", "tokens", 1, ("attention", "held gradient")),
     "odam": Method("boxes:odam", needs=("boxes", "map", "box gradient")),

@@ -1,17 +1,18 @@
 """Methods that alter the picture and watch the score, with no gradient."""
 
 import itertools
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnviz_cli.explain.activations import strongest
+from cnnviz_cli.explain.activations import by_cell, strongest
 from cnnviz_cli.explain.cams import weighted_sum
 from cnnviz_cli.explain.question import Question, Subject
-from cnnviz_cli.support.arrays import Floats, Mask, Size
+from cnnviz_cli.support.arrays import Floats, Mask
 
-GRID_CELLS = 12
-WINDOW_CELLS = 3
+# By rank: the cells along each side, and how many of them a window spans.
+GRIDS = {2: (12, 3), 3: (6, 2)}
 GREY = 127.5
 
 
@@ -22,9 +23,9 @@ def scorecam(question: Question) -> Floats:
     input. With no probability p, the paper's rise in the score over a blank input stands in.
     """
     subject, activation = question.subject, question.activation
-    varying = np.flatnonzero(np.ptp(activation, axis=(0, 1)))
+    varying = np.flatnonzero(np.ptp(by_cell(activation), axis=0))
     if not varying.size:
-        return np.zeros(activation.shape[:2])
+        return np.zeros(activation.shape[:-1])
     channels = strongest(activation, varying.tolist(), question.scorecam_channels)
     model, target = subject.probe.model, question.target
     blank = np.broadcast_to(np.array(model.normalization.mean, np.float32), subject.pixels.shape)
@@ -48,33 +49,45 @@ def occlusion(question: Question) -> Floats:
     A cell's value is the mean of f(X) − f(X under a grey window) over the windows that hide it.
     """
     subject = question.subject
-    cells = min(GRID_CELLS, *subject.size)
-    span = max(1, cells * WINDOW_CELLS // GRID_CELLS)
-    xs, ys = (np.linspace(0, side, cells + 1).round().astype(int) for side in subject.size)
-    corners = list(itertools.product(range(cells - span + 1), repeat=2))
+    model, (most, widest) = subject.probe.model, GRIDS[len(subject.size)]
+    cells = [min(most, sorted(subject.size)[-2], side) for side in subject.size[::-1]]
+    spans = [max(1, count * widest // most) for count in cells]
+    edges = [
+        np.linspace(0, n, c + 1).round().astype(int)
+        for n, c in zip(subject.size[::-1], cells, strict=True)
+    ]
+    along = (
+        [slice(n, n + span) for n in range(count - span + 1)]
+        for count, span in zip(cells, spans, strict=True)
+    )
+    windows = list(itertools.product(*along))
+    # Values that are fed as they are may lie anywhere.
+    grey = subject.pixels.min() + np.ptp(subject.pixels) / 2 if model.takes_values else GREY
 
-    def hidden(row: int, column: int) -> Floats:
+    def hidden(window: tuple[slice, ...]) -> Floats:
         pixels = subject.pixels.copy()
-        pixels[ys[row] : ys[row + span], xs[column] : xs[column + span]] = GREY
+        pixels[*(slice(at[s.start], at[s.stop]) for at, s in zip(edges, window, strict=True))] = (
+            grey
+        )
         return pixels
 
     # The unchanged picture is run in the same batches, so rounding cannot look like a drop.
-    variants = itertools.chain([subject.pixels], itertools.starmap(hidden, corners))
+    variants = itertools.chain([subject.pixels], map(hidden, windows))
     whole, *logits = question.target.score(subject.logits_of(variants, "occlusion"))
-    drops, counts = np.zeros((cells, cells)), np.zeros((cells, cells))
-    for (row, column), logit in zip(corners, logits, strict=True):
-        drops[row : row + span, column : column + span] += whole - logit
-        counts[row : row + span, column : column + span] += 1
-    return drops / counts * _seen(subject, xs, ys)
+    drops, counts = np.zeros(cells), np.zeros(cells)
+    for window, logit in zip(windows, logits, strict=True):
+        drops[window] += whole - logit
+        counts[window] += 1
+    return drops / counts * _seen(subject, edges)
 
 
-def _seen(subject: Subject, xs: NDArray[np.int_], ys: NDArray[np.int_]) -> Mask:
+def _seen(subject: Subject, edges: list[NDArray[np.int_]]) -> Mask:
     """Marks the cells left by any crop inside the model. Others get heat only from overlap."""
-    model = subject.probe.model
-    seen = np.full((len(ys) - 1, len(xs) - 1), model.head.bypassed)
+    model, size = subject.probe.model, subject.size
+    seen = np.full([len(at) - 1 for at in edges], model.head.bypassed)
     for layer in map(model.description.layer, model.head.last_layers):
         assert layer.placement
-        box = layer.placement.view.rescaled(Size(1, 1), subject.size)
-        left, top, right, bottom = box.pixels_within(subject.size)
-        seen |= np.outer((ys[1:] > top) & (ys[:-1] < bottom), (xs[1:] > left) & (xs[:-1] < right))
+        spans = layer.placement.view.rescaled(size.unit, size).spans_within(size)[::-1]
+        lines = [(at[1:] > a) & (at[:-1] < b) for at, (a, b) in zip(edges, spans, strict=True)]
+        seen |= reduce(np.multiply.outer, lines)
     return seen

@@ -12,7 +12,7 @@ from cnnviz_cli.images.geometry import Box, Placement, enlarge
 from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.runtime.probe import Pass, Probe
-from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.arrays import Floats, Size, blurred
 from cnnviz_cli.support.choices import IntegrateFrom
 
 
@@ -31,7 +31,7 @@ class Subject:
     ) -> None:
         self.probe = probe
         self.pixels, self.layers = pixels, layers
-        self.size = Size(pixels.shape[1], pixels.shape[0])
+        self.size = Size.of(pixels)
         self.forward = forward or probe.forward(pixels, layers)
         self._last_gradients: tuple[object, list[Floats]] | None = None
         self.targets: Sequence[Target] = ()  # set if a batch chose them
@@ -63,6 +63,10 @@ class Subject:
         focused = Subject(self.probe.focused(focus), self.pixels, self.layers, forward)
         focused.shared = self.shared
         return focused
+
+    def blurred(self, values: Floats, share: float) -> Floats:
+        """Blurs values on the model's input, by this share of its longest side."""
+        return blurred(values, share * max(self.size), len(self.size))
 
     def on_input(self, cells: Floats, placement: Placement) -> Floats:
         """Enlarges a map to a value for each pixel of the model's input."""
@@ -118,9 +122,9 @@ def summed(method: Callable[[Question], Floats], question: Question) -> tuple[Fl
     view = Box.union(placement.view for placement in placements)
     sizes = [place.cell_size(cells.shape) for cells, place in zip(maps, placements, strict=True)]
     finest = np.maximum(np.min(sizes, axis=0), 1 / np.array(question.subject.size))
-    grid = Size(*(math.ceil(side - 0.01) for side in (view.width, view.height) / finest))
-    x, y = grid.width / view.width, grid.height / view.height
-    on_grid = Placement((x, 0, -x * view.left, 0, y, -y * view.top))
+    grid = Size(*(math.ceil(side - 0.01) for side in view.sides / finest))
+    to_view = np.linalg.inv(Placement.over(view).matrix)
+    on_grid = Placement.of_matrix(Placement.over(Box.around(grid)).matrix @ to_view)
     total = np.zeros(grid[::-1])
     for cells, placement, size in zip(maps, placements, sizes, strict=True):
         # A coarse cell's evidence is spread over all that it covers.

@@ -1,4 +1,4 @@
-"""Pictures that are already in memory, as upright 8-bit RGB."""
+"""Pictures that are already in memory."""
 
 from typing import Any
 
@@ -7,7 +7,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cnnviz_cli.images.decode import on_white
-from cnnviz_cli.images.depth import ValueRange, natural_range, to_levels
+from cnnviz_cli.images.depth import (
+    Bands,
+    Flat,
+    ValueRange,
+    finest,
+    natural_range,
+    to_floats,
+)
 from cnnviz_cli.support.errors import ImageError, brief
 
 CHANNELS = (1, 3, 4)
@@ -16,13 +23,13 @@ SURELY_LEVELS = 16
 ROUNDING = 1e-3  # resizing can take floats slightly out of their range
 
 
-def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Image.Image:
+def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Flat:
     try:
         upright = ImageOps.exif_transpose(image)  # a copy
     except Exception as error:  # a file that was closed or is damaged; decoders raise many kinds
         raise ImageError(f"cannot read the picture: {brief(error)}.") from error
     if upright.mode[0] in "IF" or 0 in upright.size:
-        return from_array(np.asarray(upright)[None, :, :, None], value_range)[0][0]
+        return flats_of(as_batch(np.asarray(upright), True)[0], value_range)[0]
     return on_white(upright)
 
 
@@ -39,12 +46,29 @@ def from_array(
 ) -> tuple[list[Image.Image], bool]:
     """The pictures, and whether they came as a batch. One range holds for all of a batch."""
     batch, is_batch = as_batch(values, grey_model)
-    if batch.dtype != np.uint8:
+    return list(map(preview_of, flats_of(batch, value_range, has_alpha=True))), is_batch
+
+
+def flats_of(
+    batch: NDArray[Any], value_range: ValueRange | None, has_alpha: bool = False
+) -> list[Flat]:
+    """The pictures of a batch, channels last. With `has_alpha`, a fourth channel is opacity."""
+    channels, levels, exact = batch.shape[3], batch, None
+    is_photo = channels in (1, 3) or (channels == 4 and has_alpha)
+    if batch.dtype != np.uint8 or not is_photo:
         if not np.isfinite(batch).all():
             raise ImageError("it holds NaN or infinity.")
-        batch = to_levels(batch, value_range or _range_of(batch))
-    squeezed = batch[..., 0] if batch.shape[3] == 1 else batch
-    return [on_white(Image.fromarray(levels)) for levels in squeezed], is_batch
+        own = ValueRange(0, 255) if batch.dtype == np.uint8 else value_range or _range_of(batch)
+        exact = to_floats(batch, own)
+        levels = np.rint(exact if is_photo else exact.mean(axis=3, keepdims=True)).astype(np.uint8)
+    previews = [on_white(Image.fromarray(x[..., 0] if x.shape[2] == 1 else x)) for x in levels]
+    if exact is None or (is_photo and channels == 4):
+        return [*previews]
+    return list(map(finest, previews, exact))
+
+
+def preview_of(picture: Flat) -> Image.Image:
+    return picture.preview if isinstance(picture, Bands) else picture
 
 
 def as_batch(values: NDArray[Any], grey_model: bool) -> tuple[NDArray[Any], bool]:
@@ -87,6 +111,6 @@ def _range_of(values: NDArray[Any]) -> ValueRange:
     raise ImageError(
         f"its {values.dtype} values run from {lowest:g} to {highest:g}, so its range is unclear. "
         "Pass the picture before any preprocessing, as uint8 from 0 to 255, or say which values "
-        "are black and white with range=(LOW, HIGH) in `load`. For normalised tensors, give "
+        "are black and white with --range LOW,HIGH. For normalised tensors, give "
         "`load` their mean= and std=."
     )

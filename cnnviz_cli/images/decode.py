@@ -1,16 +1,18 @@
-"""Reading any supported picture as upright 8-bit RGB."""
+"""Reading any supported picture, upright: as 8-bit RGB, or at its full depth."""
 
 import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from cnnviz_cli.images.depth import ValueRange, is_deep, to_8_bits
+from cnnviz_cli.images.depth import Flat, ValueRange, finest, is_deep, to_8_bits
 from cnnviz_cli.images.dicom import is_dicom, open_dicom
+from cnnviz_cli.images.find import NIFTI, VIDEO
 from cnnviz_cli.images.formats import is_heic, open_heic, packed_tiffs, require_one_page
 from cnnviz_cli.support.errors import ImageError, brief
 from cnnviz_cli.support.overrides import SharedOverride
@@ -19,9 +21,7 @@ MAX_PIXELS = 256_000_000
 # Pillow knows more formats, but opens some of them by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a JPEG's further pictures are previews and depth maps
-VOLUMES_AND_VIDEO = re.compile(
-    r"(?i)\.(nii(\.gz)?|nrrd|mh[ad]|mg[hz]|mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv)$"
-)
+OTHER_VOLUMES = re.compile(r"(?i)\.(nrrd|mh[ad]|mg[hz])$")
 HUGE_PIXELS = 50_000_000
 _one_huge_picture_at_a_time = threading.Lock()
 
@@ -45,6 +45,12 @@ large_pictures = SharedOverride(_our_pixel_limit)  # needed to open or to crop o
 def require_file(path: Path) -> None:
     if not os.path.isfile(path):
         raise ImageError("not a regular file." if os.path.exists(path) else "no such file.")
+
+
+def require_sample(path: Path) -> None:
+    """As `require_file`, but a folder of slices or frames will do."""
+    if not os.path.isdir(path):
+        require_file(path)
 
 
 @contextmanager
@@ -71,10 +77,17 @@ def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[
     except Image.DecompressionBombError as error:
         raise ImageError(f"it is {too_large}") from error
     except UnidentifiedImageError as error:
-        if VOLUMES_AND_VIDEO.search(path.name):
+        if OTHER_VOLUMES.search(path.name):
+            raise ImageError("cnnviz cannot read this kind of volume. Save it as NIfTI.") from error
+        if NIFTI.search(path.name):
             raise ImageError(
-                "it is a volume or a video, and cnnviz explains single pictures. "
-                "Save the slices or frames that you want as pictures."
+                "it is a volume, and the model takes single pictures. "
+                "Save the slices that you want as pictures."
+            ) from error
+        if VIDEO.search(path.name):
+            raise ImageError(
+                "it is a video, and the model takes single pictures. "
+                "Only `predict` and `gradcam` go through one frame by frame."
             ) from error
         raise ImageError(
             "not a picture that cnnviz can read (JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF, HEIC, "
@@ -84,8 +97,14 @@ def open_picture(path: Path, value_range: ValueRange | None = None) -> Iterator[
         raise ImageError(f"cannot read the picture: {brief(error)}.") from error
 
 
-def decode(path: Path, value_range: ValueRange | None = None, still: bool = False) -> Image.Image:
-    """Return a picture as upright 8-bit RGB, with transparency laid on white.
+def decode(path: Path, value_range: ValueRange | None = None) -> Image.Image:
+    """Return a picture as upright 8-bit RGB, with transparency laid on white."""
+    with open_picture(path, value_range) as image:
+        return _as_rgb(image, path, value_range)
+
+
+def decode_exactly(path: Path, value_range: ValueRange | None, still: bool = False) -> Flat:
+    """As `decode`, but a picture of more than 8 bits keeps its precision.
 
     Args:
         path: The file.
@@ -95,10 +114,20 @@ def decode(path: Path, value_range: ValueRange | None = None, still: bool = Fals
     with open_picture(path, value_range) as image:
         if still and image.format in ANIMATED and getattr(image, "is_animated", False):
             raise ImageError(
-                "it is an animation, and cnnviz explains single pictures. Save the frame that you "
+                "it is an animation, and the model takes single pictures. Save the frame that you "
                 "want, or name your training's --loader, which reads the first."
             )
-        return _as_rgb(image, path, value_range)
+        if is_deep(image):
+            picture, exact = to_8_bits(image, path, value_range)
+            return finest(on_white(picture), exact)
+        levels = None if image.format else image.info.get("levels")  # of a DICOM picture
+        return finest(_as_rgb(image, path, value_range), levels and np.asarray(levels)[..., None])
+
+
+def is_animated(path: Path) -> bool:
+    with suppress(ImageError), open_picture(path) as image:
+        return bool(getattr(image, "is_animated", False))
+    return False
 
 
 def thumbnail(
@@ -122,7 +151,7 @@ def thumbnail(
 
 def _as_rgb(image: Image.Image, path: Path, value_range: ValueRange | None) -> Image.Image:
     if is_deep(image):
-        return on_white(to_8_bits(image, path, value_range))
+        return on_white(to_8_bits(image, path, value_range)[0])
     _widen_transparent_grey(image)
     ImageOps.exif_transpose(image, in_place=True)
     if (image.format, image.mode) == ("JPEG", "RGB"):  # a copy would double a photo's memory

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from cnnviz_cli.images.formats import PACKED
+from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import ImageError
 
 FULL_RANGE = 65535
@@ -106,8 +107,10 @@ def is_deep(image: Image.Image) -> bool:
     )
 
 
-def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) -> Image.Image:
-    """Return a deep picture at 8 bits, upright.
+def to_8_bits(
+    image: Image.Image, path: Path, value_range: ValueRange | None
+) -> tuple[Image.Image, Floats | None]:
+    """Return a deep picture upright at 8 bits and, unless it is CMYK, its exact levels on white.
 
     Args:
         image: The picture, opened but not yet decoded.
@@ -125,19 +128,44 @@ def to_8_bits(image: Image.Image, path: Path, value_range: ValueRange | None) ->
     elif transparent is not None:
         alpha = (colour != transparent).any(axis=2).astype(np.uint8) * 255
     visible = colour if alpha is None else colour * (alpha[..., None] > 0)
-    levels = to_levels(colour, value_range or natural_range(visible, declared))
-    bands = list(np.moveaxis(255 - levels if inverted else levels, 2, 0))
+    exact = to_floats(colour, value_range or natural_range(visible, declared))
+    exact = 255 - exact if inverted else exact
+    bands = list(np.moveaxis(np.rint(exact).astype(np.uint8), 2, 0))
     if alpha is not None:
         bands.append(alpha)
+        exact = 255 - (255 - exact) * (alpha[..., None] / np.float32(255))
     mode = "CMYK" if image.mode == "CMYK" else ("L", "LA", "RGB", "RGBA")[len(bands) - 1]
-    return Image.merge(mode, [Image.fromarray(band) for band in bands])
+    picture = Image.merge(mode, [Image.fromarray(band) for band in bands])
+    return picture, None if mode == "CMYK" else exact
 
 
-def to_levels(samples: NDArray[Any], value_range: ValueRange) -> NDArray[np.uint8]:
+def to_floats(samples: NDArray[Any], value_range: ValueRange) -> Floats:
     """Map a range of values onto 0–255, and clip the rest."""
     low, high = value_range
     scaled = (np.nan_to_num(samples).astype(np.float32) - low) * (255 / (high - low))
-    return np.asarray(np.rint(np.clip(scaled, 0, 255)), np.uint8)
+    return np.asarray(np.clip(scaled, 0, 255))
+
+
+def to_levels(samples: NDArray[Any], value_range: ValueRange) -> NDArray[np.uint8]:
+    """As `to_floats`, but rounded to bytes."""
+    return np.asarray(np.rint(to_floats(samples, value_range)), np.uint8)
+
+
+class Bands(NamedTuple):
+    """A picture that 8-bit RGB cannot hold: it has finer levels, or another number of channels."""
+
+    values: Floats  # height × width × channels, from 0 to 255
+    preview: Image.Image  # RGB, for people
+
+
+Flat = Image.Image | Bands  # any one picture
+
+
+def finest(preview: Image.Image, exact: Floats | None) -> Flat:
+    """The exact levels with their preview, or the preview alone if it loses nothing."""
+    if exact is None or (exact.shape[2] in (1, 3) and np.abs(exact - np.rint(exact)).max() < 0.01):
+        return preview
+    return Bands(exact, preview)
 
 
 def read_samples(image: Image.Image, path: Path) -> NDArray[Any]:

@@ -25,7 +25,7 @@ DECODERS = {
 }
 
 # pydicom's warnings and errors may quote any field, so none is passed on.
-_quiet = SharedOverride(lambda: warnings_ignored("pydicom"))
+quiet = SharedOverride(lambda: warnings_ignored("pydicom"))
 
 
 def is_dicom(path: Path) -> bool:
@@ -35,16 +35,23 @@ def is_dicom(path: Path) -> bool:
 
 
 def open_dicom(path: Path, value_range: ValueRange | None) -> Image.Image:
-    """Return the picture at 8 bits, with square pixels. `value_range` replaces its window."""
+    """Return the picture with square pixels. `value_range` replaces its window.
+
+    It has 8 bits. A grey one keeps its exact levels, as a picture of floats, in `info["levels"]`.
+    """
     import pydicom
 
     try:
-        with _quiet:
+        with quiet:
             dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)  # may lack a preamble
             shares = _brightness(dataset, _samples(dataset), value_range)
             size = _displayed_size(dataset)
         picture = Image.fromarray(np.rint(255 * shares.clip(0, 1)).astype(np.uint8))
-        return picture if size == picture.size else picture.resize(size, Image.Resampling.BILINEAR)
+        picture = picture.resize(size, Image.Resampling.BILINEAR)
+        if shares.ndim == 2:
+            exact = Image.fromarray((255 * shares.clip(0, 1)).astype(np.float32))
+            picture.info["levels"] = exact.resize(size, Image.Resampling.BILINEAR)
+        return picture
     except (ImageError, Image.DecompressionBombError, MemoryError):
         raise
     except Exception:
@@ -57,14 +64,14 @@ def stored_size(path: Path) -> Size | None:
         return None
     import pydicom
 
-    with _quiet:
+    with quiet:
         dataset = pydicom.dcmread(path, stop_before_pixels=True, force=True)
         return Size(dataset.get("Columns", 0), dataset.get("Rows", 0))
 
 
 def _displayed_size(dataset: Any) -> tuple[int, int]:
     """The width and height after stretching the coarser axis until the pixels are square."""
-    measures = _group(dataset, "PixelMeasuresSequence")
+    measures = functional_group(dataset, "PixelMeasuresSequence")
     stated = [dataset.get("PixelAspectRatio"), measures.get("PixelSpacing")]
     for sides in map(np.ravel, [*stated, dataset.get("ImagerPixelSpacing")]):
         if len(sides) == 2 and all(side and 0 < float(side) < np.inf for side in sides):
@@ -86,19 +93,24 @@ def _require_within_limit(width: int, height: int) -> None:
 
 def _samples(dataset: Any) -> NDArray[Any]:
     """The stored values of the file's only frame."""
-    from pydicom import pixels, uid
-
     if "Rows" not in dataset and "SOPClassUID" in dataset:
         raise ImageError("this DICOM file holds no picture: it is a report, or is truncated.")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
         raise ImageError(
-            f"it is a DICOM volume or video of {frames} frames, and cnnviz explains single "
+            f"it is a DICOM volume or video of {frames} frames, and the model takes single "
             "pictures. Save the frames that you want as files of their own."
         )
     _require_within_limit(dataset.Columns, dataset.Rows)
+    return decoded(dataset, 0)
+
+
+def decoded(dataset: Any, frame: int) -> NDArray[Any]:
+    """The stored values of one frame."""
+    from pydicom import pixels, uid
+
     syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
     try:
-        return np.asarray(pixels.pixel_array(dataset, index=0))
+        return np.asarray(pixels.pixel_array(dataset, index=frame))
     except Exception:
         if not syntax.is_compressed:
             raise
@@ -119,10 +131,10 @@ def _brightness(dataset: Any, samples: NDArray[Any], value_range: ValueRange | N
         return _through_palette(samples, dataset)
     if samples.ndim == 3:
         return np.asarray(samples / (2**bits - 1))
-    rescale = _group(dataset, "PixelValueTransformationSequence")
+    rescale = functional_group(dataset, "PixelValueTransformationSequence")
     is_rescaled = rescale.get("ModalityLUTSequence") or rescale.get("RescaleSlope")
     values = pixels.apply_modality_lut(samples, rescale) if is_rescaled else samples
-    window = _group(dataset, "FrameVOILUTSequence")
+    window = functional_group(dataset, "FrameVOILUTSequence")
     is_bytes = bits == 8 and np.array_equal(values, samples) and values.min() >= 0
     if value_range and not is_bytes:
         shares = _between(values, *value_range)
@@ -139,10 +151,11 @@ def _brightness(dataset: Any, samples: NDArray[Any], value_range: ValueRange | N
     return np.nan_to_num(1 - shares if inverted else shares)
 
 
-def _group(dataset: Any, name: str) -> Any:
+def functional_group(dataset: Any, name: str, frame: int = 0) -> Any:
     """Return the functional group of this name in an enhanced file, or else the dataset itself."""
-    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
-        if dataset.get(groups) and (found := dataset.get(groups)[0].get(name)):
+    for groups, at in (("PerFrame", frame), ("Shared", 0)):
+        entries = dataset.get(f"{groups}FunctionalGroupsSequence")
+        if entries and (found := entries[at].get(name)):
             return found[0]
     return dataset
 

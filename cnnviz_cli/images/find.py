@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 from cnnviz_cli.support.errors import brief
+from cnnviz_cli.support.files import digest_of, file_digest
 from cnnviz_cli.support.text import counted
 
 EXTENSIONS = re.compile(
@@ -23,8 +24,12 @@ SIGNATURES = re.compile(
     rb"|.{128}DICM",
     re.DOTALL,
 )
+NIFTI = re.compile(r"(?i)\.nii(\.gz)?$")
+VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|ogv|3gp|m2?ts)$")
+NO_PHOTOS = re.compile(rf"(?i)\.npy$|{NIFTI.pattern[4:]}|{VIDEO.pattern[4:]}")
 MOST_KINDS_NAMED = 5
 
+Takes = Literal["photos", "bands", "stacks"]  # what a model is fed
 Ignore = Callable[[Path], bool]
 
 
@@ -65,15 +70,31 @@ class InputFile:
         return self.relative if path.anchor or ".." in path.parts else path.as_posix()
 
 
-def find_images(arguments: Iterable[str], ignore: Ignore = lambda path: False) -> list[InputFile]:
+def find_images(
+    arguments: Iterable[str], ignore: Ignore = lambda path: False, takes: Takes = "photos"
+) -> list[InputFile]:
     """Files are taken as they are; folders are searched, leaving out what `ignore` accepts."""
     found: list[InputFile] = []
     for argument in arguments:
         if os.path.isdir(argument):  # Path("") is the current folder
-            found += _search(argument, ignore)
+            found += _search(argument, ignore, takes)
         else:
             found.append(InputFile(argument, PurePath(argument).name))
     return found
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files of one sample: a file itself, or the slices or frames in a folder."""
+    if not path.is_dir():
+        return [path]
+    return sorted(x for x in path.iterdir() if x.is_file() and not x.name.startswith("."))
+
+
+def sample_digest(path: Path) -> str:
+    """The digest of a file, or of the files in a folder of slices or frames."""
+    if not path.is_dir():
+        return file_digest(path)
+    return digest_of([(file.name, file_digest(file)) for file in files_of(path)])
 
 
 def distinct(images: Iterable[InputFile]) -> list[InputFile]:
@@ -91,13 +112,17 @@ def files_under(folder: str, ignore: Ignore = lambda path: False) -> Iterator[In
     return _walk(folder, "", set(), ignore)
 
 
-def _search(folder: str, ignore: Ignore) -> list[InputFile]:
-    pictures, others = [], []
-    for file in files_under(folder, ignore):
-        if file.error or _is_picture(file.path):
-            pictures.append(file)
-        else:
-            others.append(file)
+def _search(folder: str, ignore: Ignore, takes: Takes) -> list[InputFile]:
+    files = list(files_under(folder, ignore))
+    pictures = [file for file in files if file.error or is_picture(file.path)]
+    used = set(pictures)
+    # Videos and arrays that lie among photos are not what a model of photos was meant for.
+    if takes != "photos" or all(file.error for file in pictures):
+        used.update(file for file in files if NO_PHOTOS.search(file.given))
+        pictures = [file for file in files if file in used]
+    if takes == "stacks":
+        pictures, used = _stacks(folder, pictures)
+    others = [file for file in files if file not in used]
     counts = Counter(file.path.suffix.lower() or "without an extension" for file in others)
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common(MOST_KINDS_NAMED))
     notice = (
@@ -109,7 +134,37 @@ def _search(folder: str, ignore: Ignore) -> list[InputFile]:
     return [replace(first, search=Search(folder, notice if others else None, tuple(others))), *rest]
 
 
-def _is_picture(path: Path) -> bool:
+def _stacks(folder: str, files: list[InputFile]) -> tuple[list[InputFile], set[InputFile]]:
+    """Returns the volumes and clips, and the files that they are made of.
+
+    A folder of nothing but single pictures is one stack. Beside a stack, they are its previews.
+    """
+    by_folder: dict[str, list[InputFile]] = {}
+    for file in files:
+        by_folder.setdefault(file.relative.rpartition("/")[0], []).append(file)
+    stacks, used = [], set()
+    for relative, members in by_folder.items():
+        whole = [file for file in members if file.error or is_stack(file.path)]
+        used.update(whole or members)
+        path = os.path.join(folder, relative) if relative else folder.rstrip("/") or "/"
+        stacks += whole or [InputFile(path, relative or Path(folder).absolute().name)]
+    return stacks, used
+
+
+def is_stack(path: Path) -> bool:
+    """Whether a file or folder holds a volume, a clip or an array, and not one picture."""
+    from cnnviz_cli.images import array_files, dicom, series
+
+    suffix = path.suffix.lower()
+    if NO_PHOTOS.search(path.name) or path.is_dir() or suffix == ".gif":
+        return True
+    if suffix in (".tif", ".tiff"):
+        return array_files.tiff_depth(path) > 1
+    is_dicom = not EXTENSIONS.fullmatch(suffix) or suffix in dicom.SUFFIXES
+    return is_dicom and series.frame_count(path) > 1
+
+
+def is_picture(path: Path) -> bool:
     suffix = path.suffix.lower()
     if EXTENSIONS.fullmatch(suffix):
         return True

@@ -7,7 +7,7 @@ is a resize followed by a centre crop, as torchvision, timm and transformers do 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.choices import Fit, Resampling
 from cnnviz_cli.support.errors import ImageError
 
+if TYPE_CHECKING:
+    from cnnviz_cli.images.stacks import Stack
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the grey of RGB, as Pillow mixes it
 Resize = Callable[[Image.Image, Box, Size], NDArray[Any]]
 OPENCV_ONE = 1 << 11  # 1.0 in OpenCV's fixed-point weights
 BAND = 16  # output lines that are computed at once, from only the input lines near them
@@ -25,16 +29,20 @@ BAND = 16  # output lines that are computed at once, from only the input lines n
 
 def _pillow(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
     """Resize with Pillow, whose filter reads beyond `part`, as in `ImageOps.fit` and `load_img`."""
-    return np.atleast_3d(np.asarray(picture.resize(size, using, part)))
+    return np.atleast_3d(np.asarray(picture.resize(size.plane, using, part.edges)))
 
 
 def _timm(picture: Image.Image, part: Box, size: Size, using: Image.Resampling) -> NDArray[Any]:
     """Crop and then resize with Pillow, as timm does."""
-    return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size, using)))
+    return np.atleast_3d(np.asarray(_cropped(picture, part).resize(size.plane, using)))
 
 
 def _torch(picture: Image.Image, part: Box, size: Size, cubic: bool) -> NDArray[Any]:
     """Resize as the processors of transformers do: Pillow's filters, with 16-bit weights."""
+    if picture.mode == "F":  # floats are not rounded
+        return _timm(
+            picture, part, size, Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+        )
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
     for count in size:  # across, and then down
         values = values.swapaxes(0, 1)
@@ -76,6 +84,8 @@ def _bilinear(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
 
 def _opencv(picture: Image.Image, part: Box, size: Size) -> NDArray[Any]:
     """Resize as `cv2.resize` does: bilinearly, in fixed-point arithmetic."""
+    if picture.mode == "F":
+        return _bilinear(picture, part, size)
     values = np.atleast_3d(np.asarray(_cropped(picture, part)))
     left, right, share = _neighbours(values, 1, size.width, np.float32)
     rows = (left * _fixed(1 - share) + right * _fixed(share)) >> 4
@@ -99,7 +109,7 @@ def _neighbours(
 
 
 def _cropped(picture: Image.Image, part: Box) -> Image.Image:
-    return picture if part == (0, 0, *picture.size) else picture.crop(part)
+    return picture if part == (0, 0, *picture.size) else picture.crop(part.edges)
 
 
 RESIZERS: dict[Resampling, Resize] = {
@@ -126,11 +136,12 @@ Levels = NDArray[Any]  # pixels from 0 to 255: bytes, unless the resizing gave f
 
 @dataclass(frozen=True)
 class Photo:
-    """A picture together with what the model is shown of it."""
+    """A sample together with what the model is shown of it. It may be a volume or a clip."""
 
-    picture: Image.Image  # upright RGB, at its own size
+    picture: Image.Image  # upright RGB at its own size or, of a stack, the middle slice or frame
     levels: Levels  # what the model is shown
-    seen: Placement  # where that lies on the picture; a loader may leave it sideways
+    seen: Placement  # where that lies on the sample; a loader may leave it sideways
+    stack: "Stack | None" = None
 
     @classmethod
     def of_levels(cls, levels: Levels) -> "Photo":
@@ -145,13 +156,26 @@ class Photo:
 
     @property
     def size(self) -> Size:
-        return Size(*self.picture.size)
+        return self.stack.size if self.stack else Size(*self.picture.size)
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What was assumed in reading it."""
+        return self.stack.notices if self.stack else ()
+
+    def fields(self) -> dict[str, Any]:
+        """What a record says of how it was read."""
+        return self.stack.fields() if self.stack else {}
+
+    def point(self, at: tuple[int, ...]) -> dict[str, int]:
+        """A position on the sample, as records name it."""
+        return self.stack.point(at) if self.stack else {"x": at[0], "y": at[1]}
 
     def shrunk(self, longest: int) -> Image.Image:
-        size = within(self.size, longest)
-        if size == self.size:
+        size = within(Size(*self.picture.size), longest)
+        if size == self.picture.size:
             return self.picture
-        return self.picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
+        return self.picture.resize(size.plane, Image.Resampling.LANCZOS, reducing_gap=2)
 
 
 def fit_photo(

@@ -82,7 +82,7 @@ def require_one_page(image: Image.Image, path: Path) -> None:
         _is_preview(page, first) for page in _later_pages(first.next, path)
     ):
         raise ImageError(
-            "it is a TIFF of several pages, and cnnviz explains single pictures. "
+            "it is a TIFF of several pages, and the model takes single pictures. "
             "Save the pages that you want as files of their own."
         )
 

@@ -1,8 +1,10 @@
 """Where a heatmap lies on a picture: boxes, placements, enlarging, and EXIF orientation.
 
-Coordinates are continuous: a picture's first pixel spans 0 to 1.
+Coordinates are continuous: a picture's first pixel spans 0 to 1. A volume or a clip has a third,
+z, which runs along its array's first axis. The number of coordinates is called the rank.
 """
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,28 +13,56 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from cnnviz_cli.support.arrays import Floats, Mask, Size, interpolated
+from cnnviz_cli.support.arrays import Coordinates, Floats, Mask, Size, interpolated
 
 # In cells, from a map's outermost centre to the edge. A network that pads leaves at most one.
 WIDE_MARGIN = 1.25
 
 
-class Box(NamedTuple):
-    """A rectangle by its edges. It may reach outside its picture, as padding does."""
+class Box(Coordinates[float]):
+    """Left, top, right and bottom, or in three dimensions the three starts and then the three ends.
 
-    left: float
-    top: float
-    right: float
-    bottom: float
+    It may reach outside its picture, as padding does.
+    """
+
+    __slots__ = ()
 
     @classmethod
     def around(cls, size: Size) -> "Box":
-        return cls(0, 0, *size)
+        return cls(*[0] * len(size), *size)
 
     @classmethod
     def union(cls, boxes: Iterable["Box"]) -> "Box":
-        lefts, tops, rights, bottoms = zip(*boxes, strict=True)
-        return cls(min(lefts), min(tops), max(rights), max(bottoms))
+        edges = list(zip(*boxes, strict=True))
+        return cls(*map(min, edges[: len(edges) // 2]), *map(max, edges[len(edges) // 2 :]))
+
+    @property
+    def starts(self) -> tuple[float, ...]:
+        return self[: len(self) // 2]
+
+    @property
+    def ends(self) -> tuple[float, ...]:
+        return self[len(self) // 2 :]
+
+    @property
+    def sides(self) -> tuple[float, ...]:
+        return tuple(end - start for start, end in zip(self.starts, self.ends, strict=True))
+
+    @property
+    def left(self) -> float:
+        return self[0]
+
+    @property
+    def top(self) -> float:
+        return self[1]
+
+    @property
+    def right(self) -> float:
+        return self.ends[0]
+
+    @property
+    def bottom(self) -> float:
+        return self.ends[1]
 
     @property
     def width(self) -> float:
@@ -42,24 +72,36 @@ class Box(NamedTuple):
     def height(self) -> float:
         return self.bottom - self.top
 
+    @property
+    def edges(self) -> tuple[float, float, float, float]:
+        """The rectangle as Pillow takes it."""
+        return self.left, self.top, self.right, self.bottom
+
     def rescaled(self, old: Size, new: Size) -> "Box":
-        """Returns the same rectangle on a resized picture."""
-        x, y = new.width / old.width, new.height / old.height
-        return Box(self.left * x, self.top * y, self.right * x, self.bottom * y)
+        """Returns the same box on a resized picture."""
+        factors = [after / before for before, after in zip(old, new, strict=True)]
+        return Box(*(edge * factor for edge, factor in zip(self, factors * 2, strict=True)))
+
+    def spans_within(self, size: Size) -> list[tuple[int, int]]:
+        """Returns the start and end, on each axis, of the whole pixels it covers: at least one."""
+        spans = []
+        for start, end, side in zip(self.starts, self.ends, size, strict=True):
+            first = min(max(round(start), 0), side - 1)
+            spans.append((first, max(min(round(end), side), first + 1)))
+        return spans
 
     def pixels_within(self, size: Size) -> tuple[int, int, int, int]:
-        """Returns the edges of the whole pixels that it covers on a picture, at least one."""
-        left = min(max(round(self.left), 0), size.width - 1)
-        top = min(max(round(self.top), 0), size.height - 1)
-        right = max(min(round(self.right), size.width), left + 1)
-        return left, top, right, max(min(round(self.bottom), size.height), top + 1)
+        """As `spans_within`, but as the left, top, right and bottom of a rectangle."""
+        (left, right), (top, bottom) = self.spans_within(size)
+        return left, top, right, bottom
 
 
 class Placement(NamedTuple):
     """Where a grid of any resolution lies. It may be mirrored or turned by quarters.
 
     `affine` is a to f of x = a·u + b·v + c and y = d·u + e·v + f, where u and v run from 0 to 1
-    across and down the grid. `view` is the part of the picture that the grid speaks for.
+    across and down the grid. In three dimensions it has three such rows, of four numbers each.
+    `view` is the part of the picture that the grid speaks for.
     """
 
     affine: tuple[float, ...] = (1, 0, 0, 0, 1, 0)
@@ -67,21 +109,37 @@ class Placement(NamedTuple):
 
     @classmethod
     def over(cls, box: Box) -> "Placement":
-        return cls((box.width, 0, box.left, 0, box.height, box.top), box)
+        rank, affine = len(box) // 2, list[float]()
+        for axis, (start, side) in enumerate(zip(box.starts, box.sides, strict=True)):
+            affine += [*(side if other == axis else 0 for other in range(rank)), start]
+        return cls(tuple(affine), box)
+
+    @classmethod
+    def whole(cls, rank: int) -> "Placement":
+        """The placement, in fractions, of a grid that just covers what it lies on."""
+        return cls.over(Box(*[0] * rank, *[1] * rank))
+
+    @classmethod
+    def of_matrix(cls, matrix: Floats) -> "Placement":
+        """The placement with this `matrix`, whose view is all that its grid covers."""
+        rank = len(matrix) - 1
+        return cls.whole(rank).inside(cls(tuple(matrix[:rank].ravel().tolist())))
+
+    @property
+    def rank(self) -> int:
+        return math.isqrt(len(self.affine))
 
     @property
     def matrix(self) -> Floats:
-        return np.array([*self.affine, 0, 0, 1], float).reshape(3, 3)
+        return np.array([*self.affine, *[0] * self.rank, 1], float).reshape(self.rank + 1, -1)
 
     def inside(self, outer: "Placement") -> "Placement":
         """Convert from fractions of a grid, such as the model's input, to the picture under it."""
-        # In plain Python, since NumPy is slow on so few numbers and every map needs this.
-        (a, b, c, d, e, f), (p, q, r, s, t, u) = map(float, outer.affine), self.affine
-        corners = (self.view[:2], self.view[2:])
-        xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
-        across = (a * p + b * s, a * q + b * t, a * r + b * u + c)
-        down = (d * p + e * s, d * q + e * t, d * r + e * u + f)
-        return Placement((*across, *down), Box(min(xs), min(ys), max(xs), max(ys)))
+        matrix, rank = outer.matrix, self.rank
+        corners = np.reshape(self.view, (2, rank)) @ matrix[:rank, :rank].T + matrix[:rank, rank]
+        corners.sort(axis=0)
+        affine = matrix[:rank] @ self.matrix
+        return Placement(tuple(affine.ravel().tolist()), Box(*corners.ravel().tolist()))
 
     def boxes(self, fractions: Floats) -> Floats:
         """Moves rows of left, top, right and bottom from fractions of the grid to where it lies."""
@@ -91,22 +149,24 @@ class Placement(NamedTuple):
 
     def rescaled(self, old: Size, new: Size) -> "Placement":
         """Returns the same placement on a resized picture."""
-        return self.inside(Placement.over(Box(0, 0, 1, 1).rescaled(old, new)))
+        return self.inside(Placement.over(Box.around(old.unit).rescaled(old, new)))
 
     def centres(self, shape: tuple[int, ...]) -> Floats:
-        """Returns the 2×3 matrix from a cell's (column, row, 1) to the (x, y) of its centre."""
-        rows, columns = shape[:2]
-        to_grid = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]) / [[columns], [rows], [1]]
-        return np.asarray(self.matrix[:2] @ to_grid)
+        """Returns the matrix from a cell's (column, row, 1) to the (x, y) of its centre."""
+        rank = self.rank
+        to_grid = np.eye(rank + 1)
+        to_grid[:rank, rank] = 0.5
+        to_grid[:rank] /= np.array(shape[rank - 1 :: -1])[:, None]
+        return np.asarray(self.matrix[:rank] @ to_grid)
 
     def points(self, shape: tuple[int, ...]) -> Floats:
         """Returns the x and the y of each cell's centre, as 2 × rows × columns."""
-        cells = [*np.indices(shape[:2])[::-1], np.ones(shape[:2])]
-        return np.tensordot(self.centres(shape), cells, 1)
+        grid = shape[: self.rank]
+        return np.tensordot(self.centres(shape), [*np.indices(grid)[::-1], np.ones(grid)], 1)
 
     def cell_size(self, shape: tuple[int, ...]) -> Floats:
-        """Returns a cell's size along x and along y."""
-        return np.asarray(np.abs(self.centres(shape)[:, :2]).sum(axis=1))
+        """Returns a cell's size along each of x, y and any z."""
+        return np.asarray(np.abs(self.centres(shape)[:, :-1]).sum(axis=1))
 
 
 def overlap(boxes: Floats, others: Floats) -> Floats:
@@ -132,16 +192,22 @@ def enlarge(cells: Floats, placement: Placement, size: Size, fade: bool = False)
         fade: Whether to fall to 0 across a wide margin, which convolutions without padding leave. A
             level value would be drawn there as a streak to the picture's edge.
     """
-    (a, b, x), (d, e, y) = placement.centres(cells.shape)
-    if abs(b) > abs(a):
-        cells, a, e = cells.T, b, d
-    left, top, right, bottom = placement.view.pixels_within(size)
-    for axis, start, end, first, step in ((1, left, right, x, a), (0, top, bottom, y, e)):
-        positions, last = (np.arange(start, end) + 0.5 - first) / step, cells.shape[axis] - 1
+    centres, spans = placement.centres(cells.shape), placement.view.spans_within(size)
+    own_axes = np.abs(centres[:, :-1]).argmax(axis=1)  # the one that runs along each coordinate
+    cells = cells.T.transpose(own_axes).T
+    for along in np.argsort([end - start > 1 for start, end in spans], stable=True):  # slices first
+        axis, (start, end) = cells.ndim - 1 - along, spans[along]
+        first, step, last = (
+            centres[along, -1],
+            centres[along, own_axes[along]],
+            cells.shape[axis] - 1,
+        )
+        positions = (np.arange(start, end) + 0.5 - first) / step
         cells = interpolated(cells, positions.clip(0, last), axis)
         if fade:
-            cells *= np.expand_dims(_fading(-positions) * _fading(positions - last), 1 - axis)
-    return np.pad(cells, ((top, size.height - bottom), (left, size.width - right)))
+            cells *= (_fading(-positions) * _fading(positions - last)).reshape(-1, *[1] * along)
+    margins = [(start, side - end) for (start, end), side in zip(spans, size, strict=True)]
+    return np.pad(cells, margins[::-1])
 
 
 def _fading(beyond: Floats) -> Floats:
@@ -153,32 +219,37 @@ def _fading(beyond: Floats) -> Floats:
 def within(size: Size, longest: int) -> Size:
     """Shrinks a size in proportion, if need be, so that no side passes `longest`."""
     factor = min(1, longest / max(size))
-    return Size(max(1, round(size.width * factor)), max(1, round(size.height * factor)))
+    return Size(*(max(1, round(side * factor)) for side in size))
 
 
 def averaged(cells: Floats, size: Size) -> Floats:
     """Shrinks a map to a size by averaging its cells."""
-    if cells.shape == size[::-1]:
-        return cells.astype(np.float32)
-    return np.asarray(Image.fromarray(cells.astype(np.float32)).resize(size, Image.Resampling.BOX))
+    cells = cells.astype(np.float32)
+    for side in size:  # each axis in turn, from the last
+        if side != cells.shape[-1]:
+            lines = Image.fromarray(cells.reshape(-1, cells.shape[-1]))
+            shrunk = lines.resize((side, lines.height), Image.Resampling.BOX)
+            cells = np.asarray(shrunk).reshape(*cells.shape[:-1], side)
+        cells = np.moveaxis(cells, -1, 0)
+    return cells
 
 
-def peak(cells: Floats, placement: Placement, size: Size) -> tuple[int, int]:
+def peak(cells: Floats, placement: Placement, size: Size) -> tuple[int, ...]:
     """Returns the pixel at the centre of the hottest cell that touches the picture."""
     points, touches = _cell_centres(cells.shape, placement, size)
     heat = np.where(touches, cells.ravel(), -np.inf)
     hottest = points[heat == heat.max()]
     if len(hottest) > 1:  # a plateau peaks in its middle, not at whichever corner comes first
         hottest = hottest[[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()]]
-    (x, y), (left, top, right, bottom) = hottest[0].tolist(), placement.view.pixels_within(size)
-    return int(min(max(x, left), right - 1)), int(min(max(y, top), bottom - 1))
+    spans = zip(hottest[0].tolist(), placement.view.spans_within(size), strict=True)
+    return tuple(int(min(max(at, start), end - 1)) for at, (start, end) in spans)
 
 
 @lru_cache(maxsize=16)  # a batch's pictures often have one size
 def _cell_centres(shape: tuple[int, ...], placement: Placement, size: Size) -> tuple[Floats, Mask]:
-    """The x and y of each cell's centre, and whether the cell touches the picture."""
-    points = placement.points(shape).reshape(2, -1).T
-    low, high = np.reshape(placement.view.pixels_within(size), (2, 2))
+    """The coordinates of each cell's centre, and whether the cell touches the picture."""
+    points = placement.points(shape).reshape(len(size), -1).T
+    low, high = np.transpose(placement.view.spans_within(size))
     reach = placement.cell_size(shape) / 2
     return points, np.asarray(((points + reach > low) & (points - reach < high)).all(axis=1))
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cnnviz_cli.images.find import Takes
 from cnnviz_cli.images.fit import Framing
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.models.detectors import Detector
@@ -49,14 +50,27 @@ class LayerInfo:
     # If the grid is held as a row of tokens: how many other tokens come before it, and after.
     set_aside: tuple[int, int] | None = None
     batch_axis: int = 0  # PyTorch's attention layers put the tokens first unless told otherwise
+    rank: int = 2  # the axes of the model's input, besides its channels
+    is_folded: bool = False  # the model keeps its frames in the batch's axis, as 2-D layers need
 
     @property
     def is_map(self) -> bool:
-        return len(self.shape) == 3
+        return len(self.shape) == self.rank + 1
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """A map's cells along each axis."""
+        return self.shape[: self.rank]
+
+    @property
+    def fineness(self) -> int:
+        """The shorter of a map's two longest sides. A clip or a scan may have few slices."""
+        return sorted(self.grid)[-2]
 
     @property
     def is_spatial(self) -> bool:
-        return self.is_map and self.shape[:2] != (1, 1)
+        """Whether it can show where. One cell for each frame of a clip shows only when."""
+        return self.is_map and sum(side > 1 for side in self.grid) >= self.rank - 1
 
     @property
     def channels(self) -> int:
@@ -64,22 +78,26 @@ class LayerInfo:
 
     @property
     def token_count(self) -> int | None:
-        return self.set_aside and sum(self.set_aside) + math.prod(self.shape[:2])
+        return self.set_aside and sum(self.set_aside) + math.prod(self.grid)
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether the layer's own output for one image of another size is still a map."""
         tokens = self.set_aside and shape[3 - self.channel_axis]
-        return shape[0] == 1 and 0 not in shape and tokens == self.token_count
+        return (shape[0] == 1 or self.is_folded) and 0 not in shape and tokens == self.token_count
 
     def maps(self, output: Any, library: Any = np) -> Any:
         """A batch of the layer's own outputs as maps. `library` has NumPy's names for its type."""
         last = self._arranged(output, library)
-        return library.reshape(last[:, self._grid], (-1, *self.shape)) if self.set_aside else last
+        if self.is_folded:
+            return library.reshape(last, (-1, self.shape[0], *last.shape[1:]))
+        return library.reshape(last[:, self._tokens], (-1, *self.shape)) if self.set_aside else last
 
     def holding(self, maps: Any, output: Any, library: Any = np) -> Any:
         """The reverse of `maps`. The tokens that are set aside stay as they are in `output`."""
+        if self.is_folded:
+            maps = library.reshape(maps, (-1, *self.shape[1:]))
         if self.set_aside:
-            grid = self._grid
+            grid = self._tokens
             maps = library.reshape(maps, (-1, grid.stop - grid.start, self.channels))
             if any(self.set_aside):
                 own = self._arranged(output, library)
@@ -91,29 +109,29 @@ class LayerInfo:
         if not self.placement:
             return replace(self, shape=(*grid, self.channels))
         (a, b, c, d, e, f), (x, y) = self.placement.affine, np.divide(old, new).tolist()
-        down, across = np.divide(grid, self.shape[:2]).tolist()
+        down, across = np.divide(grid, self.grid).tolist()
         affine = (a * x * across, b * x * down, c * x, d * y * across, e * y * down, f * y)
         return replace(self, shape=(*grid, self.channels), placement=Placement(affine))
 
     def token_grid(self, old: Size, new: Size, count: int) -> tuple[int, int] | None:
         """The rows and columns of its `count` tokens on an input of another size, if any fit."""
         assert self.set_aside
-        cells = np.divide(new[::-1], np.round(np.divide(old[::-1], self.shape[:2])))
+        cells = np.divide(new[::-1], np.round(np.divide(old[::-1], self.grid)))
         for rows, columns in np.array([np.ceil(cells), np.floor(cells)], int).tolist():
             if rows * columns + sum(self.set_aside) == count:
                 return rows, columns
         return None
 
     def grid_of(self, per_token: Floats) -> Floats:
-        return per_token[self._grid].reshape(self.shape[:2])
+        return per_token[self._tokens].reshape(self.grid)
 
     def _arranged(self, output: Any, library: Any) -> Any:
         return library.moveaxis(output, (self.batch_axis, self.channel_axis), (0, -1))
 
     @property
-    def _grid(self) -> slice:
+    def _tokens(self) -> slice:
         assert self.set_aside
-        return slice(self.set_aside[0], self.set_aside[0] + math.prod(self.shape[:2]))
+        return slice(self.set_aside[0], self.set_aside[0] + math.prod(self.grid))
 
 
 @dataclass(frozen=True)
@@ -160,6 +178,18 @@ class Description:
     calls: tuple[Call, ...] = ("layer gradient", "pixel gradient")
     config: ModelConfig = ModelConfig()
     unread_boxes: str | None = None  # why it has no head, if it seems to be a detector
+    input_axis: int = 1  # of the channels, in the batch that a PyTorch model takes
+    reads_frames: bool = False  # it takes a stack, and begins by convolving each frame alone
+
+    @property
+    def rank(self) -> int:
+        """2 for a model of pictures, and 3 for one of volumes or clips."""
+        return len(self.input_size)
+
+    @property
+    def takes(self) -> Takes:
+        """Photos are grey or RGB, and pictures with any other number of channels are bands."""
+        return "stacks" if self.rank == 3 else "photos" if self.channels in (1, 3) else "bands"
 
     @property
     def takes_any_size(self) -> bool:

@@ -11,7 +11,7 @@ from cnnviz_cli.support.errors import CnnvizError, did_you_mean
 
 MOST_DRAWN_BY_DEFAULT = 12
 BLOCKS_DRAWN_BY_DEFAULT = 4
-LAYOUT = re.compile("ZeroPadding2D|Cropping2D|Reshape|Permute|Transpose|ExpandDims")
+LAYOUT = re.compile("ZeroPadding[23]D|Cropping[23]D|Reshape|Permute|Transpose|ExpandDims")
 
 
 def find_map(model: Model, typed: str) -> LayerInfo:
@@ -54,7 +54,7 @@ def cam_layers(model: Model, typed: str | None, last: bool = False) -> tuple[Lay
     instead = f"Choose another, such as {default}." if default else "--method occlusion needs none."
     for layer in layers:
         if not layer.is_spatial:
-            fault = "is a 1×1 feature map, which cannot show where"
+            fault = f"is a {'×'.join(map(str, layer.grid))} feature map, which cannot show where"
         elif model.head.name not in layer.heads and layer.set_aside:
             fault = "comes after the last attention, where the head reads only the class token"
         elif model.head.name not in layer.heads:
@@ -100,15 +100,15 @@ def activation_layers(model: Model, patterns: Sequence[str]) -> list[LayerInfo]:
     if not working and (not patterns or "all" in patterns):
         raise CnnvizError(f"{model.name} has no convolution or pooling layer to draw.")
     if not patterns:
-        resolutions = {layer.shape[:2] for layer in working if layer.is_spatial}
+        resolutions = {layer.grid for layer in working if layer.is_spatial}
         merged = set()
         if len(resolutions) == 1:  # as in a Swin, whose dense layers then merge the patches
             placed = (x for x in maps if x.placement and x.is_spatial and not _only_moves(x))
-            merged = {x.shape[:2] for x in placed if x.shape[:2] < min(resolutions)}
+            merged = {x.grid for x in placed if x.grid < min(resolutions)}
         if len(working) <= MOST_DRAWN_BY_DEFAULT and not merged:
             return working
         resolutions |= merged
-        last = {x.shape[:2]: x for x in maps if not _only_moves(x)}
+        last = {x.grid: x for x in maps if not _only_moves(x)}
         # A transformer keeps one resolution throughout, so its depth is sampled too.
         blocks = [layer for layer in working if layer.role == "block"]
         drawn = {last[size] for size in resolutions}

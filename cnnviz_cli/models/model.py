@@ -252,19 +252,19 @@ class Model:
 
     @property
     def _scaling(self) -> Preprocess | Literal["config", "custom"] | None:
-        is_grey = self.description.channels == 1
+        channels = self.description.channels
+        takes = f"{self.name} takes {'one channel' if channels == 1 else f'{channels} channels'}"
         if self.chosen_preprocess in NORMALIZATIONS:
-            if is_grey and NORMALIZATIONS[self.chosen_preprocess].needs_colour:
+            if not NORMALIZATIONS[self.chosen_preprocess].fits(channels):
                 raise CnnvizError(
-                    f"--preprocess {self.chosen_preprocess} is for colour, and {self.name} takes "
-                    "one channel. Choose raw, unit or signed."
+                    f"--preprocess {self.chosen_preprocess} is for colour, and {takes}. "
+                    "Choose raw, unit or signed."
                 )
             return self.chosen_preprocess
         if self.chosen_mean_std:
-            if is_grey and self.chosen_mean_std.normalization.needs_colour:
-                raise CnnvizError(
-                    f"{self.name} takes one channel, so give one number each to --mean and --std."
-                )
+            if not self.chosen_mean_std.normalization.fits(channels):
+                more = "" if channels == 1 else f", or {channels},"
+                raise CnnvizError(f"{takes}, so give one number each{more} to --mean and --std.")
             return "custom"
         if self.source.entry:
             return self.source.entry.preprocess
@@ -294,6 +294,11 @@ class Model:
         if self.description.config.bgr:  # whatever the scaling and the loader are
             return replace(normalization, bgr=True)
         return normalization.after_swapping() if self.chosen_loader == "opencv" else normalization
+
+    @property
+    def takes_values(self) -> bool:
+        """Whether a volume's values are fed as they are, where `--range` does not scale them."""
+        return self.description.rank == 3 and self.chosen_preprocess == "raw"
 
     @property
     def resampling(self) -> Resampling:

@@ -20,9 +20,8 @@ class Normalization:
     std: tuple[float, ...] = (1,)
     bgr: bool = False
 
-    @property
-    def needs_colour(self) -> bool:
-        return 3 in (len(self.mean), len(self.std))
+    def fits(self, channels: int) -> bool:
+        return {len(self.mean), len(self.std)} <= {1, channels}
 
     def after_swapping(self) -> "Normalization":
         """Return this scaling for pixels that were read in BGR order, as OpenCV reads them."""

@@ -1,6 +1,6 @@
 """Asking for all that a model's files do not say, in one message of lines for `cnnviz.toml`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cnnviz_cli.models.description import Stem
@@ -45,9 +45,16 @@ def question(option: str, hint: str) -> dict[str, str]:
     return {option: f'{option} = "?"  # --{option}: {hint}'}
 
 
-def size_is_missing(model: str, more: str = "") -> MissingOptionsError:
-    """The error for a model that takes any size, or does not say which."""
-    lines = question("input-size", f"the size of its training pictures, as N or WxH.{more}")
+def size_is_missing(
+    model: str, more: str = "", sides: Sequence[int | None] = ()
+) -> MissingOptionsError:
+    """The error for a model that takes any size, or does not say which. `sides` are as declared."""
+    stack = "AxBxC for a volume, or FRAMESxHxW for a clip"
+    if len(sides) == 3:
+        lines = question("input-size", f"the size that it was trained on, as {stack}.{more}")
+        return MissingOptionsError(model, lines, {"input_size": tuple(n or 32 for n in sides)})
+    forms = "N or WxH" if sides else f"N or WxH; {stack}"
+    lines = question("input-size", f"the size of its training pictures, as {forms}.{more}")
     return MissingOptionsError(model, lines, {"input_size": TRIAL_SIZE})
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from cnnviz_cli.images.arrays import from_array, from_pillow
+from cnnviz_cli.images.arrays import as_array, from_array, from_pillow, preview_of
+from cnnviz_cli.images.geometry import Placement
 from cnnviz_cli.models.normalization import MeanStd
 from cnnviz_cli.models.user_code import find_named, named_in, running
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
@@ -20,7 +22,7 @@ TO_UNIT_RANGE = ("ToTensor", "MaybeToTensor")  # torchvision's and timm's
 
 
 class Transform:
-    """A function from a PIL image to a picture.
+    """A function from a PIL image to a picture, or from a volume's array to another.
 
     A torchvision pipeline may go on to make a tensor and to normalise it. That is undone to get the
     picture, and `scaling` holds it, so that the model is fed what the pipeline gave.
@@ -38,17 +40,13 @@ class Transform:
             self._function = given
             self.name = str(getattr(given, "__name__", type(given).__name__))
         self.scaling = _final_scaling(self._function)
+        self.placements: dict[object, Placement] = {}  # of its results on volumes, by their shapes
 
     def __call__(self, picture: Image.Image) -> Image.Image:
         """The function's result as 8-bit RGB."""
-        try:
-            result = self._function(picture)
-        except Exception as error:  # the user's code raises every kind
-            raise ImageError(
-                f"{OPTION} {self.name} failed with {type(error).__name__}: {brief(error)}."
-            ) from error
+        result = self._called(picture)
         if isinstance(result, Image.Image):
-            return from_pillow(result, None)
+            return preview_of(from_pillow(result, None))
         if not hasattr(result, "__array__"):
             raise CnnvizError(
                 f"{OPTION} {self.name} returned {type(result).__name__}. "
@@ -67,6 +65,29 @@ class Transform:
         if len(pictures) > 1:
             raise CnnvizError(f"{OPTION} {self.name} returned several pictures. Return one.")
         return pictures[0]
+
+    def of_volume(self, values: NDArray[Any], channels: int) -> NDArray[Any]:
+        """The function's result for a volume. It gets floats, with no axis for a lone channel."""
+        from cnnviz_cli.images.array_files import Stored, with_channels_last
+
+        given = values[..., 0] if values.shape[3] == 1 else values
+        result = as_array(self._called(given.astype(np.float32)))
+        if result.dtype.kind not in "buif" or not result.size:
+            raise CnnvizError(f"{OPTION} {self.name} must return an array of numbers for a volume.")
+        if values.dtype == np.uint8 and 1 < result.max() <= 255 and result.min() >= 0:
+            result = result.astype(np.uint8) if (result == result.round()).all() else result
+        try:
+            return with_channels_last(Stored(result), 3, channels)
+        except ImageError as error:
+            raise ImageError(f"after {OPTION} {self.name}, {error}") from error
+
+    def _called(self, given: Any) -> Any:
+        try:
+            return self._function(given)
+        except Exception as error:  # the user's code raises every kind
+            raise ImageError(
+                f"{OPTION} {self.name} failed with {type(error).__name__}: {brief(error)}."
+            ) from error
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle only what a stored result needs, since the function may be a lambda."""
@@ -96,7 +117,7 @@ class Transform:
             values = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
             try:
                 result = self(Image.fromarray(np.pad(values, ((20, 40), (50, 10), (0, 0)))))
-            except ImageError as error:  # it may need the user's own kind of picture
+            except CnnvizError as error:  # it may need the user's own kind of picture, or a volume
                 trials.append((None, str(error)))
             else:
                 trials.append((result.size, sha256(result.tobytes()).hexdigest()))

@@ -78,7 +78,8 @@ class GradcamOptions(Options):
         IntegrateFrom, Option("Where integrated-gradients start: blur or black.", rare=True)
     ] = "blur"
     save: Annotated[
-        Sequence[Product], Option("overlay (the default), heatmap, panel or npy.", "WHAT", PICTURE)
+        Sequence[Product],
+        Option("overlay (the default), heatmap, panel, npy or nifti.", "WHAT", PICTURE),
     ] = ()
     style: StyleName = "classic"
     alpha: Alpha = None

@@ -43,13 +43,15 @@ def _std(value: Any) -> tuple[float, ...]:
 
 
 def _per_channel(flag: str, value: Any) -> tuple[float, ...]:
-    """One number or three. They may be pasted from Python, brackets and all."""
+    """One number, or one for each channel. They may be pasted from Python, brackets and all."""
     text = values.joined(value)
     with suppress(ValueError):
         numbers = tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
-        if len(numbers) in (1, 3) and all(map(math.isfinite, numbers)):
+        if numbers and all(map(math.isfinite, numbers)):
             return numbers
-    raise CnnvizError(f"{flag} takes one number or three, such as 0.485,0.456,0.406; not '{text}'.")
+    raise CnnvizError(
+        f"{flag} takes one number or one for each channel, such as 0.485,0.456,0.406; not '{text}'."
+    )
 
 
 def _device(value: Any) -> str:
@@ -130,8 +132,8 @@ class ModelOptions(Options):
         _model("The overlap that suppresses a box. Default: its own, else 0.45.", between=(0, 1)),
     ] = None
     input_size: Annotated[
-        tuple[int, int] | None,
-        _model("For a model that takes any size.", "N|WxH", convert=values.size),
+        tuple[int, ...] | None,
+        _model("For a model that takes any size.", "N|WxH|AxBxC", convert=values.size),
     ] = None
     preprocess: Annotated[
         Preprocess | None, _model("Pixel scaling: raw, unit, signed, imagenet or caffe.")
@@ -185,7 +187,7 @@ class ModelOptions(Options):
     transform: Annotated[
         Any,
         _images(
-            "Your function from a PIL image to another; it is run first.",
+            "Your function of a PIL image, or of a volume's array; it is run first.",
             "FILE.py:NAME",
             convert=_transform,
             may_be_path=True,
@@ -195,8 +197,12 @@ class ModelOptions(Options):
     range: Annotated[
         tuple[float, float] | None,
         _images(
-            "Black and white, for 16-bit and float pictures.",
+            "Black and white, for volumes and deep pictures.",
             "LOW,HIGH",
             convert=values.value_range,
         ),
+    ] = None
+    frames: Annotated[
+        tuple[int | None, int | None, int | None] | None,
+        _images("Which frames of a clip, from 0.", "START:STOP:STEP", convert=values.frames),
     ] = None

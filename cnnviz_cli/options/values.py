@@ -94,8 +94,14 @@ def named_inputs(value: Any) -> tuple[str, ...]:
     return tuple(map(str, as_list(value)))
 
 
-def size(value: Any) -> tuple[int, int]:
+def size(value: Any) -> tuple[int, ...]:
     return parsing.parse_size(joined(value, "x"))
+
+
+def frames(value: Any) -> tuple[int | None, int | None, int | None]:
+    """Text as on the command line, a slice, a range, or the start, stop and step."""
+    parts = (value.start, value.stop, value.step) if isinstance(value, slice | range) else value
+    return parsing.parse_frames(":".join("" if x is None else str(x) for x in as_list(parts)))
 
 
 def value_range(value: Any) -> tuple[float, float]:

@@ -30,6 +30,7 @@ def write(
     width: float,
     colour: Colour = INK,
     anchor: str = "la",
+    outlined: bool = False,
 ) -> None:
     """Draws one line of text. A line that is too wide is shrunk, and then cut in the middle.
 
@@ -41,6 +42,7 @@ def write(
         width: The most room that the line may take.
         colour: The text's colour.
         anchor: Pillow's text anchor. The default is the top left.
+        outlined: Whether to draw black around it, so that it shows on any picture.
     """
     path, text = font_for(text[:300])
     font = _font(path, size)
@@ -50,7 +52,9 @@ def write(
         while kept and font.getlength(text) > width:
             kept -= 1
             text = f"{whole[:kept]}…{whole[len(whole) - kept :]}"
-    ImageDraw.Draw(picture).text(at, text, colour, font, anchor)
+    ImageDraw.Draw(picture).text(
+        at, text, colour, font, anchor, stroke_width=outlined, stroke_fill="black"
+    )
 
 
 def length(text: str, size: float) -> float:

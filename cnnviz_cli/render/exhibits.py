@@ -13,8 +13,9 @@ from cnnviz_cli.explain.explain import Heatmap
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, within
+from cnnviz_cli.render.captions import stamped
 from cnnviz_cli.render.colours import colourise
-from cnnviz_cli.render.heatmaps import CLEAR, overlay
+from cnnviz_cli.render.heatmaps import CLEAR, Painter
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 from cnnviz_cli.support.text import shortened
 
@@ -33,13 +34,13 @@ def plain(photo: Photo) -> str:
 
 
 def mapped(photo: Photo, heatmap: Heatmap) -> str:
-    picture = scaled(photo.shrunk(LARGE), min(LARGE, max(256, *photo.size)))
-    seen = photo.seen.rescaled(photo.size, Size(*picture.size))
-    return _jpeg(overlay(picture, heatmap, seen, CLEAR))
+    side = LARGE if photo.stack else min(LARGE, max(256, *photo.size))
+    _, drawn, cut = Painter.of(photo, CLEAR, side).through_peak(heatmap, side)
+    return _jpeg(stamped(drawn, [cut] if cut else []))
 
 
 def thumbnail(picture: Image.Image, side: int = 320) -> str:
-    return _jpeg(picture.resize(within(Size(*picture.size), side), reducing_gap=2))
+    return _jpeg(picture.resize(within(Size(*picture.size), side).plane, reducing_gap=2))
 
 
 def crop(picture: Image.Image, box: Box) -> str:

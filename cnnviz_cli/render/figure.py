@@ -204,7 +204,7 @@ def _pictures(row: Row, width: float, page: Page, style: Style) -> list[Image.Im
     longest = round(width * page.dpi / INCH * max(row.picture.size) / row.picture.width)
     large = Size(row.picture.width * longest, row.picture.height * longest)
     size = within(large, longest)
-    photo = row.picture.resize(size, Image.Resampling.LANCZOS)
+    photo = row.picture.resize(size.plane, Image.Resampling.LANCZOS)
     placed = [(shown.heatmap, shown.seen.rescaled(Size(1, 1), size)) for shown in row.maps]
     return [photo, *(overlay(photo, heatmap, seen, style) for heatmap, seen in placed)]
 

@@ -64,10 +64,15 @@ def key(style: Style, length: int) -> Image.Image:
 
 def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
     """Draws a heatmap over a picture. What lies outside `seen`, the model's view, is dimmed."""
-    drawn = picture if heatmap.empty else _heated(picture, heatmap, seen, style)
+    drawn = picture if heatmap.empty else heated(picture, heatmap, seen, style)
+    return boxed(drawn, heatmap, seen)
+
+
+def boxed(picture: Image.Image, heatmap: Heatmap, seen: Placement, label: str = "") -> Image.Image:
+    """Returns the picture with the box that a map explains, if it has one."""
     if heatmap.box is None:
-        return drawn
-    drawn = drawn.copy()
+        return picture
+    drawn = picture.copy()
     left, top, right, bottom = (
         Placement.over(heatmap.box).inside(seen).view.pixels_within(Size(*drawn.size))
     )
@@ -76,10 +81,14 @@ def overlay(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Styl
     for colour, out, width in (("black", 2 * line, 4 * line), ("white", line, 2 * line)):
         edges = (left - out, top - out, right - 1 + out, bottom - 1 + out)
         ImageDraw.Draw(drawn).rectangle(edges, outline=colour, width=width)
+    if label:
+        write(
+            drawn, (left + 4, top + 3), label, 14, drawn.width - left, (255, 255, 255), "la", True
+        )
     return drawn
 
 
-def _heated(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
+def heated(picture: Image.Image, heatmap: Heatmap, seen: Placement, style: Style) -> Image.Image:
     size = Size(*picture.size)
     # Enlarged first and coloured after, so that every colour is on the scale.
     heat = heatmap.drawn(size, seen)
@@ -143,9 +152,9 @@ class Cell:
     centre_curves: Curves | None = None
 
 
-def cell_picture(picture: Image.Image) -> Image.Image:
+def cell_picture(picture: Image.Image, side: int = CELL) -> Image.Image:
     """Resizes a photo to a cell's size. Overlays are drawn after that, so they stay sharp."""
-    factor = CELL / max(picture.size)
+    factor = side / max(picture.size)
     size = (max(1, round(picture.width * factor)), max(1, round(picture.height * factor)))
     return picture.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
 
@@ -169,14 +178,14 @@ def panel(title: str, cells: Sequence[Cell], columns: int, style: Style) -> Imag
             sheet.paste(
                 _plot(cell.curves, cell.centre_curves, width), (left, top + height + CAPTION)
             )
-    _colour_bar(sheet, size[0] - BAR, max(height, CAPTION), style)
+    colour_bar(sheet, (size[0] - BAR, TITLE), max(height, CAPTION), style)
     return sheet
 
 
-def _colour_bar(sheet: Image.Image, left: int, height: int, style: Style) -> None:
-    sheet.paste(key(style, height).resize((18, height)), (left, TITLE))
+def colour_bar(sheet: Image.Image, corner: tuple[int, int], height: int, style: Style) -> None:
+    sheet.paste(key(style, height).resize((18, height)), corner)
     for text, share, anchor in (("1", 0, "lt"), ("0.5", 0.5, "lm"), ("0", 1, "ls")):
-        write(sheet, (left + 24, TITLE + share * height), text, 14, BAR, anchor=anchor)
+        write(sheet, (corner[0] + 24, corner[1] + share * height), text, 14, BAR, anchor=anchor)
 
 
 def _plot(curves: Curves, centre: Curves, width: int) -> Image.Image:
@@ -222,6 +231,12 @@ class Explanation:
     centre_curves: Curves | None = None
     versus: Prediction | None = None
 
+    @property
+    def caption(self) -> str:
+        predicted, versus = self.prediction, f" vs {self.versus.label}" if self.versus else ""
+        score = score_text(predicted.probability, predicted.logit)
+        return f"{predicted.label} ({predicted.index}){versus}, {score}"
+
 
 class Painter:
     """Draws the maps of one photo. Nothing is drawn until it is asked for."""
@@ -230,14 +245,36 @@ class Painter:
         self.photo, self._style, self._random_weights = photo, style, random_weights
         self._max_size = max_size
         self._shrunk: Image.Image | None = None
+        self._cells: dict[int, Image.Image] = {}
 
-    def overlay(self, heatmap: Heatmap) -> Image.Image:
-        return self._stamped(self._over(self._picture(), heatmap), heatmap)
+    @staticmethod
+    def of(photo: Photo, style: Style, max_size: int, random_weights: bool = False) -> "Painter":
+        """The painter for a photo, or for a volume or a clip."""
+        if not photo.stack:
+            return Painter(photo, style, max_size, random_weights)
+        from cnnviz_cli.render.stacks import StackPainter
 
-    def bare(self, heatmap: Heatmap) -> Image.Image:
-        picture = self._picture()
-        drawn = bare(heatmap, Size(*picture.size), self._seen_on(picture), self._style)
-        return self._stamped(drawn, heatmap)
+        return StackPainter(photo, style, max_size, random_weights)
+
+    def picture(self, product: str, shown: Explanation) -> Image.Image:
+        """The map over the photo or, as the product "heatmap", by itself."""
+        picture, heatmap = self._picture(), shown.heatmap
+        if product == "heatmap":
+            drawn = bare(heatmap, Size(*picture.size), self._seen_on(picture), self._style)
+        else:
+            drawn = self._over(picture, heatmap)
+        return stamped(drawn, self._warnings(heatmap))
+
+    def animation(self, shown: Explanation) -> bytes:
+        raise NotImplementedError("only a clip has one")
+
+    def through_peak(
+        self, heatmap: Heatmap, side: int = CELL
+    ) -> tuple[Image.Image, Image.Image, str]:
+        """The photo with and without the map, at one size. A stack says which cut they show."""
+        if side not in self._cells:
+            self._cells[side] = cell_picture(self.photo.picture, side)
+        return self._cells[side], self._over(self._cells[side], heatmap), ""
 
     def panel(
         self, title: str, name: str, explanations: Sequence[Explanation], comparing: bool = False
@@ -248,28 +285,25 @@ class Painter:
         """
         # A box's evidence is spread over its area, so a large box would always look weak.
         comparing &= not any(shown.heatmap.box for shown in explanations)
-        picture = cell_picture(self.photo.picture)
         methods = len({shown.method for shown in explanations})
         row_per_class = 1 < methods < MOST_COLUMNS
         cells = []
         for number, shown in enumerate(explanations):
-            if number == 0 or (row_per_class and number % methods == 0):
-                cells.append(Cell(picture, name))
-            predicted = shown.prediction
             rivals = [
                 other.heatmap.strength for other in explanations if other.method == shown.method
             ]
             share = shown.heatmap.strength / (max(rivals) or 1) if comparing else 1
             scaled = replace(shown.heatmap, values=shown.heatmap.values * share)
-            versus = f" vs {shown.versus.label}" if shown.versus else ""
-            score = score_text(predicted.probability, predicted.logit)
-            captions = [f"{predicted.label} ({predicted.index}){versus}, {score}", shown.method]
+            picture, drawn, cut = self.through_peak(scaled)
+            if number == 0 or (row_per_class and number % methods == 0):
+                cells.append(Cell(picture, name, cut))
+            captions = [shown.caption, ", ".join(filter(None, [shown.method, cut]))]
             if comparing and len(rivals) > 1:
                 captions[1] += f", strength {share:.2f}"
             caption, detail = reversed(captions) if methods > 1 else captions
             cells.append(
                 Cell(
-                    stamped(self._over(picture, scaled), [EMPTY] if shown.heatmap.empty else []),
+                    stamped(drawn, [EMPTY] if shown.heatmap.empty else []),
                     caption,
                     detail,
                     shown.curves,
@@ -291,6 +325,6 @@ class Painter:
     def _over(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
         return overlay(picture, heatmap, self._seen_on(picture), self._style)
 
-    def _stamped(self, picture: Image.Image, heatmap: Heatmap) -> Image.Image:
+    def _warnings(self, heatmap: Heatmap) -> list[str]:
         warnings = {RANDOM_WEIGHTS: self._random_weights, EMPTY: heatmap.empty}
-        return stamped(picture, [text for text, applies in warnings.items() if applies])
+        return [text for text, applies in warnings.items() if applies]

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from cnnviz_cli.explain.activations import dead_channels, span, tiles
@@ -97,21 +99,30 @@ def zoomed(picture: Image.Image, side: int) -> Image.Image:
     )
 
 
+def viewable(pixels: NDArray[Any]) -> Image.Image:
+    """A model's input as RGB. Other bands are averaged, and values beyond 0–255 are fitted in."""
+    values = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2, keepdims=True).repeat(3, 2)
+    if not (values.min() >= 0 and 1 < values.max() <= 255):
+        values = (values - values.min()) * (255 / (np.ptp(values) or 1))
+    return Image.fromarray(values.round().astype(np.uint8))
+
+
 TILE_SIDE, LONE_TILE_SIDE, OVERVIEW_SIDE = 80, 512, 160
 KEY_SIDE, BAR, SCALE, STAGE_GAP = 112, 12, 56, 28
 SILENT = "silent"
 
 
 class LayerMaps:
-    """A layer's output, height × width × channels, as levels of a colour map."""
+    """A layer's output as levels of a colour map. In 3-D they are its maxima along `axis`."""
 
-    def __init__(self, name: str, maps: Floats, scale: Scale) -> None:
-        self.name, self.maps = name, maps
-        self.levels, self.silent = tiles(maps, scale), frozenset(dead_channels(maps))
+    def __init__(self, name: str, maps: Floats, scale: Scale, axis: int | None = None) -> None:
+        self.name, self.maps, self.flat = name, maps, maps if axis is None else maps.max(axis)
+        self.levels, self.silent = tiles(self.flat, scale), frozenset(dead_channels(maps))
 
     @property
     def shape_text(self) -> str:
-        return "{}×{}, {} channels".format(*self.maps.shape)
+        *grid, channels = self.maps.shape
+        return f"{'×'.join(map(str, grid))}, {channels} channels"
 
 
 @dataclass(frozen=True)
@@ -132,7 +143,7 @@ class ActivationPainter:
         side = LONE_TILE_SIDE if lone else TILE_SIDE
         drawn = [self._tile(layer, channel, side) for channel in channels]
         # Where one scale holds for all that is drawn, it can be given in the layer's own units.
-        values = layer.maps if self.scale == "layer" else layer.maps[..., channels[0]]
+        values = layer.flat if self.scale == "layer" else layer.flat[..., channels[0]]
         ends = span(values) if self.scale == "layer" or lone else None
         key = self._key(max(KEY_SIDE, *drawn[0].picture.size), ends)
         detail = f"{layer.shape_text}, {len(layer.silent)} {SILENT}{order}{page}. {self.image_name}"
@@ -184,12 +195,13 @@ class ActivationPainter:
         return Tile(picture, str(channel), SILENT if silent else "", MUTED)
 
     def _size(self, side: int) -> tuple[int, int]:
-        height, width = (max(1, n * side // max(self.pixels.shape)) for n in self.pixels.shape[:2])
+        height, width = (
+            max(1, n * side // max(self.pixels.shape[:2])) for n in self.pixels.shape[:2]
+        )
         return width, height
 
     def _photo(self, side: int) -> Image.Image:
-        rgb = np.broadcast_to(self.pixels, (*self.pixels.shape[:2], 3)).round().astype(np.uint8)
-        return Image.fromarray(rgb).resize(self._size(side), Image.Resampling.LANCZOS)
+        return viewable(self.pixels).resize(self._size(side), Image.Resampling.LANCZOS)
 
     def _key(self, side: int, ends: tuple[float, float] | None) -> Image.Image:
         """Draws the photo over a colour scale. `ends` gives the scale in the layer's units."""

@@ -7,18 +7,18 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from PIL import Image
 
 from cnnviz_cli import __version__
-from cnnviz_cli.images.decode import decode
-from cnnviz_cli.images.depth import ValueRange
-from cnnviz_cli.images.find import InputFile, find_images
-from cnnviz_cli.images.fit import Framing, Photo, fit_photo
-from cnnviz_cli.images.loaders import PIPELINES, load_photo
+from cnnviz_cli.images.decode import is_animated
+from cnnviz_cli.images.depth import Flat, ValueRange
+from cnnviz_cli.images.find import VIDEO, InputFile, Takes, find_images
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.running.parallel import Result, batched_map, give_up_if_stopped, ordered_map
+from cnnviz_cli.running.reading import Reader
 from cnnviz_cli.runtime.backend import worker_count
 from cnnviz_cli.runtime.probe import Probe, on_passes
 from cnnviz_cli.store.folder import write_file
@@ -28,30 +28,16 @@ from cnnviz_cli.support.choices import AnyFit, Loader
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.tasks.table import TASKS
 
-
-def model_input(picture: Image.Image, model: Model, fit: AnyFit, loader: Loader | None) -> Photo:
-    """Applies the user's transform, and then the fit."""
-    size, channels = model.description.input_size, model.description.channels
-    resampling = PIPELINES[loader].resampling if loader else model.resampling
-    if model.transform:
-        picture = model.transform(picture)
-    if fit == "config":
-        if not (framing := model.description.config.framing):
-            raise CnnvizError(f"{model.name} has no config that says how to crop.")
-        # The transform may have done the cropping itself.
-        if model.transform and picture.size == size and not framing.keeps_shape:
-            return fit_photo(picture, size, channels, "stretch", resampling)
-        return framing.apply(picture, size, channels)
-    if fit == "crop" and model.chosen_crop:
-        if resampling == "bilinear" and not loader:
-            resampling = "antialiased"  # as torchvision's Resize
-        framing = Framing.of_crop(model.chosen_crop, size, resampling)
-        return framing.apply(picture, size, channels)
-    return fit_photo(picture, size, channels, fit, resampling)
-
-
 PHOTO_BYTES = 150 << 20  # a phone's photo, and its overlay on the way to PNG
+STACK_BYTES = 1 << 30  # a CT scan, and its map
 DECODED_BYTES = 40 << 20  # that photo alone
+
+
+class Counted(Protocol):
+    """Items whose number is known, though they may be made one at a time."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
 
 
 class Batching(NamedTuple):
@@ -67,6 +53,7 @@ class Outcome:
 
     records: Sequence[Mapping[str, Any]]
     files: list[tuple[Path, bytes]] = field(default_factory=list)
+    frame: Image.Image | None = None  # its picture for a video
 
     @classmethod
     def of_error(cls, image: InputFile, error: ImageError | MemoryError) -> "Outcome":
@@ -79,14 +66,16 @@ def _ignore(*arguments: object) -> None:
     pass
 
 
-def find_inputs(arguments: Sequence[str], but: Path | None = None) -> list[InputFile]:
+def find_inputs(
+    arguments: Sequence[str], but: Path | None = None, takes: Takes = "photos"
+) -> list[InputFile]:
     """The pictures in these files and folders, without cnnviz's own results or the file `but`."""
     skipped = but and but.resolve()
 
     def ignore(path: Path) -> bool:
         return read_record(path) is not None or (skipped is not None and path.resolve() == skipped)
 
-    return find_images(arguments, ignore)
+    return find_images(arguments, ignore, takes)
 
 
 @dataclass(frozen=True)
@@ -98,6 +87,7 @@ class Session:
     value_range: ValueRange | None = None
     notify: Callable[[str], None] = lambda message: None
     progress: Callable[[str, float], None] = lambda label, share_done: None
+    frames: tuple[int | None, int | None, int | None] | None = None
     _announced: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
@@ -219,16 +209,45 @@ class Session:
             if image.search and image.search.notice:
                 self.notify(image.search.notice)
 
-    def read(self, path: Path) -> Photo:
-        """Decode a file, and make the model's input of it."""
-        if self.loader:
-            channels = self.model.description.channels
-            return load_photo(path, channels, self.loader, self.value_range, self.fitted)
-        return self.fitted(decode(path, self.value_range, still=True))
+    @property
+    def takes(self) -> Takes:
+        return self.model.description.takes if self.has_model else "photos"
 
-    def fitted(self, picture: Image.Image) -> Photo:
+    def find(self, arguments: Sequence[str], but: Path | None = None) -> list[InputFile]:
+        """The samples that the model can take in these files and folders."""
+        return find_inputs(arguments, but, self.takes)
+
+    def is_video(self, image: InputFile) -> bool:
+        """Whether a model of pictures would go through this file frame by frame."""
+        if self.takes != "photos" or image.error:
+            return False
+        is_gif = image.given.lower().endswith(".gif") and bool(self.frames or not self.loader)
+        return bool(VIDEO.search(image.given)) or (is_gif and is_animated(image.path))
+
+    def require_photos(self, what: str) -> None:
+        if self.takes != "photos":
+            kind = "volumes or clips" if self.takes == "stacks" else "other bands"
+            raise CnnvizError(
+                f"{what} is for grey and RGB pictures, and {self.model.name} takes {kind}. "
+                "`gradcam` and `activations` work on those."
+            )
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.model, self.fit, self.loader, self.value_range, self.frames)
+
+    def read(self, path: Path) -> Photo:
+        """Decode a sample, and make the model's input of it."""
+        photo = self.reader.read(path)
+        for notice in photo.notices:
+            self.say_once(notice)
+        return photo
+
+    def fitted(self, picture: Flat) -> Photo:
         """Make the model's input of a picture: the user's transform, and then the fit."""
-        return model_input(picture, self.model, self.fit, self.loader)
+        if self.takes == "stacks":
+            raise ImageError("it is a single picture, and the model takes volumes or clips.")
+        return self.reader.fitted(picture)
 
     def each_image(
         self,
@@ -277,7 +296,7 @@ class Session:
         self,
         label: str,
         work: Callable[[Any], Result],
-        items: Sequence[Any],
+        items: Counted,
         passes: int,
         threads: bool = True,
         batching: Batching | None = None,
@@ -340,7 +359,7 @@ class Session:
         if items <= 1:  # measuring the memory takes time
             backend.plan(1, passes)
             return 1
-        each = PHOTO_BYTES
+        each = PHOTO_BYTES if description.rank == 2 else STACK_BYTES
         if not backend.is_shared:  # each worker runs the network, on its own packed weights
             each += description.weight_bytes + self.model.working_bytes(description.input_size)
         workers = max(1, min(machine.cores(), items, machine.available_memory() // each))
@@ -351,7 +370,8 @@ class Session:
         """How many pictures to gather. About four batches of them are in memory at a time."""
         if items == 1:
             return 1
-        fitting = machine.available_memory() // (2 * 4 * DECODED_BYTES)
+        each = STACK_BYTES // 4 if self.takes == "stacks" else DECODED_BYTES
+        fitting = machine.available_memory() // (2 * 4 * each)
         return max(1, min(self.probe.backend.largest_batch, fitting))
 
 
@@ -386,13 +406,14 @@ def input_settings(session: Session) -> Record:
     """Everything that shapes a score, except the model and the picture."""
     return {
         "version": __version__,
-        "input_size": list(session.model.description.input_size),
+        "input_size": session.model.description.input_size.as_typed,
         "preprocess": session.model.preprocess,
         "fit": session.fit,
         "loader": session.loader,
         "range": session.value_range and list(session.value_range),
         **({"fast": True} if session.probe.fast else {}),
         **({"inputs": session.model.source.stored_inputs} if session.model.source.inputs else {}),
+        **({"frames": list(session.frames)} if session.frames else {}),
         **_own_pipeline(session),
         **_task_settings(session.model),
     }

@@ -133,7 +133,7 @@ def torch_model(
     options: ModelOptions, transform: "Transform | None", notify: Callable[[str], None]
 ) -> tuple[Source, type[TorchBackend]] | None:
     """The model's source and the backend that runs it, or None if it is not PyTorch's."""
-    model, size = options.model, Size(*options.input_size) if options.input_size else None
+    model, size = options.model, Size.typed(options.input_size) if options.input_size else None
     is_module = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
     is_file = is_checkpoint(model, options.arch)
     # Neither states its training size, so take the size that `--transform` gives.
@@ -280,7 +280,7 @@ def _other_model(
 ) -> tuple[Source, type[Backend]]:
     """A Keras, ONNX or .tflite model, and the backend that runs it."""
     model, weights = options.model, options.weights
-    size = Size(*options.input_size) if options.input_size else None
+    size = Size.typed(options.input_size) if options.input_size else None
     kind: type[Backend]
     if isinstance(model, str):
         entry, path = locate(model, weights, options.offline, notify)

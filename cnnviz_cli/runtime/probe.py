@@ -88,7 +88,7 @@ class Probe:
         """Runs one image, and keeps the outputs of these layers."""
         outputs = self._run(Forward(self.model.head, _names(layers)), [[pixels]])
         *maps, raw, logits = (batch[0] for batch in outputs)
-        old, new = self.model.description.input_size, Size(*pixels.shape[1::-1])
+        old, new = self.model.description.input_size, Size.of(pixels)
         if new != old:
             layers = [x.resized(old, new, m.shape[:2]) for x, m in zip(layers, maps, strict=True)]
         return Pass(pixels, tuple(layers), maps, logits, raw)
@@ -135,7 +135,7 @@ class Probe:
         """
         model, layer = self.model, targets[0].layer
         count = model.description.layer(layer).channels if layer else model.head.class_count
-        job = PixelGradient(layer or model.head, Size(*images[0].shape[1::-1]), gates, centre_only)
+        job = PixelGradient(layer or model.head, Size.of(images[0]), gates, centre_only)
         rows = ([x, target.weights(count)] for x, target in zip(images, targets, strict=True))
         gradient, *scores = self._run(job, rows, low_precision=low_precision)
         after, before = (list(map(float, map(Target.score, targets, rows))) for rows in scores)

@@ -1,6 +1,7 @@
 """Computes the class scores and channel means that are differentiated, in any framework."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,22 @@ def class_scores(head: Head, values: Any, are_probabilities: bool, library: Any 
 def cell_shares(job: PixelGradient, shape: Sequence[int]) -> Floats:
     """Returns each cell's weight in a channel's mean, for a batch of maps of this shape."""
     # Padding disturbs the border, which is left out as far as the map can spare it.
-    rows, columns = (
+    lines = (
         np.arange(side) == side // 2
         if job.centre_only
         else np.abs(np.arange(side) - (side - 1) / 2) < side / 2 - min(BORDER, (side - 1) // 2)
-        for side in shape[1:3]
+        for side in shape[1:-1]
     )
-    cells = np.outer(rows, columns).astype(np.float32)[None, :, :, None]
+    cells = reduce(np.multiply.outer, lines).astype(np.float32)[None, ..., None]
     shares: Floats = cells / cells.sum()
     return shares
+
+
+def cell_axes(maps: Any) -> tuple[int, ...]:
+    """The axes of a batch of maps that lie between the batch's and the channels'."""
+    return tuple(range(1, len(maps.shape) - 1))
+
+
+def on_cells(weights: Any, spread: Any) -> Any:
+    """Multiplies a batch of weights on the channels by each cell's weight."""
+    return weights[:, *[None] * len(cell_axes(spread))] * spread

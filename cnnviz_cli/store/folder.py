@@ -13,6 +13,8 @@ from cnnviz_cli.support.files import digest_of, write_atomically
 from cnnviz_cli.support.text import file_name_part
 
 STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255
+SUFFIXES = {"npy": ".npy", "nifti": ".nii.gz", "animation": ".gif", "video": ".mp4"}
+OWN = (".png", ".npy", ".gz", ".gif", ".mp4")
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class OutputFolder:
     def __init__(self, root: Path, inputs: Iterable[Path] = (), name: str | None = None) -> None:
         self.root, self._name, self._named = root, name, 0
         # An earlier result may be among this run's inputs.
-        self._inputs = {os.path.realpath(path) for path in inputs if path.suffix.lower() == ".png"}
+        self._inputs = {os.path.realpath(path) for path in inputs if path.suffix.lower() in OWN}
 
     def check_writable(self) -> None:
         """Creates the folder, and raises if files cannot be written in it."""
@@ -69,16 +71,16 @@ class OutputFolder:
             subfolder: Where the file goes, under the root.
             words: The readable parts of the name, starting with the image's stem.
             identity: Everything that sets this result apart from others. Its digest ends the name.
-            product: What the file holds. "npy" is an array, and any other is a PNG.
+            product: What the file holds. It is a PNG, unless `SUFFIXES` has it.
         """
         file_id = digest_of(identity, product)
-        if self._name:
+        if self._name and product not in SUFFIXES:
             return Destination(self._next_named(Path(self._name)), file_id, product)
         name = ".".join(
             file_name_part(word, WORD_BYTES if position else STEM_BYTES)
             for position, word in enumerate(words)
         )
-        suffix = ".npy" if product == "npy" else ".png"
+        suffix = SUFFIXES.get(product, ".png")
         for attempt in itertools.count(1):
             counter = f"-{attempt}" if attempt > 1 else ""
             path = self.root / subfolder / f"{name}.{file_id[:8]}{counter}{suffix}"

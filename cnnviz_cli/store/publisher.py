@@ -4,15 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
-from cnnviz_cli.images.decode import require_file
-from cnnviz_cli.images.find import InputFile
+from cnnviz_cli.images.decode import require_sample
+from cnnviz_cli.images.find import InputFile, sample_digest
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.render.captions import RANDOM_WEIGHTS
 from cnnviz_cli.running.session import Session, input_settings
 from cnnviz_cli.store.folder import Destination, OutputFolder, path_id
 from cnnviz_cli.store.records import Record, is_whole, read_record
 from cnnviz_cli.support.errors import ImageError, brief
-from cnnviz_cli.support.files import file_digest
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,9 @@ class Origin:
 
     @classmethod
     def of(cls, image: InputFile, folder: Path) -> "Origin":
-        require_file(image.path)
+        require_sample(image.path)
         try:
-            return cls(image, path_id(image.path, folder), file_digest(image.path))
+            return cls(image, path_id(image.path, folder), sample_digest(image.path))
         except OSError as error:
             raise ImageError(f"cannot read the picture: {brief(error)}.") from error
 
@@ -95,6 +94,8 @@ class Publisher:
         which = about.path_id if isinstance(about, Origin) else None
         if self._model.source.inputs:
             identity = [identity, self._model.source.stored_inputs]
+        if frames := self._shared["settings"].get("frames"):  # another part is another result
+            identity = [identity, frames]
         return self.folder.target(
             Path(place.parent if place else ""),
             [place.stem if place else str(about), model, *words],

@@ -16,11 +16,6 @@ if TYPE_CHECKING:
     from cnnviz_cli.support.arrays import Floats
 
 
-class Point(TypedDict):
-    x: int
-    y: int
-
-
 class Faithfulness(TypedDict):
     insertion: float | None
     deletion: float | None
@@ -48,8 +43,13 @@ class GradcamRecord(_OfClass, PredictRecord):
     heatmap: list[list[float]]
     transform: list[list[float]]
     size: list[int]
-    peak: Point | None
+    peak: dict[str, int] | None
     region: NotRequired[list[float]]
+    spacing: NotRequired[list[float]]
+    orientation: NotRequired[str | None]
+    range: NotRequired[list[float] | None]
+    frames: NotRequired[list[int]]
+    frame_weights: NotRequired[list[float]]
     strength: float
     further_predictions: NotRequired[list[ClassRecord]]
     versus: NotRequired[ClassRecord]
@@ -94,8 +94,11 @@ KEYWORD = "cnnviz"
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_END = b"IEND\xaeB`\x82"
 PNG_RGB, PNG_FILTER_UP = 2, 2
-NPY_MARK = b"\ncnnviz\n"
-NPY_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.npy$")  # only ours are read: others may be huge
+MARK = b"\ncnnviz\n"  # comes before the record in any file but a PNG
+# Only files that are named as ours are read: others may be huge.
+OUR_NAME = re.compile(r"\.[0-9a-f]{8}(-\d+)?\.(npy|gif|mp4|nii\.gz)$")
+LONGEST_RECORD = 1 << 20
+GZIP_HEADER, GZIP_COMMENT = 10, b"\x10"  # its length, and the flag for a comment after it
 
 Record = dict[str, Any]
 
@@ -138,17 +141,34 @@ def npy_bytes(values: "Floats", record: Record) -> bytes:
 
     buffer = io.BytesIO()
     np.save(buffer, values)
-    return buffer.getvalue() + NPY_MARK + _text(record).encode()
+    return buffer.getvalue() + trailer(record)
+
+
+def trailer(record: Record) -> bytes:
+    """The record, to follow an array or a GIF."""
+    return MARK + _text(record).encode()
+
+
+def mp4_trailer(record: Record) -> bytes:
+    """The record in a box that players skip."""
+    content = trailer(record)
+    return struct.pack(">I4s", 8 + len(content), b"free") + content
+
+
+def with_comment(gzipped: bytes, record: Record) -> bytes:
+    """Puts the record in the comment of a gzip file, which leaves its content as it is."""
+    start, rest = gzipped[:GZIP_HEADER], gzipped[GZIP_HEADER:]
+    return b"".join([start[:3], GZIP_COMMENT, start[4:], trailer(record), b"\0", rest])
 
 
 def read_record(path: Path) -> Record | None:
     """Returns the record in a file, or None if cnnviz did not write the file."""
-    is_array = NPY_NAME.search(path.name)
-    if not (is_array or path.suffix.lower() == ".png") or not os.path.isfile(path):
+    is_png = path.suffix.lower() == ".png"
+    if not (is_png or OUR_NAME.search(path.name)) or not os.path.isfile(path):
         return None
     try:
         with path.open("rb") as file:
-            record = json.loads(file.read().rpartition(NPY_MARK)[2] if is_array else _chunk(file))
+            record = json.loads(_chunk(file) if is_png else _marked(file, path))
     except (OSError, ValueError, struct.error):
         return None
     is_ours = isinstance(record, dict) and {"schema", "command", "id", "product"} <= record.keys()
@@ -159,7 +179,22 @@ def is_whole(path: Path) -> bool:
     """Whether a file is complete. A copy or a download may cut a PNG short after its record."""
     with path.open("rb") as file:
         file.seek(-len(PNG_END), os.SEEK_END)
-        return path.suffix == ".npy" or file.read() == PNG_END
+        ending = file.read()
+    if path.suffix == ".gz":
+        return _unzips(path)
+    return path.suffix.lower() != ".png" or ending == PNG_END
+
+
+def _unzips(path: Path) -> bool:
+    import gzip
+    import zlib
+
+    try:
+        with gzip.open(path) as file:
+            file.seek(0, os.SEEK_END)
+    except (OSError, EOFError, zlib.error):
+        return False
+    return True
 
 
 def results_in(record: Record) -> list[Record]:
@@ -169,6 +204,14 @@ def results_in(record: Record) -> list[Record]:
 
 def _text(record: Record) -> str:
     return json.dumps(record, allow_nan=False, separators=(",", ":"))
+
+
+def _marked(file: BinaryIO, path: Path) -> bytes:
+    """Returns what follows our mark: in a gzip file's comment, or at the end of any other."""
+    if path.suffix == ".gz":
+        return file.read(LONGEST_RECORD).partition(MARK)[2].partition(b"\0")[0]
+    file.seek(max(0, path.stat().st_size - LONGEST_RECORD))
+    return file.read().rpartition(MARK)[2]
 
 
 def _chunk(file: BinaryIO) -> bytes:

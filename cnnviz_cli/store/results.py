@@ -18,7 +18,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from sys import intern
 
-from cnnviz_cli.images.find import InputFile, files_under, find_images
+from cnnviz_cli.images.find import InputFile, Takes, files_under, find_images
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.store.folder import STEM_BYTES, Destination, path_id, relative_to
 from cnnviz_cli.store.publisher import Origin, model_id
@@ -82,7 +82,7 @@ def gradcam_entries(folder: Path) -> list[StoredMap]:
     return [
         StoredMap.of(file.given, record)
         for file, record in stored_results(folder)
-        if record["command"] == "gradcam"
+        if record["command"] == "gradcam" and "frame" not in record
     ]
 
 
@@ -109,10 +109,12 @@ def folder_ids(picture: Path, out: Path) -> list[str]:
 class Absences:
     """Compares a folder of pictures with the stored results in the folder `out`."""
 
-    def __init__(self, folder: str, out: Path, entries: Sequence[StoredMap]) -> None:
+    def __init__(self, folder: str, out: Path, entries: Sequence[StoredMap], takes: Takes) -> None:
         self._folder, self._out = Path(folder), out
         present = {
-            path_id(image.path, out): image for image in find_images([folder]) if not image.error
+            path_id(image.path, out): image
+            for image in find_images([folder], takes=takes)
+            if not image.error
         }
         self._elsewhere = [entry for entry in entries if entry.path_id not in present]
         in_place = [
@@ -217,7 +219,7 @@ class Revisions:
     """Numbers the files that a model writes to a folder, so that they become the ones in force."""
 
     def __init__(self, folder: Path, model: Model) -> None:
-        self._folder, self._digest = folder, model.digest
+        self._folder, self._digest, self._takes = folder, model.digest, model.description.takes
         self._owner = (model_id(model, folder), model.head_id)
         self._names = cache(_sorted_names)
         self._named_like = cache(self._read_named_like)
@@ -248,7 +250,7 @@ class Revisions:
         search = origin.image.search
         if not search or not self._everything():
             return []
-        return sorted(Absences(search.folder, self._folder, self._everything()).left)
+        return sorted(Absences(search.folder, self._folder, self._everything(), self._takes).left)
 
     def _earlier(self, origin: Origin) -> Iterator[StoredMap]:
         """Yields the image's stored results, from each subfolder that could mirror its path."""
@@ -313,7 +315,7 @@ class BaselineIndex:
 
     def gone_from(self, folder: str) -> list[Path]:
         """Lists the pictures that have left the folder since the baseline was last renewed."""
-        lost = Absences(folder, self._folder, self._entries).lost()
+        lost = Absences(folder, self._folder, self._entries, self._model.description.takes).lost()
         excused = {
             dropped
             for key, entries in self._by_path.items()

@@ -16,14 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.datasets.dataset import Problem
-from cnnviz_cli.images.decode import require_file, thumbnail
-from cnnviz_cli.images.find import InputFile
+from cnnviz_cli.images.decode import require_sample, thumbnail
+from cnnviz_cli.images.find import InputFile, files_of, sample_digest
+from cnnviz_cli.images.previews import fingerprint, is_photo
 from cnnviz_cli.options.model import is_library_arch
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.cache import Cache
 from cnnviz_cli.store.folder import path_id, write_file
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
-from cnnviz_cli.support.files import digest_of, file_digest
+from cnnviz_cli.support.files import digest_of
 
 FOLDER = "audit-scores"
 FORMAT = 2
@@ -94,11 +95,13 @@ class PictureCache:
 
         People upload the output folder, and a thumbnail shows who or what is in a picture.
         """
-        limits = self.session.value_range
-        key = self.out and digest_of(str(self.out.resolve()), THUMBNAIL_SIDE, limits)
+        limits, takes = self.session.value_range, self.session.takes
+        key = self.out and digest_of(str(self.out.resolve()), THUMBNAIL_SIDE, limits, takes)
         folder = Cache().thumbnails(key) if key else None
 
         def shrink(image: InputFile) -> NDArray[Any]:
+            if not is_photo(image.path, takes):
+                return fingerprint(image.path, THUMBNAIL_SIDE)
             return np.asarray(thumbnail(image.path, THUMBNAIL_SIDE, "L", limits))
 
         return self._compute(Store(folder, is_optional=True), images, shrink, "fingerprinting")
@@ -121,7 +124,7 @@ class PictureCache:
         def row_of(image: InputFile) -> StoredRow:
             stamp = store.stamp(image.path)
             stored = store.by_stamp.get(stamp) if reuse else None
-            digest = stored.digest if stored else file_digest(image.path)[:DIGITS]
+            digest = stored.digest if stored else sample_digest(image.path)[:DIGITS]
             stored = store.by_digest.get(digest) if reuse else None
             if not stored or stored.part in stale:
                 return StoredRow(stamp, digest, function(image))
@@ -138,7 +141,7 @@ class PictureCache:
             try:
                 if image.error:
                     return image.error
-                require_file(image.path)
+                require_sample(image.path)
                 return row_of(image)
             except (ImageError, MemoryError) as error:
                 return str(error) or "not enough memory for this picture."
@@ -182,9 +185,9 @@ class Store:
     def stamp(self, path: Path) -> str:
         if not self.folder:
             return ""
-        status = os.stat(path)
-        times = status.st_mtime_ns, status.st_ctime_ns
-        return digest_of(path_id(path, self.folder), status.st_size, times)[:DIGITS]
+        statuses = map(os.stat, dict.fromkeys([path, *files_of(path)]))
+        facts = [x for y in statuses for x in (y.st_size, (y.st_mtime_ns, y.st_ctime_ns))]
+        return digest_of(path_id(path, self.folder), *facts)[:DIGITS]
 
     def add(self, row: StoredRow) -> None:
         stored = self.by_digest.get(row.digest)

@@ -1,6 +1,7 @@
 """Array and size types that every package uses, and a few small array operations."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +11,61 @@ Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 
 
-class Size(NamedTuple):
-    """A size in pixels, with the width first as in Pillow. Arrays have the height first."""
+Number = TypeVar("Number", int, float)
 
-    width: int
-    height: int
+
+class Coordinates(tuple[Number, ...]):
+    """Numbers along x, y and perhaps z. That is the reverse of an array's axes, as in Pillow."""
+
+    __slots__ = ()
+    _fields = ()  # tells `dataclasses.asdict` to pass the numbers one by one
+
+    def __new__(cls, *numbers: Number) -> Self:
+        return super().__new__(cls, numbers)  # type: ignore[arg-type]
+
+    def __getnewargs__(self) -> tuple[Number, ...]:
+        return tuple(self)
+
+
+class Size(Coordinates[int]):
+    """A width and a height in pixels. A volume or a clip also has a depth, in slices or frames."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, pixels: Any) -> "Size":
+        """The size of one sample, whose channels come last."""
+        return cls(*pixels.shape[-2::-1])
+
+    @classmethod
+    def typed(cls, sides: Sequence[int]) -> "Size":
+        """The size as people write it: width × height, or an array's three axes in their order."""
+        return cls(*sides) if len(sides) == 2 else cls(*reversed(sides))
+
+    @property
+    def as_typed(self) -> list[int]:
+        return list(Size.typed(self))
+
+    @property
+    def width(self) -> int:
+        return self[0]
+
+    @property
+    def height(self) -> int:
+        return self[1]
+
+    @property
+    def plane(self) -> tuple[int, int]:
+        """The width and the height, as Pillow takes them."""
+        return self[0], self[1]
+
+    @property
+    def unit(self) -> "Size":
+        """A side of 1 along each axis, in which positions are fractions."""
+        return Size(*[1] * len(self))
 
     def __str__(self) -> str:
-        return f"{self.width}×{self.height}"
+        return "×".join(map(str, self.as_typed))
 
 
 def sigmoid(logits: Floats) -> Floats:
@@ -49,11 +97,11 @@ def tied_ranks(values: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return (np.cumsum(counts) - counts)[which], counts[which]
 
 
-def blurred(values: Floats, sigma: float) -> Floats:
-    """Applies a Gaussian blur to the first two axes, repeating the edge values outwards."""
+def blurred(values: Floats, sigma: float, rank: int = 2) -> Floats:
+    """Applies a Gaussian blur to the first `rank` axes, repeating the edge values outwards."""
     offsets = np.arange(-int(3 * sigma), int(3 * sigma) + 1)
     kernel = np.exp(-((offsets / sigma) ** 2) / 2)
-    for axis in (0, 1):
+    for axis in range(rank):
         cells = np.arange(values.shape[axis])[:, None]
         weights = np.zeros((len(cells), len(cells)), values.dtype)
         np.add.at(weights, (cells, np.clip(cells + offsets, 0, cells[-1])), kernel / kernel.sum())

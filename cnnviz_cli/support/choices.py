@@ -20,7 +20,7 @@ IntegrateFrom = Literal["blur", "black"]
 Fit = Literal["stretch", "crop", "pad"]
 # Records may also say "config": the resize and crop that the model's own config gives.
 AnyFit = Fit | Literal["config"]
-Product = Literal["overlay", "heatmap", "panel", "npy"]
+Product = Literal["overlay", "heatmap", "panel", "npy", "nifti"]
 Look = Literal["classic", "clear"]
 Scale = Literal["channel", "layer"]
 FilterMethod = Literal["fourier", "pixel"]

@@ -7,20 +7,38 @@ from collections.abc import Sequence
 from cnnviz_cli.support.errors import CnnvizError
 
 LARGEST_SIDE = 4096
+MOST_VOXELS = 1 << 25  # of a model's input
 WIDEST_CM = 200
 POINTS = {"pt": 1, "in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4}
 _NUMBER = r"\s*([0-9]{1,9})\s*"
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    """Parses `224` or `320x240` as a width and a height."""
-    match = re.fullmatch(rf"{_NUMBER}(?:[xX×]{_NUMBER})?", text)
-    if not match or not all(1 <= int(side) <= LARGEST_SIDE for side in match.groups(match[1])):
+def parse_size(text: str) -> tuple[int, ...]:
+    """Parses `224` or `320x240` as a width and a height, and `128x128x64` as three sides."""
+    match = re.fullmatch(rf"{_NUMBER}(?:[xX×]{_NUMBER})?(?:[xX×]{_NUMBER})?", text)
+    sides = tuple(map(int, filter(None, match.groups()))) if match else (0,)
+    if not 1 <= min(sides) <= max(sides) <= LARGEST_SIDE:
         raise CnnvizError(
-            f"--input-size '{text}' is not N or WxH, such as 224 or 320x240, "
+            f"--input-size '{text}' is not N, WxH or AxBxC, such as 224, 320x240 or 128x128x64, "
             f"with sides from 1 to {LARGEST_SIDE}."
         )
-    return int(match[1]), int(match[2] or match[1])
+    if math.prod(sides) > MOST_VOXELS:
+        raise CnnvizError(f"--input-size {text} is past the limit of {MOST_VOXELS:,} voxels.")
+    return sides if len(sides) > 1 else sides * 2
+
+
+def parse_frames(text: str) -> tuple[int | None, int | None, int | None]:
+    """Parses a Python slice, such as `10:100:2` or `-50:`. A lone number is that one frame."""
+    number = r"\s*(-?[0-9]{1,9})?\s*"
+    match = re.fullmatch(f"{number}(?::{number}(?::{number})?)?", text)
+    start, stop, step = (int(x) if x else None for x in (match.groups() if match else [""] * 3))
+    if not match or not text.strip() or (step is not None and step < 1):
+        raise CnnvizError(
+            f"--frames '{text}' is not START:STOP:STEP with a step of 1 or more, such as 0:300:10."
+        )
+    if ":" not in text and start is not None:
+        stop = start + 1 or None
+    return start, stop, step
 
 
 def parse_range(text: str) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.reading import read_dataset
+from cnnviz_cli.explain.activations import by_cell
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box
@@ -429,7 +430,7 @@ class Evaluation:
 
 def pooled_features(forward: "Pass") -> Floats:
     """The mean of each channel of the pass's maps or, for a model without any, its logits."""
-    return np.concatenate([maps.mean((0, 1)) for maps in forward.maps] or [forward.logits])
+    return np.concatenate([by_cell(maps).mean(0) for maps in forward.maps] or [forward.logits])
 
 
 def unjudged(left_out: Sequence[Problem]) -> list[str]:

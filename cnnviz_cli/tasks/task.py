@@ -161,6 +161,10 @@ class Task:
         """Refuses what cannot be explained for this kind of output."""
         if selection.boxes:
             raise CnnvizError(f"--box is for detectors, and {self.model.name} gives no boxes.")
+        if selection.region and self.model.description.rank == 3:
+            raise CnnvizError(
+                f"--region is for pictures, and {self.model.name} takes stacks of them."
+            )
         if selection.region and not self.head.grid:
             raise CnnvizError(
                 f"--region is for segmenters and detectors, and {self.model.name} scores the "

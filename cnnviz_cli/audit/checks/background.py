@@ -35,7 +35,7 @@ def trimmed(picture: Image.Image) -> Image.Image:
     """Crop away a plain margin around the largest thing in the picture, as in a scan."""
     size = Size(*picture.size)
     small = within(size, SIDE)
-    grey = np.asarray(picture.resize(small, Image.Resampling.BOX).convert("L"), np.float32)
+    grey = np.asarray(picture.resize(small.plane, Image.Resampling.BOX).convert("L"), np.float32)
     margin = np.median(np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]]))
     differs = scipy.ndimage.binary_opening(np.abs(grey - margin) > PLAIN_MARGIN)
     labels, count = scipy.ndimage.label(differs)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.audit.copies.search import (
-    EDITS,
+from cnnviz_cli.audit.copies.search import reach, (
     copy_groups,
     figures,
     search,
@@ -24,7 +23,8 @@ def run(context: Context) -> Finding:
         return Finding("not_run", "It needs two pictures or more.", "Add some.")
     groups = _groups(context)
     if not groups:
-        summary = f"None of the {count:,} pictures was found to repeat another, even {EDITS}."
+        how_far = reach(context.cache, scored.images)
+        summary = f"None of the {count:,} pictures was found to repeat another{how_far}"
         return Finding("clear", summary)
 
     conflicts = [group for group in groups if _is_conflict(scored, group)]

@@ -7,7 +7,7 @@ import numpy as np
 from cnnviz_cli.audit import trials
 from cnnviz_cli.audit.checks.duplicates import labels_differ
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.audit.copies.search import EDITS, figures, search
+from cnnviz_cli.audit.copies.search import figures, reach, search
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.render.exhibits import Strip, caption
 from cnnviz_cli.store.scores import Computed, PictureCache
@@ -45,7 +45,7 @@ def run(context: Context) -> Finding:
     if not originals:
         summary = (
             f"None of the {counted(len(held_out.images), 'picture')} was found among the "
-            f"{len(training.images):,} for training, even {EDITS}."
+            f"{len(training.images):,} for training{reach(cache, held_out.images)}"
         )
         if unread:
             return Finding("caution", summary + gap, "Mend or remove those, and run again.", fields)

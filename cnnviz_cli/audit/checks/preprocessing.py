@@ -202,7 +202,7 @@ def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
     scalings = [
         name
         for name, scaling in NORMALIZATIONS.items()
-        if name != model.preprocess and (colour or not scaling.needs_colour)
+        if name != model.preprocess and scaling.fits(model.description.channels)
     ]
     if model.source.stock and not model.chosen_preprocess:  # it is known
         scalings = []

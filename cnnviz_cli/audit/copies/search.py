@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from cnnviz_cli.audit.copies.alignment import compare
 from cnnviz_cli.audit.copies.keypoints import MIRRORED, PATCH_X, SIDE, find_keypoints
-from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.find import InputFile
+from cnnviz_cli.images.previews import is_photo, preview
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Thumbnail
 from cnnviz_cli.store.scores import PictureCache
@@ -253,12 +253,19 @@ def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) ->
     return find_copies(queries, library, each)
 
 
+def reach(cache: PictureCache, images: Iterable[InputFile]) -> str:
+    """The end of a sentence that says how far the search for copies of these went."""
+    if all(is_photo(image.path, cache.session.takes) for image in images):
+        return f", even {EDITS}."
+    return ". Only identical ones are looked for among volumes, clips and arrays."
+
+
 def figures(cache: PictureCache, captioned: Iterable[tuple[InputFile, str]]) -> list[Thumbnail]:
     """Return pictures for the page, each under its name and a remark."""
     made = []
     for image, remark in captioned:
         try:
-            picture = decode(image.path, cache.session.value_range)
+            picture = preview(image.path, cache.session.value_range, cache.session.takes)
         except ImageError:  # it has gone since it was fingerprinted
             continue
         made.append(Thumbnail(exhibits.thumbnail(picture), f"{remark}: {exhibits.caption(image)}"))

@@ -28,7 +28,7 @@ def search_size(pixels: Bytes) -> Size:
 def shrunk(pixels: Bytes) -> Floats:
     """Return the picture in RGB, at the size at which pictures are compared."""
     picture = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels[..., :3])
-    small = picture.resize(search_size(pixels), Image.Resampling.BILINEAR)
+    small = picture.resize(search_size(pixels).plane, Image.Resampling.BILINEAR)
     return np.asarray(small.convert("RGB"), np.float32)
 
 

@@ -199,7 +199,7 @@ def _template(member: _Member, region: np.ndarray) -> dict[str, int | str]:
     """The mark alone, as a PNG, and its place on a picture stretched to the search's square."""
     square = Size(regions.SEARCH_SIDE, regions.SEARCH_SIDE)
     box = member.box_of(region).rescaled(member.size, square).pixels_within(square)
-    patch = member.picture.convert("RGB").resize(square).crop(box)
+    patch = member.picture.convert("RGB").resize(square.plane).crop(box)
     inside = regions.bounds(region).pixels_within(Size(*region.shape[::-1]))
     mask = Image.fromarray(region).crop(inside).resize(patch.size, Image.Resampling.NEAREST)
     template = Image.new("RGBA", patch.size)

@@ -72,7 +72,7 @@ def illustrate(
         scored.mistakes_title,
         _mistake_strips(scored, _without_copies(scored, mistakes, findings)),
         [study.view for study in context.studies] if has_studies and maps_cheaply(session) else [],
-        max((layer.shape[:2] for layer in layers), default=()),
+        max((layer.grid for layer in layers), default=()),
         scored.tables(record),
     )
     lists = scored.picture_lists()

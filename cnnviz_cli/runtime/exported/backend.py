@@ -41,9 +41,7 @@ class ForwardProgram:
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         values = self.fetch(inputs[0])
-        maps = [
-            np.moveaxis(values[n], layer.channel_axis, 3) for n, layer in enumerate(self.layers)
-        ]
+        maps = [layer.maps(own) for layer, own in zip(self.layers, values, strict=False)]
         if self.head and self.head.detector:
             return [*maps, candidates(self.head, values[len(maps) :])]
         return [*maps, logits_of(self.head, values[-1])] if self.head else maps

@@ -45,11 +45,9 @@ class ExportedGraph(Graph):
         self.network, self.load = network, load
         if any(None in port.shape[1:] for port in network.inputs) and not source.input_size:
             source = replace(source, input_size=network.metadata().size)
-        self.feed, self.size, self.channels = image_input(
-            network.inputs, network.channel_axis, source
-        )
+        self.feed, size, self.channels = image_input(network, source)
         self.fed = network.inputs[0].name
-        self.noise = noise_image(self.size, self.channels)
+        self.noise = noise_image(size, self.channels)
         if (batch := network.inputs[0].shape[0] or 1) > 1:
             self._unbatch(batch, source.name)
         self._trace()
@@ -68,7 +66,7 @@ class ExportedGraph(Graph):
 
     def window(self, name: str) -> Window | None:
         shapes = self.shape(self.nodes[name].sources[0]), self.shape(name)
-        return self.network.window(self._makers[name], shapes) if len(shapes[0]) == 4 else None
+        return self.network.window(self._makers[name], shapes) if len(shapes[0]) > 3 else None
 
     def build(self, given: Sequence[str], wanted: Sequence[str]) -> bytes:
         """Returns a file that computes the `wanted` tensors from the `given` ones, unquantised."""
@@ -278,7 +276,7 @@ def _config(graph: ExportedGraph, heads: Collection[Head]) -> ModelConfig:
     return ModelConfig(
         labels=next((names for names in metadata.label_lists if len(names) in counts), ()),
         # Channels come first in PyTorch, whose pictures are resized by Pillow.
-        resampling="antialiased" if graph.feed.channels_first else "bilinear",
+        resampling="antialiased" if graph.feed.channel_axis > 0 else "bilinear",
         mean=metadata.mean if fits else (),
         std=metadata.std if fits else (),
         bgr=metadata.bgr and graph.channels == 3,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.network import Port
+from cnnviz_cli.runtime.exported.network import ExportedNetwork
 from cnnviz_cli.runtime.jobs import Preprocessing
 from cnnviz_cli.runtime.survey.inputs import SMALLEST_SIDE, input_size
 from cnnviz_cli.support.arrays import Floats, Size
@@ -24,7 +24,7 @@ class Feed(NamedTuple):
     """Converts one channels-last image to the network's own layout, type and quantisation."""
 
     shape: Sequence[int]
-    channels_first: bool
+    channel_axis: int  # in its batch; -1 if the channels come last
     dtype: str
     scale: float
     zero: int
@@ -46,7 +46,7 @@ class Feed(NamedTuple):
 
     def arranged(self, image: Floats) -> Floats:
         """Puts an image in the network's layout, without changing its type."""
-        return (image.transpose(0, 3, 1, 2) if self.channels_first else image).reshape(self.shape)
+        return np.moveaxis(image, -1, self.channel_axis).reshape(self.shape)
 
     def __call__(self, image: Floats) -> NDArray[Any]:
         values = self.arranged(image)
@@ -72,17 +72,13 @@ class Feed(NamedTuple):
         return self
 
 
-def image_input(ports: Sequence[Port], usual_axis: int, source: Source) -> tuple[Feed, Size, int]:
+def image_input(network: ExportedNetwork, source: Source) -> tuple[Feed, Size, int]:
     """Reads a network's declared inputs as one image, or raises if they are not one.
-
-    Args:
-        ports: The inputs that the file declares.
-        usual_axis: The format's channel axis, which is tried first.
-        source: The model's name and any `--input-size`.
 
     Returns:
         The feed, the image's size, and its number of channels.
     """
+    ports = network.inputs
     if len(ports) != 1:
         raise CnnvizError(
             f"{source.name} takes {len(ports)} inputs, and an exported model can be fed only an "
@@ -90,31 +86,37 @@ def image_input(ports: Sequence[Port], usual_axis: int, source: Source) -> tuple
         )
     (port,) = ports
     shape = port.shape[1:]
-    if len(shape) == 4:
-        raise CnnvizError(f"{source.name} takes volumes or video, which cnnviz cannot explain.")
     grey = _bare_sides(shape)
-    if np.dtype(port.dtype).kind not in "fiu" or not (grey or len(shape) == 3):
+    if np.dtype(port.dtype).kind not in "fiu" or not (grey or len(shape) in (3, 4)):
         raise CnnvizError(
             f"{source.name} takes no image: its input is {port.dtype} of shape {port.shape}."
         )
-    dims, first = (*grey, 1) if grey else shape, False
-    if not grey:
-        fitting = [
-            axis
-            for sizes in ((1, 3), (None,))
-            for axis in (usual_axis, 4 - usual_axis)
-            if port.shape[axis] in sizes
-        ]
-        first = (fitting or [1 if (dims[0] or 0) < (dims[2] or 0) else 3])[0] == 1
-    height, width, channels = (*dims[1:], dims[0]) if first else dims
-    if (channels := channels or 3) not in (1, 3):
-        raise CnnvizError(
-            f"{source.name} takes {channels} channels; cnnviz feeds grey (1) or RGB (3) pictures."
-        )
-    size = input_size(width, height, source)
-    whole = (channels, *size[::-1]) if first else (*size[::-1], channels)
-    fed = (math.prod(size),) if len(shape) == 1 else whole[: len(shape)]
-    return Feed((1, *fed), first, port.dtype, port.scale, port.zero), size, channels
+    sides = [*grey, 1] if grey else list(shape)
+    axis = len(sides) if grey else _channel_axis(port.shape, network)
+    channels = sides.pop(axis - 1) or (3 if len(sides) == 2 else None)
+    if not channels:
+        raise CnnvizError(f"{source.name} does not say how many channels it takes: {port.shape}.")
+    size = input_size(sides, source)
+    whole = list(size[::-1])
+    whole.insert(axis - 1, channels)
+    fed = [math.prod(size)] if len(shape) == 1 else whole[: len(shape)]
+    axis = axis if axis < len(whole) else -1
+    return Feed((1, *fed), axis, port.dtype, port.scale, port.zero), size, channels
+
+
+def _channel_axis(shape: Sequence[int | None], network: ExportedNetwork) -> int:
+    """The input's axis of channels: one of 1 or 3, or else the one that a convolution reads."""
+    last = len(shape) - 1
+    axes = [1, last] if network.channel_axis == 1 else [last, 1]
+    first = next((op for op in network.ops if op.kind == "convolution"), None)
+    before = network.needed([], first.inputs[:1]) if first else []
+    is_moved = any(op.type.lower() == "transpose" for op in before)
+    if last == 4 and not is_moved and any(op.kind == "reshape" for op in before):
+        axes.insert(0, 2)  # a clip's frames go into the batch, and its channels come next
+    fitting = [axis for sizes in ((1, 3), (None,)) for axis in axes if shape[axis] in sizes]
+    is_known = all(shape[axis] for axis in axes) or any(shape[axis] in (1, 3) for axis in axes)
+    by_graph = axes[-1] if is_moved else axes[0]
+    return fitting[0] if fitting and (is_known or not shape[by_graph]) else by_graph
 
 
 def _bare_sides(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:

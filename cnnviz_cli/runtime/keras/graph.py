@@ -10,7 +10,10 @@ from cnnviz_cli.support.arrays import Floats
 
 COPIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape", "Cast")
 RESHAPES = (*COPIES, "Reshape", "Squeeze", "ExpandDims")
-CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput")
+CONVOLUTIONS = (
+    *("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
+    *("Conv3D", "Conv3DBackpropInputV2"),
+)
 MATRIX_PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 

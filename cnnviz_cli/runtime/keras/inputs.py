@@ -72,8 +72,10 @@ class ImageInput:
 
     def _laid_out(self, images: Any) -> Any:
         """Put channels-last images into the layout and range of the model's input."""
-        if self.channel_axis != 3:
-            images = tf.transpose(images, (0, 3, 1, 2)) if self.channel_axis else images[..., 0]
+        if not self.channel_axis:
+            images = images[..., 0]
+        elif self.channel_axis <= len(self.size):
+            images = tf.experimental.numpy.moveaxis(images, -1, self.channel_axis)
         if self.is_flat:
             images = tf.reshape(images, (-1, math.prod(images.shape[1:])))
         if self.dtype.is_integer:
@@ -98,15 +100,11 @@ def image_input(model: Any, layers: Iterable[Any], source: Source) -> ImageInput
     image = _image(inputs, layers, source)
     shape = _picture_shape(image, layers, source.input_size)
     assert shape
-    channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3)
-    height, width, channels = (*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]
-    if channels not in (1, 3):
-        raise CnnvizError(
-            f"{source.name} takes {channels} channels; cnnviz feeds grey (1) or RGB (3) pictures, "
-            "not volumes or video."
-        )
-    assert channels
-    size, numbers, pictures = input_size(width, height, source), {}, {}
+    axis = _channel_axis(shape, layers)
+    sides = [side for other, side in enumerate(shape, 1) if other != axis]
+    if not (channels := shape[axis - 1] if axis else 1):
+        raise CnnvizError(f"{source.name} does not say how many channels it takes: {image}.")
+    size, numbers, pictures = input_size(sides, source), {}, {}
     for fixed in source.inputs:
         declared = inputs[fixed.name]
         if not fixed.picture:
@@ -120,9 +118,26 @@ def image_input(model: Any, layers: Iterable[Any], source: Source) -> ImageInput
                 f"--input {declared.name} is a picture, but {declared} is not shaped like the "
                 f"image, {image}. Give numbers or a .npy file."
             )
-    axis = 1 if channels_first else 3 if len(shape) == 3 else None
     is_flat = len(image.shape) == 1
     return ImageInput(size, channels, axis, is_flat, structure, image, numbers, pictures)
+
+
+def _channel_axis(shape: Shape, layers: Sequence[Any]) -> int | None:
+    """The axis of a batch that holds the channels, or None if a grey model has no such axis."""
+    names = [type(layer).__name__ for layer in layers]
+    if len(shape) == 2 or (
+        len(shape) == 3 and "Conv3D" in names and "Conv2D" not in names and shape[2] not in (1, 3)
+    ):
+        return None
+    earlier = [axis for axis in range(1, len(shape) - 1) if shape[axis - 1] in (1, 3)]
+    if shape[-1] in (1, 3):
+        return len(shape)
+    first = next((layer for layer in layers if hasattr(layer, "kernel_size")), None)
+    if getattr(first, "data_format", None) == "channels_first":
+        return 1 if type(first).__name__ == "Conv3D" else len(shape) - 2
+    # A converted model moves its channels itself, and its first kernel says how many there are.
+    count = getattr(first, "kernel", np.empty((0, 0))).shape[-2]
+    return earlier[0] if earlier and count != shape[-1] else len(shape)
 
 
 def _declared_inputs(model: Any, source: Source) -> Any:
@@ -146,11 +161,13 @@ def _declared_inputs(model: Any, source: Source) -> Any:
         if not all(side is None or isinstance(side, int) for side in shapes):
             return [of_shapes(inner) for inner in shapes]
         shape = tuple(shapes[1:])
-        if source.input_size and len(shape) == 3:  # that call's size need not be the only one
+        if source.input_size and len(shape) > 2:  # that call's size need not be the only one
             shape = tuple(side if side in (1, 3) else None for side in shape)
         return DeclaredInput(name or f"input_{next(numbers)}", shape, tf.float32)
 
-    return of_shapes((None, None, None, 3) if shapes is None else shapes)
+    return of_shapes(
+        (None, *[None] * len(source.input_size or ()), 3) if shapes is None else shapes
+    )
 
 
 def _of_tensor(tensor: Any, name: str) -> DeclaredInput:
@@ -169,13 +186,6 @@ def _image(
             f"It takes {listed}."
         )
     pictures = [item for item in inputs.values() if _picture_shape(item, layers, source.input_size)]
-    if not any(len(item.shape) == 3 for item in pictures) and any(
-        len(item.shape) > 3 for item in inputs.values()
-    ):
-        raise CnnvizError(
-            f"{source.name} takes volumes or video, {listed}, and cnnviz explains only models of "
-            "single pictures."
-        )
     if not pictures:
         raise CnnvizError(
             f"{source.name} takes no image: it takes {listed}, and cnnviz needs (height, width, "
@@ -217,7 +227,7 @@ def _picture_shape(
         has_2d_layers = any(type(layer).__name__.endswith("2D") for layer in layers)
         is_large = all(side and side >= SMALLEST_SIDE for side in shape)
         return shape if has_2d_layers or is_large or size else None
-    return shape if len(shape) == 3 else None
+    return shape if len(shape) in (3, 4) else None
 
 
 def _unflattened(length: int, layers: Sequence[Any], size: Size | None) -> Shape | None:
@@ -233,7 +243,7 @@ def _unflattened(length: int, layers: Sequence[Any], size: Size | None) -> Shape
             break  # a later Reshape is of something else
     for channels in (1, 3):
         side = math.isqrt(length // channels)
-        width, height = size or (side, side)
+        width, height = size.plane if size else (side, side)
         if width * height * channels == length and (size or side >= SMALLEST_SIDE):
             return height, width, channels
     return None

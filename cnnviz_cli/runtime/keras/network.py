@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -65,6 +66,7 @@ class Run:
     layers: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
+    recurrent_inputs: dict[str, Any] = field(default_factory=dict)  # of each ConvLSTM2D
 
 
 class _Reached(BaseException):
@@ -118,6 +120,9 @@ class KerasNetwork:
                 passed_on = hook(name, flat[0])
                 if keep:
                     run.layers[name], run.tensors[name] = layer, passed_on
+                    if type(layer).__name__ == "ConvLSTM2D":
+                        given = args or [kwargs.get("sequences", kwargs.get("inputs"))]
+                        run.recurrent_inputs[name] = tf.nest.flatten(given[0])[0]
                 if name == until:
                     raise _Reached
                 return tf.nest.pack_sequence_as(output, [passed_on])
@@ -140,8 +145,15 @@ class KerasNetwork:
                     undo.callback(own.update, {method: own[method]})
                 else:
                     undo.callback(own.pop, method)
-                own[method] = tapped(part, getattr(part, method))
-            if Size(*images.shape[1:3][::-1]) != self.input.size:
+                original = getattr(part, method)
+                if len(self.input.size) == 3 and is_per_frame(part):
+                    original = partial(_all_frames_at_once, part.layer)
+                elif len(self.input.size) == 3 and getattr(part, "unroll", None) is False:
+                    # LiteRT has no gradient for a loop.
+                    undo.callback(own.update, unroll=False)
+                    own["unroll"] = True
+                own[method] = tapped(part, original)
+            if Size(*images.shape[-2:0:-1]) != self.input.size:
                 # A model's input_spec refuses other sizes, even if its layers can take them.
                 for group in filter(is_group, (self.model, *parts)):
                     undo.callback(setattr, group, "input_spec", group.input_spec)
@@ -168,12 +180,25 @@ def is_group(layer: Any) -> bool:
     return hasattr(layer, "layers")
 
 
+def is_per_frame(layer: Any) -> bool:
+    return type(layer).__name__ == "TimeDistributed"
+
+
+def _all_frames_at_once(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """What TimeDistributed computes, in one call. Keras 3 calls its layer again for each frame."""
+    frames, *shape = inputs.shape[1:]
+    output = layer(tf.reshape(inputs, (-1, *shape)), training=training)
+    return tf.reshape(output, (-1, frames, *output.shape[1:]))
+
+
 def parts_of(model: Any) -> Iterator[Any]:
     """Yield every layer and bare operation at any depth, those inside custom layers included."""
     parts = getattr(model, "operations", None) or getattr(model, "layers", ())
     if hasattr(model, "_flatten_layers") and not KERAS_MODULE.fullmatch(type(model).__module__):
         inner = model._flatten_layers(include_self=False, recursive=False)
         parts = getattr(model, "operations", None) or inner
+    if is_per_frame(model) and is_group(model.layer):
+        parts = list(getattr(model.layer, "operations", None) or model.layer.layers)
     for part in parts:
         yield part
         yield from parts_of(part)

@@ -25,7 +25,15 @@ from cnnviz_cli.runtime.jobs import (
 from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
 from cnnviz_cli.runtime.keras.graph import COPIES, RESHAPES, before, sources, upstream
 from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, full_precision, placed
-from cnnviz_cli.runtime.scores import LEAK, MARGIN, SOFTNESS, cell_shares, class_scores
+from cnnviz_cli.runtime.scores import (
+    LEAK,
+    MARGIN,
+    SOFTNESS,
+    cell_axes,
+    cell_shares,
+    class_scores,
+    on_cells,
+)
 from cnnviz_cli.runtime.survey.tokens import is_attention
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import CnnvizError, brief
@@ -76,10 +84,11 @@ def _guided_relu(op: Any, gradient: Any) -> Any:
 def _soft_relu(op: Any, gradient: Any) -> Any:
     """Pass gradients through a sigmoid gate. Hard gates would make deep filters draw as noise."""
     values = op.inputs[0]
-    if values.shape.rank != 4 or values.shape[1:3] == (1, 1):  # one cell has no deviation
+    axes = cell_axes(values)
+    if len(axes) < 2 or all(side == 1 for side in values.shape[1:-1]):  # one cell has no deviation
         return relu(op, gradient)
-    centred = values - tf.reduce_mean(values, (1, 2), keepdims=True)
-    sharpness = 1 / (SOFTNESS * tf.reduce_mean(tf.abs(centred), (1, 2), keepdims=True) + 1e-20)
+    centred = values - tf.reduce_mean(values, axes, keepdims=True)
+    sharpness = 1 / (SOFTNESS * tf.reduce_mean(tf.abs(centred), axes, keepdims=True) + 1e-20)
     gate = tf.sigmoid(values * sharpness)
     return gradient * (gate if op.type == "Relu" else gate - tf.sigmoid((values - 6) * sharpness))
 
@@ -115,14 +124,15 @@ def channel_scores(job: PixelGradient, output: Any, channels_last: Callable[[Any
     """
     maps = objective = channels_last(output)
     spread = shares = cell_shares(job, maps.shape)
+    axes = cell_axes(maps)
     if job.gates == "soft":
         objective = channels_last(_preactivation(output))
-        threshold = MARGIN * tf.minimum(tf.reduce_mean(objective, (1, 2), keepdims=True), 0.0)
+        threshold = MARGIN * tf.minimum(tf.reduce_mean(objective, axes, keepdims=True), 0.0)
         spread = shares * (LEAK + (1 - LEAK) * is_positive(tf.nn.relu(objective - threshold)))
     return (
         objective,
         spread,
-        *(tf.reduce_sum(values * shares, (1, 2)) for values in (maps, objective)),
+        *(tf.reduce_sum(values * shares, axes) for values in (maps, objective)),
     )
 
 
@@ -297,7 +307,7 @@ class JobTracer:
             objective, spread, *scores = channel_scores(
                 job, output, lambda maps: self._channels_last(layer, maps)
             )
-            weights = weights[:, None, None] * spread
+            weights = on_cells(weights, spread)
         else:
             objective = logits_of(job.of, self.network(images))
             scores = [objective, objective]

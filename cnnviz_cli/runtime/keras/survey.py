@@ -12,7 +12,7 @@ import tensorflow as tf
 from cnnviz_cli.models.description import Description, Role
 from cnnviz_cli.runtime.keras import graph as traced
 from cnnviz_cli.runtime.keras.graph import Trace
-from cnnviz_cli.runtime.keras.network import KerasNetwork, is_group
+from cnnviz_cli.runtime.keras.network import KerasNetwork, is_group, is_per_frame
 from cnnviz_cli.runtime.survey import driver
 from cnnviz_cli.runtime.survey.graph import Graph, Node, Window, by_operation
 from cnnviz_cli.runtime.survey.layers import TracedLayer
@@ -22,7 +22,7 @@ from cnnviz_cli.support.errors import CnnvizError, brief
 KINDS = by_operation(
     {
         "convolution": traced.CONVOLUTIONS,
-        "pooling": ("MaxPool", "AvgPool"),
+        "pooling": ("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"),
         "reduce": ("Mean", "Max"),
         "product": traced.MATRIX_PRODUCTS,
         "copy": traced.COPIES,
@@ -60,21 +60,33 @@ class KerasWindow(Window):
             source: The shape of its input.
             result: The shape of its output.
         """
-        channel_axis = 1 if op.get_attr("data_format") == b"NCHW" else 3
+        channel_axis = 1 if op.get_attr("data_format").startswith(b"NC") else len(source) - 1
+        axes = [axis for axis in range(1, len(source)) if axis != channel_axis]
 
         def spatial(attribute: str, step: int = 1) -> list[int]:
-            return [op.get_attr(attribute)[step * a] for a in (1, 2, 3) if a != channel_axis]
+            return [op.get_attr(attribute)[step * axis] for axis in axes]
 
-        is_pooling = op.type.endswith("Pool")
+        is_pooling = "Pool" in op.type
         super().__init__(
             (source, result),
             channel_axis,
-            spatial("ksize") if is_pooling else op.inputs[1].shape[:2],
+            spatial("ksize") if is_pooling else op.inputs[1].shape[:-2],
             spatial("strides"),
-            [1, 1] if is_pooling else spatial("dilations"),
+            None if is_pooling else spatial("dilations"),
             spatial("explicit_paddings", 2) if op.get_attr("padding") == b"EXPLICIT" else None,
-            transposed=op.type == "Conv2DBackpropInput",
+            transposed="Backprop" in op.type,
         )
+
+
+class RecurrentWindow(Window):
+    """The geometry of a ConvLSTM2D. Each output frame lies at the last frame that it has read."""
+
+    is_recurrent = True
+
+    def __init__(self, layer: Any, shapes: tuple[Sequence[int], Sequence[int]]) -> None:
+        kernel, strides = (1, *layer.kernel_size), (1, *layer.strides)
+        axis = 2 if layer.data_format == "channels_first" else 4
+        super().__init__(shapes, axis, kernel, strides, (1, *layer.dilation_rate))
 
 
 class KerasGraph(Graph):
@@ -86,6 +98,15 @@ class KerasGraph(Graph):
         self.nodes = {name: self._node(tensor) for name, tensor in self._tensors.items()}
         self.layers = {name: tensor.name for name, tensor in trace.run.tensors.items()}
         self.outputs = {name: tensor.name for name, tensor in trace.run.outputs.items()}
+        # A ConvLSTM's loop mixes all frames, so the whole layer counts as one convolution.
+        self._recurrent = {}
+        for name, given in trace.run.recurrent_inputs.items():
+            if (node := self.layers[name]) in self.nodes:
+                self._recurrent[node] = trace.run.layers[name]
+                self.nodes[node] = Node(node, "convolution", (given.name,))
+        if self._recurrent:
+            used = self.upstream([*self.layers.values(), *self.outputs.values(), self.input])
+            self.nodes = {name: node for name, node in self.nodes.items() if name in used}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._trace.shape(self._tensors[name])
@@ -93,9 +114,12 @@ class KerasGraph(Graph):
     def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
         return self._trace.part(*([self._tensors[n] for n in names] for names in (given, wanted)))
 
-    def window(self, name: str) -> KerasWindow:
-        source = self.nodes[name].sources[0]
-        return KerasWindow(self._tensors[name].op, self.shape(source), self.shape(name))
+    def window(self, name: str) -> Window | None:
+        shapes = self.shape(self.nodes[name].sources[0]), self.shape(name)
+        if (layer := self._recurrent.get(name)) is None:
+            return KerasWindow(self._tensors[name].op, *shapes)
+        keeps_frames = layer.return_sequences and not layer.go_backwards
+        return RecurrentWindow(layer, shapes) if keeps_frames else None
 
     def _node(self, tensor: Any) -> Node:
         dtype = tensor.dtype
@@ -108,8 +132,8 @@ class KerasGraph(Graph):
 
 
 ROLES: dict[Role, str] = {
-    "convolution": r"(Separable|Depthwise)?Conv2D(Transpose)?|LocallyConnected2D",
-    "pooling": r"(Adaptive)?(Max|Average)Pooling2D",
+    "convolution": r"(Separable|Depthwise)?Conv[23]D(Transpose)?|LocallyConnected2D|ConvLSTM2D",
+    "pooling": r"(Adaptive)?(Max|Average)Pooling[23]D",
 }
 
 
@@ -162,6 +186,7 @@ def _loss_of(loss: Any, name: str, position: int) -> str:
 def _layers(trace: Trace, network: KerasNetwork) -> Iterator[TracedLayer]:
     usual_axis = network.input.channel_axis or 3
     for name, layer in trace.run.layers.items():
+        layer = layer.layer if is_per_frame(layer) else layer
         if hasattr(layer, "kernel_size") and hasattr(layer, "data_format"):
             usual_axis = 1 if layer.data_format == "channels_first" else 3
         yield TracedLayer(name, type(layer).__name__, _role(layer), usual_axis)

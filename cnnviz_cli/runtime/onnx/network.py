@@ -212,13 +212,14 @@ class OnnxNetwork(ExportedNetwork):
     def window(self, op: Op, shapes: tuple[Sequence[int], Sequence[int]]) -> Window:
         settings = attributes_of(op.body)
         automatic = settings.get("auto_pad", b"").startswith(b"SAME") or "output_shape" in settings
+        rank = len(shapes[0]) - 2
         window = Window(
             shapes,
             self.channel_axis,
             settings.get("kernel_shape") or self._kernel(op.inputs[1]),
-            settings.get("strides", (1, 1)),
-            settings.get("dilations", (1, 1)),
-            None if automatic else settings.get("pads", (0, 0))[:2],
+            settings.get("strides", [1] * rank),
+            settings.get("dilations"),
+            None if automatic else settings.get("pads", [0] * rank)[:rank],
             transposed=op.type == "ConvTranspose",
         )
         if settings.get("auto_pad") == b"SAME_LOWER":

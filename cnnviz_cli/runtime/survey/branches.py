@@ -96,8 +96,8 @@ def last_maps(graph: Graph, layers: Sequence[LayerInfo], head: str) -> tuple[tup
         for name, node in tail.items()
         if name not in by_node
     )
-    grids = {layer.shape[:2] for layer in last}
-    shared = [layer for layer in usable if head in layer.cuts and layer.shape[:2] in grids]
+    grids = {layer.grid for layer in last}
+    shared = [layer for layer in usable if head in layer.cuts and layer.grid in grids]
     if shared and len(last) > 1:
         source = graph.nodes[graph.layers[shared[-1].name]]
         since = graph.upstream((graph.layers[layer.name] for layer in last), source.__eq__)
@@ -154,7 +154,7 @@ def _finer(
     graph: Graph, layers: Sequence[LayerInfo], last: LayerInfo, branches: Sequence[LayerInfo]
 ) -> LayerInfo:
     """Returns a late map that is fine enough, and that all of this branch's evidence passes."""
-    if min(last.shape[:2]) >= COARSEST:
+    if last.fineness >= COARSEST:
         return last
     end = graph.layers[last.name]
     shared = graph.upstream(graph.layers[other.name] for other in branches if other != last)
@@ -167,15 +167,14 @@ def _finer(
     candidates = [
         layer
         for layer in layers
-        if layer.placement and layer.role != "group" and min(layer.shape[:2]) >= COARSEST
+        if layer.placement and layer.role != "group" and layer.fineness >= COARSEST
         if graph.layers[layer.name] in passed and convolutions_before(layer)
     ]
-    size = graph.shape(graph.input)[2:0:-1]
     fine = [
         layer
         for layer in candidates
-        if layer.placement and min(layer.shape[:2]) >= FINE
-        if (layer.placement.cell_size(layer.shape) * size).min() > SMALLEST_CELL - 0.5
+        if layer.placement and layer.fineness >= FINE
+        if np.sort(layer.placement.cell_size(layer.shape) * graph.size)[-2] > SMALLEST_CELL - 0.5
         if convolutions_before(last) - convolutions_before(layer) <= MOST_CONVOLUTIONS
     ]
     chosen = (fine or candidates or [last])[-1]

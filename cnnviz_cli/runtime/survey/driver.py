@@ -14,7 +14,7 @@ from cnnviz_cli.runtime.survey import boxes
 from cnnviz_cli.runtime.survey.branches import with_branches, with_places
 from cnnviz_cli.runtime.survey.graph import Graph
 from cnnviz_cli.runtime.survey.heads import read_head
-from cnnviz_cli.runtime.survey.inputs import measure_stem, refuse_signals
+from cnnviz_cli.runtime.survey.inputs import measure_stem, reads_frames, refuse_signals
 from cnnviz_cli.runtime.survey.layers import TracedLayer, confirmed, propose_layers
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stages import with_stages
@@ -58,9 +58,9 @@ def noise_image(size: Size, channels: int) -> Floats:
 def survey(traced: TracedModel) -> Description:
     """Finds the network's pixel scaling, layers and heads, and tries each on the network."""
     graph = traced.graph
-    _, height, width, channels = graph.shape(graph.input)
+    size, channels = graph.size, graph.shape(graph.input)[-1]
     refuse_signals(graph, traced.name)
-    noise = noise_image(Size(width, height), channels)
+    noise = noise_image(size, channels)
     stem = measure_stem(graph, traced.takes_bytes)
     layers = propose_layers(graph, traced.layers)
     placed = [layer.name for layer in layers if layer.placement]
@@ -82,10 +82,11 @@ def survey(traced: TracedModel) -> Description:
             "time. Save it in evaluation mode, or without its random layer."
         )
     layers = confirmed(layers, image, plain, run)
-    size = Size(width, height)
     found = Description(size, channels, traced.weight_bytes, batches, stem, tuple(layers), ())
     detector, unread = traced.detector, boxes.varies_in_length(graph)
-    if not detector and boxes.may_list_boxes(graph):
+    if len(size) == 3:
+        found, unread = replace(found, reads_frames=reads_frames(graph)), None
+    elif not detector and boxes.may_list_boxes(graph):
         for scene in boxes.scenes(size, channels):
             run(stem.trial_white * scene, ())
         stacked = {

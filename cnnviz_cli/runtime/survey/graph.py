@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Size
 
 
 class Window:
-    """The sliding window of a two-dimensional convolution or pooling.
+    """The sliding window of a convolution or pooling, in two or three dimensions.
 
-    Each attribute but `channel_axis` has one value for the rows and one for the columns.
+    Each attribute but `channel_axis` has one value for each of the axes that it slides along.
 
     Args:
         shapes: The input's shape and the output's, with the batch axis.
@@ -26,31 +26,34 @@ class Window:
         transposed: Whether it is a transposed convolution.
     """
 
+    is_recurrent = False  # it takes a clip's frames in turn, as a ConvLSTM does
+
     def __init__(
         self,
         shapes: tuple[Sequence[int], Sequence[int]],
         channel_axis: int,
         kernel: Sequence[int],
         strides: Sequence[int],
-        dilations: Sequence[int] = (1, 1),
+        dilations: Sequence[int] | None = None,
         before: Sequence[int] | None = None,
         transposed: bool = False,
     ) -> None:
         self.channel_axis, self._transposed = channel_axis, transposed
-        self.axes = [axis for axis in (1, 2, 3) if axis != channel_axis]
+        self.axes = [axis for axis in range(1, len(shapes[0])) if axis != channel_axis]
         self.input, self.output = ([shape[axis] for axis in self.axes] for shape in shapes)
         self.kernel, self.strides = list(kernel), list(strides)
+        dilations = dilations or [1] * len(self.axes)
         self.span = [(side - 1) * gap + 1 for side, gap in zip(kernel, dilations, strict=True)]
         fine, coarse = (self.output, self.input) if transposed else (self.input, self.output)
         self.padding = [
-            max((coarse[i] - 1) * strides[i] + self.span[i] - fine[i], 0) for i in (0, 1)
+            max((coarse[i] - 1) * strides[i] + self.span[i] - fine[i], 0) for i in range(len(fine))
         ]
         self.before = list(before or (cells // 2 for cells in self.padding))
 
     def centres(self) -> list[Floats]:
         """Returns, for each output row and column, the fractional input index at its middle."""
         centres = []
-        for i in (0, 1):
+        for i in range(len(self.axes)):
             cells, first = np.arange(self.output[i]), (self.span[i] - 1) / 2 - self.before[i]
             step = self.strides[i]
             centres.append((cells - first) / step if self._transposed else first + cells * step)
@@ -118,7 +121,12 @@ class Graph(ABC):
 
     @abstractmethod
     def window(self, name: str) -> Window | None:
-        """Returns a convolution's or pooling's window, or None if it is not two-dimensional."""
+        """Returns a convolution's or pooling's window, or None if it slides along one axis."""
+
+    @property
+    def size(self) -> Size:
+        """The size of the input."""
+        return Size(*self.shape(self.input)[-2:0:-1])
 
     def upstream(
         self, names: Iterable[str], stop: Callable[[Node], bool] = lambda node: False

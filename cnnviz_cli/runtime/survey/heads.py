@@ -126,4 +126,4 @@ def _is_features(graph: Graph, output: str) -> bool:
     """Whether the output is a backbone's pooled or flattened features, and not pooled scores."""
     last = graph.before(output, (*RESHAPES, "reduce", "pooling")).name
     source = graph.before(last, (*RESHAPES, "add"))
-    return len(graph.shape(last)) == 4 and source.kind not in ("convolution", "product")
+    return len(graph.shape(last)) >= 4 and source.kind not in ("convolution", "product")

@@ -4,15 +4,18 @@ The scaling is measured, which covers Rescaling, Normalization and bare arithmet
 also tells a model that scales 0–255 from one whose arithmetic expects 0–1, or 16-bit values.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from cnnviz_cli.models.description import Stem
 from cnnviz_cli.models.questions import size_is_missing
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.survey.graph import Graph, Kind
+from cnnviz_cli.runtime.survey.graph import Graph, Kind, Window
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
-from cnnviz_cli.support.parsing import LARGEST_SIDE
+from cnnviz_cli.support.parsing import LARGEST_SIDE, MOST_VOXELS
 
 # Unscaled pixels reach 255. Subtracting a mean, the mildest scaling in use, leaves less than this.
 LARGEST_SCALED_VALUE = 240
@@ -80,26 +83,50 @@ SMALLEST_SIDE = 8
 SIGNAL = "so it is a model of a one-dimensional signal, not of pictures."
 
 
-def input_size(width: int | None, height: int | None, source: Source) -> Size:
-    """Returns the size that the model declares, with `--input-size` for any side it leaves free."""
-    asked = source.input_size
+def input_size(sides: Sequence[int | None], source: Source) -> Size:
+    """Returns the size that the model declares, with `--input-size` for any side it leaves free.
+
+    `sides` are in the order of the array's axes.
+    """
+    asked, is_stack = source.input_size, len(sides) == 3
+    declared = "×".join(str(side or "any") for side in (sides if is_stack else sides[::-1]))
+    what = "volumes or clips" if is_stack else "pictures"
     if asked is None:
-        if width is None or height is None:
-            raise size_is_missing(source.name)
-        if min(width, height) < 2:
-            raise CnnvizError(f"{source.name} takes a {width}×{height} input, {SIGNAL}")
-        if width * height > LARGEST_SIDE**2:
-            raise CnnvizError(
-                f"{source.name} takes {width}×{height} pictures, which is past the limit of "
-                f"{LARGEST_SIDE}×{LARGEST_SIDE} pixels. Export it at its training size."
+        if None in sides:
+            raise size_is_missing(source.name, f" It takes {declared}." * is_stack, sides)
+        size = Size(*filter(None, reversed(sides)))
+        if min(size.plane) < 2:
+            raise CnnvizError(f"{source.name} takes a {size} input, {SIGNAL}")
+        if math.prod(size) > (MOST_VOXELS if is_stack else LARGEST_SIDE**2):
+            limit = (
+                f"{MOST_VOXELS:,} voxels" if is_stack else f"{LARGEST_SIDE}×{LARGEST_SIDE} pixels"
             )
-        return Size(width, height)
-    if width not in (None, asked.width) or height not in (None, asked.height):
+            raise CnnvizError(
+                f"{source.name} takes {size} {what}, which is past the limit of {limit}. "
+                "Export it at its training size."
+            )
+        return size
+    pairs = zip(reversed(sides), asked, strict=False)
+    if len(asked) != len(sides) or any(own not in (None, side) for own, side in pairs):
+        order = "" if is_stack else " (width×height)"
+        remedy = "Give all of its sides with" if None in sides and is_stack else "Leave out"
         raise CnnvizError(
-            f"{source.name} takes {width or 'any'}×{height or 'any'} pictures (width×height), "
-            f"not {asked}. Leave out --input-size."
+            f"{source.name} takes {declared} {what}{order}, not {asked}. {remedy} --input-size."
         )
     return asked
+
+
+def reads_frames(graph: Graph) -> bool:
+    """Whether a model of three axes begins with convolutions that take one frame at a time."""
+    windows = _first_windows(graph)
+    return bool(windows) and all(not w or len(w.axes) == 2 or w.is_recurrent for w in windows)
+
+
+def _first_windows(graph: Graph) -> list[Window | None]:
+    """The window of the first convolution on each path from the image."""
+    convolutions = [node for node in graph.nodes.values() if node.kind == "convolution"]
+    firsts = first_inputs(graph, "convolution")
+    return [graph.window(next(n for n in convolutions if x in n.sources).name) for x in firsts]
 
 
 def refuse_signals(graph: Graph, name: str) -> None:
@@ -107,15 +134,10 @@ def refuse_signals(graph: Graph, name: str) -> None:
 
     Their first convolution slides along one axis only. A square may be a picture read by rows.
     """
-    _, height, width, channels = graph.shape(graph.input)
-    if channels != 1 or height == width:
+    *sides, channels = graph.shape(graph.input)[1:]
+    if channels != 1 or len(sides) != 2 or sides[0] == sides[1]:
         return
-    for node in first_inputs(graph, "convolution"):
-        reader = next(
-            n for n in graph.nodes.values() if n.kind == "convolution" and node in n.sources
+    if any(window is None or min(window.input) == 1 for window in _first_windows(graph)):
+        raise CnnvizError(
+            f"{name} convolves its {sides[0]}×{sides[1]} input along one axis, {SIGNAL}"
         )
-        window = graph.window(reader.name)
-        if window is None or min(window.input) == 1:
-            raise CnnvizError(
-                f"{name} convolves its {height}×{width} input along one axis, {SIGNAL}"
-            )

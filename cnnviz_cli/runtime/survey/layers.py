@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +14,26 @@ from cnnviz_cli.runtime.survey.branches import cuts
 from cnnviz_cli.runtime.survey.graph import Graph
 from cnnviz_cli.runtime.survey.places import INPUT_TOLERANCE, ROUNDING, Place, follow
 from cnnviz_cli.runtime.survey.tokens import without_unread
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, Size
 
 # Spots to perturb. They are off every axis of symmetry, so no flip or turn maps one onto another.
-SPOTS = ((0.15, 0.35), (0.7, 0.15), (0.4, 0.85), (0.85, 0.62), (0.58, 0.45))
+SPOTS = (
+    (0.15, 0.35, 0.6),
+    (0.7, 0.15, 0.3),
+    (0.4, 0.85, 0.15),
+    (0.85, 0.62, 0.8),
+    (0.58, 0.45, 0.42),
+)
 SPOT_RADIUS = 1 / 16
 # The cells at a spot must change by at least this share of the largest change in any cell.
 LEAST_RESPONSE = 0.1
+MOST_FITTED = 1 << 18  # cells; a volume with more is fitted on a part of them
 
 
 def fit_layout(
     place: Place | None, shape: Sequence[int], usual_axis: int
 ) -> tuple[int, Placement | None]:
-    """Finds which axis of a tensor holds the channels, and where the other two lie on the input.
+    """Finds which axis of a tensor holds the channels, and where the others lie on the input.
 
     Args:
         place: The position of each of the tensor's elements, from `places.follow`.
@@ -36,10 +44,13 @@ def fit_layout(
         The channel axis and the placement, which is None if no axis leaves an even grid.
     """
     if place:
-        for axis in dict.fromkeys((usual_axis, 3, 1, 2)):
+        rank, last = len(place.points), len(shape) - 1
+        for axis in dict.fromkeys((usual_axis, last, *range(1, last))):
             merged = place.merged((axis,))
-            grid = [length for other, length in enumerate(shape) if other not in (0, axis)]
-            points = np.broadcast_to(merged.points.squeeze((1, axis + 1)), (2, *grid))
+            # The batch's axis is 1, unless it holds a clip's frames.
+            grid = [length for other, length in enumerate(shape) if other != axis][-rank:]
+            points = merged.points.squeeze(axis + 1)
+            points = np.broadcast_to(points.reshape(rank, *points.shape[-rank:]), (rank, *grid))
             if not merged.mixed and (placement := _fit(points, merged)):
                 return axis, placement
     return usual_axis, None
@@ -67,19 +78,23 @@ def fit_tokens(layer: LayerInfo, place: Place) -> LayerInfo:
 
 def _fit(points: Floats, place: Place) -> Placement | None:
     """Fits an affine map to the points, or returns None if they are no axis-aligned grid."""
+    rank, step = len(points), 1
+    while rank > 2 and points[0].size > MOST_FITTED * step**rank:
+        step += 2  # an odd step meets each phase of a shuffle
+    along = [((np.arange(side) + 0.5) / side)[::step] for side in points.shape[1:]]
+    points = points[:, *[np.s_[::step]] * rank]
     known = np.isfinite(points).all(axis=0)
-    down, across = ((np.arange(side) + 0.5) / side for side in known.shape)
-    grid = [along[known] for along in np.meshgrid(across, down)]
-    for order in ((0, 1), (1, 0)):  # upright, or transposed
-        affine, fits = np.zeros((2, 3)), bool(known.any())
+    grid = [fractions[known] for fractions in np.meshgrid(*along, indexing="ij")[::-1]]
+    for order in permutations(range(rank)):  # upright first
+        affine, fits = np.zeros((rank, rank + 1)), bool(known.any())
         for component, axis in enumerate(order):
             if not fits:
                 break
             at, values = grid[axis], points[component][known]
-            extent = place.view[component + 2] - place.view[component]
+            extent = place.view.sides[component]
             slope = np.polyfit(at, values, 1)[0] if np.ptp(at) else extent
             offsets = values - slope * at
-            affine[component, [axis, 2]] = slope, offsets.mean()
+            affine[component, [axis, rank]] = slope, offsets.mean()
             error = np.abs(offsets - offsets.mean()).max()
             fits = abs(slope) > ROUNDING and error <= place.tolerance[component]
         if fits:
@@ -89,14 +104,13 @@ def _fit(points: Floats, place: Place) -> Placement | None:
 
 def perturbed(image: Floats) -> Iterator[Floats]:
     """Yields copies of a batch of one noise image, each with a different small square redrawn."""
-    _, height, width, _ = image.shape
-    for x, y in SPOTS:
-        rows, columns = (
+    for spot in SPOTS:
+        spans = [
             slice(int((at - SPOT_RADIUS) * side), int((at + SPOT_RADIUS) * side) + 1)
-            for at, side in ((y, height), (x, width))
-        )
-        copy = image.copy()
-        copy[:, rows, columns] = np.where(image[:, rows, columns] < image.mean(), image.max(), 0)
+            for at, side in zip(spot, Size.of(image[0]), strict=False)
+        ]
+        copy, part = image.copy(), (slice(None), *spans[::-1])
+        copy[part] = np.where(image[part] < image.mean(), image.max(), 0)
         yield copy
 
 
@@ -127,10 +141,10 @@ def confirmed(
         for layer in undecided:
             assert layer.placement
             moved = np.subtract(tensors[layer.name], plain[layer.name], dtype=np.float32)
-            change = layer.maps(np.abs(moved, out=moved))[0].sum(2)
+            change = layer.maps(np.abs(moved, out=moved))[0].sum(-1)
             reach = SPOT_RADIUS + INPUT_TOLERANCE + layer.placement.cell_size(layer.shape)
-            distance = np.abs(np.moveaxis(layer.placement.points(layer.shape), 0, 2) - spot)
-            near = (distance <= reach).all(axis=2)
+            points = np.moveaxis(layer.placement.points(layer.shape), 0, -1)
+            near = (np.abs(points - spot[: layer.rank]) <= reach).all(axis=-1)
             if near.any() and change.max() > 0:
                 votes[layer.name] += 1 if change[near].max() < LEAST_RESPONSE * change.max() else -1
     return [replace(layer, placement=None) if votes[layer.name] > 0 else layer for layer in layers]
@@ -142,7 +156,7 @@ class TracedLayer(NamedTuple):
     name: str
     type: str
     role: Role
-    usual_axis: int  # the channel axis, unless tracking positions shows another
+    usual_axis: int  # 1 or the last of a picture's, unless tracking positions shows another
 
 
 def propose_layers(graph: Graph, layers: Iterable[TracedLayer]) -> list[LayerInfo]:
@@ -155,7 +169,7 @@ def propose_layers(graph: Graph, layers: Iterable[TracedLayer]) -> list[LayerInf
 
 def _described(graph: Graph, layers: Iterable[TracedLayer]) -> Iterator[LayerInfo]:
     """Yields a LayerInfo for each layer that depends on the image."""
-    places, outputs = follow(graph), graph.outputs
+    places, outputs, rank = follow(graph), graph.outputs, len(graph.size)
     residuals = {
         name
         for name, node in graph.nodes.items()
@@ -171,10 +185,13 @@ def _described(graph: Graph, layers: Iterable[TracedLayer]) -> Iterator[LayerInf
         if node not in graph.nodes or len(whole := graph.shape(node)) < 2:
             continue
         (batch, *shape), axis, placement = whole, 3, None
-        if len(shape) == 3:
-            place = places.get(node) if batch == 1 else None
-            axis, placement = fit_layout(place, whole, layer.usual_axis)
+        is_folded = rank == 3 == len(shape)
+        if len(shape) == rank + 1 or is_folded:
+            place = places.get(node) if batch == 1 or is_folded else None
+            usual = 1 if layer.usual_axis == 1 else len(shape)
+            axis, placement = fit_layout(place, whole, usual)
             shape.append(shape.pop(axis - 1))
+            shape = [batch, *shape] if is_folded else shape
         info = LayerInfo(
             layer.name,
             layer.type,
@@ -184,10 +201,13 @@ def _described(graph: Graph, layers: Iterable[TracedLayer]) -> Iterator[LayerInf
             placement,
             tuple(head for head in outputs if node in feeding[head]),
             tuple(head for head in outputs if node in cutting[head]),
+            rank=rank,
+            is_folded=is_folded,
         )
-        if len(shape) == 2 and batch == 1 and node in places:
+        may_be_tokens = rank == len(shape) == 2 and node in places
+        if may_be_tokens and batch == 1:
             info = fit_tokens(info, places[node])
-        elif len(shape) == 2 and shape[0] == 1 and node in places:
+        elif may_be_tokens and shape[0] == 1:
             swapped = replace(places[node], points=places[node].points.swapaxes(1, 2))
             tokens = fit_tokens(replace(info, shape=(batch, shape[1]), batch_axis=1), swapped)
             info = tokens if tokens.set_aside else info

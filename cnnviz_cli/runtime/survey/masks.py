@@ -1,5 +1,6 @@
 """Recognises a segmenter's output, and chooses the layer at which to explain it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,15 +33,15 @@ def read_mask(
     node = graph.nodes[output]
     if len(graph.outputs) > 1 and lists_boxes(graph, graph.shape(output)[1:2]):
         return None
-    while not _is_grid(shape := graph.shape(node.name)):
+    size = graph.shape(graph.input)[1:-1]
+    while len(shape := graph.shape(node.name)) != len(size) + 2 or shape[0] != 1:
         if node.kind not in (*RESHAPES, "softmax", "log-softmax", "sigmoid"):
             return None
         node = graph.nodes[node.sources[0]]
-    size = graph.shape(graph.input)[1:3]
-    axis, placement = fit_layout(follow(graph).get(node.name), shape, 3)
+    axis, placement = fit_layout(follow(graph).get(node.name), shape, len(shape) - 1)
     grid = tuple(side for other, side in enumerate(shape) if other not in (0, axis))
     # Positions cannot be tracked through attention, but a mask of the input's size covers it.
-    placement = placement or (Placement() if grid == size else None)
+    placement = placement or (Placement.whole(len(size)) if grid == size else None)
     if not placement or 1 in grid:
         return None
     head = read_scores(graph, name, samples.reshape(-1, *shape[1:]), loss, axis)
@@ -83,10 +84,6 @@ def _bottleneck(graph: Graph, layers: Sequence[LayerInfo], output: str) -> Layer
         if layer.placement and layer.is_spatial and layer.role != "group"
         if graph.layers[layer.name] in earlier and graph.layers[layer.name] not in pixels
     ]
-    fewest = max(FEWEST_CELLS, min(graph.shape(graph.input)[1:3]) // COARSEST_LAYER)
-    maps = [layer for layer in maps if min(layer.shape[:2]) >= fewest] or maps
-    return min(reversed(maps), key=lambda layer: layer.shape[0] * layer.shape[1], default=None)
-
-
-def _is_grid(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[0] == 1
+    fewest = max(FEWEST_CELLS, sorted(graph.size)[-2] // COARSEST_LAYER)
+    maps = [layer for layer in maps if layer.fineness >= fewest] or maps
+    return min(reversed(maps), key=lambda layer: math.prod(layer.grid), default=None)

@@ -1,8 +1,8 @@
 """Tracks where on the input each value of a network lies: the centre of its receptive field.
 
-Each tensor gets the x and y of its elements. A convolution or a pooling takes them from the middle
-of its window. An operation that only moves values is run on the coordinates themselves. Any other
-operation leaves them as they are.
+Each tensor gets the x, y and any z of its elements. A convolution or a pooling takes them from the
+middle of its window. An operation that only moves values is run on the coordinates themselves. Any
+other operation leaves them as they are.
 """
 
 from collections.abc import Iterator
@@ -54,9 +54,10 @@ class Place:
 
 def follow(graph: Graph) -> dict[str, Place]:
     """Returns each tensor's Place, by name. A tensor that has lost all position is left out."""
-    _, height, width, _ = graph.shape(graph.input)
-    grid = np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height)
-    start = Place(np.array(grid)[:, None, :, :, None], np.zeros(2), Box(0, 0, 1, 1))
+    size = graph.size
+    grid = np.meshgrid(*((np.arange(side) + 0.5) / side for side in size[::-1]), indexing="ij")
+    points = np.array(grid[::-1])[:, None, ..., None]
+    start = Place(points, np.zeros(len(size)), Box.around(size.unit))
     place: Place | None
     places = {graph.input: start}
     for name, node in graph.nodes.items():
@@ -78,7 +79,7 @@ def follow(graph: Graph) -> dict[str, Place]:
             place = _reduced(graph.shape(node.sources[0]), graph.shape(name), placed[0])
         else:
             place = _combined(list(_kept(graph.shape(name), placed)))
-        if place and place.points.size > 2 and np.isfinite(place.points).any():
+        if place and place.points.size > len(size) and np.isfinite(place.points).any():
             places[name] = place
     return places
 
@@ -116,7 +117,8 @@ def _windowed(window: Window, place: Place) -> Place:
     place = place.merged((window.channel_axis,))
     points = place.points
     for axis, centres in zip(window.axes, window.centres(), strict=True):
-        if points.shape[axis + 1] > 1:
+        length = points.shape[axis + 1]
+        if length > 1 and not np.array_equal(centres, range(length)):
             nearest = points.take(centres.round().astype(int), axis + 1, mode="clip")
             between = interpolated(points, centres, axis + 1)
             points = np.where(np.isnan(between), nearest, between)  # beside padding
@@ -138,7 +140,8 @@ def _moved(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
 
     padding = run([0.0] * len(given))
     share = run([float(place is not None) for place in found]) - padding
-    moved = [run([place.points[i] if place else 0.0 for place in found]) - padding for i in (0, 1)]
+    rank = len(graph.size)
+    moved = [run([x.points[i] if x else 0.0 for x in found]) - padding for i in range(rank)]
     points = _compact(np.array(moved) / np.where(share > 0.5, share, np.nan))
     known = [place for place in found if place]
     whole = _with_points(known, points)
@@ -146,7 +149,7 @@ def _moved(graph: Graph, node: Node, places: dict[str, Place]) -> Place | None:
     had, has = Box.union(_extent(place.points) for place in known), _extent(points)
     reach = np.tile(_steps(points), 2) / 2
     reach = np.where(reach, reach, np.tile(_steps(known[0].points), 2) / 2)
-    outwards = np.array([-1, -1, 1, 1])
+    outwards = np.repeat([-1, 1], rank)
     was_cut = np.subtract(had, has) * outwards > ROUNDING
     tighter = np.minimum(whole.view * outwards, has * outwards + reach) * outwards
     return replace(whole, view=Box(*np.where(was_cut, tighter, whole.view).tolist()))
@@ -190,14 +193,14 @@ def _compact(points: Floats) -> Floats:
 
 
 def _extent(points: Floats) -> Box:
-    flat = points.reshape(2, -1)
+    flat = points.reshape(len(points), -1)
     return Box(*np.fmin.reduce(flat, 1).tolist(), *np.fmax.reduce(flat, 1).tolist())
 
 
 def _steps(points: Floats) -> Floats:
-    """Returns the least distance between neighbouring points along x and along y, or 0."""
-    least = np.full(2, np.inf)
+    """Returns the least distance between neighbouring points along each coordinate, or 0."""
+    least = np.full(len(points), np.inf)
     for axis in range(1, points.ndim):
-        gaps = np.abs(np.diff(points, axis=axis)).reshape(2, -1)
+        gaps = np.abs(np.diff(points, axis=axis)).reshape(len(points), -1)
         least = np.minimum(least, gaps.min(axis=1, where=gaps > ROUNDING, initial=np.inf))
     return np.where(np.isfinite(least), least, 0)

@@ -22,7 +22,7 @@ def with_stages(head: Head, graph: Graph, layers: Sequence[LayerInfo]) -> Head:
     """Returns the head with its default layers filled in."""
     assert head.detector
     outputs = [graph.outputs[name] for name in head.detector.outputs]
-    size = graph.shape(graph.input)[2:0:-1]
+    size = graph.size
     maps = {
         graph.layers[layer.name]: layer
         for layer in reversed(layers)

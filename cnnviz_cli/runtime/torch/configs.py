@@ -49,7 +49,9 @@ def measure(
         any_size: Whether the model takes each picture in its own proportions, as detectors may.
     """
     mode = "L" if channels == 1 else "RGB"
-    plain = [_run(processor, Image.new(mode, guess, name)) for name in ("black", "white", "red")]
+    plain = [
+        _run(processor, Image.new(mode, guess.plane, name)) for name in ("black", "white", "red")
+    ]
     height, width, _ = plain[0].shape
     size = Size(width, height)
     black, white, red = (inputs[height // 2, width // 2] for inputs in plain)

@@ -54,7 +54,7 @@ class Watched(TorchFunctionMode):  # type: ignore[misc]
         limits = (*args[1:3], kwargs.get("min_val"), kwargs.get("max_val"))
         capped = name == "relu6" or (name == "hardtanh" and 0 in limits and 6 in limits)
         gated = given.requires_grad and (name == "relu" or capped)
-        if gated and self._gates == "soft" and given.ndim == 4 and given.shape[2:] != (1, 1):
+        if gated and self._gates == "soft" and given.ndim > 3 and max(given.shape[2:]) > 1:
             values = given.detach()
             result = values.clamp(0, 6 if capped else None) + (given - values) * _gate(
                 values, capped
@@ -120,8 +120,9 @@ def _held_norm(
 
 def _gate(values: Tensor, capped: bool) -> Tensor:
     """Return the soft ReLU gate: a sigmoid of the input, scaled by each channel's deviation."""
-    centred = values - values.mean((2, 3), keepdim=True)
-    sharpness = 1 / (SOFTNESS * centred.abs().mean((2, 3), keepdim=True) + 1e-20)
+    axes = tuple(range(2, values.ndim))
+    centred = values - values.mean(axes, keepdim=True)
+    sharpness = 1 / (SOFTNESS * centred.abs().mean(axes, keepdim=True) + 1e-20)
     gate = torch.sigmoid(values * sharpness)
     return gate - torch.sigmoid((values - 6) * sharpness) if capped else gate
 

@@ -30,6 +30,7 @@ class TorchNetwork:
             raise CnnvizError(f"{name} is TorchScript, which hides its layers. Give the module.")
         self.module = getattr(module, "_orig_mod", module)  # as it was before torch.compile
         self.name, self.borrowed = name, borrowed
+        self.input_axis = 1  # of the channels. A clip's frames may come before them.
 
     def __call__(
         self,
@@ -101,7 +102,7 @@ class TorchNetwork:
         """Returns a channels-first copy on the weights' device, as the model may work in place."""
         weight = self._first_weight()
         moved = images if weight is None else images.to(weight)
-        return moved.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+        return moved.movedim(-1, self.input_axis).clone(memory_format=torch.contiguous_format)
 
     @contextmanager
     def _in_use(self) -> Iterator[ExitStack]:

@@ -119,6 +119,7 @@ class Programs:
         fast: bool,
     ) -> None:
         self._network, self._description = network, description
+        network.input_axis = description.input_axis
         self._threads, self._fast = threads, fast
         self._last = threading.local()
 
@@ -164,7 +165,7 @@ class Programs:
             images = (levels - mean) / std
             with torch.set_grad_enabled(bool(job.layers)):
                 maps, (logits,) = self._through(
-                    job, images.flip(3) if normalization.bgr else images, {}
+                    job, images.flip(-1) if normalization.bgr else images, {}
                 )
             return use(TorchPass(as_array(logits), logits, maps))
 
@@ -213,7 +214,7 @@ class Programs:
         def hold(name: str, output: Tensor) -> Tensor | None:
             torch.set_grad_enabled(differentiable)  # a model may freeze its backbone with no_grad
             layer = self._description.layer(name)
-            old, new = self._description.input_size, Size(*images.shape[2:0:-1])
+            old, new = self._description.input_size, Size(*images.shape[-2:0:-1])
             if layer.set_aside and new != old:
                 grid = layer.token_grid(old, new, output.numel() // layer.channels)
                 layer = layer.resized(old, new, grid or layer.shape[:2])
@@ -285,7 +286,7 @@ class Programs:
         try:
             if isinstance(job.of, str):
                 objective, spread, *means = self._channel_scores(job, job.of, images, watched)
-                weights = weights.to(spread)[:, None, None] * spread
+                weights = scores.on_cells(weights.to(spread), spread)
             else:
                 (objective,) = self._logits(job.of, images, watched=watched)
                 means = [objective, objective]
@@ -314,12 +315,13 @@ class Programs:
             raise ValueError("its layers need the size that it was built for")
         maps = objective = info.maps(output, torch)
         spread = shares = torch.from_numpy(scores.cell_shares(job, maps.shape)).to(maps)
+        axes = scores.cell_axes(maps)
         if job.gates == "soft":
             given = watched.before_activation(output)
             objective = maps if given is None else info.maps(given, torch)
-            fires = objective > scores.MARGIN * objective.mean((1, 2), keepdim=True).clamp(max=0)
+            fires = objective > scores.MARGIN * objective.mean(axes, keepdim=True).clamp(max=0)
             spread = shares * (scores.LEAK + (1 - scores.LEAK) * fires)
-        return [objective, spread, *((cells * shares).sum((1, 2)) for cells in (maps, objective))]
+        return [objective, spread, *((cells * shares).sum(axes) for cells in (maps, objective))]
 
 
 def _gradients(

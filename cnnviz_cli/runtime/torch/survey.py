@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,10 @@ from cnnviz_cli.support.errors import CnnvizError, brief
 KINDS = by_operation(
     {
         "convolution": ("convolution",),
-        "pooling": ("max_pool2d_with_indices", "avg_pool2d", "adaptive_max_pool2d"),
+        "pooling": (
+            *("max_pool2d_with_indices", "avg_pool2d", "adaptive_max_pool2d"),
+            *("max_pool3d_with_indices", "avg_pool3d", "adaptive_max_pool3d"),
+        ),
         "reduce": ("mean", "amax", "max"),
         "product": ("mm", "addmm", "bmm", "baddbmm"),
         "copy": ("clone", "detach", "alias", "to_copy"),
@@ -46,6 +50,8 @@ KINDS = by_operation(
             *("reflection_pad2d", "replication_pad2d", "adaptive_avg_pool2d", "grid_sampler_2d"),
             *("upsample_nearest2d", "upsample_nearest_exact2d", "upsample_bilinear2d"),
             *("upsample_bicubic2d", "upsample_bilinear2d_aa", "upsample_bicubic2d_aa"),
+            *("reflection_pad3d", "replication_pad3d", "adaptive_avg_pool3d"),
+            *("upsample_nearest3d", "upsample_nearest_exact3d", "upsample_trilinear3d"),
         ),
         "add": ("add",),
         "multiply": ("mul",),
@@ -138,19 +144,19 @@ class TorchGraph(Graph, TorchDispatchMode):  # type: ignore[misc]
             self._steps[name],
             (self.shape(self.nodes[name].sources[0]), self.shape(name)),
         )
-        if len(shapes[0]) != 4:
+        if (rank := len(shapes[0]) - 2) < 2:
             return None
         if step.operation.startswith("adaptive"):
             strides: Any = np.divide(*shapes)[2:]
-            return Window(shapes, 1, strides, strides, before=(0, 0))
+            return Window(shapes, 1, strides, strides, before=[0] * rank)
         names = [argument.name for argument in step.function._schema.arguments]  # type: ignore[attr-defined]
         given = dict(zip(names, step.arguments[0], strict=False)) | step.arguments[1]
 
-        def pair(key: str, default: Any) -> list[int]:
-            return list(map(int, np.broadcast_to(given.get(key) or default, 2)))
+        def sides(key: str, default: Any) -> list[int]:
+            return list(map(int, np.broadcast_to(given.get(key) or default, rank)))
 
-        kernel = pair("kernel_size", given["weight"].shape[2:] if "weight" in given else 1)
-        geometry = (pair("stride", kernel), pair("dilation", 1), pair("padding", 0))
+        kernel = sides("kernel_size", given["weight"].shape[2:] if "weight" in given else 1)
+        geometry = (sides("stride", kernel), sides("dilation", 1), sides("padding", 0))
         return Window(shapes, 1, kernel, *geometry, given.get("transposed", False))
 
     def _value(self, tensor: Tensor) -> Tensor | _Value:
@@ -194,9 +200,12 @@ def _written(strides: tuple[int, ...], place: Any, whole: Tensor, part: Tensor) 
 
 
 TRIAL_SIZE = Size(320, 256)  # for a detector that takes any size, since its own is slow
-CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
-PASSING = (nn.Identity, nn.Dropout, nn.Dropout2d)
-POOLINGS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d)
+CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
+PASSING = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Dropout3d)
+POOLINGS = (
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d),
+    *(nn.MaxPool3d, nn.AvgPool3d, nn.AdaptiveMaxPool3d, nn.AdaptiveAvgPool3d),
+)
 
 
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]
@@ -216,7 +225,7 @@ def survey(network: TorchNetwork, config: Config) -> Description:
         _, count, fields = graph.shape(graph.outputs[detectors.OUTPUT])
         head = Head.of_detector(detectors.OUTPUT, detector, count, fields - FIRST_SCORE)
         traced = replace(traced, may_batch=False, detector=head)
-    found = driver.survey(traced)
+    found = replace(driver.survey(traced), input_axis=network.input_axis)
     traced_layers = found.layers
     if found.heads and (head := found.heads[0]).detector:
         if any_size and config.size:
@@ -260,12 +269,12 @@ def _resized(found: Description, size: Size, network: TorchNetwork) -> Descripti
 def _traced(network: TorchNetwork, config: Config) -> TorchGraph:
     if not config.size:
         raise size_is_missing(network.name)
-    if config.channels not in (None, 1, 3):
-        raise CnnvizError(
-            f"{network.name} takes {config.channels} channels; cnnviz feeds grey (1) or RGB (3)."
-        )
+    first = next((x for x in network.module.modules() if isinstance(x, CONVOLUTIONS)), None)
+    counts = [config.channels] if config.channels else [3, 1, getattr(first, "in_channels", 3)]
+    # A 2-D network over a clip has its frames before its channels, unless that fails.
+    axes = [1] if len(config.size) == 2 else [2, 1] if isinstance(first, nn.Conv2d) else [1, 2]
     errors = []
-    for channels in [config.channels] if config.channels else [3, 1]:
+    for channels, network.input_axis in product(dict.fromkeys(counts), axes):
         try:
             graph = TorchGraph(network, driver.noise_image(config.size, channels))
         except Exception as error:  # a module raises every kind
@@ -300,7 +309,10 @@ def _layers(graph: TorchGraph, network: TorchNetwork) -> Iterator[TracedLayer]:
     }
     for name, part in parts.items():
         # A stage changes the resolution once at most.
-        inside = {grid for inner, grid in grids.items() if inner.startswith(f"{name}.")} - {(1, 1)}
+        inside = {grid for inner, grid in grids.items() if inner.startswith(f"{name}.")} - {
+            (1, 1),
+            (1, 1, 1),
+        }
         role: Role = "group" if len(inside) > 2 else "other"
         role = "convolution" if name in grids else "pooling" if isinstance(part, POOLINGS) else role
         yield TracedLayer(name, function_in(name) or type(part).__name__, role, 1)

@@ -95,7 +95,10 @@ class Answer(NamedTuple):
         if abs(b) > abs(a):
             cells, a, e = cells.swapaxes(1, 2), b, d
         view, outside = self.placement.view, []
-        for axis, start, length, low, high in ((2, c, a, *view[::2]), (1, f, e, *view[1::2])):
+        for axis, start, length, low, high in (
+            (2, c, a, view.left, view.right),
+            (1, f, e, view.top, view.bottom),
+        ):
             centres, count = (np.arange(shape[axis - 1]) + 0.5) / shape[axis - 1], cells.shape[axis]
             places = np.floor((centres - start) / length * count + 1e-6).astype(int)
             cells = cells.take(places.clip(0, count - 1), axis)

@@ -33,10 +33,12 @@ class Cells:
     box, is_blank = None, False
 
     def weights(self, class_weights: Floats) -> Floats:
-        return np.asarray(class_weights[:, None, None] * self._shares[..., None], np.float32)
+        return np.moveaxis(np.multiply.outer(class_weights, self._shares), 1, -1).astype(np.float32)
 
     def scores(self, raw: Floats) -> Floats:
-        return np.tensordot(raw, self._shares, ((1, 2), (0, 1))).astype(np.float32)
+        return np.tensordot(np.moveaxis(raw, -1, 1), self._shares, self.mask.ndim).astype(
+            np.float32
+        )
 
     logits = scores
 
@@ -55,7 +57,7 @@ class Segmentation(Task):
 
     @staticmethod
     def fits(head: Head) -> bool:
-        return len(head.grid) == 2
+        return len(head.grid) > 1
 
     @property
     def evaluation(self) -> type["Evaluation"]:
@@ -76,7 +78,7 @@ class Segmentation(Task):
         """The logits whose probabilities are those shares. Bare values give their means."""
         if not self.head.has_probabilities:
             return self.focus(None, None).scores(raw)
-        shares = self.head.predicted(raw).mean(axis=(1, 2))
+        shares = self.head.predicted(raw).mean(axis=tuple(range(1, raw.ndim - 1)))
         rest = 1 if self.head.kind == "softmax" else 1 - shares + NO_SHARE
         odds: Floats = np.log((shares + NO_SHARE) / rest)
         if self.head.kind == "binary":

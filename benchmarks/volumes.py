@@ -1,0 +1,108 @@
+"""How often each method's peak lies in a lesion that was planted in a real scan.
+
+    python benchmarks/volumes.py FOLDER_OF_NIFTI_SCANS OUT
+
+It trains two small PyTorch models on 200 of the scans, with a bright ball in half of them. It then
+plants one in each of 40 other scans, and saves those as they are, flipped, and with oblong voxels.
+A peak counts if it is a voxel of the ball in the saved file.
+"""
+
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import torch
+from torch import nn
+
+import cnnviz
+
+SIZE, RADIUS, STEPS = (32, 48, 32), 4, 260
+METHODS = ("gradcam", "hirescam", "layercam", "smoothgrad")
+
+
+def network(head):
+    stages = [
+        layer
+        for given, made in ((1, 8), (8, 16), (16, 24))
+        for layer in (
+            nn.Conv3d(given, made, 3, padding=1),
+            nn.BatchNorm3d(made),
+            nn.ReLU(),
+            nn.MaxPool3d(2),
+        )
+    ]
+    if head == "pooled":
+        return nn.Sequential(*stages, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(24, 2))
+    return nn.Sequential(*stages, nn.Flatten(), nn.Dropout(0.3), nn.Linear(24 * 4 * 6 * 4, 2))
+
+
+def planted(scan, rng):
+    """The scan with a lesion, and the lesion's mask."""
+    centre = rng.uniform(RADIUS + 1, np.array(scan.shape) - RADIUS - 1)
+    offsets = np.indices(scan.shape) - centre[:, None, None, None]
+    mask = np.square(offsets).sum(axis=0) <= RADIUS**2
+    return (scan + 0.4 * mask).clip(0, 1).astype(np.float32), mask
+
+
+def trained(head, scans):
+    torch.manual_seed(0)
+    model, rng = network(head), np.random.default_rng(0)
+    optimiser = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(STEPS):
+        batch = []
+        for number, at in enumerate(rng.integers(len(scans), size=8)):
+            scan = planted(scans[at], rng)[0] if number % 2 else scans[at]
+            flipped = np.flip(scan, tuple(np.flatnonzero(rng.random(3) < 0.5))).copy()
+            batch.append(
+                nn.functional.interpolate(torch.tensor(flipped)[None, None], SIZE, mode="trilinear")
+            )
+        loss = nn.functional.cross_entropy(model(torch.cat(batch)), torch.arange(8) % 2)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    return model.eval()
+
+
+FORMS = {
+    "as stored": (np.s_[:, :, :], (1, 1, 1)),
+    "flipped": (np.s_[::-1, :, ::-1], (-1, 1, -1)),
+    "oblong": (np.s_[:, ::2, :], (1, 2, 1)),
+}
+
+
+def main(folder, out):
+    scans = [nibabel.load(path).get_fdata() for path in sorted(folder.glob("[!.]*.nii.gz"))[:240]]
+    scans = [(0.7 * scan / np.percentile(scan, 99)).clip(0, 1).astype(np.float32) for scan in scans]
+    rng, masks = np.random.default_rng(1), {form: {} for form in FORMS}
+    for number, scan in enumerate(scans[200:]):
+        sick, mask = planted(scan, rng)
+        for form, (part, steps) in FORMS.items():
+            for label, values in (("healthy", scan), ("lesion", sick)):
+                path = out / form / label / f"{number}.nii.gz"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                nibabel.save(nibabel.Nifti1Image(values[part], np.diag([*steps, 1])), path)
+            masks[form][path] = mask[part]
+    for head in ("pooled", "flatten"):
+        if not (weights := out / f"{head}.pth").exists():
+            torch.save(trained(head, scans[:200]).state_dict(), weights)
+        model = network(head)
+        model.load_state_dict(torch.load(weights))
+        options = {"preprocess": "unit", "output": "logits", "labels": ["healthy", "lesion"]}
+        lens = cnnviz.load(model, input_size=SIZE, **options)
+        print(f"{head} head: accuracy {lens.audit(out / 'as stored').accuracy:.0%}")
+        for method in (None, *METHODS):
+            hits = []
+            for own in masks.values():
+                maps = lens.gradcam(list(own), "lesion", method=method)
+                found = zip(maps, own.values(), strict=True)
+                hits.append(np.mean([bool(x.peak and mask[x.peak]) for x, mask in found]))
+            shares = ", ".join(f"{form} {hit:.0%}" for form, hit in zip(FORMS, hits, strict=True))
+            print(
+                f"  {method or f'default ({maps[0].method})'} at {maps[0].layer}: {shares}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
