@@ -19,6 +19,7 @@ from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.support.text import counted
 
 Frames = tuple[int | None, int | None, int | None]  # the value of --frames
+LEAST_COVERED = 0.8
 KEPT_SIDE = 640  # of the frames that are kept for drawing
 
 
@@ -85,6 +86,17 @@ def _folder(folder: Path, value_range: ValueRange | None) -> Reel:
     return Reel(len(paths), read)
 
 
+def evenly_spaced(among: Sequence[int], count: int) -> list[int]:
+    """Picks frames from the first one on, a whole step apart as most training code does.
+
+    In a short clip a whole step would leave out much of the end, so the step is then a fraction.
+    """
+    step = len(among) // count
+    if step * count >= LEAST_COVERED * len(among):
+        return list(among[: step * count : step])
+    return [among[n * len(among) // count] for n in range(count)]
+
+
 def fit_clip(reel: Reel, frames: Frames | None, depth: int, fit: Callable[[Flat], Photo]) -> Photo:
     """Makes a model's input of `depth` evenly spaced frames, each of which `fit` prepares."""
     if reel.count < 2:
@@ -102,7 +114,7 @@ def fit_clip(reel: Reel, frames: Frames | None, depth: int, fit: Callable[[Flat]
     elif len(among) > depth:
         where = "those of --frames" if frames else "each clip; --frames chooses others"
         notices.append(f"The model is shown {depth} frames, evenly spaced over {where}.")
-    numbers = [among[n * len(among) // depth] for n in range(depth)]
+    numbers = evenly_spaced(among, depth)
     distinct, photos, sizes = sorted(set(numbers)), {}, set()
     for number, frame in zip(distinct, reel.read(distinct), strict=True):
         photo = fit(frame)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from cnnviz_cli.audit.context import Context, Finding
-from cnnviz_cli.audit.copies.search import reach, (
+from cnnviz_cli.audit.copies.search import (
     copy_groups,
     figures,
+    reach,
     search,
 )
 from cnnviz_cli.datasets.dataset import Truth

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.lite.python.convert import convert_graphdef
 
 from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing
+from cnnviz_cli.runtime.keras.flattening import in_two_dimensions
 from cnnviz_cli.runtime.keras.graph import upstream
 from cnnviz_cli.runtime.keras.litert_gradients import PORTABLE
 from cnnviz_cli.runtime.keras.programs import JobTracer
@@ -47,7 +48,8 @@ def convert(tracer: JobTracer, job: Job, preprocess: Preprocessing) -> bytes:
     live = tracer.program(job)
     trials = [(inputs, live.run(inputs)) for inputs in _samples(tracer, job, preprocess)]
     try:
-        function = tracer.trace(job, 1, PORTABLE)
+        with in_two_dimensions():
+            function = tracer.trace(job, 1, PORTABLE)
         del live
         machine.release_memory()
         flatbuffer = bytes(convert_graphdef(*_frozen(function, not isinstance(job, Forward))))

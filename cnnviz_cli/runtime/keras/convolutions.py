@@ -6,8 +6,9 @@ operations. That happens on every machine, so a model has the same trace everywh
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 from unittest.mock import patch
 
@@ -34,6 +35,8 @@ OPERATIONS = {
     "SpaceToDepth": (gen_array_ops, "space_to_depth", "input"),
 }
 CHANNELS_LAST = {"NCHW": "NHWC", "NCDHW": "NDHWC"}
+# Other forms of some of them, by type, for the trace that this thread is making.
+STAND_INS: ContextVar[Mapping[str, Callable[..., Any]]] = ContextVar("stand_ins")
 PER_AXIS_ARGUMENTS = ("strides", "dilations", "ksize", "input_sizes")
 
 
@@ -43,9 +46,9 @@ def _portable(kind: str) -> Callable[..., Any]:
     original = getattr(module, name)
     signature = inspect.signature(original)
     special = {"Conv2D": _convolution, "Conv2DBackpropInput": _transposed_convolution}
-    make = special.get(kind, original)
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
+        make = STAND_INS.get({}).get(kind) or special.get(kind, original)
         arguments = signature.bind(*args, **kwargs).arguments
         layout = tf.compat.as_str(arguments.get("data_format") or "")
         if layout not in CHANNELS_LAST:

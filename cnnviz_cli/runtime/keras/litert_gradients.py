@@ -82,11 +82,11 @@ def _max_pool(op: Any, gradient: Any) -> Any:
         share = gradient
         if [y + 1, x + 1] != window.kernel:  # the last cell takes what is left
             corner = (0, down, across, phase * channels)
-            cell = tf.slice(phases, corner, (1, rows, columns, channels))
+            cell = tf.slice(phases, corner, (-1, rows, columns, channels))
             gradient = share * is_positive(op.outputs[0] - cell)
             share -= gradient
         shares[phase].append(_reframe(share, (-down, -across), phases.shape[1:3]))
-    nothing = tf.zeros((1, *phases.shape[1:3], channels))
+    nothing = tf.zeros((*phases.shape[:3], channels))
     joined = tf.concat([sum(parts[1:], parts[0]) if parts else nothing for parts in shares], 3)
     return _reframe(_interleave(joined, stride), window.before, window.input)
 
@@ -111,7 +111,7 @@ def _depthwise(op: Any, gradient: Any) -> Any:
     flat = tf.reshape(op.inputs[1], (*window.kernel, channels * multiplier, 1))
     spread = _depthwise_transpose(gradient, flat, window)
     if multiplier > 1:
-        spread = tf.reduce_sum(tf.reshape(spread, (1, *window.input, channels, multiplier)), 4)
+        spread = tf.reduce_sum(tf.reshape(spread, (-1, *window.input, channels, multiplier)), 4)
     return [spread, None]
 
 
@@ -161,7 +161,7 @@ def _transpose_by_phase(gradient: Any, kernel: Any, window: KerasWindow) -> Any:
     phases = []
     for y, x in itertools.product(range(stride), repeat=2):
         if y >= window.kernel[0] or x >= window.kernel[1]:
-            phases.append(tf.zeros((1, *cells, kernel.shape[2])))
+            phases.append(tf.zeros((gradient.shape[0], *cells, kernel.shape[2])))
             continue
         taps = tf.transpose(tf.reverse(kernel[y::stride, x::stride], (0, 1)), (0, 1, 3, 2))
         reach = [side - 1 for side in taps.shape[:2]]

@@ -22,6 +22,8 @@ from cnnviz_cli.support.overrides import SharedOverride
 
 # Given a layer's name and output, gives what the rest of the model gets instead.
 Hook = Callable[[str, Any], Any]
+# A clip model's recurrent layers run without a loop, for which LiteRT has no gradient.
+UNROLLED = {"unroll": True, "_could_use_gpu_kernel": False}
 
 
 def has_gpu() -> bool:
@@ -149,9 +151,9 @@ class KerasNetwork:
                 if len(self.input.size) == 3 and is_per_frame(part):
                     original = partial(_all_frames_at_once, part.layer)
                 elif len(self.input.size) == 3 and getattr(part, "unroll", None) is False:
-                    # LiteRT has no gradient for a loop.
-                    undo.callback(own.update, unroll=False)
-                    own["unroll"] = True
+                    unrolled = {key: value for key, value in UNROLLED.items() if key in own}
+                    undo.callback(own.update, {key: own[key] for key in unrolled})
+                    own.update(unrolled)
                 own[method] = tapped(part, original)
             if Size(*images.shape[-2:0:-1]) != self.input.size:
                 # A model's input_spec refuses other sizes, even if its layers can take them.

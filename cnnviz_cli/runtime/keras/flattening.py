@@ -1,0 +1,87 @@
+"""Three-dimensional convolutions and pooling, written as two-dimensional ones for LiteRT.
+
+LiteRT has no 3-D pooling, and no quick 3-D convolution or gradient. Here the slices go into the
+batch's axis, where its usual kernels and our gradient rules work on them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from cnnviz_cli.runtime.keras.convolutions import STAND_INS
+
+LOWEST = -1e30
+
+
+def _taps(maps: Any, side: int, stride: int, gap: int, padding: Any, fill: float) -> list[Any]:
+    """For each cell of a window along the depth: the slices that it meets, as a batch."""
+    _, depth, *plane = maps.shape
+    span = (side - 1) * gap + 1
+    is_same = tf.compat.as_str(padding) == "SAME"
+    count = math.ceil(depth / stride) if is_same else (depth - span) // stride + 1
+    before = max((count - 1) * stride + span - depth, 0) // 2 if is_same else 0
+    after = max(span - 1 + count * stride - depth - before, 0)
+    slices = tf.reshape(maps, (depth, *plane))
+    padded = tf.pad(slices, [(before, after), *[(0, 0)] * 3], constant_values=fill)
+    taps = []
+    for start in range(0, span, gap):
+        # A slice with a step has a gradient that LiteRT lacks, so each step gets an axis.
+        steps = tf.slice(padded, (start, 0, 0, 0), (count * stride, -1, -1, -1))
+        first = tf.slice(tf.reshape(steps, (count, stride, -1)), (0, 0, 0), (-1, 1, -1))
+        taps.append(tf.reshape(first, (count, *plane)))
+    return taps
+
+
+def _convolution(
+    input: Any, filter: Any, strides: Sequence[int], padding: Any, dilations: Any = None, **_: Any
+) -> Any:
+    """The slices under the kernel become channels."""
+    gaps, (side, height, width, _inputs, outputs) = dilations or [1] * 5, filter.shape
+    if input.shape[-1] != _inputs:
+        raise NotImplementedError("a grouped 3-D convolution")
+    taps = tf.concat(_taps(input, side, strides[1], gaps[1], padding, 0), 3)
+    kernel = tf.reshape(tf.transpose(filter, (1, 2, 0, 3, 4)), (height, width, -1, outputs))
+    return tf.nn.conv2d(taps, kernel, strides[2:4], tf.compat.as_str(padding), dilations=gaps[2:4])[
+        None
+    ]
+
+
+def _pooling(
+    is_maximum: bool,
+    input: Any,
+    ksize: Sequence[int],
+    strides: Sequence[int],
+    padding: Any,
+    **_: Any,
+) -> Any:
+    """Each slice is pooled by itself, and then neighbouring slices are."""
+    pool = tf.nn.max_pool2d if is_maximum else tf.nn.avg_pool2d
+    slices = tf.reshape(input, input.shape[1:])
+    maps = pool(slices, ksize[2:4], strides[2:4], tf.compat.as_str(padding))[None]
+    taps = _taps(maps, ksize[1], strides[1], 1, padding, LOWEST if is_maximum else 0)
+    if is_maximum:  # its gradient goes to the first of equals, as TensorFlow's does
+        return reduce(tf.maximum, taps)[None]
+    with tf.init_scope():  # padding does not count towards the mean
+        ones = np.ones((1, maps.shape[1], 1, 1, 1), np.float32)
+        counts = sum(x.numpy() for x in _taps(ones, ksize[1], strides[1], 1, padding, 0))
+    return (sum(taps[1:], taps[0]) / counts)[None]
+
+
+@contextmanager
+def in_two_dimensions() -> Iterator[None]:
+    """Makes this thread's trace of one sample use the forms above."""
+    forms = {
+        "Conv3D": _convolution,
+        "MaxPool3D": partial(_pooling, True),
+        "AvgPool3D": partial(_pooling, False),
+    }
+    token = STAND_INS.set(forms)
+    try:
+        yield
+    finally:
+        STAND_INS.reset(token)
