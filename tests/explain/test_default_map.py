@@ -13,6 +13,7 @@ from support import BOTH, DATA, STRIPES, copy, pixels
 import cnnviz
 from cnnviz_cli.explain.explain import Heatmap
 from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.runtime.exported.gradient import RULES
 from cnnviz_cli.support.arrays import Size
 
 RELEASE = DATA / "release-0.2"
@@ -72,8 +73,12 @@ def as_module(model):
     return cnnviz.load(module, input_size=96, preprocess="unit", output="logits")
 
 
-@pytest.mark.parametrize("opened", [cnnviz.load, as_onnx, as_tflite, as_module])
-def test_a_flatten_head_gets_hirescam_at_a_finer_layer(opened):
+@pytest.mark.parametrize("opened", [cnnviz.load, as_onnx, as_tflite, as_module, "differences"])
+def test_a_flatten_head_gets_hirescam_at_a_finer_layer(opened, request, monkeypatch):
+    if opened == "differences":
+        request.getfixturevalue("own_cache")
+        monkeypatch.delitem(RULES, "Gemm")
+        opened = as_onnx
     lens = opened(keras.models.load_model(FLATTEN))
     found = lens.gradcam(NOISE, [0, 1, 2])
     assert {(made.method, made.heatmap.shape) for made in found.maps} == {("hirescam", (21, 21))}

@@ -24,8 +24,6 @@ from cnnviz_cli.cli.app import make_app
 from cnnviz_cli.explain.methods import METHODS
 
 CLASSES = ["--class", 0, "--class", 1]
-CAMS = {"gradcam", "gradcam++", "hirescam", "layercam", "xgradcam"}
-FORWARD_ONLY = {"scorecam", "occlusion"}
 CONVOLUTIONAL = set(METHODS) - {"rollout", "libra", "odam", "drise"}
 
 
@@ -36,7 +34,6 @@ class Runtime:
     model: object  # a path, or a function that makes one
     methods: set[str]
     options: tuple = ()
-    draws_filters: bool = True
 
     @property
     def arguments(self):
@@ -90,10 +87,8 @@ RUNTIMES = {
     "own code": Runtime(FORMS / "subclassed.keras", CONVOLUTIONAL, (*OWN_CODE, *LIVE)),
     "saved model": Runtime(FORMS / "saved_model", CONVOLUTIONAL, LIVE),
     "torch": Runtime(hub_folder, CONVOLUTIONAL),
-    "onnx": Runtime(FORMS / "stripes.onnx", CAMS | FORWARD_ONLY, ("--preprocess", "unit"), False),
-    "tflite": Runtime(
-        FORMS / "quantised.tflite", CAMS | FORWARD_ONLY, ("--preprocess", "raw"), False
-    ),
+    "onnx": Runtime(FORMS / "stripes.onnx", CONVOLUTIONAL, ("--preprocess", "unit")),
+    "tflite": Runtime(FORMS / "quantised.tflite", CONVOLUTIONAL, ("--preprocess", "raw")),
 }
 
 
@@ -142,12 +137,8 @@ def activations(cli, records, runtime):
 
 
 def filters(cli, records, runtime):
-    command = ["filters", *runtime.arguments, "--layer", "features", "--steps", 8]
-    if runtime.draws_filters:
-        (record,) = records(*command)
-        assert [tile["index"] for tile in record["filters"]] == [0, 1]
-    else:
-        assert cli(*command).refused("no gradients", "activations")
+    (record,) = records("filters", *runtime.arguments, "--layer", "features", "--steps", 8)
+    assert [tile["index"] for tile in record["filters"]] == [0, 1]
 
 
 def check(cli, records, runtime):

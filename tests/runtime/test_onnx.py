@@ -31,6 +31,7 @@ from support import (
     taped_gradcam,
 )
 
+from cnnviz_cli.runtime.exported.gradient import RULES
 from cnnviz_cli.runtime.opening import open_probe
 from cnnviz_cli.support import extras
 
@@ -151,10 +152,15 @@ def test_quantised_models_give_their_own_numbers_and_a_map(cli, records, form):
     assert finds_both_patches(records, *UNIT)
 
 
+@pytest.mark.parametrize("by_differences", [False, True], ids=["backwards", "differences"])
 @pytest.mark.parametrize("pooled", [True, False], ids=["pooled", "flattened"])
-def test_differences_match_a_tape_through_a_head_that_is_not_linear(cli, records, pooled):
+def test_gradients_match_a_tape_through_a_head_that_is_not_linear(
+    cli, records, own_cache, monkeypatch, pooled, by_differences
+):
     import tensorflow as tf
 
+    if by_differences:
+        monkeypatch.delitem(RULES, "Tanh")
     rng = np.random.default_rng(0)
     shapes = {"k": (6, 3, 8, 8), "j": (5, 6, 1, 1), "u": (5 if pooled else 720, 9), "v": (9, 3)}
     w = {name: np.float32(rng.normal(0, 0.3, shape)) for name, shape in shapes.items()}
@@ -188,7 +194,11 @@ def test_differences_match_a_tape_through_a_head_that_is_not_linear(cli, records
             expected = taped_gradcam(before, after, batch, index)
             np.testing.assert_allclose(record["heatmap"], expected, atol=0.01)
     result = cli("gradcam", BOTH, *UNIT, "--method", "layercam")
-    assert result.code == 0 if pooled else result.refused("gradcam, hirescam, scorecam, occlusion")
+    if by_differences and not pooled:
+        assert result.refused("gradcam, hirescam, scorecam, occlusion")
+    else:
+        assert (result.code, "no gradient for Tanh" in result.err) == (0, by_differences)
+    assert cli("filters", *UNIT, "--steps", 1).code == 2 * by_differences
 
 
 @given(
@@ -255,7 +265,9 @@ def test_a_transformer_is_not_explained_at_its_patch_embedding(cli):
         k=np.random.default_rng(0).normal(0, 0.05, (2, 3, 16, 16)),
         to=[1, 2, 36],
     )
-    assert cli("gradcam", BOTH, *UNIT, "--method", "gradcam").refused("These work: occlusion")
+    assert cli("gradcam", BOTH, *UNIT, "--method", "gradcam").refused(
+        "These work: integrated-gradients, occlusion"
+    )
 
 
 def test_a_flat_digit_classifier_is_explained_by_occlusion(records):

@@ -14,7 +14,7 @@ from support import inside
 import cnnviz
 from cnnviz_cli.images.geometry import overlap
 from cnnviz_cli.models.detectors import ANY_CLASS, Detector
-from cnnviz_cli.runtime.onnx.gradient import RULES
+from cnnviz_cli.runtime.exported.gradient import RULES
 from cnnviz_cli.tasks.boxes.candidates import picked
 
 pytest.importorskip("torchvision")
@@ -190,12 +190,10 @@ def smoothed(cells, sides):
     return ndimage.gaussian_filter(roots, sigmas, mode="constant")[1::2, 1::2] ** 2
 
 
-@pytest.mark.parametrize("form", ["live", "onnx", "differences"])
-def test_odam_is_that_of_autograd_also_by_finite_differences(
-    files, wide, form, own_cache, monkeypatch
-):
-    if form == "differences":
-        monkeypatch.delitem(RULES, "Conv")
+@pytest.mark.parametrize("form", ["live", "onnx", "no rule for the stem"])
+def test_odam_is_that_of_autograd(files, wide, form, own_cache, monkeypatch):
+    if form == "no rule for the stem":
+        monkeypatch.delitem(RULES, "Sub")
     model = detectors.Export("scores") if form == "live" else files()
     lens = cnnviz.load(model, preprocess="unit", input_size=SIDE)
     scales = lens.gradcam(wide).layer.split("+")
@@ -205,11 +203,15 @@ def test_odam_is_that_of_autograd_also_by_finite_differences(
             if cells.any():
                 expected = smoothed(cells, (edges[2:] - edges[:2]) / WIDE[0] * len(cells))
                 found = lens.gradcam(wide, box=number, layer=scale).heatmap
-                assert np.abs(found - expected / expected.max()).max() < (
-                    0.12 if form == "differences" else 2e-3
-                )
+                assert np.abs(found - expected / expected.max()).max() < 2e-3
                 used.add(scale)
     assert len(used) == 2
+
+
+def test_a_detector_with_no_backward_pass_gets_drise(cli, files, wide, own_cache, monkeypatch):
+    monkeypatch.delitem(RULES, "Conv")
+    result = cli("gradcam", wide, "-m", files(), *UNIT, "--method", "odam")
+    assert result.refused("no gradient for Conv", "These work: scorecam, occlusion, drise")
 
 
 @pytest.mark.parametrize(
@@ -239,7 +241,7 @@ def test_keras_and_tflite_give_the_same_boxes_and_maps(records, files, wide):
         found = records("gradcam", wide, "-m", name)
         assert_boxes([record["detection"] for record in found], reference(wide))
         for ours, theirs in zip(found, expected, strict=True):
-            assert np.abs(np.subtract(ours["heatmap"], theirs["heatmap"])).max() < 0.1
+            assert np.abs(np.subtract(ours["heatmap"], theirs["heatmap"])).max() < 2e-3
 
 
 def test_a_box_is_chosen_by_its_rank(cli, records, files, wide):

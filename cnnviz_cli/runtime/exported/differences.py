@@ -1,4 +1,4 @@
-"""Gradients from a network that only runs forwards, by central differences.
+"""Gradients by central differences, for a network that cannot be given a backward pass.
 
 Grad-CAM needs the change in a logit when a whole channel is raised a little. HiResCAM needs the
 change when one cell is scaled a little.
@@ -7,7 +7,7 @@ change when one cell is scaled a little.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -35,10 +35,8 @@ MOST_ROWS, MOST_VALUES = 512, 1 << 24  # in one batch through the head
 class Cut(NamedTuple):
     """Describes the part of a network that comes after some layers."""
 
-    shapes: list[Sequence[int]]  # of its input for each layer, which is the mean where `averaged`
     around: list[str]  # its other inputs, which are never perturbed
     rows: int  # how many perturbed copies it takes at once
-    affine: bool  # whether it is affine, so that its gradient is the same for every picture
 
 
 def logits_of(head: Head, values: Floats) -> Floats:
@@ -49,8 +47,8 @@ def logits_of(head: Head, values: Floats) -> Floats:
     return np.asarray(class_scores(head, values, False))
 
 
-def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
-    """Finds the node with each channel's mean, if the outputs see the layer only through it."""
+def is_averaged(graph: "ExportedGraph", layer: LayerInfo) -> bool:
+    """Whether the outputs see the layer only through each channel's mean."""
     start = name = graph.layers[layer.name]
     found = None
     while name not in graph.outputs.values():
@@ -65,12 +63,10 @@ def averaged_at(graph: "ExportedGraph", layer: LayerInfo) -> str | None:
         name = readers[0].name
         found = name if math.prod(graph.shape(name)) == layer.channels else found
     if found is None or graph.input in graph.upstream([found], lambda node: node.name == start):
-        return None
+        return False
     maps = np.random.default_rng(0).random(graph.shape(start), np.float32)
-    means = np.moveaxis(maps, layer.channel_axis, 3).mean((0, 1, 2), float)
-    return (
-        found if np.allclose(graph.part([start], [found])(maps)[0].ravel(), means, 1e-4) else None
-    )
+    means = layer.maps(maps).reshape(-1, layer.channels).mean(0, float)
+    return np.allclose(graph.part([start], [found])(maps)[0].ravel(), means, 1e-4)
 
 
 def tail_of(
@@ -92,10 +88,7 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
     Returns:
         What the tests found, and that network as a file.
     """
-    starts = [
-        (layer.averaged and averaged_at(graph, layer)) or graph.layers[layer.name]
-        for layer in layers
-    ]
+    starts = [graph.layers[layer.name] for layer in layers]
     end = scores_node(graph, head)
     values, around = tail_of(graph, starts, [end])
     file = graph.build([*starts, *around], [end])
@@ -110,14 +103,7 @@ def cut_after(graph: "ExportedGraph", head: Head, layers: Sequence[LayerInfo]) -
     with suppress(Exception):  # if a batch fails, run one row at a time
         if np.abs(scores(np.concatenate) - np.concatenate([a, b])).max() <= tolerance:
             rows = max(1, min(MOST_ROWS, MOST_VALUES // values))
-    between = scores(lambda pair: 0.3 * pair[0] + 0.7 * pair[1])
-    affine = (
-        all(layer.averaged for layer in layers)
-        and not around
-        and head.final_activation != "probabilities"
-        and np.abs(between - (0.3 * a + 0.7 * b)).max() < tolerance
-    )
-    return Cut(list(map(graph.shape, starts)), around, rows, bool(affine)), file
+    return Cut(around, rows), file
 
 
 class Differences:
@@ -142,51 +128,35 @@ class Differences:
 
     def run(self, inputs: Sequence[Floats]) -> list[Floats]:
         image, weights, *maps = inputs
-        given = [
-            values.mean((1, 2)).reshape(shape)
-            if layer.averaged
-            else np.moveaxis(values, 3, layer.channel_axis)
-            for layer, values, shape in zip(self._layers, maps, self._cut.shapes, strict=True)
-        ]
+        given = [x.holding(values, None) for x, values in zip(self._layers, maps, strict=True)]
         given += self._around(image)
         gradients = []
         for which, (layer, values) in enumerate(zip(self._layers, maps, strict=True)):
             if self._per_cell and not layer.averaged:
                 gradients.append(self._cell_gradient(given, which, values, weights[0]))
                 continue
-            if self._cut.affine:
-                slopes = self._fixed_slopes[which] @ weights[0]
-            else:
-                typical = float(np.sqrt(np.mean(np.square(given[which])))) or 1
-                steps = [share * typical for share in STEPS]
-                slopes = self._slopes(partial(self._perturbed, given, which), steps, weights[0])
-            gradients.append(np.broadcast_to(slopes / math.prod(layer.shape[:2]), values.shape))
+            typical = float(np.sqrt(np.mean(np.square(values)))) or 1
+            steps = [share * typical for share in STEPS]
+            slopes = self._slopes(partial(self._perturbed, given, which), steps, weights[0])
+            gradients.append(np.broadcast_to(slopes / math.prod(layer.shape[:-1]), values.shape))
         return gradients
 
     def _cell_gradient(
         self, given: list[Floats], which: int, maps: Floats, weights: Floats
     ) -> Floats:
         """Returns the gradient G along each cell's values A. Scaling A moves the score by A · G."""
-        squares, layer = np.square(maps[0], dtype=float).sum(axis=2), self._layers[which]
-        rows, columns = np.nonzero(squares)  # an all-zero cell contributes nothing
+        squares, layer = np.square(maps[0], dtype=float).sum(axis=-1), self._layers[which]
+        cells = np.nonzero(squares)  # an all-zero cell contributes nothing
 
         def scaled(step: float) -> Iterator[Floats]:
-            for batch, chosen in self._batches(given, len(rows)):
-                view = np.moveaxis(batch[which], layer.channel_axis, 3)
-                view[np.arange(len(chosen)), rows[chosen], columns[chosen]] *= 1 + step
+            for batch, chosen in self._batches(given, len(cells[0])):
+                at = (np.arange(len(chosen)), *(along[chosen] for along in cells))
+                layer.maps(batch[which])[at] *= 1 + step
                 yield self._program.run(batch)[0].reshape(len(chosen), -1)
 
         shares = np.zeros(squares.shape)
-        shares[rows, columns] = self._slopes(scaled, CELL_STEPS, weights) / squares[rows, columns]
+        shares[cells] = self._slopes(scaled, CELL_STEPS, weights) / squares[cells]
         return np.asarray(maps * shares[..., None])
-
-    @cached_property
-    def _fixed_slopes(self) -> list[Floats]:
-        """An affine head's slopes, channels × classes. They are exact for any step and picture."""
-        zeros = [np.zeros(shape, np.float32) for shape in self._cut.shapes]
-        base = logits_of(self._head, self._program.run(zeros)[0])
-        raised = (np.concatenate([*self._perturbed(zeros, n, 1)]) for n in range(len(zeros)))
-        return [logits_of(self._head, scores) - base for scores in raised]
 
     def _slopes(
         self,
@@ -211,12 +181,7 @@ class Differences:
         """Yields, in batches, the scores with each channel in turn raised by `step`."""
         layer = self._layers[which]
         for batch, channels in self._batches(given, layer.channels):
-            own = batch[which]
-            view = (
-                own.reshape(-1, layer.channels)
-                if layer.averaged
-                else own.swapaxes(1, layer.channel_axis)
-            )
+            view = batch[which].swapaxes(1, layer.channel_axis)
             view[np.arange(len(channels)), channels] += step
             yield self._program.run(batch)[0].reshape(len(channels), -1)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +12,18 @@ from numpy.typing import NDArray
 from cnnviz_cli.models.description import Description, ModelConfig, Role
 from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.source import Source
-from cnnviz_cli.runtime.exported.differences import averaged_at
+from cnnviz_cli.runtime.exported.backward import Files, checked, with_gradient
+from cnnviz_cli.runtime.exported.differences import is_averaged, tail_of
+from cnnviz_cli.runtime.exported.gradient import RELUS
 from cnnviz_cli.runtime.exported.inputs import image_input
-from cnnviz_cli.runtime.exported.network import BOX_TASKS, ExportedNetwork
+from cnnviz_cli.runtime.exported.network import BOX_TASKS, ExportedNetwork, cause_of
+from cnnviz_cli.runtime.exported.tape import Tape
 from cnnviz_cli.runtime.jobs import Program
 from cnnviz_cli.runtime.survey import driver
 from cnnviz_cli.runtime.survey.boxes import Stated
 from cnnviz_cli.runtime.survey.driver import noise_image
 from cnnviz_cli.runtime.survey.graph import Graph, Node, Window
+from cnnviz_cli.runtime.survey.heads import scores_node
 from cnnviz_cli.runtime.survey.layers import TracedLayer
 from cnnviz_cli.runtime.survey.places import JOINS, MOVES
 from cnnviz_cli.runtime.survey.tokens import attentions
@@ -80,6 +85,41 @@ class ExportedGraph(Graph):
         """Returns a file that computes these tensors from the input, as the original does."""
         ops = self.network.needed([self.fed], wanted)
         return self.network.build(ops, {self.fed: self.feed(self.noise)}, wanted, {}, smooth=False)
+
+    def scores(self, head: Head) -> str:
+        """Returns the node from which a head's class scores are made."""
+        return self.outputs[head.detector.outputs[-1]] if head.detector else scores_node(self, head)
+
+    def tape(self, image: Floats, wanted: Sequence[str]) -> Tape:
+        """Returns the network from its input to these tensors, for an arranged image."""
+        ops = self.network.needed([self.fed], wanted)
+        file = self.network.build(ops, {self.fed: image}, wanted, {}, smooth=True)
+        return self.network.tape(file, [image], self.load)
+
+    def trial_images(self, white: float) -> list[Floats]:
+        """Returns arranged noise in each range that the network may be made for.
+
+        In a wrong one, its ReLUs may all be shut.
+        """
+        ranges = [self.feed.limits] if self.feed.scale else [(0, white), (0, 255), (-2.5, 2.5)]
+        noise = self.feed.arranged(self.noise)
+        return [np.ascontiguousarray(a + (b - a) * noise, np.float32) for a, b in ranges]
+
+    def way_back(
+        self, head: Head, layers: Sequence[str], white: float | None
+    ) -> tuple[Files, list[str]]:
+        """Returns the backward pass to these layers, and the nodes that go around them.
+
+        With `white`, the pass is checked on noise up to that value.
+        """
+        starts, end = [self.layers[name] for name in layers], self.scores(head)
+        given = [*starts, *(around := tail_of(self, starts, [end])[1])]
+        zeros = [np.zeros(self.shape(name), np.float32) for name in given]
+        tape = self.network.tape(self.build(given, [end]), zeros, self.load)
+        if not white:
+            return with_gradient(tape, len(starts), tape.outputs), around
+        samples = map(self.part([self.fed], given), self.trial_images(white))
+        return checked(tape, len(starts), samples), around
 
     def part(self, given: list[str], wanted: list[str]) -> Callable[..., list[Floats]]:
         names = [self.fed if name == self.input else name for name in given]
@@ -208,8 +248,8 @@ def _like(value: Any) -> NDArray[Any]:
     )
 
 
-def survey(graph: ExportedGraph, name: str) -> Description:
-    """Describes an exported network. `name` is for error messages."""
+def survey(graph: ExportedGraph, name: str, notify: Callable[[str], None]) -> Description:
+    """Describes an exported network. `name` is for messages."""
     programs: list[tuple[list[str], Program, int]] = []
 
     def run(image: Floats, layers: Collection[str]) -> driver.Sample:
@@ -232,21 +272,38 @@ def survey(graph: ExportedGraph, name: str) -> Description:
     stated = Stated(metadata.task, metadata.keypoint_fields, tuple(map(len, metadata.label_lists)))
     specimen = driver.TracedModel(name, graph, graph.listed, run, 0, graph.feed.takes_pixels, False)
     found = driver.survey(replace(specimen, detector=detector, stated=stated))
-    if found.heads and (detector := found.heads[0]).detector:
-        return _of_detector(replace(found, weight_bytes=programs[0][2]), graph, detector)
-    heads = tuple(head if head.grid else _past_patches(head, graph) for head in found.heads)
+    found = replace(found, weight_bytes=programs.pop()[2])
+    if found.heads and found.heads[0].detector:
+        found = _of_detector(found, graph, found.heads[0])
+    else:
+        heads = tuple(head if head.grid else _past_patches(head, graph) for head in found.heads)
+        found = replace(found, heads=heads, config=_config(graph, heads))
+    if not found.calls:
+        return found
+    try:
+        return _with_backward_pass(found, graph)
+    except Exception as error:  # each runtime has its own kinds
+        notify(f"{name} gets no backward pass to its pixels: {cause_of(error)}.")
+    if found.heads and (head := found.heads[0]).detector:
+        with suppress(Exception):
+            graph.way_back(head, head.default_layers, found.stem.trial_white)
+            return replace(found, calls=("box gradient",))
+        return replace(found, calls=())
     layers = (
-        replace(layer, averaged=bool(layer.placement and averaged_at(graph, layer)))
-        for layer in found.layers
+        replace(x, averaged=bool(x.placement and is_averaged(graph, x))) for x in found.layers
     )
-    return replace(
-        found,
-        weight_bytes=programs[0][2],
-        layers=tuple(layers),
-        heads=heads,
-        calls=("channel gradient", "cell gradient"),
-        config=_config(graph, heads),
-    )
+    return replace(found, layers=tuple(layers), calls=("channel gradient", "cell gradient"))
+
+
+def _with_backward_pass(found: Description, graph: ExportedGraph) -> Description:
+    """Tries the backward pass through the whole network, and notes the ReLUs that it finds."""
+    ends = [node for node in map(graph.scores, found.heads) if node in graph.nodes]
+    ends = list(dict.fromkeys(ends or graph.outputs.values()))
+    images = graph.trial_images(found.stem.trial_white)
+    tape = graph.tape(images[0], ends)
+    has_relu = any(step.type in RELUS for step in tape.steps)  # fused ones are no nodes
+    checked(tape, 1, ([image] for image in images))
+    return replace(found, heads=tuple(replace(head, has_relu=has_relu) for head in found.heads))
 
 
 def _of_detector(found: Description, graph: ExportedGraph, head: Head) -> Description:
@@ -267,7 +324,7 @@ def _of_detector(found: Description, graph: ExportedGraph, head: Head) -> Descri
     if head.detector.is_list or head.detector.layout == "queries":
         head = replace(head, default_layers=(), last_layers=())
         return replace(found, heads=(head,), calls=(), config=config)
-    return replace(found, calls=("box gradient",), config=config)
+    return replace(found, config=config)
 
 
 def _config(graph: ExportedGraph, heads: Collection[Head]) -> ModelConfig:

@@ -44,9 +44,17 @@ class Feed(NamedTuple):
             return np.dtype(self.dtype).kind in "iu"
         return bool(self.limits[0] > -1 and self.limits[1] > PIXEL_CEILING)
 
-    def arranged(self, image: Floats) -> Floats:
+    def arranged(self, image: NDArray[Any]) -> NDArray[Any]:
         """Puts an image in the network's layout, without changing its type."""
         return (image.transpose(0, 3, 1, 2) if self.channels_first else image).reshape(self.shape)
+
+    def resized(self, size: Size) -> "Feed":
+        """Returns the feed for pictures of another size, which only a usual input can take."""
+        if len(self.shape) != len(size) + 2:
+            raise ValueError("its input has one shape")
+        sides = size[::-1]
+        whole = (self.shape[1], *sides) if self.channels_first else (*sides, self.shape[-1])
+        return self._replace(shape=(1, *whole))
 
     def __call__(self, image: Floats) -> NDArray[Any]:
         values = self.arranged(image)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -20,6 +20,9 @@ from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.files import refuse_lfs_pointer
 from cnnviz_cli.support.parsing import LARGEST_SIDE
+
+if TYPE_CHECKING:
+    from cnnviz_cli.runtime.exported.tape import Tape
 
 Names = tuple[str, ...]
 BOX_TASKS = ("detect", "segment", "pose")  # files that name one of these take 0-1 pixels
@@ -121,6 +124,7 @@ class ExportedNetwork(ABC):
     """A parsed ONNX or .tflite file. Each format has a subclass."""
 
     channel_axis: int  # of its convolutions
+    tape: "type[Tape]"  # reads a file that `build` gave, to add a backward pass
     ops: list[Op]  # in the order of execution
     inputs: list[Port]
     outputs: dict[str, str]  # each one's tensor
@@ -184,5 +188,9 @@ def blamed(fault: str) -> Iterator[None]:
     except (CnnvizError, MemoryError):
         raise
     except Exception as error:
-        cause = brief(RuntimeError(PREAMBLE.sub("", str(error)) or type(error).__name__))
-        raise CnnvizError(f"{fault} ({cause}).") from error
+        raise CnnvizError(f"{fault} ({cause_of(error)}).") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Returns a library's error in one short line."""
+    return brief(RuntimeError(PREAMBLE.sub("", str(error)) or type(error).__name__))

@@ -6,9 +6,7 @@ from pathlib import Path
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.cache import CacheEntry
 from cnnviz_cli.runtime.exported.backend import ExportedBackend
-from cnnviz_cli.runtime.exported.differences import Cut
 from cnnviz_cli.runtime.exported.network import ExportedNetwork, beside
-from cnnviz_cli.runtime.jobs import LayerGradient
 from cnnviz_cli.runtime.onnx.program import GPU_PROVIDER, OnnxProgram, import_onnxruntime
 from cnnviz_cli.support import machine
 from cnnviz_cli.support.choices import Runtime
@@ -55,30 +53,6 @@ class OnnxBackend(ExportedBackend):
         # A session's thread count is fixed, and from Python it may be reused for other jobs.
         threads = self._threads if machine.is_own_process else self._cores
         return OnnxProgram(file, threads, self._gpu)
-
-    def _backwards(self, job: LayerGradient, cut: Cut) -> OnnxProgram | None:
-        def build() -> CacheEntry:
-            from cnnviz_cli.runtime.onnx.gradient import gradient_file
-
-            graph = self._graph
-            given = [*(graph.layers[name] for name in job.layers), *cut.around]
-            file = graph.build(given, [graph.outputs[job.head.name]])
-            sample = graph.part([graph.input], given)(graph.noise)
-            try:
-                return CacheEntry({}, gradient_file(file, sample, len(job.layers)))
-            except MemoryError:
-                raise
-            except Exception as error:  # ONNX and its runtime raise their own kinds
-                return CacheEntry({"no gradient": brief(error)})
-
-        subject = f"the way back from {job.head.name} to {' and '.join(job.layers)}"
-        entry = self._cached(subject, build) or build()
-        if "no gradient" in entry.data:
-            self._notify(
-                "Using finite differences, which are slow and approximate: "
-                f"{entry.data['no gradient']}."
-            )
-        return self._load(entry.program) if entry.program else None
 
     def _sees_gpu(self) -> bool:
         return GPU_PROVIDER in import_onnxruntime().get_available_providers()

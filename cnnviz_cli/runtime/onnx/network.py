@@ -2,7 +2,7 @@
 
 ONNX's three forms of quantisation are rewritten as float operations with rounding between them. The
 numbers stay the same, but each layer's output can then be read, and the rounding can be left out
-for finite differences.
+for gradients.
 """
 
 import math
@@ -16,6 +16,7 @@ from onnx.helper import make_node
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.exported.network import Arrays, ExportedNetwork, Metadata, Op, Port
 from cnnviz_cli.runtime.onnx.reading import attributes_of, damage, read_metadata, read_model
+from cnnviz_cli.runtime.onnx.tape import OnnxTape
 from cnnviz_cli.runtime.survey.graph import Window, by_operation
 
 ROUND, ROUND_DYNAMIC = "Round to levels", "Round to the tensor's own levels"
@@ -165,6 +166,7 @@ LEAST_IR = 4  # before it, weights had to be listed among the inputs
 
 class OnnxNetwork(ExportedNetwork):
     channel_axis = 1
+    tape = OnnxTape
 
     def __init__(self, source: Source) -> None:
         with damage(source):

@@ -33,9 +33,11 @@ from cnnviz_cli.runtime.tflite.parts import (
     Part,
     indices,
     is_quantised,
+    operation_name,
     real_values,
     values_of,
 )
+from cnnviz_cli.runtime.tflite.tape import TfliteTape
 from cnnviz_cli.support.errors import CnnvizError
 
 OPERATION = "TFLite_Detection_PostProcess"
@@ -63,7 +65,6 @@ def read_detection(model: Any, operator: Any) -> Head:
     return Head.of_detector("boxes", detector, np.size(anchors) // 4, options["num_classes"])
 
 
-NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 KINDS = by_operation(
     {
         "convolution": ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"),
@@ -94,6 +95,7 @@ KINDS = by_operation(
 
 class TfliteNetwork(ExportedNetwork):
     channel_axis = 3
+    tape = TfliteTape
 
     def __init__(self, source: Source) -> None:
         self._content, self._model_name = content_of(source), source.name
@@ -170,9 +172,7 @@ class TfliteNetwork(ExportedNetwork):
                 self._model.buffers[-1].data = changed.view(np.uint8)
 
     def _op(self, operator: Any) -> Op:
-        code = self._model.operatorCodes[operator.opcodeIndex]
-        name = NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
-        name = code.customCode.decode() if name == "CUSTOM" else name
+        name = operation_name(self._model.operatorCodes[operator.opcodeIndex])
         given, made = indices(operator)
         inputs, outputs = (tuple(str(n) for n in some if n >= 0) for some in (given, made))
         inputs = inputs[::-1] if name == "SPLIT" else inputs  # its axis comes first

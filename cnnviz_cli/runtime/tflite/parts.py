@@ -15,6 +15,13 @@ DTYPES = {
     getattr(schema.TensorType, name.upper()): name
     for name in ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64")
 }
+NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+
+def operation_name(code: Any) -> str:
+    """Returns the name of the operation that an operator code stands for."""
+    name = NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+    return str(code.customCode.decode() if name == "CUSTOM" else name)
 
 
 def indices(operator: Any) -> list[list[int]]:
