@@ -40,6 +40,9 @@ def twice(x):
 MODULES = {
     "SiLU": nn.SiLU,
     "other activations": lambda: nn.Sequential(nn.LeakyReLU(0.1), nn.Hardswish(), nn.Mish()),
+    "hard gates": lambda: Function(
+        lambda x: functional.hardswish(4 * x) * functional.hardsigmoid(3 * x)
+    ),
     "norm and ReLU": lambda: nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.Tanh()),
     "max pooling": lambda: nn.MaxPool2d(5, 1, 2),
     "average pooling": lambda: nn.AvgPool2d(3, 2, 1),

@@ -84,7 +84,7 @@ class Backward(NamedTuple):
 
 # Relative steps for the check, of which one must agree. All inputs move at once, so the largest may
 # be too large for a deep network, and the smallest is close to rounding error.
-STEPS, TOLERANCE = (1e-3, 1e-4, 1e-2, 1e-5), 0.03
+STEPS, TOLERANCE = (1e-5, 1e-4, 1e-3, 1e-6), 0.03
 
 
 def checked(tape: "Tape", count: int, samples: Iterable[Sequence[Floats]]) -> Files:

@@ -168,9 +168,14 @@ def _relu(tape: Tape, at: At, gradient: str) -> str:
             beyond = tape.add("Mul", tape.add("Sub", at.input, 6.0), sharpness)
             gate = tape.add("Sub", gate, tape.add("Sigmoid", beyond))
         return tape.add("Mul", gradient, gate)
-    inside = tape.add("Min", at.output, tape.add("Sub", 6.0, at.output)) if is_capped else at.output
+    is_open = _is_within(tape, at.output, 6.0) if is_capped else tape.is_positive(at.output)
     passed = tape.add("Relu", gradient) if tape.gates == "guided" else gradient
-    return tape.add("Mul", passed, tape.is_positive(inside))
+    return tape.add("Mul", passed, is_open)
+
+
+def _is_within(tape: Tape, values: str, top: float) -> str:
+    """Returns 1 where a tensor that runs from 0 to `top` is at neither end."""
+    return tape.is_positive(tape.add("Min", values, tape.add("Sub", top, values)))
 
 
 def _sigmoid_slope(tape: Tape, values: str) -> str:
@@ -227,6 +232,14 @@ def _slope(tape: Tape, at: At) -> str | float | None:
             return tape.add("Div", 1.0, x)
         case "Sigmoid", _:
             return _sigmoid_slope(tape, x)
+        case "Clip" | "Max" | "Min", _:
+            return tape.add("Sub", 1.0, tape.is_positive(tape.add("Abs", tape.add("Sub", y, x))))
+        case "HardSigmoid", _:
+            return tape.add("Mul", _is_within(tape, y, 1.0), at.step.settings.get("alpha", 0.2))
+        case "HardSwish", _:  # x × gate / 6
+            gate = tape.add("Min", tape.add("Relu", tape.add("Add", x, 3.0)), 6.0)
+            bent = tape.add("Mul", x, _is_within(tape, gate, 6.0))
+            return tape.add("Mul", tape.add("Add", gate, bent), 1 / 6)
         case "Where", position:
             ones = np.ones(tape.shapes[x])
             return tape.again(at.step, {3 - position: np.zeros(tape.shapes[y]), position: ones})[0]

@@ -250,18 +250,19 @@ def _like(value: Any) -> NDArray[Any]:
 
 def survey(graph: ExportedGraph, name: str, notify: Callable[[str], None]) -> Description:
     """Describes an exported network. `name` is for messages."""
-    programs: list[tuple[list[str], Program, int]] = []
+    # One gives the outputs alone, which is quicker, and the other every layer that is asked for.
+    programs: dict[bool, tuple[list[str], Program, int]] = {}
 
     def run(image: Floats, layers: Collection[str]) -> driver.Sample:
-        if not programs:  # the first call names every layer that any call will
+        if bool(layers) not in programs:  # the first call names every layer that any call will
             wanted = list(
                 dict.fromkeys([*graph.outputs.values(), *map(graph.layers.__getitem__, layers)])
             )
             if not wanted:
                 raise CnnvizError(f"{name} puts out no scores, and has no feature map.")
             file = graph.exact(wanted)
-            programs.append((wanted, graph.load(file), len(file)))
-        wanted, program, _ = programs[0]
+            programs[bool(layers)] = wanted, graph.load(file), len(file)
+        wanted, program, _ = programs[bool(layers)]
         found = dict(zip(wanted, program.run([graph.feed(image)]), strict=True))
         return driver.Sample(
             {layer: found[graph.layers[layer]] for layer in layers},
@@ -272,7 +273,8 @@ def survey(graph: ExportedGraph, name: str, notify: Callable[[str], None]) -> De
     stated = Stated(metadata.task, metadata.keypoint_fields, tuple(map(len, metadata.label_lists)))
     specimen = driver.TracedModel(name, graph, graph.listed, run, 0, graph.feed.takes_pixels, False)
     found = driver.survey(replace(specimen, detector=detector, stated=stated))
-    found = replace(found, weight_bytes=programs.pop()[2])
+    found = replace(found, weight_bytes=max(size for *_, size in programs.values()))
+    programs.clear()
     if found.heads and found.heads[0].detector:
         found = _of_detector(found, graph, found.heads[0])
     else:

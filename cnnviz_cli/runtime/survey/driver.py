@@ -76,7 +76,7 @@ def survey(traced: TracedModel) -> Description:
     image = stem.trial_white * noise
     plain = run(image)
     batches = traced.may_batch and _batches(traced, image, samples[0])
-    if not batches and not _same(traced.run(image, ()).outputs, samples[0], REPEAT_TOLERANCE):
+    if not batches and not _same(traced.run(image, placed).outputs, samples[0], REPEAT_TOLERANCE):
         raise CnnvizError(
             f"{traced.name} is not a pure function of the picture: it gives other numbers each "
             "time. Save it in evaluation mode, or without its random layer."
