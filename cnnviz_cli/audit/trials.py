@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cnnviz_cli.audit.sequential import forecast, until_settled
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Thumbnail
 from cnnviz_cli.store.records import Record
@@ -19,6 +20,7 @@ TOGETHER = 4  # pictures of a class in a sample, so that each has donors of its 
 
 GIVE_TRAINING = "Give them with --train DIR, or audit a folder that has train and test splits."
 MOST_IN_TABLE = 60
+DEVIATIONS = 2.8  # of a forecast. These experiments serve a gate, so they give up late
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,31 @@ def logits_under(
 
     passes = len(rows) * len(variants(rows[0]))
     return np.stack(list(session.map(label, work, rows, passes)), axis=1)
+
+
+def logits_while_hopeful(
+    scored: ClassEvaluation,
+    label: str,
+    rows: Sequence[int],
+    pair: Callable[[int], Sequence[Floats]],
+    effects: Callable[[Floats], Floats],
+    weights: Floats,
+    least: float,
+) -> Floats:
+    """As `logits_under` for a pair, but it ends once the mean effect will stay below `least`.
+
+    `effects` turns the logits of the first rows into a difference for each, from −1 to 1.
+    """
+
+    def unsettled(so_far: dict[str, Floats]) -> list[str]:
+        _, high = forecast(effects(so_far[label].swapaxes(0, 1)), weights, DEVIATIONS)
+        return [label] if high >= least else []
+
+    def work(row: int, _: object) -> list[Floats]:
+        return [scored.logits_for(pair(row))]
+
+    tried = until_settled(scored.session, label, [label], rows, work, unsettled, 2)
+    return tried[label].swapaxes(0, 1)
 
 
 def donors(scored: ClassEvaluation, rows: Sequence[int]) -> dict[int, tuple[int, int]]:

@@ -12,6 +12,7 @@ from cnnviz_cli.audit.files import AuditFiles, spreadsheet
 from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.audit.ledger import Ledger
 from cnnviz_cli.audit.page.gallery import illustrate
+from cnnviz_cli.audit.repeats import remembering
 from cnnviz_cli.audit.verdict import findings_text, remarks, verdict
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.images.find import InputFile, with_names
@@ -23,7 +24,7 @@ from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.tasks.evaluation import Evaluation
 
-TRAINING_SAMPLE = 100  # enough to see whether the model does far better on its own pictures
+TRAINING_SAMPLE = 50  # enough to see whether the model does far better on its own pictures
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def audited(inputs: Inputs, options: AuditOptions, out: Path | None) -> Audited:
     """Runs the audit. It writes only scores, to `out` if there is one."""
     names = [check.name for check in table.chosen_checks(options)]
     session, dataset = inputs.read(options)
-    inputs = inputs.for_session(session, options)
+    inputs = inputs.for_session(session := remembering(session), options)
     notices = inputs.announce(dataset)
     if out:
         OutputFolder(out).check_writable()

@@ -10,6 +10,7 @@ from cnnviz_cli.audit.gates import require_gates, verdicts
 from cnnviz_cli.audit.inputs import Inputs
 from cnnviz_cli.audit.ledger import Ledger
 from cnnviz_cli.audit.marks.study import ENOUGH_PICTURES, SAMPLE
+from cnnviz_cli.audit.repeats import remembering
 from cnnviz_cli.commands.check_each import PictureChecker
 from cnnviz_cli.commands.check_pictures import FailurePictures
 from cnnviz_cli.datasets.classes import NAME_THEM, is_regression
@@ -40,6 +41,7 @@ def check(inputs: Inputs, options: CheckOptions) -> Iterator[Record]:
     """
     _refuse_idle_options(options, inputs)
     session, dataset = _read(inputs, options)
+    session = remembering(session) if options.no_shortcuts else session
     inputs = inputs.for_session(session, options)
     training = inputs.all_training(dataset) if options.on_whole_set else []
     if options.no_leaks and not training:

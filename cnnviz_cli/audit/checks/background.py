@@ -171,8 +171,16 @@ def run(context: Context) -> Finding:
     if len(swap.donors) < LEAST_PICTURES:
         summary = f"It takes {LEAST_PICTURES} different pictures, from two classes or more."
         return Finding("not_run", summary, "Add pictures.")
-    rows = list(swap.donors)
-    logits = trials.logits_under(scored, "swapping backgrounds", rows, swap.variants)
+    sample, least = list(swap.donors), LEAST_LOSS if is_masked else LEAST_FRAME_LOSS
+
+    def losses(logits: Floats) -> Floats:
+        own, other = (scored.right_with(variant, sample[: len(variant)]) for variant in logits)
+        return np.asarray(own.astype(float) - other)
+
+    logits = trials.logits_while_hopeful(
+        scored, "swapping backgrounds", sample, swap.variants, losses, scored.weights(sample), least
+    )
+    rows = sample[: logits.shape[1]]
     own, other = (scored.right_with(variant, rows) for variant in logits)
     # The probabilities show an effect on fewer pictures than the answers alone would need.
     sureness = _sureness(scored, rows, logits)
@@ -180,8 +188,8 @@ def run(context: Context) -> Finding:
     # Each half of the sample must show it, so that one confirms the other.
     follows = all(paired_p_value(*sureness[:, half::2]) < 4 * SIGNIFICANCE for half in (0, 1))
     follows &= change.p_value < SIGNIFICANCE / 5
-    follows &= change.loss >= (LEAST_LOSS if is_masked else LEAST_FRAME_LOSS)
-    plain = _on_plain(scored, swap, rows[:PLAIN_SAMPLE]) if is_masked else {}
+    follows &= change.loss >= least and rows == sample
+    plain = _on_plain(scored, swap, sample[:PLAIN_SAMPLE]) if is_masked else {}
     part, measure = "background" if is_masked else "outer frame", scored.merit_name
     numbers = (
         f"with another class's {part}, {measure} is {change.after:.0%}, against "
@@ -204,7 +212,7 @@ def run(context: Context) -> Finding:
     turned = [row for row, a, b in zip(rows, own, other, strict=True) if a and not b]
     shares = {f"Its own class's {part}": change.control, f"Another class's {part}": change.after}
     if plain:
-        shares[f"Their own, on {len(rows[:PLAIN_SAMPLE])} of them"] = plain[worst].control
+        shares[f"Their own, on {len(sample[:PLAIN_SAMPLE])} of them"] = plain[worst].control
     shares |= {f"{colour.capitalize()}, on those": on_it.after for colour, on_it in plain.items()}
     table = list(shares.items())
     note = "`cnnviz augment` never teaches a mottled background." if plain else ""

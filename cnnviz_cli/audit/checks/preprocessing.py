@@ -8,6 +8,7 @@ import numpy as np
 
 from cnnviz_cli.audit.checks.background import trimmed
 from cnnviz_cli.audit.context import Context, Finding
+from cnnviz_cli.audit.sequential import until_settled
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.models.normalization import NORMALIZATIONS
 from cnnviz_cli.running.session import Session
@@ -18,12 +19,13 @@ from cnnviz_cli.support.text import capital, counted
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.classes.measures import confusions
 from cnnviz_cli.tasks.evaluation import Evaluation
-from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
+from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar, wilson_interval
 
 PILOT = 16  # mistakes, and as many right answers, on which every variant is tried
 FINALISTS, SAMPLE = 3, 200
 LEAST_PICTURES = 20  # with fewer, no gain could be told from chance
 LEAST_GAIN, LEAST_REORDERING_GAIN = 0.05, 0.3
+HOPELESS = 0.03  # the level of the interval by which a variant is given up
 CROPS, SIZE_FACTORS = (0.875, 0.7), (0.65, 1.4)
 TRIM = "a --transform that crops each picture to its subject"
 
@@ -134,7 +136,7 @@ def _better_input(scored: Evaluation, variants: Mapping[str, Variant]) -> Better
     )
     guesses = {
         name: weights @ (now - right[pilot])
-        for name, now in _piloted(scored, variants, pilot).items()
+        for name, now in _piloted(scored, variants, pilot, weights).items()
     }
     hopeful = [name for name in guesses if guesses[name] > LEAST_GAIN]
 
@@ -145,8 +147,9 @@ def _better_input(scored: Evaluation, variants: Mapping[str, Variant]) -> Better
         return name.count("--") + twice
 
     finalists = sorted(hopeful, key=lambda name: (-guesses[name], oddness(name)))[:FINALISTS]
-    rows = scored.shuffled[: round(SAMPLE * scale)]
-    tried = _merits_under(scored, {name: variants[name] for name in finalists}, rows)
+    rows = sorted(scored.shuffled[: round(SAMPLE * scale)], key=is_good.__getitem__)
+    shares = np.full(len(rows), 1 / len(rows))
+    tried = _merits_under(scored, {name: variants[name] for name in finalists}, rows, shares)
     before, evenly = right[rows], scored.weights(rows)
     commonest = (scored.subset(rows).baseline or (0,))[0]
 
@@ -174,17 +177,15 @@ def _better_input(scored: Evaluation, variants: Mapping[str, Variant]) -> Better
 
 
 def _piloted(
-    scored: Evaluation, variants: Mapping[str, Variant], rows: Sequence[int]
+    scored: Evaluation, variants: Mapping[str, Variant], rows: Sequence[int], weights: Floats
 ) -> dict[str, Floats]:
     """Where a picture holds many answers, two of the good ones rule most variants out."""
-    if scored.sample_scale >= 1:
-        return _merits_under(scored, variants, rows)
-    rest, first = list(rows[:-2]), list(rows[-2:])
-    least = scored.merits[first].mean() - LEAST_GAIN
-    start = _merits_under(scored, variants, first)
-    left = {name: variants[name] for name in variants if start[name].mean() >= least}
-    later = _merits_under(scored, left, rest) if rest else dict.fromkeys(left, np.empty(0))
-    return {name: np.append(later[name], start[name]) for name in left}
+    if scored.sample_scale < 1:
+        first = list(rows[-2:])
+        least = scored.merits[first].mean() - LEAST_GAIN
+        start = _merits_under(scored, variants, first)
+        variants = {name: variants[name] for name in variants if start[name].mean() >= least}
+    return _merits_under(scored, variants, rows, weights)
 
 
 def _is_as_good(now: Floats, best: Floats) -> bool:
@@ -240,12 +241,29 @@ def _variants(context: Context) -> Iterator[tuple[str, Variant]]:
 
 
 def _merits_under(
-    scored: Evaluation, variants: Mapping[str, Variant], rows: Sequence[int]
+    scored: Evaluation,
+    variants: Mapping[str, Variant],
+    rows: Sequence[int],
+    weights: Floats | None = None,
 ) -> dict[str, Floats]:
-    def work(row: int) -> list[float]:
+    """With `weights`, a variant is left out once it cannot gain enough. Put mistakes first."""
+    before = scored.merits[list(rows)]
+
+    def may_gain(now: Floats) -> bool:
+        if weights is None:
+            return True
+        seen, room = len(now), 1 - before
+        gains = now - before[:seen]
+        # The mistakes to come will hardly be mended much more often than those so far.
+        mended = wilson_interval(gains.clip(0).sum(), room[:seen].sum(), HOPELESS)[1]
+        return bool(
+            weights[:seen] @ gains + mended * weights[seen:] @ room[seen:] > LEAST_GAIN - 1e-9
+        )
+
+    def work(row: int, names: Sequence[str]) -> list[float]:
         photos: dict[object, Photo] = {}
         outcomes = []
-        for variant in variants.values():
+        for variant in map(variants.__getitem__, names):
             session = variant.session
             model = session.model
             way = session.loader, session.fit, model.chosen_crop, model.description.input_size
@@ -258,7 +276,9 @@ def _merits_under(
                 outcomes.append(0)
         return outcomes
 
-    if not variants:
-        return {}
-    results = scored.session.map("trying other inputs", work, rows, len(rows) * len(variants))
-    return dict(zip(variants, np.array(list(results)).T, strict=True))
+    def unsettled(so_far: dict[str, Floats]) -> list[str]:
+        return [name for name, now in so_far.items() if may_gain(now)]
+
+    label = "trying other inputs"
+    tried = until_settled(scored.session, label, list(variants), rows, work, unsettled)
+    return {name: now for name, now in tried.items() if len(now) == len(rows)}

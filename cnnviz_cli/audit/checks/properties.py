@@ -21,7 +21,7 @@ from cnnviz_cli.audit.marks.regions import as_bytes, shrunk
 from cnnviz_cli.images.decode import open_picture
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.render.exhibits import Exhibit, Grid, Strip
-from cnnviz_cli.support.arrays import Floats, Size
+from cnnviz_cli.support.arrays import Floats, Mask, Size
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.classes.measures import Indices, class_ids
 from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
@@ -344,16 +344,27 @@ def _experiment(
             for donor in pairs[row]
         ]
 
-    logits = trials.logits_under(scored, f"changing the {prop.name}", rows, variants)
-    control, after = (scored.right_with(own, [pairs[row][1] for row in rows]) for own in logits)
+    def given(logits: Floats) -> list[Mask]:
+        theirs = [pairs[row][1] for row in rows[: logits.shape[1]]]
+        return [scored.right_with(own, theirs) for own in logits]
+
+    def gains(logits: Floats) -> Floats:
+        control, after = given(logits)
+        return np.asarray(after.astype(float) - control)
+
+    label, evenly = f"changing the {prop.name}", np.full(len(rows), 1 / len(rows))
+    control, after = given(
+        trials.logits_while_hopeful(scored, label, rows, variants, gains, evenly, LEAST_EFFECT)
+    )
     followed = bool(
-        after.mean() - control.mean() >= LEAST_EFFECT
+        len(after) == len(rows)
+        and after.mean() - control.mean() >= LEAST_EFFECT
         and mcnemar(after, control) < SIGNIFICANCE / 4 / among
     )
     result: Following = {
         "after": float(after.mean()),
         "control": float(control.mean()),
-        "pictures": len(rows),
+        "pictures": len(after),
         "followed": followed,
     }
     if not followed:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.marks.regions import as_bytes
+from cnnviz_cli.audit.sequential import forecast, until_settled, wald_p_value
 from cnnviz_cli.audit.trials import Change
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement
@@ -20,7 +21,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.text import capital
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 from cnnviz_cli.tasks.evaluation import Evaluation
-from cnnviz_cli.tasks.statistics import SIGNIFICANCE
+from cnnviz_cli.tasks.statistics import SIGNIFICANCE, mcnemar
 
 USUAL_SIDE = 224  # one pixel of blur at this size is as mild as less in a smaller input
 
@@ -97,10 +98,11 @@ def corrupted(pixels: Floats, name: str) -> Floats:
     return np.clip(CORRUPTIONS[name](pixels), 0, 255)
 
 
-PROPOSING, CONFIRMING, LEAST_PICTURES = 80, 200, 40
+SAMPLE, PILOT, LEAST_PICTURES = 280, 80, 40
 FINALISTS, EXAMPLES = 3, 3
 LEAST_LOSS, GRAVE_LOSS = 0.1, 0.25
 LEAST_IN_CLASS = 5
+DEVIATIONS = 2  # of a forecast
 
 
 class RobustnessRow(TypedDict):
@@ -113,42 +115,36 @@ class RobustnessRow(TypedDict):
 
 def run(context: Context) -> Finding:
     scored, scale = context.scored, context.scored.sample_scale
-    sample = scored.balanced(round((PROPOSING + CONFIRMING) * scale))
+    sample = scored.balanced(round(SAMPLE * scale))
     if len(sample) < (least := round(LEAST_PICTURES * max(scale, 0.6))):
         summary = f"It takes {least} different pictures to tell a loss from chance."
         return Finding("not_run", summary, "Add pictures.")
     if scored.weights(sample) @ scored.merits[sample] < 2 * LEAST_LOSS:
         return Finding("not_run", "The model gets too little right to lose any of it.")
-    split = min(round(PROPOSING * scale), len(sample) * 2 // 5)
-    first, second = sample[:split], sample[split:]
     names = corruptions_for(scored.session.model.description.channels)
-    proposed = _changes(scored, first, _merits_under(scored, first, names))
-    suspects = sorted(names, key=lambda name: -proposed[name].loss)[:FINALISTS]
-    rights = _merits_under(
-        scored, second, [n for n in suspects if proposed[n].loss > LEAST_LOSS / 3]
-    )
-    tried = _changes(scored, second, rights)
-    confirmed = [
-        name
-        for name in sorted(tried, key=lambda name: -tried[name].loss)
-        if tried[name].loss >= LEAST_LOSS and tried[name].p_value < SIGNIFICANCE / len(tried)
-    ]
+    rights, shown = _tried(scored, sample, names)
+    tried = {
+        name: Change.of(scored, sample[: len(now)], scored.merits[sample[: len(now)]], now)
+        for name, now in rights.items()
+    }
+    ranked = sorted(tried, key=lambda name: (name not in shown, -tried[name].loss))
+    confirmed = [name for name in ranked if name in shown and tried[name].loss >= LEAST_LOSS]
     rows: list[RobustnessRow] = [
         {
             "change": name,
-            "pictures": len(second if name in tried else first),
-            "before": change.control,
-            "after": change.after,
+            "pictures": len(rights[name]),
+            "before": tried[name].control,
+            "after": tried[name].after,
             "confirmed": name in confirmed,
         }
-        for name, change in sorted((proposed | tried).items(), key=lambda pair: -pair[1].loss)
+        for name in ranked
     ]
     measure, fields = scored.merit_name, {"robustness": rows}
     grid = Grid(
         capital(measure),
         ["Under", "Pictures", "As they are", "Changed"],
         [(row["change"], row["pictures"], row["before"], row["after"]) for row in rows],
-        "Every change was tried on one part of a sample, and the worst again on the rest.",
+        "Each change was tried until more pictures would not have altered its outcome.",
     )
     if not confirmed:
         summary = (
@@ -158,17 +154,19 @@ def run(context: Context) -> Finding:
         return Finding("clear", summary, fields=fields, exhibits=[grid])
 
     worst, *others = confirmed
-    change = tried[worst]
+    change, seen = tried[worst], sample[: len(rights[worst])]
     lost = [
-        row for row, right in zip(second, rights[worst], strict=True) if scored.merits[row] > right
+        row for row, right in zip(seen, rights[worst], strict=True) if scored.merits[row] > right
     ]
     summary = f"Under {worst}, {measure} falls from {change.control:.0%} to {change.after:.0%}."
     if isinstance(scored, ClassEvaluation):
-        summary += _first_to_go(scored, second, rights[worst])
+        summary += _first_to_go(scored, seen, rights[worst])
     if others:
-        also = " and ".join(f"to {tried[name].after:.0%} under {name}" for name in others)
+        also = " and ".join(
+            f"from {tried[name].control:.0%} to {tried[name].after:.0%} under {name}"
+            for name in others[: FINALISTS - 1]
+        )
         summary += f" It also falls {also}."
-    is_grave = change.loss >= max(GRAVE_LOSS, (change.control - scored.chance) / 2)
     thumbnails = []
     for row in lost[:EXAMPLES]:
         photos = [photo := scored.photo(row), _changed(photo, worst)]
@@ -178,7 +176,7 @@ def run(context: Context) -> Finding:
             for caption, output, x in captions
         ]
     return Finding(
-        "problem" if is_grave else "caution",
+        "problem" if change.loss >= _grave_loss(scored, sample) else "caution",
         summary,
         "Add such changes to the training's augmentation, unless they cannot happen in use.",
         fields,
@@ -192,22 +190,45 @@ def _changed(photo: Photo, name: str) -> Photo:
     return replace(photo, levels=corrupted(photo.pixels, name), seen=seen)
 
 
-def _merits_under(
-    scored: Evaluation, rows: Sequence[int], names: Sequence[str]
-) -> dict[str, Floats]:
-    def work(row: int) -> Floats:
+def _grave_loss(scored: Evaluation, sample: list[int]) -> float:
+    before = float(scored.weights(sample) @ scored.merits[sample])
+    return max(GRAVE_LOSS, (before - scored.chance) / 2)
+
+
+def _tried(
+    scored: Evaluation, sample: list[int], names: Sequence[str]
+) -> tuple[dict[str, Floats], set[str]]:
+    """Returns each change's merits on the pictures that it took, and those that harm beyond chance.
+
+    The level is shared among all of the changes, so choosing the worst few biases no test.
+    """
+    before, weights, shown = scored.merits[sample], scored.weights(sample), set[str]()
+    pilot = min(round(PILOT * scored.sample_scale), len(sample) * 2 // 5)
+    grave, level = _grave_loss(scored, sample), SIGNIFICANCE / len(names)
+
+    def merits(row: int, left: Sequence[str]) -> Floats:
         photo = scored.photo(row)
-        outputs = scored.run([_changed(photo, name) for name in names])
-        return scored.merits_of(outputs, [row] * len(names))
+        outputs = scored.run([_changed(photo, name) for name in left])
+        return scored.merits_of(outputs, [row] * len(left))
 
-    if not names:
-        return {}
-    merits = scored.session.map("trying mild changes", work, rows, len(rows) * len(names))
-    return dict(zip(names, np.array(list(merits)).T, strict=True))
+    def unsettled(so_far: dict[str, Floats]) -> list[str]:
+        left = {}
+        for name, now in so_far.items():
+            gaps = before[: len(now)] - now
+            low, high = forecast(gaps, weights, DEVIATIONS)
+            is_decided = low >= grave or (low >= LEAST_LOSS and high < grave)
+            # Each of the two tests has half of the level, since McNemar's is two-sided.
+            if (is_decided and wald_p_value(gaps) < level / 2) or (
+                len(now) == len(sample) and mcnemar(before, now) < level
+            ):
+                shown.add(name)
+            elif high >= LEAST_LOSS:
+                left[name] = low + high
+        ranked = sorted(left, key=left.__getitem__, reverse=True)
+        return ranked[: max(FINALISTS - len(shown), 1)] if len(now) >= pilot else ranked
 
-
-def _changes(scored: Evaluation, rows: list[int], merits: dict[str, Floats]) -> dict[str, Change]:
-    return {name: Change.of(scored, rows, scored.merits[rows], now) for name, now in merits.items()}
+    label = "trying mild changes"
+    return until_settled(scored.session, label, names, sample, merits, unsettled), shown
 
 
 def _first_to_go(scored: ClassEvaluation, rows: list[int], right: Floats) -> str:

@@ -11,6 +11,8 @@ from PIL import Image
 from cnnviz_cli.images.geometry import Box, within
 from cnnviz_cli.support.arrays import Bytes, Floats, Mask, Size
 
+Spectra = np.typing.NDArray[np.complexfloating]
+
 SEARCH_SIDE = 96
 SAME_COLOUR = 18  # in grey levels; JPEG and resizing change a colour by less
 SHARP = 0.55  # the least drop in the share of agreeing copies across a mark's edge
@@ -50,6 +52,12 @@ class ClassSample:
     @property
     def small(self) -> tuple[Floats, Floats]:
         return self.small_members, self.small_others
+
+    @cached_property
+    def spectra(self) -> list[Spectra]:
+        """For both of `small`, the Fourier transforms of each colour and of the sum of squares."""
+        planes = (np.concatenate([x, (x**2).sum(3, keepdims=True)], 3) for x in self.small)
+        return [np.fft.rfft2(np.ascontiguousarray(np.moveaxis(own, 3, 1))) for own in planes]
 
 
 @dataclass(frozen=True)

@@ -139,15 +139,20 @@ def _confirmed(suspect: Suspect, sample: ClassSample, judge: Judge) -> Shortcut 
         pasted(other, np.roll(without[member], -shifts[member], (0, 1)), masks[member])
         for other, member in pairs
     )
-    pasting = Trial(plain(others), judge(with_mark()), judge(controls))
-    before = plain(members)
+    as_they_are, marked, before = plain(others), judge(with_mark()), plain(members)
+    gained = np.mean(marked > 0) - np.mean(as_they_are > 0)
+    if gained < LEAST_EFFECT and not suspect.recurs:
+        return None
     after, control = before.copy(), before.copy()
     after[list(masks)] = judge(without.values())
+    # The controls can only take from an effect, so without one they need not run.
+    if max(gained, np.mean(after <= 0) - np.mean(before <= 0)) < LEAST_EFFECT:
+        return None
     control[list(masks)] = judge(
         erased(members[member], np.roll(mask, shifts[member], (0, 1)) & ~mask)
         for member, mask in masks.items()
     )
-    erasing = Trial(before, after, control)
+    pasting, erasing = Trial(as_they_are, marked, judge(controls)), Trial(before, after, control)
     verdicts = pasting.moved(towards=True), erasing.moved(towards=False)
     # A place alone proves less, so it takes both experiments, or a strong effect.
     strong = all(verdicts) or pasting.moved(towards=True, least=STRONG_EFFECT)

@@ -15,6 +15,7 @@ from cnnviz_cli.audit.marks.places import LEAST_CARRIERS, detail, same_detail
 from cnnviz_cli.audit.marks.regions import (
     SAME_COLOUR,
     ClassSample,
+    Spectra,
     Suspect,
     alike,
     ends_sharply,
@@ -38,17 +39,17 @@ class Template:
     colours: Floats  # a square window
     core: Mask  # where the copies agree
 
-    def find(self, pictures: Floats) -> tuple[Floats, list[Point]]:
+    def find(self, spectra: Spectra, shape: tuple[int, ...]) -> tuple[Floats, list[Point]]:
         """In each picture, the best match's distance in levels, and its window's centre."""
         left, top, right, bottom = map(int, regions.bounds(self.core))
         weights = self.core[top:bottom, left:right] / np.float32(self.core.sum())
         colours = self.colours[top:bottom, left:right]
         # Σ w (p − c)², expanded into correlations.
         kernel = np.dstack([-2 * colours * weights[..., None], weights])
-        planes = np.concatenate([pictures, (pictures**2).sum(3, keepdims=True)], 3)
-        shape = height, width = pictures.shape[1], pictures.shape[2]
-        product = np.fft.rfft2(planes, axes=(1, 2)) * np.fft.rfft2(kernel, shape, (0, 1)).conj()
-        sums = np.fft.irfft2(product.sum(3), shape) + (weights * (colours**2).sum(2)).sum()
+        height, width = shape
+        waves = np.fft.rfft2(np.moveaxis(kernel, 2, 0), shape).conj()
+        sums = np.fft.irfft2(np.einsum("nchw,chw->nhw", spectra, waves), shape)
+        sums += (weights * (colours**2).sum(2)).sum()
         sums = sums[:, : height - bottom + top + 1, : width - right + left + 1]
         rows, columns = np.divmod(sums.reshape(len(sums), -1).argmin(1), sums.shape[2])
         radius = len(self.core) // 2
@@ -57,8 +58,9 @@ class Template:
 
     def copies(self, sample: ClassSample) -> dict[int, Point]:
         """Locate the template in the class's pictures. It is empty if other classes have it too."""
-        distances, centres = self.find(sample.small_members)
-        elsewhere, _ = self.find(sample.small_others[: 2 * COMPARED])
+        (members, others), shape = sample.spectra, sample.small_members.shape[1:3]
+        distances, centres = self.find(members, shape)
+        elsewhere, _ = self.find(others[: 2 * COMPARED], shape)
         near = min(np.median(elsewhere) / NEARER, 2 * np.quantile(distances, 0.15))
         found = np.flatnonzero(distances < near)
         enriched = len(found) / len(distances) > 2 * np.mean(elsewhere < near) + 0.15
