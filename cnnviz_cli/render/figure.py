@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from PIL import Image
@@ -22,6 +22,7 @@ from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Placement, within
 from cnnviz_cli.render.captions import INK, MUTED, WARNING, Colour, font_for, length, wrapped
 from cnnviz_cli.render.heatmaps import EMPTY, Style, key, overlay
+from cnnviz_cli.render.pdf import with_jpegs
 from cnnviz_cli.store.folder import OutputFolder, require_replaceable, write_file
 from cnnviz_cli.store.records import KEYWORD, Record, new_record
 from cnnviz_cli.support.arrays import Size
@@ -36,6 +37,7 @@ NARROWEST_CELL = 20
 SMALLEST_FITTED, BLOCK_GAP, SHRINK = 40, 9.0, 0.98  # a cell is not shrunk further to fit the page
 TALLEST, FLATTEST = 1.5, 0.5  # a row's height, in cell widths
 MOST_PIXELS = 100_000_000
+MOST_LOSSLESS = 4_000_000  # pixels in a PDF, which take about 7 MB
 BAR_LABEL = "Relative evidence"
 
 
@@ -296,7 +298,7 @@ def write_figure(path: Path, page: Page, record: Record) -> None:
     """Writes the page in the format of the path's extension. Only a PNG holds the record."""
     kind = path.suffix.lower()
     if kind == ".pdf":
-        content = _drawn(page, "pdf", CreationDate=None).replace(PDF_COMMENT, MARKS[kind], 1)
+        content = _pdf(page).replace(PDF_COMMENT, MARKS[kind], 1)
     elif kind == ".svg":
         content = _drawn(page, "svg", Date=None).replace(b"<svg ", MARKS[kind] + b"<svg ", 1)
         content = content.replace(b"<defs>", b"<defs>" + _font_faces(page).encode(), 1)
@@ -307,6 +309,16 @@ def write_figure(path: Path, page: Page, record: Record) -> None:
         picture_of(page).save(buffer, "PNG", pnginfo=chunks, dpi=(page.dpi, page.dpi))
         content = buffer.getvalue()
     write_file(path, content)
+
+
+def _pdf(page: Page) -> bytes:
+    """A large figure's pictures are JPEG, but for the colour bar, which is the last."""
+    *cells, bar = page.insets
+    if sum(math.prod(cell.picture.size) for cell in cells) <= MOST_LOSSLESS:
+        return _drawn(page, "pdf", CreationDate=None)
+    blanks = [replace(cell, picture=Image.new("RGB", (2, 2))) for cell in cells]
+    pdf = _drawn(replace(page, insets=[*blanks, bar]), "pdf", CreationDate=None)
+    return with_jpegs(pdf, {place: cell.picture for place, cell in enumerate(cells)})
 
 
 def picture_of(page: Page) -> Image.Image:

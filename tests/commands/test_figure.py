@@ -61,6 +61,20 @@ def test_a_pdf_has_its_width_real_text_and_truetype_fonts(records):
     assert 0.8 * 1000 < 3 * cells[0][0] < 1000
 
 
+def test_a_large_pdf_holds_the_same_pictures_as_jpeg(records, monkeypatch):
+    command = [*LABELLED, "--dpi", 150, "--out"]
+    records(*command, "lossless.pdf")
+    monkeypatch.setattr("cnnviz_cli.render.figure.MOST_LOSSLESS", 0)
+    records(*command, "f.pdf")
+    records(*command, "f.pdf")  # it is still known as a figure of ours
+    ours, exact = (PdfReader(name, strict=True).pages[0] for name in ("f.pdf", "lossless.pdf"))
+    assert ours.get_contents().get_data() == exact.get_contents().get_data()
+    assert Path("f.pdf").read_bytes().count(b"/DCTDecode") == 6
+    for name in exact["/Resources"]["/XObject"]:
+        first, second = (np.float32(x.images[name].image.convert("RGB")) for x in (ours, exact))
+        assert np.abs(first - second).mean() < 2
+
+
 def test_an_svg_has_real_text_and_its_glyphs(records):
     records(*LABELLED, "--out", "f.svg")
     texts = [one.text for one in ElementTree.parse("f.svg").iterfind(".//{*}text")]
