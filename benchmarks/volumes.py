@@ -17,7 +17,7 @@ from torch import nn
 
 import cnnviz
 
-SIZE, RADIUS, STEPS = (32, 48, 32), 4, 260
+SIZE, RADIUS, STEPS = (32, 48, 32), 4, 400
 METHODS = ("gradcam", "hirescam", "layercam", "smoothgrad")
 
 
@@ -42,13 +42,14 @@ def planted(scan, rng):
     centre = rng.uniform(RADIUS + 1, np.array(scan.shape) - RADIUS - 1)
     offsets = np.indices(scan.shape) - centre[:, None, None, None]
     mask = np.square(offsets).sum(axis=0) <= RADIUS**2
-    return (scan + 0.4 * mask).clip(0, 1).astype(np.float32), mask
+    return (scan + 0.6 * mask).clip(0, 1).astype(np.float32), mask
 
 
 def trained(head, scans):
     torch.manual_seed(0)
-    model, rng = network(head), np.random.default_rng(0)
-    optimiser = torch.optim.Adam(model.parameters(), 2e-3)
+    model, rng = network(head).to(memory_format=torch.channels_last_3d), np.random.default_rng(0)
+    optimiser = torch.optim.Adam(model.parameters(), 3e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
     for _ in range(STEPS):
         batch = []
         for number, at in enumerate(rng.integers(len(scans), size=8)):
@@ -61,6 +62,7 @@ def trained(head, scans):
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+        schedule.step()
     return model.eval()
 
 
@@ -73,7 +75,7 @@ FORMS = {
 
 def main(folder, out):
     scans = [nibabel.load(path).get_fdata() for path in sorted(folder.glob("[!.]*.nii.gz"))[:240]]
-    scans = [(0.7 * scan / np.percentile(scan, 99)).clip(0, 1).astype(np.float32) for scan in scans]
+    scans = [(0.6 * scan / np.percentile(scan, 99)).clip(0, 1).astype(np.float32) for scan in scans]
     rng, masks = np.random.default_rng(1), {form: {} for form in FORMS}
     for number, scan in enumerate(scans[200:]):
         sick, mask = planted(scan, rng)

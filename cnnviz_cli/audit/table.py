@@ -22,7 +22,7 @@ from cnnviz_cli.support.errors import CnnvizError, NotFiniteError, require_choic
 from cnnviz_cli.tasks.classes.evaluation import ClassEvaluation
 
 FOR_CLASSIFIERS, NOT_CHOSEN = "This check is for classifiers.", "It was not chosen."
-FOR_PHOTOS = "This check is for grey and RGB pictures."
+FOR_PHOTOS = "The model takes volumes, clips or bands, and this check edits grey or RGB pictures."
 Gate = Literal["shortcuts", "leaks"]
 
 

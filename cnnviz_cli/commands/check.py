@@ -16,7 +16,7 @@ from cnnviz_cli.commands.check_pictures import FailurePictures
 from cnnviz_cli.datasets.classes import NAME_THEM, is_regression
 from cnnviz_cli.datasets.dataset import Dataset, Problem, Truth
 from cnnviz_cli.datasets.folders import from_folders
-from cnnviz_cli.images.find import InputFile, distinct, with_names
+from cnnviz_cli.images.find import InputFile, distinct, sample_digest, with_names
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.options.review import CheckOptions
 from cnnviz_cli.running.parallel import shard_of
@@ -24,7 +24,6 @@ from cnnviz_cli.running.session import Outcome, Session
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import DIGITS, PictureCache
 from cnnviz_cli.support.errors import CnnvizError, ImageError, NotFiniteError
-from cnnviz_cli.support.files import file_digest
 from cnnviz_cli.tasks.evaluation import Evaluation, Outputs
 
 GONE = (
@@ -231,6 +230,6 @@ def _scored(
     threshold: float | None,
 ) -> Evaluation:
     usable = [image for image in images if image in outputs]
-    digests = [file_digest(image.path)[:DIGITS] for image in usable]
+    digests = [sample_digest(image.path)[:DIGITS] for image in usable]
     rows = np.array([outputs[image] for image in usable])
     return session.probe.task.evaluation(session, dataset, usable, digests, rows, threshold)

@@ -9,7 +9,7 @@ from cnnviz_cli.commands.gradcam_files import GradcamWriter
 from cnnviz_cli.commands.predict import predictions_record
 from cnnviz_cli.explain import cams, faithfulness
 from cnnviz_cli.explain.cams import subjects_with_cams
-from cnnviz_cli.explain.explain import check_method, default_method, explain
+from cnnviz_cli.explain.explain import check_method, default_method, explain, whole_method
 from cnnviz_cli.explain.methods import METHODS
 from cnnviz_cli.explain.question import Question, Subject
 from cnnviz_cli.images.find import InputFile
@@ -54,13 +54,16 @@ def choose_layers(
     # Only methods that weigh each cell by itself gain from a finer layer than the last.
     head, last = session.model.head, bool(methods) and CELL_METHODS.isdisjoint(methods)
     layers = cam_layers(session.model, typed, last)
-    if typed is None and layers and not head.attending:  # rollout reads no layer
+    whole = None if typed or methods else whole_method(session.model, layers)
+    if whole == "smoothgrad":
+        session.say_once("The method is smoothgrad. --method gradcam is quicker, and far coarser.")
+    elif typed is None and layers and not head.attending:  # rollout reads no layer
         listed = " and ".join(f"{x.name} ({'×'.join(map(str, x.shape))})" for x in layers)
         if session.model.description.takes_any_size:
             listed = " and ".join(layer.name for layer in layers)
         what = f"layer {listed}" if len(layers) == 1 else f"the sum of layers {listed}"
         session.notify(f"Explaining {what}; choose another with --layer.")
-    if head.keeps_places and not methods:
+    if head.keeps_places and not (methods or whole):
         session.say_once("The head weighs each place differently, so the method is hirescam.")
     return layers
 

@@ -113,11 +113,21 @@ def default_method(
     usable = usable_methods(model, layers)
     if own := [name for name in task_of(model).own_methods if name in usable]:
         return own[0]
-    if not layer_chosen and (whole := [name for name in ("libra", "rollout") if name in usable]):
-        return whole[0]
+    if not layer_chosen and (whole := whole_method(model, layers)):
+        return whole
     if "hirescam" in usable and model.head.keeps_places:
         return "hirescam"
     return usable[0] if fall_back else "gradcam"
+
+
+def whole_method(model: Model, layers: Sequence[LayerInfo]) -> str | None:
+    """The default method, if it is one that reads no layer."""
+    description, names = model.description, ["libra", "rollout"]
+    # A volume's last map is too coarse to place a lesion. A clip model takes colour, or frames.
+    is_of_clips = description.reads_frames or description.channels == 3
+    if description.rank == 3 and not (layers and (is_of_clips or model.head.grid)):
+        names.append("smoothgrad")
+    return next((name for name in names if not _lack(model, layers, name)), None)
 
 
 def check_method(model: Model, layers: Sequence[LayerInfo], name: str) -> None:

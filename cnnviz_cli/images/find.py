@@ -25,7 +25,7 @@ SIGNATURES = re.compile(
     re.DOTALL,
 )
 NIFTI = re.compile(r"(?i)\.nii(\.gz)?$")
-VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|ogv|3gp|m2?ts)$")
+VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|ogv|3gp|m2?ts|ts)$")
 NO_PHOTOS = re.compile(rf"(?i)\.npy$|{NIFTI.pattern[4:]}|{VIDEO.pattern[4:]}")
 MOST_KINDS_NAMED = 5
 

@@ -123,9 +123,7 @@ def _is_even(slices: list[Slice], gaps: Floats) -> bool:
     for at, gap in enumerate(gaps):
         # A scanner may change its step on the way. A lost slice leaves one gap among smaller ones.
         beside = np.delete(gaps[max(at - 1, 0) : at + 2], min(at, 1))
-        is_multiple = abs(gap / gaps.min() - round(gap / gaps.min())) < EVEN_ENOUGH
-        is_wide = gap > 1.5 * beside.max() or (is_multiple and gap > 1.5 * gaps.min())
-        if is_wide or (numbers[at] > np.median(numbers) and gap > 1.1 * beside.min()):
+        if gap > 1.5 * beside.max() or (numbers[at] > numbers.min() and gap > 1.1 * beside.min()):
             raise ImageError(
                 f"a slice is missing between {slices[at].path.name} and "
                 f"{slices[at + 1].path.name}, which lie {gap:.3g} mm apart. Copy the series again."

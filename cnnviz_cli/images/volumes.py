@@ -21,7 +21,7 @@ from cnnviz_cli.support.arrays import Floats, Size, interpolated
 from cnnviz_cli.support.errors import ImageError
 
 ROUNDING = 1e-3
-MARKED = (0.3, 0.7)  # the part of each side that is marked, to see where a transform puts it
+MARKED = 0.4  # the share of each side that is marked, to see where a transform puts it
 SLACK = 1.5  # voxels by which that may miss, and the result still count as the whole volume
 
 
@@ -111,45 +111,47 @@ def where_it_lies(
 ) -> Placement | None:
     """Finds where a function's result lies on its volume, or None if that is no plain grid.
 
-    The function may crop, pad, resize, flip or transpose. A block of the volume is made dark, and
-    then bright, and then bright in one half along each axis. The changes show where each part went.
+    The function may crop, pad, resize, flip or transpose. A block of the volume is made dark,
+    with a bright corner that is then moved along each axis. The changes show where each part went.
+    The volume keeps its histogram meanwhile, so a normalisation changes nothing else.
     """
     shape, (dark, bright) = np.array(values.shape[:3]), (np.nanmin(values), np.nanmax(values))
-    block = np.outer(shape, MARKED).round().astype(int)
+    halves = np.maximum(np.round(shape * MARKED / 2), 1).astype(int)
+    starts = shape // 2 - halves
 
-    def with_bright(part: NDArray[Any] | None) -> NDArray[Any]:
+    def with_corner(corner: NDArray[Any]) -> NDArray[Any]:
         marked = values.copy()
-        marked[*(slice(*span) for span in block)] = dark
-        if part is not None:
-            marked[*(slice(*span) for span in part)] = bright
+        marked[*map(slice, starts, starts + 2 * halves)] = dark
+        marked[*map(slice, starts + corner * halves, starts + (corner + 1) * halves)] = bright
         return np.nan_to_num(function(marked).astype(np.float32))
 
-    def extent(part: NDArray[Any]) -> NDArray[Any]:
+    def extent(corner: NDArray[Any]) -> NDArray[Any]:
         """The start and end, on each axis, of what changes. It must be a solid block."""
-        change = np.abs(with_bright(part) - plain).sum(axis=3)
+        change = np.abs(with_corner(corner) - plain).sum(axis=3)
         changed = change > change.max() / 2
         spans = np.array([(at.min(), at.max() + 1) for at in np.nonzero(changed)])
-        if changed.sum() < 0.8 * np.diff(spans).prod():
+        if changed.sum() < np.diff(spans).prod() / 2:
             raise ValueError
         return spans
 
     try:
-        plain, matrix = with_bright(None), np.zeros((4, 4))
-        whole, matrix[3, 3] = extent(block), 1
-        for axis, (start, end) in enumerate(block):
-            half = block.copy()
-            half[axis, 1] = (start + end) // 2
-            lost = np.abs(extent(half) - whole) / np.diff(whole)
-            own, is_forwards = divmod(int(lost.argmax()), 2)
-            first, last = whole[own] if is_forwards else whole[own, ::-1]
-            step = (end - start) / (last - first)  # in the volume's voxels, for one of the result's
-            ends = start + (np.array([0, result[2 - own]]) - first) * step
-            covering = np.array([0, shape[axis]])[:: 1 if is_forwards else -1]
-            # Each edge of the block is known to half a voxel, and the ends lie further out.
-            is_whole = np.abs(ends - covering).max() <= SLACK * abs(step) * (abs(step) != 1)
-            ends = covering if is_whole else ends
-            matrix[2 - axis, [2 - own, 3]] = ends[1] - ends[0], ends[0]
+        plain = with_corner(np.zeros(3, int))
+        moved = np.array([extent(corner) for corner in np.eye(3, dtype=int)])
     except (ValueError, ImageError):  # nothing changed, or the result's shape did
         return None
+    whole, matrix = np.stack([moved.min((0, 2)), moved.max((0, 2))], 1), np.diag([0.0, 0, 0, 1])
+    for axis in range(3):
+        # This move spans the block along its own axis, where the others keep to the first half.
+        other = moved[axis - 1]
+        own = int((np.diff(moved[axis]) / np.diff(other)).argmax())
+        is_forwards = other[own].mean() < whole[own].mean()
+        first, last = whole[own] if is_forwards else whole[own, ::-1]
+        step = 2 * halves[axis] / (last - first)  # in the volume's voxels, for one of the result's
+        ends = starts[axis] + (np.array([0, result[2 - own]]) - first) * step
+        covering = np.array([0, shape[axis]])[:: 1 if is_forwards else -1]
+        # After resizing, each edge of the block is known to half a voxel, and the ends less well.
+        is_whole = np.abs(ends - covering).max() <= SLACK * abs(step) * (abs(step) != 1)
+        ends = covering if is_whole else ends
+        matrix[2 - axis, [2 - own, 3]] = ends[1] - ends[0], ends[0]
     is_grid = plain.shape[:3] == result[::-1] and np.linalg.det(matrix) != 0
     return Placement.of_matrix(matrix) if is_grid else None

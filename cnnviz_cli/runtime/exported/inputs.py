@@ -52,9 +52,9 @@ class Feed(NamedTuple):
         """Returns the feed for pictures of another size, which only a usual input can take."""
         if len(self.shape) != len(size) + 2:
             raise ValueError("its input has one shape")
-        sides = size[::-1]
-        whole = (self.shape[1], *sides) if self.channels_first else (*sides, self.shape[-1])
-        return self._replace(shape=(1, *whole))
+        whole = [1, *size[::-1]]
+        whole.insert(self.channel_axis % len(self.shape), self.shape[self.channel_axis])
+        return self._replace(shape=tuple(whole))
 
     def __call__(self, image: Floats) -> NDArray[Any]:
         values = self.arranged(image)

@@ -18,6 +18,11 @@ from cnnviz_cli.runtime.keras.convolutions import STAND_INS
 LOWEST = -1e30
 
 
+def _sample(slices: Any) -> Any:
+    """A batch of slices as a batch of one volume."""
+    return tf.reshape(slices, (1, *slices.shape))
+
+
 def _taps(maps: Any, side: int, stride: int, gap: int, padding: Any, fill: float) -> list[Any]:
     """For each cell of a window along the depth: the slices that it meets, as a batch."""
     _, depth, *plane = maps.shape
@@ -41,14 +46,14 @@ def _convolution(
     input: Any, filter: Any, strides: Sequence[int], padding: Any, dilations: Any = None, **_: Any
 ) -> Any:
     """The slices under the kernel become channels."""
-    gaps, (side, height, width, _inputs, outputs) = dilations or [1] * 5, filter.shape
-    if input.shape[-1] != _inputs:
+    gaps, (side, height, width, inputs, outputs) = dilations or [1] * 5, filter.shape
+    if input.shape[-1] != inputs:
         raise NotImplementedError("a grouped 3-D convolution")
     taps = tf.concat(_taps(input, side, strides[1], gaps[1], padding, 0), 3)
     kernel = tf.reshape(tf.transpose(filter, (1, 2, 0, 3, 4)), (height, width, -1, outputs))
-    return tf.nn.conv2d(taps, kernel, strides[2:4], tf.compat.as_str(padding), dilations=gaps[2:4])[
-        None
-    ]
+    return _sample(
+        tf.nn.conv2d(taps, kernel, strides[2:4], tf.compat.as_str(padding), dilations=gaps[2:4])
+    )
 
 
 def _pooling(
@@ -62,20 +67,20 @@ def _pooling(
     """Each slice is pooled by itself, and then neighbouring slices are."""
     pool = tf.nn.max_pool2d if is_maximum else tf.nn.avg_pool2d
     slices = tf.reshape(input, input.shape[1:])
-    maps = pool(slices, ksize[2:4], strides[2:4], tf.compat.as_str(padding))[None]
+    maps = _sample(pool(slices, ksize[2:4], strides[2:4], tf.compat.as_str(padding)))
     taps = _taps(maps, ksize[1], strides[1], 1, padding, LOWEST if is_maximum else 0)
     if is_maximum:  # its gradient goes to the first of equals, as TensorFlow's does
-        return reduce(tf.maximum, taps)[None]
+        return _sample(reduce(tf.maximum, taps))
     with tf.init_scope():  # padding does not count towards the mean
         ones = np.ones((1, maps.shape[1], 1, 1, 1), np.float32)
         counts = sum(x.numpy() for x in _taps(ones, ksize[1], strides[1], 1, padding, 0))
-    return (sum(taps[1:], taps[0]) / counts)[None]
+    return _sample(sum(taps[1:], taps[0]) / counts)
 
 
 @contextmanager
 def in_two_dimensions() -> Iterator[None]:
     """Makes this thread's trace of one sample use the forms above."""
-    forms = {
+    forms: dict[str, Any] = {
         "Conv3D": _convolution,
         "MaxPool3D": partial(_pooling, True),
         "AvgPool3D": partial(_pooling, False),
