@@ -14,6 +14,7 @@ from cnnviz_cli.explain.filters import (
     Response,
     ascend_pixels,
     ascend_spectrum,
+    can_sketch,
     class_responses,
     filter_responses,
     receptive_field,
@@ -133,7 +134,6 @@ class ExampleSearch:
 
 PER_SHEET = 64
 GPU_ROUNDS = 2
-ASCENTS = {"fourier": ascend_spectrum, "pixel": ascend_pixels}
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,7 @@ class Tuning:
 PIXEL = Tuning(200, 30, 10)
 FOURIER = Tuning(128, 72, 0.17)
 FOURIER_CLASS = Tuning(144, 256, 0.12)
+SKETCH_STEPS, STEPS_AFTER_SKETCH = 22, 13
 
 
 @dataclass(frozen=True)
@@ -177,9 +178,11 @@ class FilterVisualiser:
         tuning = PIXEL if options.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
         self._steps = options.steps or tuning.steps
         self._rate = options.learning_rate or tuning.learning_rate
-        self._passes = len(self._indices) * (self._steps + 1)
-        session.plan(len(self._indices), self._passes)
-        self._size = self._choose_size(tuning)
+        session.plan(len(self._indices), len(self._indices) * (self._steps + 1))
+        self._size, self._sketch_steps = self._choose_size(tuning), 0
+        may_sketch = options.method == "fourier" and not options.steps
+        if layer and may_sketch and can_sketch(session.probe, layer, self._size):
+            self._sketch_steps, self._steps = SKETCH_STEPS, STEPS_AFTER_SKETCH
         self._search = ExampleSearch(session, layer, self._indices, self._size)
 
     def run(self, out: Path | None) -> Generator[tuple[Record, Sheet | None], None, None]:
@@ -233,14 +236,18 @@ class FilterVisualiser:
 
         def work(batch: list[int]) -> list[Pattern]:
             targets = [Target(index, layer=self._layer) for index in batch]
-            return ASCENTS[options.method](
-                probe, targets, self._size, self._steps, self._rate, options.seed
-            )
+            settings = probe, targets, self._size, self._steps, self._rate, options.seed
+            if options.method == "pixel":
+                return ascend_pixels(*settings)
+            return ascend_spectrum(*settings, self._sketch_steps)
 
-        return self._session.map("filters", work, batches, self._passes)
+        passes = len(indices) * (self._sketch_steps + self._steps + 1)
+        return self._session.map("filters", work, batches, passes)
 
     def _publisher(self, out: Path, name: str | None = None) -> Publisher:
         settings = {"steps": self._steps, "learning_rate": self._rate, "seed": self._options.seed}
+        if self._sketch_steps:
+            settings["sketch_steps"] = self._sketch_steps
         return Publisher(self._session, "filters", out, self._photos, settings, name)
 
     def _file(self, sheet: Sheet, publisher: Publisher) -> tuple[Path, bytes]:
@@ -256,9 +263,10 @@ class FilterVisualiser:
         indices = [pattern.index for pattern in patterns]
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
         crops = [self._search.crops(index) for index in indices]
+        steps = f"{self._sketch_steps} + {self._steps}" if self._sketch_steps else self._steps
         picture, boxes = filter_sheet(
             f"{subject} in {model_caption(model)}",
-            f"{options.method}, {self._size} pixels, {self._steps} steps, seed {options.seed}",
+            f"{options.method}, {self._size} pixels, {steps} steps, seed {options.seed}",
             patterns,
             [str(i) if self._layer else f"{model.labels.names[i]} ({i})" for i in indices],
             crops if self._photos else None,

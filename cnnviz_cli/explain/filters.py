@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.predictions import prediction
 from cnnviz_cli.models.targets import Target
+from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.runtime.probe import Probe
 from cnnviz_cli.support.arrays import Bytes, Floats, Size
 
@@ -54,8 +56,8 @@ class Warp:
         )
 
     @classmethod
-    def random(cls, size: Size, rng: np.random.Generator) -> "Warp":
-        x, y, zoom, turn = map(float, rng.uniform(-1, 1, 4))
+    def random(cls, size: Size, rng: np.random.Generator, strength: float = 1) -> "Warp":
+        x, y, zoom, turn = map(float, rng.uniform(-strength, strength, 4))
         reach = SHIFT_SHARE * max(size)
         return cls(size, (x * reach, y * reach), 1 + ZOOM * zoom, DEGREES * turn)
 
@@ -128,6 +130,16 @@ class Spectrum:
         waves = np.fft.rfft2(planes, norm="ortho") * (self._scale * self._copies)
         return np.ascontiguousarray(waves, np.complex64).view(np.float32)
 
+    def enlarged(self, parameters: Floats, smaller: "Spectrum") -> Floats:
+        """Returns the parameters that give the same picture as those of a smaller spectrum do."""
+        waves = parameters.view(np.complex64) * smaller._scale
+        rows, columns = ((side + 1) // 2 for side in smaller._size)  # without the Nyquist waves
+        kept = np.r_[:rows, 1 - rows : 0]
+        wide = np.zeros((len(waves), *self._scale.shape), np.complex64)
+        wide[:, kept, :columns] = waves[:, kept, :columns]
+        wide *= math.sqrt(math.prod(self._size) / math.prod(smaller._size)) / self._scale
+        return wide.view(np.float32)
+
 
 START_NOISE = 0.01
 # Added at each step. Networks respond to faint marks too, and only noise forces some contrast.
@@ -142,24 +154,84 @@ ADAM_FLOOR = 0.2
 ROUNDING = 1e-6
 
 
+class Stage(NamedTuple):
+    """The settings of a run of steps. `jitter` scales the warps."""
+
+    momentum: float
+    noise: float = PIXEL_NOISE
+    jitter: float = 1
+
+
+# A sketch has settled the layout under full jitter, so the few steps after it need less.
+SKETCHING, FINISHING = Stage(0.5), Stage(0.3, 12, 0.35)
+SKETCH_CELLS = (7, 10)  # across the layer's map, for the picture at its full size
+SKETCH_FIELD, SKETCH_FILTERS = 0.75, 4
+
+
+def can_sketch(probe: Probe, layer: LayerInfo, size: Size) -> bool:
+    """Whether the layer's pictures may be begun at half size.
+
+    That suits filters that each see most of the picture, and draw one thing in it. A texture would
+    come out too coarse, and a later layer has too few cells at half size.
+    """
+    description = probe.model.description
+    cells = np.divide(layer.shape[1::-1], description.input_size) * size
+    if cells.min() < SKETCH_CELLS[0] or cells.max() > SKETCH_CELLS[1]:
+        return False
+    noise = np.random.default_rng(0).uniform(0, 255, (*size[::-1], description.channels))
+    # The same filters whichever are drawn, so that no picture depends on the others.
+    targets = [Target(i, layer=layer.name) for i in range(min(SKETCH_FILTERS, layer.channels))]
+    found = probe.pixel_gradient([noise] * len(targets), targets, "soft")
+    energy = np.square(found.at_pixels, dtype=np.float64).sum(axis=(0, 1, 3))
+    if not energy.any() or _width(energy) < SKETCH_FIELD * size.width:
+        return False
+    try:
+        probe.pixel_gradient([noise[1::2, 1::2]], targets[:1], "soft")
+    except UnsupportedSizeError:
+        return False
+    return True
+
+
 def ascend_spectrum(
-    probe: Probe, targets: Sequence[Target], size: Size, steps: int, rate: float, seed: int
+    probe: Probe,
+    targets: Sequence[Target],
+    size: Size,
+    steps: int,
+    rate: float,
+    seed: int,
+    sketch_steps: int = 0,
 ) -> list[Pattern]:
-    """Feature visualisation after Olah et al., 2017: Adam on a spectrum, under random warps."""
-    spectrum = Spectrum(size, probe.model.description.channels)
-    indices = [target.index for target in targets]
-    momentum = max(0, 1 - FORGETTING / steps)
-    optimisers = [
-        _SpectrumAdam(spectrum, np.random.default_rng([seed, i]), momentum) for i in indices
-    ]
-    for step in range(steps):
+    """Feature visualisation after Olah et al., 2017: Adam on a spectrum, under random warps.
+
+    `sketch_steps` come before `steps`, on a picture of half the size.
+    """
+    channels, indices = probe.model.description.channels, [target.index for target in targets]
+    generators = [np.random.default_rng([seed, index]) for index in indices]
+
+    def climb(optimisers: Sequence[_SpectrumAdam], rate: float, exact: bool = False) -> list[float]:
         jittered = [optimiser.jittered() for optimiser in optimisers]
-        found = probe.pixel_gradient(jittered, targets, "soft", low_precision=step > 0)
-        if step == 0:
-            at_first = found.preactivations
-        # Smaller steps at the end let the last jitters' noise settle.
+        found = probe.pixel_gradient(jittered, targets, "soft", low_precision=not exact)
         for optimiser, gradient in zip(optimisers, found.at_pixels, strict=True):
-            optimiser.step(gradient, rate * min(1, 3 * (1 - step / steps)))
+            optimiser.step(gradient, rate)
+        return found.preactivations
+
+    spectrum = Spectrum(size, channels)
+    if sketch_steps:
+        small = Spectrum(Size(size.width // 2, size.height // 2), channels)
+        sketches = [_SpectrumAdam(small, rng, SKETCHING) for rng in generators]
+        for _ in range(sketch_steps):
+            climb(sketches, rate)
+        optimisers = [
+            _SpectrumAdam(spectrum, rng, FINISHING, spectrum.enlarged(sketch.parameters, small))
+            for rng, sketch in zip(generators, sketches, strict=True)
+        ]
+    else:
+        stage = Stage(max(0, 1 - FORGETTING / steps))
+        optimisers = [_SpectrumAdam(spectrum, rng, stage) for rng in generators]
+    at_first = climb(optimisers, rate, exact=True)
+    for step in range(1, steps):
+        # Smaller steps at the end let the last jitters' noise settle.
+        climb(optimisers, rate * min(1, 3 * (1 - step / steps)))
     finished = np.stack([optimiser.picture for optimiser in optimisers]).round()
     found = probe.pixel_gradient(finished, targets, "soft")
     seen = np.array([at_first, found.preactivations])
@@ -170,19 +242,22 @@ def ascend_spectrum(
 class _SpectrumAdam:
     """Optimises one picture. It has its own random numbers, so batching changes nothing."""
 
-    def __init__(self, spectrum: Spectrum, rng: np.random.Generator, momentum: float) -> None:
-        self._spectrum, self._rng, self._momentum = spectrum, rng, momentum
-        self._parameters = START_NOISE * rng.standard_normal(spectrum.shape, np.float32)
+    def __init__(
+        self, spectrum: Spectrum, rng: np.random.Generator, stage: Stage, start: Floats | float = 0
+    ) -> None:
+        self._spectrum, self._rng = spectrum, rng
+        self._momentum, self._noise, self._jitter = stage
+        self.parameters = start + START_NOISE * rng.standard_normal(spectrum.shape, np.float32)
         self._mean = np.zeros(spectrum.shape, np.float32)
         self._square = np.zeros(spectrum.shape, np.float32)
         self._steps = 0
-        self.picture = spectrum.pixels(self._parameters)
+        self.picture = spectrum.pixels(self.parameters)
 
     def jittered(self) -> Floats:
         """Returns the picture with a new random warp and noise."""
         height, width, _ = self.picture.shape
-        self._warp = Warp.random(Size(width, height), self._rng)
-        noise = PIXEL_NOISE * self._rng.standard_normal(self.picture.shape, np.float32)
+        self._warp = Warp.random(Size(width, height), self._rng, self._jitter)
+        noise = self._noise * self._rng.standard_normal(self.picture.shape, np.float32)
         return (self._warp.apply(self.picture) + noise).clip(0, 255)
 
     def step(self, gradient: Floats, rate: float) -> None:
@@ -199,9 +274,9 @@ class _SpectrumAdam:
         square = self._square + ADAM_FLOOR * self._square.mean(axis=(1, 2), keepdims=True)
         spread = np.sqrt(square / (1 - SQUARE_MOMENTUM**self._steps)) + 1e-8
         agreement = self._mean / (1 - self._momentum**self._steps) / spread  # ±1 if all agree
-        self._parameters *= 1 - min(1, rate * FADING) * np.maximum(1 - np.square(agreement), 0)
-        self._parameters += rate * agreement
-        self.picture = self._spectrum.pixels(self._parameters)
+        self.parameters *= 1 - min(1, rate * FADING) * np.maximum(1 - np.square(agreement), 0)
+        self.parameters += rate * agreement
+        self.picture = self._spectrum.pixels(self.parameters)
 
 
 CROP_SHARE = 25 / 200
