@@ -15,7 +15,7 @@ from cnnviz_cli.runtime.opening import is_checkpoint
 from cnnviz_cli.support.errors import CnnvizError
 
 # These are about the machine, the picture files and the measure, and say nothing of a model.
-SHARED = {"model", "runtime", "fast", "offline", "device", "range", "min_score", "iou"}
+SHARED = {"model", "runtime", "fast", "offline", "device", "range", "frames", "min_score", "iou"}
 SCALING = ("preprocess", "mean", "std")
 PIPELINE = (*SCALING, "fit", "crop", "loader", "transform")
 

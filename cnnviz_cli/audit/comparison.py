@@ -261,7 +261,7 @@ class Comparison:
     def input_finding(self) -> Finding | None:
         """What the check `input` says of the other model, if it applies."""
         theirs = self.theirs
-        if not (self._tried or theirs.measure.is_error):
+        if not (self._tried or theirs.measure.is_error) and theirs.session.takes == "photos":
             usable = theirs.subset(np.flatnonzero(theirs.answered).tolist())
             self._tried["input"] = preprocessing.run(Context(usable, PictureCache(theirs.session)))
         return self._tried.get("input")

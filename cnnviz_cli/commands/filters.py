@@ -24,7 +24,7 @@ from cnnviz_cli.models.description import LayerInfo
 from cnnviz_cli.models.layers import cam_layers, filter_layer
 from cnnviz_cli.models.targets import Target
 from cnnviz_cli.options.looking import FiltersOptions
-from cnnviz_cli.render.sheets import EXAMPLES, Crop, filter_sheet, tile_size
+from cnnviz_cli.render.sheets import EXAMPLES, STACK_CUTS, Crop, filter_sheet, tile_size
 from cnnviz_cli.running.session import Outcome, Session, find_inputs
 from cnnviz_cli.runtime.jobs import UnsupportedSizeError
 from cnnviz_cli.store.folder import Destination, path_id, write_file
@@ -148,6 +148,7 @@ class Tuning:
 PIXEL = Tuning(200, 30, 10)
 FOURIER = Tuning(128, 72, 0.17)
 FOURIER_CLASS = Tuning(144, 256, 0.12)
+STACK_SIDE = 32
 SKETCH_STEPS, STEPS_AFTER_SKETCH = 22, 13
 
 
@@ -173,6 +174,8 @@ class FilterVisualiser:
         layer, self._indices = self._choose()
         self._layer = layer.name if layer else None
         self._notices = session.announce(head=layer is None)
+        if options.examples:
+            session.require_photos("--examples")
         self._photos = _example_photos(options.examples)
         session.announce_passed_over(self._photos)
         tuning = PIXEL if options.method == "pixel" else FOURIER if self._layer else FOURIER_CLASS
@@ -264,9 +267,10 @@ class FilterVisualiser:
         subject = f"Filters of {self._layer}" if self._layer else "Classes"
         crops = [self._search.crops(index) for index in indices]
         steps = f"{self._sketch_steps} + {self._steps}" if self._sketch_steps else self._steps
+        cuts = f"; {STACK_CUTS} cuts along the first axis" if len(self._size) == 3 else ""
         picture, boxes = filter_sheet(
             f"{subject} in {model_caption(model)}",
-            f"{options.method}, {self._size} pixels, {steps} steps, seed {options.seed}",
+            f"{options.method}, {self._size} pixels, {steps} steps, seed {options.seed}{cuts}",
             patterns,
             [str(i) if self._layer else f"{model.labels.names[i]} ({i})" for i in indices],
             crops if self._photos else None,
@@ -292,7 +296,7 @@ class FilterVisualiser:
         return {
             "layer": self._layer or model.head.name,
             "method": self._options.method,
-            "size": list(self._size),
+            "size": self._size.as_typed,
             "filters": tiles,
             "notices": self._notices,
         }
@@ -334,12 +338,21 @@ class FilterVisualiser:
     def _choose_size(self, tuning: Tuning) -> Size:
         options, probe = self._options, self._session.probe
         own, soft = probe.model.description.input_size, options.method == "fourier"
+        depth, usual = own[2:], tuning.size
+        if depth and self._layer:
+            # A recurrent layer needs all of its frames. A filter of volumes needs only a cube.
+            usual = STACK_SIDE
+            depth = (
+                depth
+                if probe.model.description.reads_frames
+                else (min(own[2], options.size or usual),)
+            )
         # A picture larger than the model's input only repeats its pattern. The classic recipe
         # for filters is an exception, as it is defined at 200 pixels.
-        if not options.size and tuning.size >= max(own) and (soft or not self._layer):
+        if not options.size and usual >= max(own.plane) and (soft or depth or not self._layer):
             return own
-        side = options.size or tuning.size
-        grey = np.full((side, side, probe.model.description.channels), 128.0)
+        size = Size(*[options.size or usual] * 2, *depth)
+        grey = np.full((*size[::-1], probe.model.description.channels), 128.0)
         try:
             probe.pixel_gradient([grey], [Target(0, layer=self._layer)], "soft" if soft else "true")
         except UnsupportedSizeError:
@@ -347,7 +360,7 @@ class FilterVisualiser:
                 raise
             self._session.notify(f"The model works only at its own size, {own}.")
             return own
-        return Size(side, side)
+        return size
 
 
 def _example_photos(folder: Path | None) -> list[InputFile]:

@@ -1,9 +1,9 @@
 """Makes pictures of what a filter or a class looks for, and finds examples of it in photos."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Pattern:
     """The picture that an ascent made for one filter or class."""
 
     index: int
-    picture: Bytes  # height × width × 1 or 3, RGB
+    picture: Bytes  # height × width × channels, after any slices or frames
     activation: float
     dead: bool  # nothing that was tried moved the filter, so the picture is only noise
 
@@ -39,11 +39,12 @@ DEGREES = 10
 class Warp:
     """A small shift, zoom and rotation, which a real feature survives and noise does not.
 
-    It resamples bilinearly about the centre, and mirrors the picture at its edges.
+    It resamples bilinearly about the centre, and mirrors the picture at its edges. All slices or
+    frames of a stack move alike.
     """
 
     def __init__(self, size: Size, shift: tuple[float, float], zoom: float, degrees: float) -> None:
-        width, height = size
+        width, height = size.plane
         x = np.arange(width, dtype=np.float32) - (width - 1) / 2
         y = np.arange(height, dtype=np.float32)[:, None] - (height - 1) / 2
         cos, sin = math.cos(math.radians(degrees)) / zoom, math.sin(math.radians(degrees)) / zoom
@@ -58,23 +59,27 @@ class Warp:
     @classmethod
     def random(cls, size: Size, rng: np.random.Generator, strength: float = 1) -> "Warp":
         x, y, zoom, turn = map(float, rng.uniform(-strength, strength, 4))
-        reach = SHIFT_SHARE * max(size)
+        reach = SHIFT_SHARE * max(size.plane)
         return cls(size, (x * reach, y * reach), 1 + ZOOM * zoom, DEGREES * turn)
 
     def apply(self, pixels: Floats) -> Floats:
-        planes = [
-            (plane.ravel().take(self._sources) * self._shares).sum(axis=0)
-            for plane in np.moveaxis(pixels, 2, 0)
-        ]
-        return np.stack(planes, axis=1).reshape(pixels.shape)
+        return _by_plane(
+            lambda plane: (plane.take(self._sources) * self._shares).sum(axis=0), pixels
+        )
 
     def pull_back(self, gradient: Floats) -> Floats:
         """Returns the gradient before the warp, given the one after it."""
-        planes = [
-            np.bincount(self._sources.ravel(), (plane.ravel() * self._shares).ravel(), plane.size)
-            for plane in np.moveaxis(gradient, 2, 0)
-        ]
-        return np.stack(planes, axis=1, dtype=np.float32).reshape(gradient.shape)
+        sources = self._sources.ravel()
+        return _by_plane(
+            lambda x: np.bincount(sources, (x * self._shares).ravel(), x.size), gradient
+        )
+
+
+def _by_plane(function: Callable[[Floats], Any], pixels: Floats) -> Floats:
+    """Applies a function to the flattened pixels of each channel of each slice."""
+    planes = np.moveaxis(pixels, -1, 0).reshape(-1, math.prod(pixels.shape[-3:-1]))
+    results = np.array(list(map(function, planes)), np.float32)
+    return np.moveaxis(results.reshape(-1, *pixels.shape[:-1]), 0, -1)
 
 
 def _neighbours(position: Floats, length: int) -> tuple[np.typing.NDArray[np.intp], Floats]:
@@ -103,31 +108,32 @@ class Spectrum:
     """
 
     def __init__(self, size: Size, channels: int) -> None:
-        self._size = (size.height, size.width)
-        frequency = np.hypot(np.fft.fftfreq(size.height)[:, None], np.fft.rfftfreq(size.width))
+        self._size, self._axes = size[::-1], range(1, len(size) + 1)
+        waves = [*map(np.fft.fftfreq, size[:0:-1]), np.fft.rfftfreq(size.width)]
+        frequency = np.linalg.norm(np.meshgrid(*waves, indexing="ij"), axis=0)
         frequency = np.maximum(frequency, SLOWEST_CYCLES / max(size))
-        frequency[0, 0] = FLAT_CYCLES / max(size)
+        frequency.flat[0] = FLAT_CYCLES / max(size)
         self._scale = (AMPLITUDE / frequency**DECAY).astype(np.float32)
         # The columns between the first and the Nyquist one stand for their mirror images too.
-        columns = np.arange(frequency.shape[1])
+        columns = np.arange(frequency.shape[-1])
         self._copies = np.where((columns > 0) & (2 * columns < size.width), 2, 1).astype(np.float32)
-        self._mix = COLOUR_MIX if channels == 3 else np.ones((1, 1), np.float32)
-        self.gains = self._scale.repeat(2, axis=1)  # how far each parameter moves the picture
-        self.shape = (channels, size.height, 2 * frequency.shape[1])
+        self._mix = COLOUR_MIX if channels == 3 else np.eye(channels, dtype=np.float32)
+        self.gains = self._scale.repeat(2, axis=-1)  # how far each parameter moves the picture
+        self.shape = (channels, *self.gains.shape)
 
     def pixels(self, parameters: Floats) -> Floats:
         """Returns the picture, height × width × channels. A sigmoid keeps it within 0–255."""
-        planes = np.fft.irfft2(
-            parameters.view(np.complex64) * self._scale, self._size, norm="ortho"
+        planes = np.fft.irfftn(
+            parameters.view(np.complex64) * self._scale, self._size, self._axes, "ortho"
         )
-        mixed = np.einsum("ck,khw->chw", self._mix, planes)
-        return np.ascontiguousarray(np.moveaxis(127.5 * (1 + np.tanh(mixed / 2)), 0, 2))
+        mixed = np.einsum("ck,k...->c...", self._mix, planes)
+        return np.ascontiguousarray(np.moveaxis(127.5 * (1 + np.tanh(mixed / 2)), 0, -1))
 
     def pull_back(self, pixels: Floats, gradient: Floats) -> Floats:
         """The gradient at the parameters, from the one at the pixels that they gave."""
-        mixed = np.ascontiguousarray(np.moveaxis(gradient * pixels * (1 - pixels / 255), 2, 0))
-        planes = np.einsum("ck,chw->khw", self._mix, mixed)
-        waves = np.fft.rfft2(planes, norm="ortho") * (self._scale * self._copies)
+        mixed = np.ascontiguousarray(np.moveaxis(gradient * pixels * (1 - pixels / 255), -1, 0))
+        planes = np.einsum("ck,c...->k...", self._mix, mixed)
+        waves = np.fft.rfftn(planes, axes=self._axes, norm="ortho") * (self._scale * self._copies)
         return np.ascontiguousarray(waves, np.complex64).view(np.float32)
 
     def enlarged(self, parameters: Floats, smaller: "Spectrum") -> Floats:
@@ -175,6 +181,8 @@ def can_sketch(probe: Probe, layer: LayerInfo, size: Size) -> bool:
     come out too coarse, and a later layer has too few cells at half size.
     """
     description = probe.model.description
+    if description.rank == 3:
+        return False
     cells = np.divide(layer.shape[1::-1], description.input_size) * size
     if cells.min() < SKETCH_CELLS[0] or cells.max() > SKETCH_CELLS[1]:
         return False
@@ -255,8 +263,7 @@ class _SpectrumAdam:
 
     def jittered(self) -> Floats:
         """Returns the picture with a new random warp and noise."""
-        height, width, _ = self.picture.shape
-        self._warp = Warp.random(Size(width, height), self._rng, self._jitter)
+        self._warp = Warp.random(Size.of(self.picture), self._rng, self._jitter)
         noise = self._noise * self._rng.standard_normal(self.picture.shape, np.float32)
         return (self._warp.apply(self.picture) + noise).clip(0, 255)
 
@@ -271,7 +278,9 @@ class _SpectrumAdam:
         self._steps += 1
         self._mean += (1 - self._momentum) * (ascent - self._mean)
         self._square += (1 - SQUARE_MOMENTUM) * (np.square(ascent) - self._square)
-        square = self._square + ADAM_FLOOR * self._square.mean(axis=(1, 2), keepdims=True)
+        square = self._square + ADAM_FLOOR * self._square.mean(
+            tuple(range(1, ascent.ndim)), keepdims=True
+        )
         spread = np.sqrt(square / (1 - SQUARE_MOMENTUM**self._steps)) + 1e-8
         agreement = self._mean / (1 - self._momentum**self._steps) / spread  # ±1 if all agree
         self.parameters *= 1 - min(1, rate * FADING) * np.maximum(1 - np.square(agreement), 0)
@@ -288,8 +297,8 @@ def ascend_pixels(
     probe: Probe, targets: Sequence[Target], size: Size, steps: int, rate: float, seed: int
 ) -> list[Pattern]:
     """The classic recipe: normalised gradient steps on the pixels themselves."""
-    (width, height), indices = size, [target.index for target in targets]
-    shape = (height, width, probe.model.description.channels)
+    (width, height), indices = size.plane, [target.index for target in targets]
+    shape = (*size[::-1], probe.model.description.channels)
     # Copied to full size, since NumPy broadcasts slowly along an axis of only three channels.
     centre, spread = (np.broadcast_to(part, shape).copy() for part in _units(probe.model))
     noise = [np.random.default_rng([seed, index]).uniform(0.4, 0.6, shape) for index in indices]
@@ -307,7 +316,10 @@ def ascend_pixels(
     top, left = int(height * CROP_SHARE), int(width * CROP_SHARE)
     return [
         Pattern(
-            index, standardised(image)[top : height - top, left : width - left], value, not alive
+            index,
+            standardised(image)[..., top : height - top, left : width - left, :],
+            value,
+            not alive,
         )
         for index, image, value, alive in zip(indices, images, values, moved, strict=True)
     ]

@@ -5,7 +5,7 @@ import numpy as np
 from cnnviz_cli.explain.cams import gradcam
 from cnnviz_cli.explain.methods import SMOOTHGRAD_SAMPLES
 from cnnviz_cli.explain.question import Question, summed
-from cnnviz_cli.support.arrays import Floats
+from cnnviz_cli.support.arrays import Floats, blurred
 
 # How much of the attention with a negative gradient is kept. With 0, whatever draws attention is
 # warm for every class. With 1, most of the map is clipped to zero and its ranking is lost.
@@ -102,7 +102,7 @@ def guided_gradcam(question: Question) -> Floats:
 
 
 SMOOTHGRAD_NOISE = 0.1  # its deviation, as a share of the span of the image's values
-SMOOTHGRAD_BLUR = 1 / 48
+SMOOTHGRAD_BLUR = 2  # pixels
 
 
 def smoothgrad(question: Question) -> Floats:
@@ -117,7 +117,9 @@ def smoothgrad(question: Question) -> Floats:
         count = min(step, SMOOTHGRAD_SAMPLES - done)
         noisy = subject.pixels + deviation * rng.standard_normal((count, *total.shape), np.float32)
         total += subject.probe.pixel_gradient(noisy, [question.target] * count).at_pixels.sum(0)
-    return subject.blurred(np.abs(total).sum(axis=-1) / SMOOTHGRAD_SAMPLES, SMOOTHGRAD_BLUR)
+    # With a border of zeros, or the blur would repeat the edge and make it the hottest part.
+    framed = np.pad(np.abs(total).sum(axis=-1) / SMOOTHGRAD_SAMPLES, 1)
+    return blurred(framed, SMOOTHGRAD_BLUR, framed.ndim)[*[np.s_[1:-1]] * framed.ndim]
 
 
 def integrated_gradients(question: Question) -> Floats:

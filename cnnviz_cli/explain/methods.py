@@ -34,7 +34,7 @@ class Method:
 
 SCORECAM_CHANNELS = 64
 DRISE_MASKS = 1000
-SMOOTHGRAD_SAMPLES = 24
+SMOOTHGRAD_SAMPLES = 16
 
 METHODS = {
     "gradcam": Method("cams:gradcam", needs=("map", "channel gradient")),

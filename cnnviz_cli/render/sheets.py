@@ -102,7 +102,7 @@ def zoomed(picture: Image.Image, side: int) -> Image.Image:
 def viewable(pixels: NDArray[Any]) -> Image.Image:
     """A model's input as RGB. Other bands are averaged, and values beyond 0–255 are fitted in."""
     values = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2, keepdims=True).repeat(3, 2)
-    if not (values.min() >= 0 and 1 < values.max() <= 255):
+    if pixels.dtype != np.uint8 and not (values.min() >= 0 and 1 < values.max() <= 255):
         values = (values - values.min()) * (255 / (np.ptp(values) or 1))
     return Image.fromarray(values.round().astype(np.uint8))
 
@@ -222,6 +222,7 @@ class ActivationPainter:
 
 FILTER_GAP = 5
 COLUMNS, COLUMNS_WITH_EXAMPLES = 8, 3
+STACK_COLUMNS, STACK_CUTS = 4, 5
 SMALLEST_TILE = 64
 EXAMPLES = 4
 STRENGTH, STRENGTH_COLOUR = 16, (250, 200, 110)  # the strip under a crop
@@ -261,7 +262,8 @@ def filter_sheet(
     pictures = list(map(_picture, patterns))
     width, height = pictures[0].size
     if crops is None:
-        columns, gap = COLUMNS, FILTER_GAP
+        is_stack = patterns[0].picture.ndim == 4
+        columns, gap = (STACK_COLUMNS, 3 * FILTER_GAP) if is_stack else (COLUMNS, FILTER_GAP)
     else:
         pictures = list(map(_with_crops, pictures, crops))
         columns, gap = COLUMNS_WITH_EXAMPLES if len(pictures) > COLUMNS else 1, 3 * FILTER_GAP
@@ -272,11 +274,18 @@ def filter_sheet(
 
 
 def _picture(pattern: Pattern) -> Image.Image:
-    pixels = pattern.picture
-    picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).convert("RGB")
-    if pattern.dead:
-        picture = Image.new("RGB", picture.size, DEAD_COLOUR)
-    return zoomed(picture, SMALLEST_TILE)
+    """A filter's picture or, of a stack, some of its slices side by side."""
+    cuts = pattern.picture.reshape(-1, *pattern.picture.shape[-3:])
+    count = min(len(cuts), STACK_CUTS)
+    shown = (cuts[(2 * number + 1) * len(cuts) // (2 * count)] for number in range(count))
+    pictures = [zoomed(viewable(cut), SMALLEST_TILE) for cut in shown]
+    step = pictures[0].width + 1
+    row = Image.new(
+        "RGB", (count * step - 1, pictures[0].height), DEAD_COLOUR if pattern.dead else "white"
+    )
+    for number, picture in enumerate([] if pattern.dead else pictures):
+        row.paste(picture, (number * step, 0))
+    return row
 
 
 def _with_crops(picture: Image.Image, crops: Sequence[Crop]) -> Image.Image:

@@ -100,10 +100,10 @@ def test_answers_and_maps_are_autograds(kind, is_exported):
 @pytest.mark.parametrize("is_exported", [False, True])
 def test_smoothgrad_is_the_mean_gradient_under_noise(is_exported):
     model, values, fed = case(Volumes)
-    noise = np.random.default_rng(0).standard_normal((24, *values.shape), np.float32)
+    noise = np.random.default_rng(0).standard_normal((16, *values.shape), np.float32)
     noisy = (fed + 0.1 * torch.tensor(noise).movedim(-1, 1)).requires_grad_()
     gradient = torch.autograd.grad(model(noisy)[:, 1].sum(), noisy)[0].mean(0).abs().sum(0)
-    heat = ndimage.gaussian_filter(gradient.numpy(), 20 / 48, mode="nearest", radius=1)
+    heat = ndimage.gaussian_filter(gradient.numpy(), 2, mode="constant", radius=6)
     lens = exported(model, fed) if is_exported else cnnviz.load(model, input_size=SHAPE, **OPTIONS)
     result = lens.gradcam(values, 1, method="smoothgrad")
     np.testing.assert_allclose(

@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from cnnviz_cli.runtime.keras.convolutions import STAND_INS
+from cnnviz_cli.runtime.keras.programs import is_positive
 
 LOWEST = -1e30
+TIED = 1e-5  # TensorFlow takes a value this near to the maximum as equal to it
 
 
 def _sample(slices: Any) -> Any:
@@ -56,7 +58,7 @@ def _convolution(
     )
 
 
-def _pooling(
+def _pooled(
     is_maximum: bool,
     input: Any,
     ksize: Sequence[int],
@@ -69,7 +71,7 @@ def _pooling(
     slices = tf.reshape(input, input.shape[1:])
     maps = _sample(pool(slices, ksize[2:4], strides[2:4], tf.compat.as_str(padding)))
     taps = _taps(maps, ksize[1], strides[1], 1, padding, LOWEST if is_maximum else 0)
-    if is_maximum:  # its gradient goes to the first of equals, as TensorFlow's does
+    if is_maximum:
         return _sample(reduce(tf.maximum, taps))
     with tf.init_scope():  # padding does not count towards the mean
         ones = np.ones((1, maps.shape[1], 1, 1, 1), np.float32)
@@ -77,14 +79,44 @@ def _pooling(
     return _sample(sum(taps[1:], taps[0]) / counts)
 
 
+def _max_pooling(input: Any, ksize: Sequence[int], strides: Sequence[int], **more: Any) -> Any:
+    """Unlike its 2-D pooling, TensorFlow's gives a window's gradient to all of its maxima."""
+    if list(ksize) != list(strides):  # the check against the live model finds any such ties
+        return _pooled(True, input, ksize, strides, **more)
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def pooling(maps: Any) -> Any:
+        maxima = _pooled(True, maps, ksize, strides, **more)
+
+        def backwards(gradient: Any) -> Any:
+            slices, sides = tf.reshape(maps, maps.shape[1:]), ksize[1:4]
+            is_below = is_positive(
+                tf.nn.relu(_repeated(maxima, sides, maps, more["padding"]) - slices - TIED)
+            )
+            return _sample(_repeated(gradient, sides, maps, more["padding"]) * (1 - is_below))
+
+        return maxima, backwards
+
+    return pooling(input)
+
+
+def _repeated(pooled: Any, sides: Sequence[int], like: Any, padding: Any) -> Any:
+    """Gives each cell of `like` the value of the window that holds it, as a batch of slices."""
+    _, depth, rows, columns, channels = pooled.shape
+    whole = np.multiply((depth, rows, columns), sides).tolist()
+    wide = tf.image.resize(tf.reshape(pooled, pooled.shape[1:]), whole[1:], "nearest")
+    deep = tf.reshape(tf.concat([wide] * sides[0], 1), (*whole, channels))
+    spare = np.subtract(whole, like.shape[1:4])
+    if tf.compat.as_str(padding) == "SAME":
+        return tf.slice(deep, (*spare // 2, 0), like.shape[1:])
+    return tf.pad(deep, [*((0, -cells) for cells in spare), (0, 0)])
+
+
 @contextmanager
 def in_two_dimensions() -> Iterator[None]:
     """Makes this thread's trace of one sample use the forms above."""
-    forms: dict[str, Any] = {
-        "Conv3D": _convolution,
-        "MaxPool3D": partial(_pooling, True),
-        "AvgPool3D": partial(_pooling, False),
-    }
+    pools = {"MaxPool3D": _max_pooling, "AvgPool3D": partial(_pooled, False)}
+    forms: dict[str, Any] = {"Conv3D": _convolution, **pools}
     token = STAND_INS.set(forms)
     try:
         yield
