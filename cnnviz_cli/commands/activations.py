@@ -90,9 +90,7 @@ class Viewer(PictureCommand[View]):
         axis, pixels = photo.stack.planes[0] if photo.stack else None, photo.pixels
         if axis is not None:
             pixels = pixels.take(pixels.shape[axis] // 2, axis)
-            name += (
-                f"; the maximum along {'the frames' if 'frames' in photo.fields() else 'xyz'[axis]}"
-            )
+            name += f" (maxima along {'the frames' if 'frames' in photo.fields() else 'xyz'[axis]})"
         painter = ActivationPainter(pixels, name, caption, options.scale, options.colormap)
         outputs = self.session.probe.activations(photo.pixels, [*self.channels])
         view = View([], [], [])

@@ -26,7 +26,7 @@ class Method:
     """How to run one explanation method, and what it needs from the model."""
 
     function: str  # in cnnviz_cli.explain; takes a Question and gives a map of evidence
-    # The map's cells: the layer's, the tokens, a coarse grid over the input, or its pixels.
+    # The map's cells: the layer's, the tokens, a smooth grid over the input, or its single pixels.
     cells: Literal["layer", "tokens", "grid", "pixels"] = "layer"
     passes: int = 0  # through the network, roughly, beyond the one that all methods share
     needs: tuple[Need, ...] = ("map", "layer gradient")
@@ -52,7 +52,7 @@ METHODS = {
     "integrated-gradients": Method(
         "gradients:integrated_gradients", "pixels", 56, ("pixel gradient",)
     ),
-    "smoothgrad": Method("gradients:smoothgrad", "pixels", SMOOTHGRAD_SAMPLES, ("pixel gradient",)),
+    "smoothgrad": Method("gradients:smoothgrad", "grid", SMOOTHGRAD_SAMPLES, ("pixel gradient",)),
     "occlusion": Method("perturbation:occlusion", "grid", 100, ()),
     "refined": Method(
         "refined:refined", "grid", 124, ("plane", "map", "pixel gradient", "layer gradient")

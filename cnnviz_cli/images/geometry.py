@@ -6,14 +6,13 @@ z, which runs along its array's first axis. The number of coordinates is called 
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from cnnviz_cli.support.arrays import Coordinates, Floats, Mask, Size, interpolated
+from cnnviz_cli.support.arrays import Coordinates, Floats, Size, interpolated
 
 # In cells, from a map's outermost centre to the edge. A network that pads leaves at most one.
 WIDE_MARGIN = 1.25
@@ -236,22 +235,17 @@ def averaged(cells: Floats, size: Size) -> Floats:
 
 def peak(cells: Floats, placement: Placement, size: Size) -> tuple[int, ...]:
     """Returns the pixel at the centre of the hottest cell that touches the picture."""
-    points, touches = _cell_centres(cells.shape, placement, size)
-    heat = np.where(touches, cells.ravel(), -np.inf)
-    hottest = points[heat == heat.max()]
-    if len(hottest) > 1:  # a plateau peaks in its middle, not at whichever corner comes first
-        hottest = hottest[[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()]]
-    spans = zip(hottest[0].tolist(), placement.view.spans_within(size), strict=True)
-    return tuple(int(min(max(at, start), end - 1)) for at, (start, end) in spans)
-
-
-@lru_cache(maxsize=16)  # a batch's pictures often have one size
-def _cell_centres(shape: tuple[int, ...], placement: Placement, size: Size) -> tuple[Floats, Mask]:
-    """The coordinates of each cell's centre, and whether the cell touches the picture."""
-    points = placement.points(shape).reshape(len(size), -1).T
-    low, high = np.transpose(placement.view.spans_within(size))
-    reach = placement.cell_size(shape) / 2
-    return points, np.asarray(((points + reach > low) & (points - reach < high)).all(axis=1))
+    centres, spans = placement.centres(cells.shape), placement.view.spans_within(size)
+    heat = cells
+    for row, (start, end) in zip(centres, spans, strict=True):
+        own = int(np.abs(row[:-1]).argmax())
+        at, reach = row[own] * np.arange(cells.shape[-1 - own]) + row[-1], abs(row[own]) / 2
+        touches = (at + reach > start) & (at - reach < end)
+        heat = heat if touches.all() else np.where(touches.reshape(-1, *[1] * own), heat, -np.inf)
+    hottest = np.argwhere(heat == heat.max())[:, ::-1] @ centres[:, :-1].T + centres[:, -1]
+    # A plateau peaks in its middle, not at whichever corner comes first.
+    point = hottest[np.square(hottest - hottest.mean(axis=0)).sum(axis=1).argmin()].tolist()
+    return tuple(int(min(max(at, a), b - 1)) for at, (a, b) in zip(point, spans, strict=True))
 
 
 class Turn(NamedTuple):

@@ -106,6 +106,4 @@ def test_smoothgrad_is_the_mean_gradient_under_noise(is_exported):
     heat = ndimage.gaussian_filter(gradient.numpy(), 2, mode="constant", radius=6)
     lens = exported(model, fed) if is_exported else cnnviz.load(model, input_size=SHAPE, **OPTIONS)
     result = lens.gradcam(values, 1, method="smoothgrad")
-    np.testing.assert_allclose(
-        result.heatmap, (heat / np.percentile(heat, 99.5)).clip(0, 1), atol=0.02
-    )
+    np.testing.assert_allclose(result.heatmap, heat / heat.max(), atol=0.02)
