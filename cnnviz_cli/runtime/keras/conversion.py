@@ -11,8 +11,9 @@ import tensorflow as tf
 # TFLiteConverter calls this too, between steps that take three times as long as it does.
 from tensorflow.lite.python.convert import convert_graphdef
 
-from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, Preprocessing
+from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, PixelGradient, Preprocessing
 from cnnviz_cli.runtime.keras.graph import upstream
+from cnnviz_cli.runtime.keras.kernels import put_back, take_out
 from cnnviz_cli.runtime.keras.litert_gradients import PORTABLE
 from cnnviz_cli.runtime.keras.programs import JobTracer
 from cnnviz_cli.runtime.litert.program import CompiledProgram
@@ -50,7 +51,8 @@ def convert(tracer: JobTracer, job: Job, preprocess: Preprocessing) -> bytes:
         function = tracer.trace(job, 1, PORTABLE)
         del live
         machine.release_memory()
-        flatbuffer = bytes(convert_graphdef(*_frozen(function, not isinstance(job, Forward))))
+        flatbuffer = _converted(function, job)
+        machine.release_memory()
         compiled = CompiledProgram(flatbuffer, machine.cores)
         results = [compiled.run(inputs) for inputs, _ in trials]
     except (OSError, MemoryError):
@@ -95,13 +97,25 @@ def _causes(error: BaseException | None) -> Iterator[str]:
         error = error.__cause__ or error.__context__
 
 
-def _frozen(function: Any, has_gradient: bool) -> tuple[Any, list[Any], list[Any]]:
-    """Return a traced function's graph with its weights as constants, its inputs and its outputs.
+def _converted(function: Any, job: Job) -> bytes:
+    """Return a traced function as a LiteRT file. The function's own graph is altered."""
+    inputs = function.inputs[: len(function.inputs) - len(function.graph.captures)]
+    # The way back to the pixels has every kernel a second time.
+    fed, kernels, stand_ins = take_out(function) if isinstance(job, PixelGradient) else ([], [], {})
+    definition = _frozen(function, stand_ins, not isinstance(job, Forward))
+    flatbuffer = bytes(convert_graphdef(definition, [*inputs, *fed], function.outputs))
+    machine.release_memory()
+    return put_back(flatbuffer, kernels)
 
-    The function's own graph is altered.
-    """
-    graph, constants, stand_ins = function.graph, {}, {}
-    needed = upstream(function.outputs, inputs=lambda tensor: tensor.op.inputs)
+
+def _frozen(function: Any, stand_ins: dict[str, Any], has_gradient: bool) -> Any:
+    """Return the function's graph, with its weights as constants and some operations replaced."""
+    graph, constants = function.graph, {}
+
+    def sources(tensor: Any) -> Any:
+        return [stand_ins[tensor.op.name]] if tensor.op.name in stand_ins else tensor.op.inputs
+
+    needed = upstream(function.outputs, inputs=sources)
     for outer, inner in graph.captures:
         if inner.dtype != tf.resource:
             constants[inner.op.name] = outer
@@ -126,8 +140,7 @@ def _frozen(function: Any, has_gradient: bool) -> tuple[Any, list[Any], list[Any
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value.numpy()))
         elif (value := stand_ins.get(node.name)) is not None:
             _become(node, "Identity", [value.name], "T", value)
-    inputs = function.inputs[: len(function.inputs) - len(graph.captures)]
-    return definition, inputs, function.outputs
+    return definition
 
 
 def _become(node: Any, op: str, inputs: list[str], type_key: str, value: Any) -> None:

@@ -149,7 +149,7 @@ def _scale_moved_to_kernel(gradient: Any, kernel: Any) -> tuple[Any, Any]:
     if gradient.op.type == "Mul":
         scaled, factor = gradient.op.inputs
         per_channel = factor.shape.num_elements() == factor.shape[-1:].num_elements()
-        if per_channel and scaled.shape == gradient.shape and _is_constant(factor):
+        if per_channel and scaled.shape == gradient.shape and is_constant(factor):
             return scaled, kernel * tf.reshape(factor, [-1])
     return gradient, kernel
 
@@ -196,7 +196,7 @@ def _interleave(phases: Any, stride: int) -> Any:
     return tf.nn.depth_to_space(phases, stride) if stride > 1 else phases
 
 
-def _is_constant(tensor: Any) -> bool:
+def is_constant(tensor: Any) -> bool:
     fed = (source for source in upstream([tensor]).values() if source.op.type == "Placeholder")
     return all(source.dtype == tf.resource for source in fed)
 

@@ -63,10 +63,7 @@ class ProgramWriter:
         graph = schema.SubGraphT(self._tensors, [self.input], list(outputs), self._operators)
         codes = [schema.OperatorCodeT(code, builtinCode=code) for code in self._codes]
         buffers = [schema.BufferT(), *(schema.BufferT(data) for data in self._constants)]
-        model = schema.ModelT(3, codes, [graph], buffers=buffers)
-        builder = AlignedBuilder(sum(map(len, self._constants)) + (1 << 20))
-        builder.Finish(model.Pack(builder), b"TFL3")
-        return bytes(memoryview(builder.Bytes)[builder.Head() :])
+        return packed(schema.ModelT(3, codes, [graph], buffers=buffers))
 
     def _tensor(self, shape: Sequence[int], kind: str = "FLOAT32", buffer: int = 0) -> int:
         number, code = len(self._tensors), getattr(schema.TensorType, kind)
@@ -76,6 +73,15 @@ class ProgramWriter:
     def _constant(self, values: NDArray[Any]) -> int:
         self._constants.append(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
         return self._tensor(values.shape, values.dtype.name.upper(), len(self._constants))
+
+
+def packed(model: Any) -> bytes:
+    """Returns a model of the schema as a file. The model loses its buffers, to save memory."""
+    sizes = (len(buffer.data) for buffer in model.buffers if buffer.data is not None)
+    builder = AlignedBuilder(sum(sizes) + (1 << 20))
+    builder.Finish(model.Pack(builder), b"TFL3")
+    model.buffers = None
+    return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
 
 class AlignedBuilder(flatbuffers.Builder):  # type: ignore[misc]
