@@ -65,6 +65,31 @@ def test_a_warp_pulls_back_by_its_transpose(size, seed):
     np.testing.assert_allclose(warp.apply(np.ones_like(a)), 1, atol=1e-5)
 
 
+def test_an_enlarged_spectrum_passes_through_the_same_pixels():
+    small, large = Spectrum(Size(9, 7), 3), Spectrum(Size(18, 14), 3)
+    at = 0.3 * np.random.default_rng(0).standard_normal(small.shape, np.float32)
+    enlarged = large.pixels(large.enlarged(at, small))
+    np.testing.assert_allclose(enlarged[::2, ::2], small.pixels(at), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "steps"),
+    [(9, [], (22, 13)), (1, [], (None, 72)), (9, ["--steps", 2], (None, 2))],
+)
+def test_only_a_filter_that_sees_most_of_the_picture_is_sketched(records, side, options, steps):
+    conv = layers.Conv2D(2, side, padding="same", use_bias=False)
+    stem = [keras.Input((32, 32, 3)), layers.Rescaling(1 / 255), layers.AveragePooling2D(4)]
+    model = keras.Sequential([*stem, conv])
+    conv.set_weights([np.tile(np.float32([[1, 0], [-1, 0], [-1, 0]]), (side, side, 1, 1))])
+    model.save("model.keras")
+    (record,) = records("filters", "-m", "model.keras", *options)
+    settings = stored(record["outputs"][0])["settings"]
+    assert (settings.get("sketch_steps"), settings["steps"]) == steps
+    assert [tile["dead"] for tile in record["filters"]] == [False, True]
+    red, *others = tile_of(record, 0).mean(axis=(0, 1))
+    assert red > max(others) + 10 * (not options)
+
+
 def test_warps_by_hand():
     square = np.arange(16, dtype=np.float32).reshape(4, 4, 1)
     assert Warp(Size(4, 4), (1, 0), 1, 0).apply(square)[0].ravel().tolist() == [1, 0, 1, 2]

@@ -60,6 +60,33 @@ def test_a_layer_s_interior_and_its_gradient_match_a_tape(own_cache, layer):
     assert conversion_failures() == []
 
 
+@pytest.mark.parametrize(("library", "file"), [(keras, "model.keras"), (tf_keras, "model.h5")])
+def test_kernels_that_bypass_the_converter_give_the_same_gradient(own_cache, library, file):
+    def normed(x):
+        norm = library.layers.BatchNormalization()
+        y = norm(x)
+        norm.set_weights(list(np.random.default_rng(0).uniform(0.5, 1.5, (4, 64))))
+        return y
+
+    def convolved(x, **options):
+        return library.layers.Conv2D(64, 3, padding="same", bias_initializer="ones", **options)(x)
+
+    image = library.Input((12, 12, 3))
+    x = normed(convolved(convolved(image), strides=2))
+    shared = convolved(library.layers.Activation("tanh")(x))  # its norm must not be folded into it
+    x = convolved(library.layers.Add()([normed(shared), shared]), name="last")
+    model = library.Model(image, x)
+    model.save(file)
+    with tf.GradientTape() as tape:
+        tape.watch(pixels := tf.constant(normal(1, 12, 12, 3)))
+        score = tf.reduce_mean(model(pixels)[:, 2:-2, 2:-2, 3])
+    probe = open_probe(file, preprocess="raw")
+    found = probe.pixel_gradient(pixels.numpy(), [Target(3, layer="last")])
+    assert_close(found.scores, [score.numpy()], 1e-4)
+    assert_close(found.at_pixels, tape.gradient(score, pixels).numpy(), 1e-4)
+    assert conversion_failures() == []
+
+
 def test_the_pixel_method_is_the_classic_recipe(records):
     keras.utils.set_random_seed(0)
     model = keras.Sequential(

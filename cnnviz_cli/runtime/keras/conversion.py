@@ -134,7 +134,9 @@ def _frozen(function: Any, stand_ins: dict[str, Any], has_gradient: bool) -> Any
     definition = graph.as_graph_def()
     for node in definition.node:
         # Control edges only ordered the reads of variables.
-        node.input[:] = [name for name in node.input if not name.startswith("^")]
+        names = [name for name in node.input if not name.startswith("^")]
+        # A stand-in has one output. Only unneeded operations read a batch norm's others.
+        node.input[:] = [x.split(":")[0] if x.split(":")[0] in stand_ins else x for x in names]
         if (value := constants.get(node.name)) is not None:
             _become(node, "Const", [], "dtype", value)
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value.numpy()))
