@@ -42,10 +42,10 @@ def picked(raw: Floats, detector: Detector, min_score: float) -> list[Candidate]
         best, waiting = waiting[0], waiting[1:]
         kept.append(Candidate(int(rows[best]), int(labels[best])))
         if detector.iou is not None:
-            covered = overlap(raw[rows[waiting], :4], raw[rows[best], :4]) > detector.iou
-            waiting = waiting[
-                ~(covered & (detector.across_classes | (labels[waiting] == labels[best])))
-            ]
+            covered = detector.across_classes | (labels[waiting] == labels[best])
+            rivals = raw[rows[waiting[covered]], :4]
+            covered[covered] = overlap(rivals, raw[rows[best], :4]) > detector.iou
+            waiting = waiting[~covered]
     return kept
 
 
