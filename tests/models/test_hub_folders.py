@@ -205,7 +205,7 @@ def test_the_caller_s_settings_are_left_alone(requests, own_cache):
     assert torch.equal(torch.get_rng_state(), random)
 
 
-def test_a_batch_on_packed_kernels_gives_what_one_picture_does(records, saved):
+def test_a_batch_gives_what_one_picture_does(records, saved):
     for number in range(10):
         shutil.copy(BOTH, f"{number}.png")
     arguments = ["gradcam", "-m", saved[0] / "resnet", "--layer", "layer2"]

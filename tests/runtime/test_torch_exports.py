@@ -7,10 +7,12 @@ from support import SAMPLES, imported_by, run_process
 import cnnviz_cli as cnnviz
 from cnnviz_cli.runtime.jobs import Forward, LayerGradient
 from cnnviz_cli.runtime.onnx.program import OnnxJob
+from cnnviz_cli.support import machine
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")
 pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
 nn = torch.nn
 
 IMAGES = np.random.default_rng(0).random((3, 1, 33, 33, 3), np.float32)
@@ -61,6 +63,33 @@ def test_a_failed_export_leaves_standard_output_to_the_records(capfd):
     with pytest.raises(Exception, match="lgamma"):
         export(module, Forward)
     assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize("fault", ["import", "exporter", "disk", "file"])
+def test_any_failure_of_the_export_costs_only_speed(records, own_cache, monkeypatch, fault):
+    from cnnviz_cli.runtime.torch import exporting
+
+    torch.manual_seed(0)
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "best.pth")
+    run = ["gradcam", SAMPLES / "chelsea.png", "-m", "best.pth", "--arch", "timm/test_resnet"]
+    (live,) = records(*run)
+    tried = []
+
+    def broken(*arguments):
+        tried.append(arguments)
+        if fault == "file":
+            return b"no model"
+        raise OSError("no room") if fault == "disk" else AttributeError("it has moved")
+
+    monkeypatch.setattr(machine, "is_own_process", True)
+    monkeypatch.setattr(exporting, "as_onnx", broken)
+    if fault == "import":
+        monkeypatch.delattr(exporting, "as_onnx")
+    for _ in range(3):
+        (found,) = records(*run)
+        assert np.allclose(found["heatmap"], live["heatmap"], atol=1e-3)
+    # Each of the two jobs is tried once, unless the fault may pass.
+    assert len(tried) == {"import": 0, "disk": 4}.get(fault, 2)
 
 
 @pytest.mark.slow

@@ -58,6 +58,19 @@ class OnnxProgram:
         return list(self._session.run(None, dict(zip(self._inputs, inputs, strict=True))))
 
 
+def simplified(file: bytes) -> bytes:
+    """Returns the file with its constants folded, in operations that suit any machine."""
+    from tempfile import TemporaryDirectory
+
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with TemporaryDirectory() as folder:
+        options.optimized_model_filepath = os.fspath(path := Path(folder, "model.onnx"))
+        onnxruntime.InferenceSession(file, options, [CPU_PROVIDER])
+        return path.read_bytes()
+
+
 class OnnxJob(OnnxProgram):
     """A job that cnnviz has exported. Its inputs are numbered, and unread ones are left out."""
 

@@ -122,7 +122,7 @@ def _stacked(calls: list[_Call], most: int) -> Sequence[Floats]:
 
 
 Result = TypeVar("Result")
-PASSES_THAT_PAY = 8  # passes after which packing the kernels has paid for itself
+PASSES_THAT_PAY = 8  # passes after which ONNX Runtime's packing of kernels has paid for itself
 LARGEST_EXPORT = 500 << 20  # bytes of weights; an export takes several times that in memory
 
 
@@ -134,7 +134,6 @@ class TorchBackend(Backend):
     def __init__(self, source: Source, runtime: Runtime, notify: Callable[[str], None]) -> None:
         super().__init__(source, runtime, notify)
         self._passes, self._sets_threads = 0, machine.is_own_process
-        self._kernels: dict[Any, Any] = {}
         self._queue, self._working = DeviceQueue(), SharedOverride(self._threads_restored)
 
     @property
@@ -236,7 +235,6 @@ class TorchBackend(Backend):
             ) from error
         self._network = TorchNetwork(module, self.source.name)
         self._forget_programs()
-        self._kernels = {}
         return device_text(place)
 
     def _sees_gpu(self) -> bool:
@@ -278,12 +276,9 @@ class TorchBackend(Backend):
     def _program(self, job: Job, preprocess: Preprocessing) -> Program:
         if self._is_usual(job) and (exported := self._exported(job, preprocess)):
             return exported
-        from cnnviz_cli.runtime.torch.programs import TorchProgram, packed
+        from cnnviz_cli.runtime.torch.programs import TorchProgram
 
         description, run = self.description, partial(self._calls.run, job)
-        if isinstance(job, Forward) and self._is_worth_packing():
-            sample = self._noise(preprocess)
-            return TorchProgram(packed(run, [sample], self._kernels), description.batches)
 
         def on_device(inputs: Sequence[Floats]) -> list[Floats]:
             if self.device == "cpu":  # a live module may be moved at any time
@@ -302,39 +297,33 @@ class TorchBackend(Backend):
         copies = 3 if job.head.attending or job.head.keeps_places else 1
         is_small = copies * self.description.weight_bytes < LARGEST_EXPORT
         can_run = machine.is_own_process and self.device == "cpu" and find_spec("onnxruntime")
-        return bool(is_default and is_small and can_run and find_spec("onnx"))
+        return bool(is_default and is_small and can_run and find_spec("onnxscript"))
 
     def _exported(self, job: Job, preprocess: Preprocessing) -> Program | None:
         """Returns the job as an ONNX program, if any. It is exported on its second run."""
         from cnnviz_cli.runtime.onnx.program import OnnxJob
 
         def export() -> CacheEntry:
-            from cnnviz_cli.runtime.torch.exporting import as_onnx
-
             self._notify(f"Compiling {job} for {self.source.name}; this happens once.")
-            images = [self._noise(preprocess, seed) for seed in range(2)]
+            calls, images = self._calls, [self._noise(preprocess, seed) for seed in range(2)]
             try:
-                return CacheEntry({}, as_onnx(self._calls, job, images))
-            except (MemoryError, OSError):
+                from cnnviz_cli.runtime.torch.exporting import as_onnx
+
+                return CacheEntry({}, as_onnx(calls, job, images))
+            except (MemoryError, OSError):  # these may pass, so they are not remembered
                 raise
             except Exception as error:  # the exporter raises every kind
                 return CacheEntry({"failure": brief(error)})
 
         is_due = self._cache and (self._cache.met_before(self._key(job)) or self.compiles_at_once)
-        entry = self._cached(job, export) if is_due else None
-        if not entry or not entry.program:
-            return None
-        return OnnxJob(entry.program, self._threads, packs=self._passes >= PASSES_THAT_PAY)
+        with suppress(Exception):  # the live model runs instead, and reports its own faults
+            if (entry := self._cached(job, export) if is_due else None) and entry.program:
+                return OnnxJob(entry.program, self._threads, packs=self._passes >= PASSES_THAT_PAY)
+        return None
 
-    def _noise(self, preprocess: Preprocessing, seed: int = 0) -> Floats:
+    def _noise(self, preprocess: Preprocessing, seed: int) -> Floats:
         shape = (1, *self.description.input_size[::-1], self.description.channels)
         return preprocess(np.random.default_rng(seed).uniform(0, 255, shape)).astype(np.float32)
-
-    def _is_worth_packing(self) -> bool:
-        if self.description.takes_any_size:  # kernels are packed anew for each size
-            return False
-        convolutions = sum(layer.role == "convolution" for layer in self.description.layers)
-        return self.device == "cpu" and convolutions > 1 and self._passes >= PASSES_THAT_PAY
 
     @cached_property
     def _calls(self) -> "Programs":

@@ -80,9 +80,6 @@ class LiveTorchBackend(TorchBackend):
             self._forget_programs()
         self.digest, self._sums, self._has_learnt = digest, sums, self._has_learnt or learnt
 
-    def _is_worth_packing(self) -> bool:
-        return False  # packed kernels are copies, which training would not update
-
     @cached_property
     def _network(self) -> TorchNetwork:
         return TorchNetwork(self.source.live, self.source.name, borrowed=True)
