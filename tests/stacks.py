@@ -46,11 +46,15 @@ def model(path="blocks.onnx", shape=SHAPE, channels=1, gain=2000.0):
         helper.make_node("Gemm", ["f", "weights", "offsets"], ["l"], "dense"),
         helper.make_node("Softmax", ["l"], ["y"], "softmax"),
     ]
+    return _saved(path, nodes, arrays, [1, channels, *shape], [1, 2])
+
+
+def _saved(path, nodes, arrays, given, made):
     graph = helper.make_graph(
         nodes,
         "blocks",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, channels, *shape])],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, [1, 2])],
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, given)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, made)],
         [numpy_helper.from_array(np.array(x, np.float32), name) for name, x in arrays.items()],
     )
     onnx.save(
@@ -58,6 +62,21 @@ def model(path="blocks.onnx", shape=SHAPE, channels=1, gain=2000.0):
     )
     Path("labels.txt").write_text("clear\nblock\n")
     return ["-m", path, *OPTIONS]
+
+
+def segmenter(path="voxels.onnx"):
+    """Calls each voxel that is brighter than a half a block."""
+    arrays = {
+        "kernel": np.reshape([0, 50], (2, 1, 1, 1, 1)),
+        "bias": [25, 0],
+        "one": np.ones([1] * 5),
+    }
+    nodes = [
+        helper.make_node("Conv", ["x", "one"], ["f"], "features"),
+        helper.make_node("Conv", ["f", "kernel", "bias"], ["l"], "scores"),
+        helper.make_node("Softmax", ["l"], ["y"], "softmax", axis=1),
+    ]
+    return _saved(path, nodes, arrays, [1, 1, *SHAPE], [1, 2, *SHAPE])
 
 
 def logit(fed, gain=2000.0):

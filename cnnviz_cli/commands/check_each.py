@@ -36,6 +36,8 @@ class PictureChecker:
         self, session: Session, images: Sequence[InputFile], options: CheckOptions
     ) -> None:
         self._session, self._model, self._options = session, session.model, options
+        if options.masks:
+            session.require_photos("--masks")
         self._masks = options.masks and Masks(options.masks)
         probability, heatmap = options.probability_tolerance, options.heatmap_tolerance
         self.baseline = options.baseline and Baseline(

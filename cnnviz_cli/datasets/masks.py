@@ -17,8 +17,14 @@ from cnnviz_cli.datasets.folders import NO_PICTURE, passed_over
 from cnnviz_cli.datasets.pairing import paired, says_label, unpaired
 from cnnviz_cli.datasets.splits import FolderSplits
 from cnnviz_cli.datasets.table import listed
-from cnnviz_cli.images.find import InputFile, distinct, find_images
-from cnnviz_cli.images.masks import COLOUR, colour_value, read_values, value_text
+from cnnviz_cli.images.find import NIFTI, InputFile, Takes, distinct, find_images
+from cnnviz_cli.images.masks import (
+    COLOUR,
+    colour_value,
+    read_values,
+    read_volume_values,
+    value_text,
+)
 from cnnviz_cli.models.labels import Labels
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
@@ -58,13 +64,20 @@ class TrueMask:
 
     def read(self) -> NDArray[np.int16]:
         """Returns each pixel's class, or VOID or NO_CLASS."""
-        values, known = read_values(self.file, self.by_colour), sorted(self.pixels)
+        values, known = _values(self.file, len(self.size) == 3, self.by_colour), sorted(self.pixels)
         classes = np.array([self.class_of[value] for value in known], np.int16)
         return np.asarray(classes.take(np.searchsorted(known, values), mode="clip"))
 
 
+def _values(file: Path, is_volume: bool, by_colour: bool) -> NDArray[np.int32]:
+    return read_volume_values(file) if is_volume else read_values(file, by_colour)
+
+
 def read_masks(
-    images: Sequence[InputFile], folder: Path, classes: Classes | None = None
+    images: Sequence[InputFile],
+    folder: Path,
+    classes: Classes | None = None,
+    takes: Takes = "photos",
 ) -> Dataset:
     """Returns the pictures, with a `TrueMask` as the truth of each that has a usable one.
 
@@ -72,11 +85,12 @@ def read_masks(
         images: Files as they were found. Any masks among them are taken out.
         folder: The masks, given as --truth.
         classes: The model's. Without them, the classes are the masks' own.
+        takes: What the model is fed.
     """
     if not os.path.isdir(folder):
         raise CnnvizError(f"--truth {folder} is not a folder. A segmenter takes a folder of masks.")
     unreadable = passed_over(images := distinct(images))
-    images, masks = _apart(images, folder)
+    images, masks = _apart(images, folder, "stacks" if takes == "stacks" else "photos")
     if all(image.error for image in images):
         return Dataset(images)
     pairs = paired([*images, *unreadable], masks, "mask")
@@ -91,7 +105,13 @@ def read_masks(
             problems.append(Problem("unknown label", image, f"it has no mask in {folder.name}."))
             continue
         try:
-            values = read_values(mask.path, by_colour)
+            values = _values(
+                mask.path, takes == "stacks" or bool(NIFTI.search(mask.given)), by_colour
+            )
+            if NIFTI.search(mask.given) and NIFTI.search(image.given):
+                from cnnviz_cli.images.nifti import require_same_order
+
+                require_same_order(mask.path, image.path)
             pixels = dict(np.transpose(np.unique(values, return_counts=True)).tolist())
             truths[image] = TrueMask(mask.path, Size(*values.shape[::-1]), pixels, keys, by_colour)
         except ImageError as error:
@@ -106,9 +126,13 @@ def read_masks(
     return _matched(dataset, classes, legend) if classes else _by_own_classes(dataset, legend)
 
 
-def _apart(images: Sequence[InputFile], folder: Path) -> tuple[list[InputFile], list[InputFile]]:
+def _apart(
+    images: Sequence[InputFile], folder: Path, takes: Takes
+) -> tuple[list[InputFile], list[InputFile]]:
     """Returns the pictures and the masks. Where one folder has both, the masks' names say so."""
-    files = {os.path.realpath(x.path): x for x in find_images([str(folder)]) if not x.error}
+    files = {
+        os.path.realpath(x.path): x for x in find_images([str(folder)], takes=takes) if not x.error
+    }
     places = {image: os.path.realpath(image.path) for image in images}
     if all(place in files for image, place in places.items() if not image.error):
         files = {place: file for place, file in files.items() if says_label(file.relative)}

@@ -25,6 +25,10 @@ def says_label(path: str) -> bool:
     return any(map(SAYS_LABEL.fullmatch, _words(path)))
 
 
+def _stem(file: InputFile) -> str:
+    return PurePath(file.path.name.removesuffix(".gz")).stem
+
+
 def _words(name: str) -> list[str]:
     return re.findall(r"\d+|[^\d ]+", words(unicodedata.normalize("NFC", name)))
 
@@ -49,14 +53,14 @@ def paired(
     """
     named: dict[object, list[InputFile]] = defaultdict(list)
     for file in files:
-        stem, folders = file.path.stem, _folders(file.relative)
+        stem, folders = _stem(file), _folders(file.relative)
         names = [stem, _bare(stem), _bare(re.sub(r"[ _.-]+[^\W\d_]+$", "", stem))]
         for looseness, name in enumerate(names):
             named[looseness, folders, name].append(file)
         named[0, folders, file.path.name].append(file)
     claims: dict[InputFile, dict[tuple[int, int], list[InputFile]]] = defaultdict(dict)
     for image in images:
-        stem, folders = image.path.stem, _folders(os.path.abspath(image.given))
+        stem, folders = _stem(image), _folders(os.path.abspath(image.given))
         ways = [(0, image.path.name), (0, stem), (1, _bare(stem)), (2, _bare(stem))]
         found = (
             ((looseness, -depth), own)

@@ -87,6 +87,9 @@ def read_mask(path: Path, image_size: Size | None = None, other_size: Size | Non
 
 
 def has_shape(size: Size, other: Size) -> bool:
+    """Whether two sizes have the same proportions. A volume's mask must be on its very grid."""
+    if 3 in (len(size), len(other)):
+        return size == other
     return abs(size.width * other.height / (size.height * other.width) - 1) <= ASPECT_TOLERANCE
 
 
@@ -110,6 +113,18 @@ def read_values(path: Path, by_colour: bool = False) -> NDArray[np.int32]:
         if mask.mode == "P" and mask.format != "GIF" and not by_colour:
             return _palette_level(np.asarray(mask), rgba).astype(np.int32)
         return colour_value(rgba[..., :3] * (rgba[..., 3:] > 0))
+
+
+def read_volume_values(path: Path) -> NDArray[np.int32]:
+    """Return each voxel's label."""
+    from cnnviz_cli.images.volumes import read_volume
+
+    found = read_volume(path)
+    values = np.empty(0) if found is None else found.values
+    values = values[..., 0] if values.shape[3:] == (1,) else values
+    if values.ndim != 3 or not np.allclose(values, values.round(), 0, 1e-3) or values.min() < 0:
+        raise ImageError("it is no volume with one whole number from 0 up in each voxel.")
+    return np.asarray(values.round(), np.int32)
 
 
 def colour_value(rgb: NDArray[Any]) -> NDArray[np.int32]:

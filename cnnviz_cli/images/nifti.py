@@ -2,7 +2,7 @@
 
 import gzip
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -48,6 +48,17 @@ def from_nibabel(image: Any) -> Volume:
         image.affine if is_oriented else None,
         {name: np.array(header[name]) for name in GRID_FIELDS},
     )
+
+
+def require_same_order(mask: Path, scan: Path) -> None:
+    """Refuses a mask whose axes run otherwise than its scan's. An identity affine says nothing."""
+    import nibabel
+
+    with unreadable("NIfTI file"):
+        affines = [cast(Any, nibabel.load(path)).affine for path in (mask, scan)]
+    own, wanted = (Volume(np.empty(0), affine=affine).orientation for affine in affines)
+    if own != wanted and not np.allclose(affines[0], np.eye(4)):
+        raise ImageError(f"it is stored as {own}, and its scan as {wanted}. Store both alike.")
 
 
 def nifti_bytes(heat: Floats, volume: Volume) -> bytes:

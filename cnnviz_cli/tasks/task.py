@@ -26,14 +26,13 @@ def on_input(region: Sequence[float] | None, photo: Photo) -> Box | None:
     box = Box(*region)
     if not overlaps(box, Box.around(photo.size)):
         raise ImageError(f"--region lies outside the picture, which is {photo.size}.")
-    back = Placement(tuple(np.linalg.inv(photo.seen.matrix)[:2].ravel().tolist()))
+    back = Placement.of_matrix(np.linalg.inv(photo.seen.matrix))
     box = Box(*np.clip(box, 0, [*photo.size, *photo.size]).tolist())
     return Placement.over(box).inside(back).view
 
 
 def overlaps(box: Box, other: Box) -> bool:
-    across = min(box.right, other.right) > max(box.left, other.left)
-    return across and min(box.bottom, other.bottom) > max(box.top, other.top)
+    return bool((np.minimum(box.ends, other.ends) > np.maximum(box.starts, other.starts)).all())
 
 
 TOP = 5

@@ -240,6 +240,27 @@ def test_an_audit_of_volumes_finds_mistakes_and_identical_copies_only(cli, recor
     assert (record["against"]["fixed"], record["against"]["broken"]) == (4, 0)
 
 
+def test_a_segmenter_is_scored_on_its_scans_voxels(cli, records):
+    model = stacks.segmenter()
+    for name, marked in (("a", BLOCK), ("b", np.s_[2:4, 10:14, 6:12])):
+        mask = np.zeros(SHAPE, np.uint8)
+        mask[marked] = 1
+        nifti(f"scans/{name}.nii.gz", volume())
+        nifti(f"masks/{name}_mask.nii.gz", mask)
+    (record,) = records("audit", "scans", "--truth", "masks", *model)
+    # Of 32 + 32 predicted voxels and 32 + 48 true ones, 32 + 16 are shared.
+    assert record["classes"][1]["iou"] == pytest.approx(48 / 96)
+    assert [(x["image"], x["missed"], x["added"]) for x in record["mistakes"]] == [
+        ("scans/b.nii.gz", 32, 16)
+    ]
+    gate = ["check", "scans", "--truth", "masks", *model, "--min-iou"]
+    assert [cli(*gate, least).code for least in (0.7, 0.8)] == [0, 1]
+    nifti("masks/b_mask.nii.gz", mask, np.diag([-1, 1, 1, 1]))
+    result = cli(*gate, 0.7)
+    assert result.code != 0
+    assert "stored as LAS" in result.out + result.err
+
+
 def test_a_table_names_volumes_and_their_patients(cli, model):
     rows = ["id,label,patient,split"]
     for seed in range(6):

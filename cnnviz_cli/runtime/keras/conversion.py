@@ -11,8 +11,8 @@ import tensorflow as tf
 # TFLiteConverter calls this too, between steps that take three times as long as it does.
 from tensorflow.lite.python.convert import convert_graphdef
 
-from cnnviz_cli.runtime.keras.flattening import in_two_dimensions
 from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, PixelGradient, Preprocessing
+from cnnviz_cli.runtime.keras.flattening import in_two_dimensions
 from cnnviz_cli.runtime.keras.graph import upstream
 from cnnviz_cli.runtime.keras.kernels import put_back, take_out
 from cnnviz_cli.runtime.keras.litert_gradients import PORTABLE

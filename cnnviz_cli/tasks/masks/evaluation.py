@@ -16,7 +16,7 @@ from cnnviz_cli.datasets.masks import NO_CLASS, VOID, read_masks
 from cnnviz_cli.images.dicom import stored_size
 from cnnviz_cli.images.find import InputFile, distinct
 from cnnviz_cli.images.fit import Photo
-from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.images.geometry import Box, Placement, enlarge
 from cnnviz_cli.images.masks import has_shape
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 SHARED, TRUE, PREDICTED = range(
     3
 )  # the rows of a table of pixel counts, which has a column a class
-HEADER_BYTES = 16 * 8
+HEADER_BYTES = {2: 16 * 8, 3: 26 * 8}  # by rank
 PERMUTATIONS, MOST_REORDERED, MOST_NAMED = 4000, 24, 4
 LOST, WEAK = 0.1, 0.5  # of a class's IoU
 TINTS = {"missed": (0, 114, 255), "added": (255, 140, 0), "right": (255, 255, 255)}
@@ -72,38 +72,47 @@ class Answer(NamedTuple):
         bits = 1 if is_layered else (class_count - 1).bit_length()
         numbers = self.cells >= 0 if is_layered else self.cells
         planes = np.packbits([numbers >> bit & 1 for bit in range(bits)])
-        header = [bits, *self.cells.shape, *self.size, *self.placement.affine, *self.placement.view]
+        # A negative number of bits marks a volume's longer header.
+        header = [
+            bits if len(self.size) == 2 else -bits,
+            *self.cells.shape,
+            *self.size,
+            *self.placement.affine,
+            *self.placement.view,
+        ]
         return np.concatenate([np.array(header, "<f8").view(np.uint8), planes])
 
     @classmethod
     def of(cls, output: Outputs) -> "Answer":
         """Unpacks an output. One of zeros, as a model that failed has, covers nothing."""
-        header = output[:HEADER_BYTES].view("<f8").tolist()
-        bits, *shape, width, height = map(int, header[:6])
-        if not bits:
+        signed = int(output[:8].view("<f8")[0])
+        if not signed:
             return cls(np.zeros((1, 1, 1), np.int16), Size(0, 0), Placement(view=Box(0, 0, 0, 0)))
-        planes = np.unpackbits(output[HEADER_BYTES:], count=bits * int(np.prod(shape)))
+        bits, rank = abs(signed), 2 if signed > 0 else 3
+        header = output[8 : HEADER_BYTES[rank]].view("<f8")
+        sides, affine, view = (x.tolist() for x in np.split(header, [2 * rank + 1, -2 * rank]))
+        shape, size = list(map(int, sides[: rank + 1])), Size(*map(int, sides[rank + 1 :]))
+        planes = np.unpackbits(output[HEADER_BYTES[rank] :], count=bits * int(np.prod(shape)))
         cells = np.tensordot(1 << np.arange(bits), planes.reshape(bits, *shape), 1)
         if len(cells) > 1:
-            cells = np.where(cells, np.arange(len(cells))[:, None, None], NO_CLASS)
-        placement = Placement(tuple(header[6:12]), Box(*header[12:]))
-        return cls(cells.astype(np.int16), Size(width, height), placement)
+            cells = np.where(cells.T, np.arange(len(cells)), NO_CLASS).T
+        return cls(cells.astype(np.int16), size, Placement(tuple(affine), Box(*view)))
 
     def on(self, shape: tuple[int, ...]) -> Classed:
         """Each pixel of a mask takes the cell that its centre lies in, or VOID if there is none."""
-        (a, b, c, d, e, f), cells = self.placement.affine, self.cells
-        if abs(b) > abs(a):
-            cells, a, e = cells.swapaxes(1, 2), b, d
-        view, outside = self.placement.view, []
-        for axis, start, length, low, high in (
-            (2, c, a, view.left, view.right),
-            (1, f, e, view.top, view.bottom),
+        if not any(self.size):
+            return np.full((1, *shape), VOID, np.int16)
+        matrix, view, rank = self.placement.matrix, self.placement.view, len(shape)
+        own_axes = np.abs(matrix[:rank, :rank]).argmax(axis=1)
+        cells = self.cells.T.transpose(*own_axes, rank).T
+        for along, (own, low, high) in enumerate(
+            zip(own_axes, view.starts, view.ends, strict=True)
         ):
+            axis, start, length = rank - along, matrix[along, rank], matrix[along, own]
             centres, count = (np.arange(shape[axis - 1]) + 0.5) / shape[axis - 1], cells.shape[axis]
             places = np.floor((centres - start) / length * count + 1e-6).astype(int)
             cells = cells.take(places.clip(0, count - 1), axis)
-            outside.append((centres < low) | (centres > high))
-        cells[:, :, outside[0]] = cells[:, outside[1]] = VOID
+            np.moveaxis(cells, axis, 0)[(centres < low) | (centres > high)] = VOID
         return cells
 
 
@@ -150,9 +159,10 @@ class MaskEvaluation(Evaluation):
             raise CnnvizError(f"A segmenter takes its pictures as paths, and {cls.truth_advice}.")
         if not options.table:
             return Dataset(distinct(images))
-        dataset = read_masks(images, options.table, Classes.of(model))
+        dataset = read_masks(images, options.table, Classes.of(model), model.description.takes)
         notice = "The masks are taken to fit the pictures as --transform leaves them."
-        return replace(dataset, notices=[*dataset.notices, notice]) if model.transform else dataset
+        is_moved = model.transform and model.description.rank == 2  # a volume is followed back
+        return replace(dataset, notices=[*dataset.notices, notice]) if is_moved else dataset
 
     @classmethod
     def output(cls, session: "Session", photo: Photo, forward: "Pass") -> Outputs:
@@ -161,7 +171,7 @@ class MaskEvaluation(Evaluation):
         cells = forward.raw.argmax(axis=-1)[None]
         if head.kind == "multilabel":
             cells = np.moveaxis(np.where(forward.raw > 0, range(head.units), NO_CLASS), -1, 0)
-        placement = head.placement.inside(photo.seen).rescaled(photo.size, Size(1, 1))
+        placement = head.placement.inside(photo.seen).rescaled(photo.size, photo.size.unit)
         return Answer(cells.astype(np.int16), photo.size, placement).packed(head.class_count)
 
     @classmethod
@@ -175,7 +185,7 @@ class MaskEvaluation(Evaluation):
             image, size = self.images[row], Answer.of(self.outputs[row]).size
             own = self.dataset.truths[image].size
             # A scan with oblong pixels is shown stretched, but its mask may be on the stored grid.
-            if not has_shape(own, size) and own != stored_size(image.path):
+            if not has_shape(own, size) and (len(own) > 2 or own != stored_size(image.path)):
                 return Problem("unknown label", image, f"it is {size}, but its mask is {own}.")
             self._counts_of(self.outputs[row], row)
             return None
@@ -322,7 +332,7 @@ class MaskEvaluation(Evaluation):
                 "problem" if row["iou"] < LOST else "caution", "the weakest class", f"{text}."
             )
         views = (np.clip(Answer.of(output).placement.view, 0, 1) for output in self.outputs)
-        if (unseen := 1 - np.mean([np.prod(view[2:] - view[:2]) for view in views])) > 0.01:
+        if (unseen := 1 - np.mean([np.prod(Box(*view).sides) for view in views])) > 0.01:
             text = (
                 f"The model gives no answer for {unseen:.0%} of a picture, at its edges, and that "
                 "part counts as missed. If a crop is the cause, give --fit stretch or pad."
@@ -348,8 +358,8 @@ class MaskEvaluation(Evaluation):
         kind = max(counts, key=counts.__getitem__)
         patches, _ = scipy.ndimage.label(self._parts(row, index)[kind])
         largest = int(np.bincount(patches.ravel())[1:].argmax())
-        down, across = scipy.ndimage.find_objects(patches)[largest]
-        region = Box(across.start, down.start, across.stop, down.stop)
+        spans = scipy.ndimage.find_objects(patches)[largest][::-1]
+        region = Box(*(span.start for span in spans), *(span.stop for span in spans))
         fields = {"index": index, "label": name, "iou": iou, "mean_iou": float(self.merits[row])}
         return Mistake(
             row,
@@ -377,11 +387,23 @@ class MaskEvaluation(Evaluation):
         return int(each.argmin())
 
     def mistake_picture(self, mistake: Mistake, photo: Photo) -> Thumbnail:
-        picture = exhibits.scaled(photo.picture.convert("L")).convert("RGB")
-        for kind, part in self._parts(mistake.row, mistake.target.index).items():
+        parts, shown, name = self._parts(mistake.row, mistake.target.index), photo.picture, ""
+        if photo.stack:  # the slice with the most errors
+            axis = photo.stack.planes[0]
+            errors = np.moveaxis(parts["missed"] | parts["added"], axis, 0).sum(axis=(1, 2))
+            cut = photo.stack.cut(axis, int(errors.argmax()), exhibits.LARGE)
+            on_cut = Placement.over(Box.around(photo.size)).inside(cut.from_stack)
+            shown, name, size = cut.picture, f", {cut.title}", Size(*cut.picture.size, 1)
+            parts = {
+                kind: enlarge(x.astype("f4"), on_cut, size)[0] > 0.5 for kind, x in parts.items()
+            }
+        picture = exhibits.scaled(shown.convert("L")).convert("RGB")
+        for kind, part in parts.items():
             opacity = Image.fromarray(part * np.uint8(70 if kind == "right" else 200))
             picture.paste(TINTS[kind], mask=opacity.resize(picture.size, Image.Resampling.BOX))
-        caption = f"{self.caption(mistake.row)}: missed in blue, added in orange, right in white"
+        caption = (
+            f"{self.caption(mistake.row)}{name}: missed in blue, added in orange, right in white"
+        )
         return Thumbnail(exhibits.thumbnail(picture, exhibits.LARGE), caption)
 
     def _shares(self, output: Outputs) -> Floats:

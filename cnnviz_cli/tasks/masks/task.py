@@ -112,8 +112,7 @@ class Segmentation(Task):
             raise ImageError(
                 "--region lies outside the part of the picture that the model segments."
             )
-        xs, ys = self.head.placement.points(self.head.grid)
-        across = np.maximum(region.left - xs, xs - region.right).clip(0)
-        down = np.maximum(region.top - ys, ys - region.bottom).clip(0)
-        cells: Mask = across + down <= (across + down).min() + 1e-6
+        points = self.head.placement.points(self.head.grid).T
+        distance = np.maximum(region.starts - points, points - region.ends).clip(0).sum(axis=-1).T
+        cells: Mask = distance <= distance.min() + 1e-6
         return cells
