@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnviz_cli.audit.checks.duplicates import labels_differ
-from cnnviz_cli.audit.copies.search import copy_groups, search
+from cnnviz_cli.audit.copies.search import Described, copy_groups, described, on_every_core, search
 from cnnviz_cli.audit.grouping import named_groups, proposed_groups
 from cnnviz_cli.commands.split_files import (
     PARTS,
@@ -26,7 +26,7 @@ from cnnviz_cli.options.review import SplitOptions
 from cnnviz_cli.running.session import Session, find_inputs
 from cnnviz_cli.store.folder import OutputFolder
 from cnnviz_cli.store.records import Record
-from cnnviz_cli.store.scores import Computed, PictureCache
+from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.text import counted, joined_by_and
 
@@ -60,7 +60,8 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
     copies = [
         (row, first[digest]) for row, digest in enumerate(found.digests) if first[digest] != row
     ]
-    copies += [(match.query, match.original) for match in search(cache, found.values)]
+    thumbnails = described(found.values, on_every_core(cache))
+    copies += [(match.query, match.original) for match in search(cache, thumbnails)]
     distinct = [images[row] for row in sorted(first.values())]
     together, names, notices = _groups(dataset, images, distinct, copies, session, options)
     shares = np.array(options.shares or SHARES, float)
@@ -76,7 +77,7 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
         units.sort(key=lambda unit: min(found.digests[row] for row in unit))
         places = assign(units, strata, shares / shares.sum(), options.seed, places)
         # A picture with many copies is paired with only a few, so the sides are searched again.
-        new = _copies_of_held_out(cache, found, places)
+        new = _copies_of_held_out(cache, thumbnails, places)
         copies += new
         truths = [dataset.truths.get(image) for image in images]
         faults = [
@@ -222,11 +223,14 @@ def _units(count: int, pairs: Pairs, without: set[int]) -> list[list[int]]:
     return [unit for unit in units if unit]
 
 
-def _copies_of_held_out(cache: PictureCache, found: Computed, places: np.ndarray) -> Pairs:
+def _copies_of_held_out(cache: PictureCache, thumbnails: Described, places: np.ndarray) -> Pairs:
     """The pairs that the checks `leaks` and `duplicates` would find."""
     held_out, training, pairs = np.flatnonzero(places > 0), np.flatnonzero(places == 0), Pairs()
-    queries = found.values[held_out]
-    for rows, library in ((training, found.values[training]), (held_out, None)):
+    queries = thumbnails.subset(held_out)
+    for rows, library in (
+        (training, thumbnails.subset(training, is_library=True)),
+        (held_out, None),
+    ):
         matches = search(cache, queries, library)
         pairs += [(int(held_out[match.query]), int(rows[match.original])) for match in matches]
     return pairs

@@ -72,9 +72,11 @@ class PatchIndex:
             for part in _parts(visits):
                 queries = part // PROBES
                 cosines = vectors[queries] @ self._vectors[members].T
-                if owners[0] >= 0:
-                    np.putmask(cosines, owners[queries, None] == self._owners[members], -1)
-                best = cosines.argmax(1)
+                best, theirs = cosines.argmax(1), self._owners[members]
+                # Few queries find their own picture, so only those are searched again.
+                if len(own := np.flatnonzero(theirs[best] == owners[queries])):
+                    cosines[own] = np.where(owners[queries[own], None] == theirs, -1, cosines[own])
+                    best[own] = cosines[own].argmax(1)
                 found[part] = self._order[members.start + best]
                 similarity[part] = cosines[np.arange(len(part)), best]
         return found.reshape(-1, PROBES), similarity.reshape(-1, PROBES)
@@ -136,7 +138,43 @@ class Match(NamedTuple):
     correlation: float
 
 
-def find_copies(queries: Bytes, library: Bytes | None = None, each: Mapper = map) -> list[Match]:
+class Described(NamedTuple):
+    """Thumbnails with their keypoints, which are worth keeping for several searches."""
+
+    pictures: Bytes
+    patches: Floats
+    frames: Floats
+
+    def subset(self, rows: Indices | slice, is_library: bool = False) -> "Described":
+        """A library needs the keypoints of only the first scale."""
+        kept = slice(KEYPOINTS if is_library else None)
+        return Described(self.pictures[rows], self.patches[rows, kept], self.frames[rows, kept])
+
+
+def described(
+    pictures: Bytes | Described, each: Mapper, scales: Sequence[float] = QUERY_SCALES
+) -> Described:
+    if isinstance(pictures, Described):
+        return pictures
+    shape = len(pictures), len(scales) * KEYPOINTS
+    patches, frames = (
+        np.empty((*shape, len(PATCH_X)), np.float16),
+        np.empty((*shape, 4), np.float32),
+    )
+
+    def work(rows: slice) -> None:
+        for part in _slices(rows.start, rows.stop, PICTURES_AT_ONCE):
+            found = [find_keypoints(pictures[part], KEYPOINTS, scale) for scale in scales]
+            patches[part] = np.hstack([own.patches for own in found])
+            frames[part] = np.hstack([own.frames for own in found])
+
+    list(each(work, _slices(0, len(pictures), QUERIES_AT_ONCE)))
+    return Described(pictures, patches, frames)
+
+
+def find_copies(
+    queries: Bytes | Described, library: Bytes | Described | None = None, each: Mapper = map
+) -> list[Match]:
     """Return the pairs of thumbnails that show the same picture, the most alike first.
 
     A picture with many copies is paired with a few of them, and not with all.
@@ -146,34 +184,30 @@ def find_copies(queries: Bytes, library: Bytes | None = None, each: Mapper = map
         library: The thumbnails to search. By default the queries are searched for one another.
         each: Runs the batches of work.
     """
-    searched = queries if library is None else library
-    if not len(queries) or not len(searched):
+    asked = described(queries, each)
+    searched = asked if library is None else described(library, each, QUERY_SCALES[:1])
+    searched = searched.subset(slice(None), is_library=True)
+    count, size = len(asked.pictures), len(searched.pictures)
+    if not count or not size:
         return []
-    patches = np.empty((len(searched), KEYPOINTS, len(PATCH_X)), np.float16)
-    frames = np.empty((len(searched), KEYPOINTS, 4), np.float32)
-
-    def describe(rows: slice) -> None:
-        for part in _slices(rows.start, rows.stop, PICTURES_AT_ONCE):
-            found = find_keypoints(searched[part], KEYPOINTS)
-            patches[part], frames[part] = found.patches, found.frames
-
-    list(each(describe, _slices(0, len(searched), QUERIES_AT_ONCE)))
-    owners = np.arange(len(searched)).repeat(KEYPOINTS)
-    index = PatchIndex(patches.reshape(len(owners), -1), owners)
-    needed = LEAST_EVIDENCE + EVIDENCE_PER_LOG_PAIR * math.log(len(queries) * len(searched))
+    owners, frames = np.arange(size).repeat(KEYPOINTS), np.ascontiguousarray(searched.frames)
+    index = PatchIndex(searched.patches.reshape(len(owners), -1), owners)
+    needed = LEAST_EVIDENCE + EVIDENCE_PER_LOG_PAIR * math.log(count * size)
 
     def match(rows: slice) -> list[Match]:
-        firsts, seconds, warps = _propose(queries, rows, index, frames, library is None)
+        firsts, seconds, warps = _propose(asked, rows, index, frames, library is None)
         found: list[Match] = []
         for part in _slices(0, len(firsts), PAIRS_AT_ONCE):
             ours, theirs = firsts[part], seconds[part]
-            correlation, evidence = compare(queries[ours], searched[theirs], warps[part])
+            correlation, evidence = compare(
+                asked.pictures[ours], searched.pictures[theirs], warps[part]
+            )
             same = (correlation >= LEAST_CORRELATION) & (evidence >= needed)
             columns = (column[same].tolist() for column in (ours, theirs, correlation))
             found += map(Match, *columns)
         return found
 
-    batches = each(match, _slices(0, len(queries), QUERIES_AT_ONCE))
+    batches = each(match, _slices(0, count, QUERIES_AT_ONCE))
     return sorted((pair for batch in batches for pair in batch), key=lambda pair: -pair.correlation)
 
 
@@ -196,15 +230,10 @@ def copy_groups(count: int, matches: Sequence[tuple[int, int]]) -> list[list[int
 
 
 def _propose(
-    queries: Bytes, rows: slice, index: PatchIndex, frames: Floats, skip_own: bool
+    queries: Described, rows: slice, index: PatchIndex, frames: Floats, skip_own: bool
 ) -> tuple[Indices, Indices, Floats]:
     """Return the likeliest pairs of a query and a library picture, each with a rough warp."""
-    found = [
-        [find_keypoints(queries[part], KEYPOINTS, scale) for scale in QUERY_SCALES]
-        for part in _slices(rows.start, rows.stop, PICTURES_AT_ONCE)
-    ]
-    patches = np.concatenate([np.hstack([k.patches for k in scales]) for scales in found])
-    own_frames = np.concatenate([np.hstack([k.frames for k in scales]) for scales in found])
+    patches, own_frames = queries.patches[rows].astype(np.float32), queries.frames[rows]
     patches = np.stack([patches, patches[..., MIRRORED]], 2)
     owners = np.arange(rows.start, rows.stop).repeat(patches.shape[1] * 2)
     nearest, similarity = index.search(
@@ -244,13 +273,15 @@ def _slices(start: int, stop: int, step: int) -> list[slice]:
 EDITS = "resized, recompressed, flipped, turned, cropped or brightened"
 
 
-def search(cache: PictureCache, queries: Bytes, library: Bytes | None = None) -> list[Match]:
+def on_every_core(cache: PictureCache) -> Mapper:
+    return lambda work, items: cache.session.map("finding copies", work, items, len(items))
+
+
+def search(
+    cache: PictureCache, queries: Bytes | Described, library: Bytes | Described | None = None
+) -> list[Match]:
     """Run `find_copies` on every core, with a progress bar."""
-
-    def each(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
-        return cache.session.map("finding copies", work, items, len(items))
-
-    return find_copies(queries, library, each)
+    return find_copies(queries, library, on_every_core(cache))
 
 
 def figures(cache: PictureCache, captioned: Iterable[tuple[InputFile, str]]) -> list[Thumbnail]:
