@@ -20,6 +20,7 @@ class Run:
     seconds: float
     megabytes: float
     output: str
+    cpu_seconds: float
 
     @property
     def records(self):
@@ -39,7 +40,9 @@ def run(*command, **environment):
         err.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command[:6])} failed:\n{err.read()[-2000:]}")
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, out.read())
+        return Run(
+            seconds, usage.ru_maxrss * 1024 / 1e6, out.read(), usage.ru_utime + usage.ru_stime
+        )
 
 
 def photos_in(folder):
