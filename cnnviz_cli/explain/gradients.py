@@ -106,9 +106,10 @@ SMOOTHGRAD_BLUR = 2  # pixels
 
 
 def smoothgrad(question: Question) -> Floats:
-    """Smilkov et al., 2017, "SmoothGrad": |mean ∇f(X + noise)|, summed over the channels.
+    """Smilkov et al., 2017, "SmoothGrad", times the input: (X − B) × mean ∇f(X + noise).
 
-    The noise is seeded, so the map is repeatable. A slight blur joins neighbouring pixels.
+    B is a blurred copy. The gradient's size alone would mark evidence against the class as well.
+    The noise is seeded, so the map is repeatable, and a slight blur joins neighbouring pixels.
     """
     subject, rng = question.subject, np.random.default_rng(0)
     deviation = np.float32(SMOOTHGRAD_NOISE * np.ptp(subject.pixels))
@@ -117,8 +118,9 @@ def smoothgrad(question: Question) -> Floats:
         count = min(step, SMOOTHGRAD_SAMPLES - done)
         noisy = subject.pixels + deviation * rng.standard_normal((count, *total.shape), np.float32)
         total += subject.probe.pixel_gradient(noisy, [question.target] * count).at_pixels.sum(0)
+    contrast = subject.pixels - subject.blurred(subject.pixels, BASELINE_BLUR)
     # With a border of zeros, or the blur would repeat the edge and make it the hottest part.
-    framed = np.pad(np.abs(total).sum(axis=-1) / SMOOTHGRAD_SAMPLES, 1)
+    framed = np.pad((total * contrast).sum(axis=-1) / SMOOTHGRAD_SAMPLES, 1)
     return blurred(framed, SMOOTHGRAD_BLUR, framed.ndim)[*[np.s_[1:-1]] * framed.ndim]
 
 

@@ -267,7 +267,7 @@ def test_every_form_of_an_image_gives_the_same_answer(lens):
 
 def test_an_unclear_range_says_what_to_pass(lens):
     for unclear in (RGB / 127.5 - 1, RGB / 100, RGB * 16.0):
-        with pytest.raises(cnnviz.ImageError, match=r"uint8.*range=\(LOW, HIGH\)"):
+        with pytest.raises(cnnviz.ImageError, match=r"uint8.*--range LOW,HIGH"):
             lens.predict(unclear)
     told = cnnviz.load(STRIPES, labels=NAMES, runtime="tensorflow", range=(-1, 1))
     assert told.predict(RGB / 127.5 - 1) == lens.predict(RGB)
@@ -378,8 +378,8 @@ def test_no_thread_goes_on_with_the_model_after_ctrl_c(monkeypatch, stopped_by):
             return interrupt() if stopped_by == "worker" else photo
         workers.append(threading.current_thread())
         under_way.set()
-        for _ in range(10_000):
-            passes.append(session.probe.logits([photo.pixels]))
+        for number in range(10_000):  # an audit would not run the same pixels twice
+            passes.append(session.probe.logits([photo.pixels + number / 100]))
         return photo
 
     monkeypatch.setattr(Session, "read", reading)

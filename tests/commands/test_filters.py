@@ -228,14 +228,14 @@ def test_sheets_hold_64_in_rows_of_8_with_5_pixel_margins(records):
 
 
 def test_interrupting_keeps_the_finished_filters(cli, monkeypatch):
-    ascend = filters.ASCENTS["fourier"]
+    ascend = filters.ascend_spectrum
 
     def interrupted_at_the_third(probe, targets, *rest):
         if targets[0].index == 2:
             raise KeyboardInterrupt
         return ascend(probe, targets, *rest)
 
-    monkeypatch.setitem(filters.ASCENTS, "fourier", interrupted_at_the_third)
+    monkeypatch.setattr(filters, "ascend_spectrum", interrupted_at_the_third)
     result = cli("filters", "-m", STRIPES, "--steps", 2, "--json")
     (record,) = result.records
     assert (result.code, [tile["index"] for tile in record["filters"]]) == (130, [0, 1])

@@ -45,10 +45,14 @@ def question(
         layer_gradients=lambda *_: [gradient],
         logits=lambda batch, layers: np.array([[logit(one)] for one in batch]),
         model=SimpleNamespace(
-            head=Head("head", kind, 1, bypassed=True), normalization=NORMALIZATIONS["raw"]
+            head=Head("head", kind, 1, bypassed=True),
+            normalization=NORMALIZATIONS["raw"],
+            takes_values=False,
         ),
     )
-    probe.model.description = SimpleNamespace(layer=None, layers=[layer], calls=["layer gradient"])
+    probe.model.description = SimpleNamespace(
+        layer=None, layers=[layer], calls=["layer gradient"], rank=2
+    )
     subject = Subject(probe, np.zeros((1, 2, 1)) if image is None else image, [layer])
     return Question(subject, Target(0), **options)
 

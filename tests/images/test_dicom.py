@@ -133,8 +133,8 @@ def test_volumes_video_and_other_objects_are_refused_by_name(cli):
     saved(STORED, "huge.dcm", Rows=60000, Columns=60000)
     causes = {
         "volume.dcm": "volume or video of 3 frames",
-        "brain.nii.gz": "a volume or a video",
-        "clip.mp4": "a volume or a video",
+        "brain.nii.gz": "it is a volume",
+        "clip.mp4": "cannot read the video",
         "text.dcm": "damaged",
         "report.dcm": "no picture",
         "huge.dcm": "megapixels",

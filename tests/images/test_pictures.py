@@ -370,7 +370,7 @@ def test_a_tiff_of_several_pages_is_refused(big):
 @pytest.mark.parametrize("name", ["frames.gif", "frames.png", "frames.webp", "frames.avif"])
 def test_an_animation_is_refused_unless_a_loader_says_which_frame(cli, records, name):
     CLEAN.save(name, save_all=True, append_images=[CLEAN.rotate(90)])
-    assert cli("predict", name, "-m", STRIPES).refused(name, "animation", "--loader")
+    assert cli("activations", name, "-m", STRIPES).refused(name, "animation", "--loader")
     Image.open(name).convert("RGB").save("first.png")
     found, first = records("predict", name, "first.png", "-m", STRIPES, "--loader", "torchvision")
     assert found["predictions"] == first["predictions"]

@@ -134,7 +134,7 @@ def test_functions_that_differ_have_different_records_and_can_be_pickled():
         (["--mean", 0.5], "go together"),
         (["--mean", "123,116,103", "--std", 1], "255"),
         (["--mean", 0, "--std", 0], "above 0"),
-        (["--mean", "0.1,0.2", "--std", 1], "one number or three"),
+        (["--mean", "0.1,0.2", "--std", 1], "one number each, or 3"),
         (["--mean", 0, "--std", 1, "--preprocess", "unit"], "Give one"),
         (["--crop", 224], "between"),
         (["--crop", 0.9, "--fit", "pad"], "disagree"),

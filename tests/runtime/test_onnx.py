@@ -266,7 +266,7 @@ def test_a_transformer_is_not_explained_at_its_patch_embedding(cli):
         to=[1, 2, 36],
     )
     assert cli("gradcam", BOTH, *UNIT, "--method", "gradcam").refused(
-        "These work: integrated-gradients, occlusion"
+        "These work: integrated-gradients, smoothgrad, occlusion"
     )
 
 
@@ -326,9 +326,8 @@ def test_weights_are_never_read_from_another_folder(cli, location):
 @pytest.mark.parametrize(
     ("text", "takes", "words"),
     [
-        (f"{BODY} {HEAD}", "float[1,3,8,96,96] x", "volumes or video"),
         (f"{BODY} {HEAD}", "float[1,3,H,W] x", "--input-size"),
-        (f"{BODY} {HEAD}", "float[1,4,96,96] x", "4 channels"),
+        (f"{BODY} {HEAD}", "float[1,4,96,96] x", "does not run"),
         (f"{BODY} {HEAD}", "float[1,3,96,96] x, float[1,2] facts", "2 inputs"),
         ("y = Softmax(x)", "float[1,5] x", "no image"),
         (f"{BODY} {LOGITS} y = Unheard(s)", "float[1,3,96,96] x", "Unheard"),

@@ -102,8 +102,13 @@ def test_smoothgrad_is_the_mean_gradient_under_noise(is_exported):
     model, values, fed = case(Volumes)
     noise = np.random.default_rng(0).standard_normal((16, *values.shape), np.float32)
     noisy = (fed + 0.1 * torch.tensor(noise).movedim(-1, 1)).requires_grad_()
-    gradient = torch.autograd.grad(model(noisy)[:, 1].sum(), noisy)[0].mean(0).abs().sum(0)
-    heat = ndimage.gaussian_filter(gradient.numpy(), 2, mode="constant", radius=6)
+    gradient = torch.autograd.grad(model(noisy)[:, 1].sum(), noisy)[0].mean(0).numpy()
+    around = ndimage.gaussian_filter(
+        fed[0].numpy(), 20 / 14, mode="nearest", radius=4, axes=(1, 2, 3)
+    )
+    heat = ndimage.gaussian_filter(
+        (gradient * (fed[0].numpy() - around)).sum(0), 2, mode="constant", radius=6
+    )
     lens = exported(model, fed) if is_exported else cnnviz.load(model, input_size=SHAPE, **OPTIONS)
     result = lens.gradcam(values, 1, method="smoothgrad")
-    np.testing.assert_allclose(result.heatmap, heat / heat.max(), atol=0.02)
+    np.testing.assert_allclose(result.heatmap, heat.clip(0) / heat.max(), atol=0.02)
