@@ -123,10 +123,10 @@ def default_method(
 def whole_method(model: Model, layers: Sequence[LayerInfo]) -> str | None:
     """The default method, if it is one that reads no layer."""
     description, names = model.description, ["libra", "rollout"]
-    # A volume's last map is too coarse to place a lesion. A clip model takes colour, or frames.
-    is_of_clips = description.reads_frames or description.channels == 3
-    if description.rank == 3 and not (layers and (is_of_clips or model.head.grid)):
-        names.append("smoothgrad")
+    if description.rank == 3:
+        # A volume's last map is too coarse to place a lesion. A clip model takes colour, or frames.
+        is_of_clips = description.reads_frames or description.channels == 3
+        names += [] if layers and (is_of_clips or model.head.grid) else ["smoothgrad"]
     return next((name for name in names if not _lack(model, layers, name)), None)
 
 
