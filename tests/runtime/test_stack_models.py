@@ -52,6 +52,12 @@ def built(parts, channels):
     return model, stem, tail
 
 
+def compiled(path):
+    lens = cnnviz.load(path, preprocess="unit")
+    lens.session.probe.backend.compiles_at_once = True
+    return lens
+
+
 def through(steps, values):
     for step in steps:
         values = step(values)
@@ -82,8 +88,7 @@ def test_compiled_answers_and_maps_are_kerass_own(own_cache, parts, channels, gr
     with tf.GradientTape() as tape:
         tape.watch(maps)
         logit = through(tail, maps)[0, 1]
-    lens = cnnviz.load("m.keras", preprocess="unit")
-    result = lens.gradcam(noise(channels), 1, method="hirescam", layer="features")
+    result = compiled("m.keras").gradcam(noise(channels), 1, method="hirescam", layer="features")
     assert result.prediction.probability == pytest.approx(float(model(fed)[0, 1]), 1e-4)
     assert result.heatmap.shape == grid
     expected = (maps * tape.gradient(logit, maps)).numpy()[0].sum(-1)
@@ -97,11 +102,10 @@ def test_compiled_answers_and_maps_are_kerass_own(own_cache, parts, channels, gr
 def test_smoothgrad_of_a_compiled_volume_model_is_that_of_the_live_one(own_cache):
     model, _, _ = built(volume_parts, 1)
     model.save("m.keras")
-    compiled, live = (
-        cnnviz.load(x, preprocess="unit").gradcam(noise(1), 1) for x in ("m.keras", model)
-    )
-    assert compiled.method == "smoothgrad"
-    np.testing.assert_allclose(compiled.heatmap, live.heatmap, atol=0.02)
+    lenses = compiled("m.keras"), cnnviz.load(model, preprocess="unit")
+    ours, live = (lens.gradcam(noise(1), 1) for lens in lenses)
+    assert ours.method == "smoothgrad"
+    np.testing.assert_allclose(ours.heatmap, live.heatmap, atol=0.02)
     assert not conversion_failures()
 
 

@@ -142,7 +142,9 @@ class KerasBackend(Backend):
 
     def _pays(self, job: Job) -> bool:
         """Whether compiling is worth its time: the job is long, small, or has been seen before."""
-        if self.compiles_at_once or self.description.weight_bytes < SMALL_MODEL_BYTES:
+        # A model of volumes or clips is slow to compile, however few its weights.
+        is_small = self.description.weight_bytes < SMALL_MODEL_BYTES and self.description.rank == 2
+        if self.compiles_at_once or is_small:
             return True
         return self._cache is not None and self._cache.met_before(self._key(job))
 

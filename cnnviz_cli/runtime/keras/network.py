@@ -15,14 +15,14 @@ from typing import Any
 import tensorflow as tf
 
 from cnnviz_cli.models.keras_files import KERAS_MODULE
-from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
+from cnnviz_cli.runtime.keras.convolutions import STAND_INS, portable_convolutions
 from cnnviz_cli.runtime.keras.inputs import ImageInput
 from cnnviz_cli.support.arrays import Size
 from cnnviz_cli.support.overrides import SharedOverride
 
 # Given a layer's name and output, gives what the rest of the model gets instead.
 Hook = Callable[[str, Any], Any]
-# A clip model's recurrent layers run without a loop, for which LiteRT has no gradient.
+# For LiteRT, which has no gradient for a loop, a clip model's recurrent layers are unrolled.
 UNROLLED = {"unroll": True, "_could_use_gpu_kernel": False}
 
 
@@ -100,6 +100,7 @@ class KerasNetwork:
             keep: Whether to keep every layer's output, which can take hundreds of megabytes.
         """
         run = Run()
+        is_unrolled = len(self.input.size) == 3 and bool(STAND_INS.get({}))
         path: list[str] = []
         calls: Counter[str] = Counter()
 
@@ -150,7 +151,7 @@ class KerasNetwork:
                 original = getattr(part, method)
                 if len(self.input.size) == 3 and is_per_frame(part):
                     original = partial(_all_frames_at_once, part.layer)
-                elif len(self.input.size) == 3 and getattr(part, "unroll", None) is False:
+                elif is_unrolled and getattr(part, "unroll", None) is False:
                     unrolled = {key: value for key, value in UNROLLED.items() if key in own}
                     undo.callback(own.update, {key: own[key] for key in unrolled})
                     own.update(unrolled)
