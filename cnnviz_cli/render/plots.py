@@ -41,7 +41,8 @@ def curves(
         points = ZOOM * np.stack([xs, np.interp(values, limits, (bottom, top))], axis=1)
         for run in np.split(points, np.flatnonzero(np.isnan(values))):
             known = run[~np.isnan(run[:, 1])]
-            draw.line(known.ravel().tolist(), colour, 2 * ZOOM if len(xs) < 2000 else ZOOM)
+            if len(known) > 1:
+                draw.line(known.ravel().tolist(), colour, 2 * ZOOM if len(xs) < 2000 else ZOOM)
             for x, y in known.tolist() if len(xs) <= MOST_DOTS or len(known) == 1 else ():
                 draw.circle((x, y), (2.5 if len(xs) <= MOST_DOTS else 1) * ZOOM, colour)
     plot, at = large.reduce(ZOOM), float(left)

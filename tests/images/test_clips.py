@@ -13,6 +13,7 @@ from stacks import frames, video
 
 import cnnviz
 from cnnviz_cli.images.clips import evenly_spaced, open_reel
+from cnnviz_cli.render.plots import COLOURS, curves
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.parsing import parse_frames
 
@@ -184,3 +185,11 @@ def test_videos_among_photos_are_passed_over_and_python_gives_a_list(records, pi
         (8, 1),
         (9, 1),
     ]
+
+
+def test_a_curve_has_a_gap_where_its_value_is_unknown():
+    values = np.array([np.nan, np.nan, 0.5, 0.5, np.nan, 0.5, np.nan])
+    plot = np.asarray(curves(range(7), {"a": values}, (664, 170), (0, 1), None))
+    # The axes run from x 48 to 648 and from y 28 to 128, so a frame is 100 pixels.
+    drawn = [tuple(plot[78, 48 + at]) == COLOURS[0] for at in (50, 250, 350, 500, 550)]
+    assert drawn == [False, True, False, True, False]
