@@ -122,7 +122,7 @@ def video(path, values, codec="libx264", rotation=0, options=None):
         stream = container.add_stream(
             codec, 10, {"g": "6", "crf": "4"} if codec == "libx264" else {}
         )
-        stream.height, stream.width = values.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = values.shape[1:3]
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in values:

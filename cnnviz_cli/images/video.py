@@ -49,8 +49,8 @@ def open_video(
     """Returns the number of frames, a reader of chosen ones, and their rate. It decodes none."""
     require_extra("video", "av")
     with _opened(path) as (container, stream):
-        if stream.width * stream.height > MOST_PIXELS:
-            raise ImageError(f"{stream.width}×{stream.height} is past the limit of 8K video.")
+        if (codec := stream.codec_context).width * codec.height > MOST_PIXELS:
+            raise ImageError(f"{codec.width}×{codec.height} is past the limit of 8K video.")
         times, keys = _index(container, stream)
         rate = float(stream.average_rate or stream.guessed_rate or 0) or None
         kind = container.format.name.split(",")[0]
@@ -147,7 +147,8 @@ class Encoder:
         import av
 
         if not self._is_begun:
-            (self._stream.width, self._stream.height), self._is_begun = picture.size, True
+            codec, self._is_begun = self._stream.codec_context, True
+            codec.width, codec.height = picture.size
         frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
         self._container.mux(self._stream.encode(frame))
 
