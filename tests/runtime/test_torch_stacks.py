@@ -97,6 +97,16 @@ def test_answers_and_maps_are_autograds(kind, is_exported):
     assert ("frames" in result.record) == (kind is not Volumes)
 
 
+def test_finite_differences_raise_a_channel_in_every_frame():
+    model, values, fed = case(Frames)
+    maps = model.maps(fed)
+    (gradient,) = torch.autograd.grad(model.head(maps)[0, 1], maps)
+    heat = (maps * gradient.mean((0, 2, 3), keepdim=True)).sum(1).detach().numpy()
+    found = exported(model, fed).gradcam(values, 1, method="gradcam").heatmap
+    assert heat.max() > 0
+    np.testing.assert_allclose(found, heat.clip(0) / heat.max(), atol=0.03)
+
+
 @pytest.mark.parametrize("is_exported", [False, True])
 def test_smoothgrad_is_the_mean_gradient_under_noise(is_exported):
     model, values, fed = case(Volumes)

@@ -18,7 +18,7 @@ from cnnviz_cli.runtime.candidates import by_candidate, class_scores
 from cnnviz_cli.runtime.exported.differences import logits_of
 from cnnviz_cli.runtime.exported.inputs import Feed
 from cnnviz_cli.runtime.jobs import PixelGradient, Program
-from cnnviz_cli.runtime.scores import LEAK, MARGIN, cell_shares
+from cnnviz_cli.runtime.scores import LEAK, MARGIN, cell_axes, cell_shares
 from cnnviz_cli.support.arrays import Floats
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class PixelProgram:
         outputs, pull_back = self.backward([self.feed.arranged(image) * self.gain + self.offset])
         if self.layer:
             objective, maps = (self.layer.maps(outputs[n]) for n in (0, self.is_activated))
-            cells = tuple(range(1, maps.ndim - 1))
+            cells = cell_axes(maps)
             spread = shares = cell_shares(self.job, maps.shape)
             if self.job.gates == "soft":
                 fires = objective > MARGIN * objective.mean(cells, keepdims=True).clip(max=0)

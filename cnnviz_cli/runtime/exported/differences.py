@@ -181,8 +181,7 @@ class Differences:
         """Yields, in batches, the scores with each channel in turn raised by `step`."""
         layer = self._layers[which]
         for batch, channels in self._batches(given, layer.channels):
-            view = batch[which].swapaxes(1, layer.channel_axis)
-            view[np.arange(len(channels)), channels] += step
+            layer.maps(batch[which])[np.arange(len(channels)), ..., channels] += step
             yield self._program.run(batch)[0].reshape(len(channels), -1)
 
     def _batches(
