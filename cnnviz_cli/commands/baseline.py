@@ -26,6 +26,7 @@ from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.results import BaselineIndex
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError, require_choice
+from cnnviz_cli.support.extras import release
 from cnnviz_cli.support.files import digest_of, file_digest
 from cnnviz_cli.tasks.task import on_input
 
@@ -166,6 +167,17 @@ def _text(value: Any, name: str) -> str:
 REVISED = ("gradcam++", "scorecam", "guided")
 
 
+def _is_outdated(result: Record, model: Model) -> bool:
+    """Whether an earlier cnnviz made this map in a way that today's cannot repeat."""
+    if "transform" not in result:
+        return result["method"] in REVISED
+    # Until 0.4.0, a .tflite detector's gradient was only estimated. That map is near enough to
+    # compare another model with, but must not fail the same one.
+    was_estimated = result["method"] == "odam" and result["model"].lower().endswith(".tflite")
+    is_early = was_estimated and release(result["settings"]["version"]) <= (0, 4, 0)
+    return is_early and result["model_digest"] == model.digest
+
+
 @dataclass
 class BaselineComparison:
     """How one image's results compare with the baseline's."""
@@ -211,7 +223,7 @@ class Baseline:
                 photos[session.fit] = session.read(image.path)
             try:
                 key = session.fit, self._layers_of(result)
-                if "transform" not in result and result["method"] in REVISED:
+                if _is_outdated(result, session.model):
                     found.notices.append(self._pass_over(result, image))
                     result = {**result, "heatmap": None}
                 if key not in subjects:

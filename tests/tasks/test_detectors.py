@@ -244,6 +244,20 @@ def test_keras_and_tflite_give_the_same_boxes_and_maps(records, files, wide):
             assert np.abs(np.subtract(ours["heatmap"], theirs["heatmap"])).max() < 2e-3
 
 
+@pytest.mark.parametrize(("version", "code"), [("0.4.0", 0), ("0.5.0", 1)])
+def test_an_estimated_map_does_not_fail_its_own_model(cli, wide, monkeypatch, version, code):
+    import tensorflow as tf
+
+    file = tf.lite.TFLiteConverter.from_keras_model(detectors.in_keras()).convert()
+    Path("tiny.tflite").write_bytes(file)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("cnnviz_cli.running.session.__version__", version)
+        earlier.setattr("cnnviz_cli.explain.boxes.SMOOTHING", 1)
+        assert cli("gradcam", wide, "-m", "tiny.tflite", "-o", "before").code == 0
+    result = cli("check", wide, "-m", "tiny.tflite", "--baseline", "before")
+    assert (result.code, "earlier cnnviz" in result.out + result.err) == (code, code == 0)
+
+
 def test_a_box_is_chosen_by_its_rank(cli, records, files, wide):
     run = ("gradcam", wide, "-m", files(), *UNIT)
     (record,) = records(*run, "--box", 2)
