@@ -419,7 +419,8 @@ def _save(path: Path, suffix: str, files: Files) -> Path:
     if ending != suffix and (
         EXTENSIONS.fullmatch(ending) or ending in (".pdf", ".svg", ".npy", ".gz", ".nii", ".mp4")
     ):
-        raise CnnvizError(f"Cannot save this as {ending}. Give a {suffix} file, or a folder.")
+        more = ' With save="nifti", a folder gets the NIfTI map.' * (ending in (".nii", ".gz"))
+        raise CnnvizError(f"Cannot save this as {ending}. Give a {suffix} file, or a folder.{more}")
     made = list(files(path.parent, path.name) if ending == suffix else files(path, None))
     for target, content in made:
         write_file(target, content)

@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -23,7 +25,7 @@ from cnnviz_cli.datasets.splits import SET_ASIDE
 from cnnviz_cli.datasets.without_model import read_without_model
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import SplitOptions
-from cnnviz_cli.running.session import Session, find_inputs
+from cnnviz_cli.running.session import NoModel, Session
 from cnnviz_cli.store.folder import OutputFolder
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
@@ -42,7 +44,9 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
     for path in map(Path, paths):
         if options.copy and path.is_dir() and out.resolve().is_relative_to(path.resolve()):
             raise CnnvizError(f"-o {out} lies inside {path}, so the copies would join the data.")
-    dataset = read_without_model(find_inputs(paths), options, options.labels, pools_splits=True)
+    if options.stacks:
+        session = replace(cast(NoModel, session), assumed="stacks")
+    dataset = read_without_model(session.find(paths), options, options.labels, pools_splits=True)
     problems = [problem for problem in dataset.problems if problem.cause != "not asked for"]
     unusable, cache = {problem.image for problem in problems}, PictureCache(session)
     found = cache.thumbnails([image for image in dataset.images if image not in unusable])

@@ -129,8 +129,10 @@ def with_channels_last(stored: Stored, rank: int, channels: int) -> NDArray[Any]
     if values.ndim == rank:
         return values[..., None]
     if values.ndim == rank + 1:
-        for own in [-1, 0] if axis is None else [axis]:
-            if values.shape[own] in ({1, 3} if channels in (1, 3) else {channels}):
+        for own in [-1, *range(rank - 1)] if axis is None else [axis]:
+            # Three in front may as well be a batch, so only a last three are mixed into grey.
+            mixed = {1, 3} if own in (-1, axis) else {1} if own == 0 else set()
+            if values.shape[own] == channels or (channels in (1, 3) and values.shape[own] in mixed):
                 return np.moveaxis(values, own, -1)
     what = "a picture" if rank == 2 else "a volume"
     raise ImageError(

@@ -1,8 +1,10 @@
 """Reading the frames of a clip: a video, an animation, a folder of frames or an array."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from cnnviz_cli.images.find import VIDEO, files_of, is_picture
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.stacks import Clip
-from cnnviz_cli.support.arrays import Size
+from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.support.text import counted
 
@@ -29,7 +31,9 @@ class Reel:
 
     count: int
     read: Callable[[Sequence[int]], Iterator[Flat]]  # gives the frames with these rising numbers
-    rate: float | None = None  # in frames a second
+    rate: float | None = None  # in frames a second, on average
+    seconds: Floats | None = None  # when each frame is shown, if the file says
+    notices: tuple[str, ...] = ()
 
     def chosen(self, frames: Frames | None) -> range:
         """The numbers of the frames that `--frames` leaves."""
@@ -45,7 +49,7 @@ def open_reel(path: Path, value_range: ValueRange | None = None) -> Reel:
     if VIDEO.search(path.name):
         from cnnviz_cli.images.video import open_video
 
-        return Reel(*open_video(path))
+        return open_video(path, value_range)
     with open_picture(path, value_range) as image:
         count = getattr(image, "n_frames", 1) if image.format in ANIMATED else 1
         milliseconds = image.info.get("duration")
@@ -69,12 +73,9 @@ def _has_trailer(path: Path) -> bool:
 
 
 def _folder(folder: Path, value_range: ValueRange | None) -> Reel:
-    def by_number(path: Path) -> list[int | str]:
-        """Puts frame_2 before frame_10."""
-        parts = re.split(r"([0-9]+)", path.name)
-        return [int(part) if n % 2 else part.casefold() for n, part in enumerate(parts)]
-
-    paths = sorted(filter(is_picture, files_of(folder)), key=by_number)
+    paths, numbers = _in_order(list(filter(is_picture, files_of(folder))))
+    has_gaps = len(set(np.diff(numbers).tolist())) > 1
+    notices = ("The frames in a folder are unevenly numbered, so some may be missing.",) * has_gaps
 
     def read(numbers: Sequence[int]) -> Iterator[Flat]:
         for path in map(paths.__getitem__, numbers):
@@ -83,7 +84,33 @@ def _folder(folder: Path, value_range: ValueRange | None) -> Reel:
             except ImageError as error:
                 raise ImageError(f"{path.name}: {error}") from error
 
-    return Reel(len(paths), read)
+    return Reel(len(paths), read, notices=notices)
+
+
+def _in_order(paths: list[Path]) -> tuple[list[Path], list[int]]:
+    """Sorts frames by the numbers in their names. It also gives those, if only one varies."""
+    patterns = {path: re.sub(r"[0-9]+(\.[0-9]+)?", "0", path.stem).casefold() for path in paths}
+    usual = Counter(patterns.values()).most_common(1)
+    if odd := [path.name for path in paths if patterns[path] != usual[0][0]]:
+        raise ImageError(
+            f"{odd[0]} is not named as the other frames are, so its place in the clip is unknown. "
+            "Frames' names may differ only in their numbers."
+        )
+
+    def numbers(pattern: str, path: Path) -> list[float]:
+        return list(map(float, re.findall(pattern, path.stem)))
+
+    whole, decimal = (
+        sorted(paths, key=partial(numbers, x)) for x in ("[0-9]+", r"[0-9]+\.?[0-9]*")
+    )
+    if whole != decimal:
+        raise ImageError(
+            "its frames' order depends on whether their names hold decimals. "
+            "Number them with whole numbers."
+        )
+    rows = [numbers("[0-9]+", path) for path in whole]
+    varying = [column for column in zip(*rows, strict=False) if len(set(column)) > 1]
+    return whole, list(map(int, varying[0])) if len(varying) == 1 else []
 
 
 def evenly_spaced(among: Sequence[int], count: int) -> list[int]:
@@ -101,7 +128,7 @@ def fit_clip(reel: Reel, frames: Frames | None, depth: int, fit: Callable[[Flat]
     """Makes a model's input of `depth` evenly spaced frames, each of which `fit` prepares."""
     if reel.count < 2:
         raise ImageError("it is a single picture, and the model takes volumes or clips.")
-    among, notices = reel.chosen(frames), []
+    among, notices = reel.chosen(frames), [*reel.notices]
     if len(among) < depth:
         if frames:
             raise ImageError(
@@ -123,7 +150,11 @@ def fit_clip(reel: Reel, frames: Frames | None, depth: int, fit: Callable[[Flat]
     if len(sizes) > 1:
         raise ImageError("its frames differ in size, so they are no clip.")
     levels, shown = zip(*(photos[number] for number in numbers), strict=True)
-    clip = Clip(list(shown), numbers, Size(*photo.size, reel.count), reel.rate, tuple(notices))
+    seconds = np.divide(numbers, reel.rate) if reel.rate else None
+    seconds = seconds if reel.seconds is None else reel.seconds[numbers]
+    clip = Clip(
+        list(shown), numbers, Size(*photo.size, reel.count), reel.rate, seconds, tuple(notices)
+    )
     (start, end), matrix = clip.span, np.eye(4)
     matrix[np.ix_([0, 1], [0, 1, 3])], matrix[2, 2:] = photo.seen.matrix[:2], (end - start, start)
     view = Box(*photo.seen.view.starts, start, *photo.seen.view.ends, end)
@@ -132,5 +163,5 @@ def fit_clip(reel: Reel, frames: Frames | None, depth: int, fit: Callable[[Flat]
     )
 
 
-def of_pictures(pictures: Sequence[Flat]) -> Reel:
-    return Reel(len(pictures), lambda numbers: map(pictures.__getitem__, numbers))
+def of_pictures(pictures: Sequence[Flat], rate: float | None) -> Reel:
+    return Reel(len(pictures), lambda numbers: map(pictures.__getitem__, numbers), rate)

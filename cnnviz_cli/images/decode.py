@@ -21,7 +21,7 @@ MAX_PIXELS = 256_000_000
 # Pillow knows more formats, but opens some of them by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # a JPEG's further pictures are previews and depth maps
-OTHER_VOLUMES = re.compile(r"(?i)\.(nrrd|mh[ad]|mg[hz])$")
+OTHER_VOLUMES = re.compile(r"(?i)\.(nrrd|mh[ad]|mg[hz]|hdr|img)$")
 HUGE_PIXELS = 50_000_000
 _one_huge_picture_at_a_time = threading.Lock()
 

@@ -31,6 +31,10 @@ def read_nifti(path: Path) -> Volume:
 
 
 def from_nibabel(image: Any) -> Volume:
+    import nibabel
+
+    if "sform_code" not in image.header:  # another of nibabel's formats
+        image = cast(Any, nibabel.Nifti1Image).from_image(image)
     header, dtype = image.header, image.get_data_dtype()
     require_numbers(image.shape, dtype[0] if dtype.names else dtype)
     values = np.asarray(image.dataobj)

@@ -87,7 +87,9 @@ def _volume(slices: list[Slice]) -> Volume:
     if not (all(places) and all(cosines)):
         if len({x.path for x in slices}) > 1:
             raise ImageError("its slices do not say where they lie, so their order is unknown.")
-        return Volume(_values(slices), (min(down, across), down, across))
+        milliseconds = float(first.dataset.get("FrameTime") or 0)  # of an ultrasound's loop
+        rate = 1000 / milliseconds if milliseconds else None
+        return Volume(_values(slices), (min(down, across), down, across), rate=rate)
     if np.ptp(np.array(cosines, float), axis=0).max() > 0.01:
         raise ImageError("its slices are not parallel. Take out any that is a localiser.")
     rightwards, downwards = np.array(cosines[0], float).reshape(2, 3)

@@ -51,6 +51,7 @@ class Volume:
     window: ValueRange | None = None  # black and white, as the model was shown them
     fed_window: ValueRange | None = None  # the same, if it held for the result of a transform
     stated_window: ValueRange | None = None  # what the file suggests to a viewer
+    rate: float | None = None  # its slices are frames, of which a second has this many
     off_grid: str | None = None  # why no affine can place a map of it on its source
     notices: tuple[str, ...] = ()
 
@@ -148,7 +149,8 @@ class Clip:
     frames: list[Image.Image]  # upright, and perhaps shrunk
     numbers: list[int]  # of those frames in the source
     size: Size  # the source's width, height and number of frames
-    rate: float | None = None  # in frames a second
+    rate: float | None = None  # in frames a second, on average
+    seconds: Floats | None = None  # when each of those frames is shown
     notices: tuple[str, ...] = ()
     planes = (0,)
 
@@ -184,7 +186,9 @@ class Clip:
         rows = [(2, size[0] / self.size.width, 0.0), (1, size[1] / self.size.height, 0.0)]
         placement = _placement([*rows, (0, 1 / step, -start / step - position)])
         number = self.numbers[position]
-        title = f"frame {number}" + (f", {number / self.rate:.2f} s" if self.rate else "")
+        title = f"frame {number}" + (
+            "" if self.seconds is None else f", {self.seconds[position]:.2f} s"
+        )
         return Cut(self.frames[position].resize(size, Image.Resampling.LANCZOS), placement, title)
 
 

@@ -1,7 +1,7 @@
 """Reading and writing video with PyAV, which is the extra `video`."""
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +11,9 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.images.array_files import unreadable
+from cnnviz_cli.images.arrays import flats_of
+from cnnviz_cli.images.clips import Reel
+from cnnviz_cli.images.depth import Flat, ValueRange, natural_range
 from cnnviz_cli.images.geometry import UPRIGHT, Turn
 from cnnviz_cli.support.errors import ImageError
 from cnnviz_cli.support.extras import require_extra
@@ -43,29 +46,37 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         yield container, stream
 
 
-def open_video(
-    path: Path,
-) -> tuple[int, Callable[[Sequence[int]], Iterator[Image.Image]], float | None]:
-    """Returns the number of frames, a reader of chosen ones, and their rate. It decodes none."""
+def open_video(path: Path, value_range: ValueRange | None) -> Reel:
+    """Counts a video's frames and checks that it is whole, without decoding any."""
     require_extra("video", "av")
     with _opened(path) as (container, stream):
         if (codec := stream.codec_context).width * codec.height > MOST_PIXELS:
             raise ImageError(f"{codec.width}×{codec.height} is past the limit of 8K video.")
         times, keys = _index(container, stream)
         rate = float(stream.average_rate or stream.guessed_rate or 0) or None
-        kind = container.format.name.split(",")[0]
+        kind, unit = container.format.name.split(",")[0], float(stream.time_base or 0)
         can_seek = kind in INDEXED and None not in times and len(set(times)) == len(times)
 
-    def read(numbers: Sequence[int]) -> Iterator[Image.Image]:
+    def read(numbers: Sequence[int]) -> Iterator[Flat]:
         with _opened(path) as (container, stream):
             if can_seek:
                 frames = _seeking(container, stream, map(sorted(times).__getitem__, numbers), keys)
             else:
                 frames = _counting(container.decode(stream), numbers, len(times))
             for frame in frames:
-                yield Image.fromarray(_turn(frame).apply(frame.to_ndarray(format="rgb24")))
+                yield _picture(frame, value_range)
 
-    return len(times), read, rate
+    return Reel(len(times), read, rate, (np.sort(times) - min(times)) * unit if can_seek else None)
+
+
+def _picture(frame: Any, value_range: ValueRange | None) -> Flat:
+    """A frame upright. A grey one of more than 8 bits is read as such a picture is."""
+    bits = frame.format.components[0].bits
+    if not (frame.format.name.startswith("gray") and 8 < bits <= 16):
+        return Image.fromarray(_turn(frame).apply(frame.to_ndarray(format="rgb24")))
+    values = _turn(frame).apply(frame.to_ndarray(format=f"gray{bits}le"))
+    own = value_range or natural_range(values, bits if bits < 16 else None)
+    return flats_of(values[None, :, :, None], own)[0]
 
 
 def _index(container: Any, stream: Any) -> tuple[list[Any], list[int]]:
@@ -99,11 +110,15 @@ def _seeking(container: Any, stream: Any, wanted: Iterable[int], keys: list[int]
     """Yields the frames at these times, and skips to the key frame before each that is far off."""
     frames, now = container.decode(stream), keys[0] if keys else 0
     for time in wanted:
-        before = bisect.bisect_right(keys, time) - 1
-        if before > 0 and keys[before] > now + 1:
-            container.seek(keys[before], stream=stream)
-            frames = container.decode(stream)
-        frame = next((frame for frame in frames if frame.pts >= time), None)
+        before, frame = bisect.bisect_right(keys, time) - 1, None
+        if before < 1 or keys[before] <= now + 1:
+            frame = next((frame for frame in frames if frame.pts >= time), None)
+        # In a fragmented file a seek may land late, and is then made to an earlier key frame.
+        for key in reversed(keys[max(before - 2, 0) : before + 1]):
+            if frame is None or frame.pts != time:
+                container.seek(key, stream=stream)
+                frames = container.decode(stream)
+                frame = next((frame for frame in frames if frame.pts >= time), None)
         if frame is None or frame.pts != time or frame.is_corrupt:
             raise ImageError(CUT_SHORT)
         now = time + (frame.duration or 0)

@@ -12,7 +12,7 @@ from cnnviz_cli.images.array_files import Stored, read_array, with_channels_last
 from cnnviz_cli.images.depth import ValueRange, to_floats
 from cnnviz_cli.images.dicom import is_dicom
 from cnnviz_cli.images.find import NIFTI, files_of
-from cnnviz_cli.images.fit import LUMA, Photo
+from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.nifti import read_nifti
 from cnnviz_cli.images.series import read_series
@@ -53,14 +53,14 @@ def fit_volume(
         as_it_is: Whether to leave the values alone if there is no such range.
     """
     own = volume.values.shape[3]
-    if own != channels and {own, channels} != {1, 3}:
+    if own != channels and (own, channels) != (1, 3):
         raise ImageError(
             f"it has {own} channel{'s' * (own > 1)} or times, and the model takes {channels}."
         )
     window = value_range or (None if as_it_is else _natural_range(volume))
     levels = _resized(volume.values, size, lambda x: to_floats(x, window) if window else x)
     if own != channels:
-        levels = levels.repeat(3, 3) if own == 1 else levels @ LUMA[:, None]
+        levels = levels.repeat(3, 3)
     scaled = (
         f"with {window.low:g} as black and {window.high:g} as white"
         if window

@@ -99,6 +99,7 @@ class SplitOptions(DataOptions):
         Option("Of train, val and test; else 70,15,15.", "A,B,C", convert=_shares),
     ] = None
     seed: Seed = 0
+    stacks: Annotated[bool, Option("Each folder of slices or frames is one sample.")] = False
     copy: Annotated[bool, Option("Also copy the pictures to folders to train on.")] = False
     out: NewFolder = DEFAULT_OUT
 

@@ -76,16 +76,18 @@ class Reader:
 
     def of_array(self, stored: "Stored") -> Photo:
         """Makes the model's input of bare numbers: bands, a volume or a clip's frames."""
-        from cnnviz_cli.images import array_files, clips, volumes
+        from cnnviz_cli.images import array_files, volumes
 
         description = self.model.description
         if description.rank == 2:
             bands = array_files.with_channels_last(stored, 2, description.channels)
             return self.fitted(flats_of(bands[None], self.value_range)[0])
         volume = volumes.of_array(stored, description.channels)
-        if description.reads_frames or self.frames:
-            return self._of_reel(clips.of_pictures(flats_of(volume.values, self.value_range)))
-        return self.of_volume(volume)
+        return (
+            self._as_frames(volume)
+            if description.reads_frames or self.frames
+            else self.of_volume(volume)
+        )
 
     def of_volume(self, volume: "Volume") -> Photo:
         """Makes the input of a volume: the user's transform, the range, and then the resizing."""
@@ -158,7 +160,14 @@ class Reader:
         require_sample(path)
         if VIDEO.search(path.name) or (found := volumes.read_volume(path)) is None:
             return self._of_reel(clips.open_reel(path, self.value_range))
-        return self.of_volume(found) if isinstance(found, Volume) else self.of_array(found)
+        if not isinstance(found, Volume):
+            return self.of_array(found)
+        return self._as_frames(found) if found.rate else self.of_volume(found)
+
+    def _as_frames(self, volume: "Volume") -> Photo:
+        from cnnviz_cli.images.clips import of_pictures
+
+        return self._of_reel(of_pictures(flats_of(volume.values, self.value_range), volume.rate))
 
     def _of_reel(self, reel: "Reel") -> Photo:
         from cnnviz_cli.images.clips import fit_clip

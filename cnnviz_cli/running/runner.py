@@ -194,6 +194,10 @@ def run(
                 yield from _frame_by_frame(job, make_result)
             continue
         stills = list(group)
+        if session.frames and session.takes != "stacks":
+            session.say_once(
+                "--frames chooses among a video's frames, so it leaves out no picture."
+            )
         threads = not make_result or _threads_pay(
             command, [x.picture for x in stills], bool(writers)
         )
@@ -212,7 +216,7 @@ def _frame_by_frame(
     command, file, last = video.command, video.file, None
     try:
         with ExitStack() as stack:
-            reel = open_reel(file.path)
+            reel = open_reel(file.path, command.session.value_range)
             numbers, film = reel.chosen(command.session.frames), None
             if video.writer:
                 film = cast("GradcamWriter", video.writer).film(file, reel.rate, numbers.step)

@@ -211,7 +211,7 @@ class Session:
 
     @property
     def takes(self) -> Takes:
-        return self.model.description.takes if self.has_model else "photos"
+        return self.model.description.takes
 
     def find(self, arguments: Sequence[str], but: Path | None = None) -> list[InputFile]:
         """The samples that the model can take in these files and folders."""
@@ -378,6 +378,12 @@ class Session:
 @dataclass(frozen=True)
 class NoModel(Session):
     """The session of a command that only reads pictures. It has no probe."""
+
+    assumed: Takes = "photos"  # what the samples are for
+
+    @property
+    def takes(self) -> Takes:
+        return self.assumed
 
     @classmethod
     def of(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cnnviz_cli.support.errors import CnnvizError
 
 LARGEST_SIDE = 4096
-MOST_VOXELS = 1 << 25  # of a model's input
+MOST_VOXELS = 10_000_000  # of a model's input. At 256³, even five channels fill 23 GB.
 WIDEST_CM = 200
 POINTS = {"pt": 1, "in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4}
 _NUMBER = r"\s*([0-9]{1,9})\s*"

@@ -193,3 +193,32 @@ def test_a_curve_has_a_gap_where_its_value_is_unknown():
     # The axes run from x 48 to 648 and from y 28 to 128, so a frame is 100 pixels.
     drawn = [tuple(plot[78, 48 + at]) == COLOURS[0] for at in (50, 250, 350, 500, 550)]
     assert drawn == [False, True, False, True, False]
+
+
+def test_a_fragmented_video_gives_its_frames():
+    video("a.mp4", frames(40, ()) * 6, options={"movflags": "frag_keyframe+empty_moov"})
+    for numbers in ([8, 9], [0, 13, 26, 39], range(0, 40, 2)):
+        greys = [np.asarray(frame).mean() / 6 for frame in open_reel(Path("a.mp4")).read(numbers)]
+        np.testing.assert_allclose(greys, numbers, atol=0.45)
+
+
+def test_a_deep_grey_video_obeys_the_range(records):
+    model = stacks.model(shape=(12, 16, 24))
+    with av.open("a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 10, width=24, height=16, pix_fmt="gray16le")
+        frame = np.full((16, 24), 4001, np.uint16)
+        for _ in range(12):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray16le")))
+        container.mux(stream.encode())
+    (record,) = records("predict", "a.mkv", *model, "--range", "0,5000")
+    assert record["predictions"][0]["logit"] == pytest.approx(2000 * (4001 / 5000 - 0.5), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("names", "words"), [(["0.0", "0.25", "0.5"], "decimals"), (["f1", "f2", "cover"], "cover.png")]
+)
+def test_frames_of_no_clear_order_are_refused(cli, model, names, words):
+    Path("clip").mkdir()
+    for name in names:
+        Image.new("RGB", (8, 8)).save(f"clip/{name}.png")
+    assert cli("predict", "clip", *model).refused(words)

@@ -333,3 +333,24 @@ def test_a_picture_of_16_bits_keeps_its_precision(records, channels):
         Image.fromarray(np.full((33, 47), level, np.uint16)).save("a.png")
         (record,) = records("predict", "a.png", *model)
         assert block_logit(record) == pytest.approx(2000 * (level / 65535 - 0.5), 1e-4)
+
+
+def test_three_volumes_are_not_taken_for_one_in_colour(model):
+    lens = cnnviz.load("blocks.onnx", preprocess="unit")
+    for axis in (0, 3):
+        with pytest.raises(cnnviz.ImageError, match="channel"):
+            lens.predict(np.stack([volume()] * 3, axis))
+    assert len(lens.predict(np.stack([volume()] * 3)[:, None])) == 3
+
+
+def test_a_split_keeps_each_series_whole_and_identical_scans_together(records):
+    for seed in range(6):
+        series(f"all/block/s{seed}", volume(True, seed))
+        nifti(f"all/clear/{seed}/scan.nii.gz", volume(False, 100 + seed // 2))
+    records("split", "all", "--stacks", "--copy", "--shares", "34,33,33", "-o", "parts")
+    assert [len(list(x.iterdir())) for x in Path("parts").glob("*/block/*")] == [12] * 6
+    for part in ("train", "val", "test"):
+        first, second = (
+            nibabel.load(x).get_fdata() for x in Path("parts", part).glob("clear/*.nii.gz")
+        )
+        np.testing.assert_array_equal(first, second)

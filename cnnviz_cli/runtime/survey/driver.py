@@ -1,5 +1,6 @@
 """Runs the steps of the survey on a network, and returns its Description."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,11 +19,13 @@ from cnnviz_cli.runtime.survey.inputs import measure_stem, reads_frames, refuse_
 from cnnviz_cli.runtime.survey.layers import TracedLayer, confirmed, propose_layers
 from cnnviz_cli.runtime.survey.masks import read_mask
 from cnnviz_cli.runtime.survey.stages import with_stages
+from cnnviz_cli.support import machine
 from cnnviz_cli.support.arrays import Floats, Size
 from cnnviz_cli.support.errors import CnnvizError
 
 # As shares of an output's largest value.
 BATCH_TOLERANCE, REPEAT_TOLERANCE = 1e-3, 1e-5
+HELD_AT_ONCE = 3  # copies of every layer's output
 PROBABILITY_TOLERANCE = 3e-3  # as a share of each probability
 
 
@@ -60,6 +63,7 @@ def survey(traced: TracedModel) -> Description:
     graph = traced.graph
     size, channels = graph.size, graph.shape(graph.input)[-1]
     refuse_signals(graph, traced.name)
+    _require_memory(traced)
     noise = noise_image(size, channels)
     stem = measure_stem(graph, traced.takes_bytes)
     layers = propose_layers(graph, traced.layers)
@@ -118,6 +122,18 @@ def survey(traced: TracedModel) -> Description:
         elif head := read_mask(graph, layers, name, values, loss):
             heads.append(head)
     return replace(found, heads=tuple(heads), unread_boxes=unread)
+
+
+def _require_memory(traced: TracedModel) -> None:
+    """Refuses a 3-D model whose layers would not fit, before the system ends the process for it."""
+    graph = traced.graph
+    if len(graph.size) == 3:
+        shapes = (graph.shape(node) for node in set(graph.layers.values()) if node in graph.nodes)
+        if (needed := HELD_AT_ONCE * 4 * sum(map(math.prod, shapes))) > machine.available_memory():
+            raise CnnvizError(
+                f"{traced.name} needs about {needed / 1e9:.0f} GB to be examined at {graph.size}, "
+                "which is more than is free. Use it on smaller patches."
+            )
 
 
 def _of_detector(found: Description, head: Head) -> Description:

@@ -103,7 +103,11 @@ def input_size(sides: Sequence[int | None], source: Source) -> Size:
             )
             raise CnnvizError(
                 f"{source.name} takes {size} {what}, which is past the limit of {limit}. "
-                "Export it at its training size."
+                + (
+                    "Export it for smaller patches."
+                    if is_stack
+                    else "Export it at its training size."
+                )
             )
         return size
     pairs = zip(reversed(sides), asked, strict=False)
