@@ -102,6 +102,7 @@ def guided_gradcam(question: Question) -> Floats:
 
 
 SMOOTHGRAD_NOISE = 0.1  # its deviation, as a share of the span of the image's values
+NOISE_SHIFT = 10_007
 SMOOTHGRAD_BLUR = 2  # pixels
 
 
@@ -111,13 +112,19 @@ def smoothgrad(question: Question) -> Floats:
     B is a blurred copy. The gradient's size alone would mark evidence against the class as well.
     The noise is seeded, so the map is repeatable, and a slight blur joins neighbouring pixels.
     """
-    subject, rng = question.subject, np.random.default_rng(0)
-    deviation = np.float32(SMOOTHGRAD_NOISE * np.ptp(subject.pixels))
-    total, step = np.zeros(subject.pixels.shape), subject.probe.batch_size(subject.size)
+    subject, pixels = question.subject, question.subject.pixels
+    # Each copy reads one stream of noise from another start, as drawing it is slow for a volume.
+    starts = range(0, SMOOTHGRAD_SAMPLES * NOISE_SHIFT, NOISE_SHIFT)
+    noise = np.random.default_rng(0).standard_normal(pixels.size + starts[-1], np.float32)
+    noise *= SMOOTHGRAD_NOISE * np.ptp(pixels)
+    total, step = np.zeros_like(pixels), subject.probe.batch_size(subject.size)
     for done in range(0, SMOOTHGRAD_SAMPLES, step):
-        count = min(step, SMOOTHGRAD_SAMPLES - done)
-        noisy = subject.pixels + deviation * rng.standard_normal((count, *total.shape), np.float32)
-        total += subject.probe.pixel_gradient(noisy, [question.target] * count).at_pixels.sum(0)
+        parts = (noise[start : start + pixels.size] for start in starts[done : done + step])
+        noisy = [pixels + part.reshape(pixels.shape) for part in parts]
+        for gradient in subject.probe.pixel_gradient(
+            noisy, [question.target] * len(noisy)
+        ).at_pixels:
+            total += gradient
     contrast = subject.pixels - subject.blurred(subject.pixels, BASELINE_BLUR)
     # With a border of zeros, or the blur would repeat the edge and make it the hottest part.
     framed = np.pad((total * contrast).sum(axis=-1) / SMOOTHGRAD_SAMPLES, 1)

@@ -142,8 +142,11 @@ def to_8_bits(
 def to_floats(samples: NDArray[Any], value_range: ValueRange) -> Floats:
     """Map a range of values onto 0–255, and clip the rest."""
     low, high = value_range
-    scaled = (np.nan_to_num(samples).astype(np.float32) - low) * (255 / (high - low))
-    return np.asarray(np.clip(scaled, 0, 255))
+    scaled = samples.astype(np.float32)
+    scaled -= low
+    scaled *= 255 / (high - low)
+    scaled[np.isnan(scaled)] = -low * 255 / (high - low)  # as 0 would be
+    return np.asarray(scaled.clip(0, 255, out=scaled))
 
 
 def to_levels(samples: NDArray[Any], value_range: ValueRange) -> NDArray[np.uint8]:

@@ -202,7 +202,10 @@ def enlarge(cells: Floats, placement: Placement, size: Size, fade: bool = False)
             cells.shape[axis] - 1,
         )
         positions = (np.arange(start, end) + 0.5 - first) / step
-        cells = interpolated(cells, positions.clip(0, last), axis)
+        near = positions.clip(0, last)
+        lowest = int(near.min())  # a slice needs only the cells on either side of it
+        part = cells[*[np.s_[:]] * axis, lowest : int(near.max()) + 2]
+        cells = interpolated(part, near - lowest, axis)
         if fade:
             cells *= (_fading(-positions) * _fading(positions - last)).reshape(-1, *[1] * along)
     margins = [(start, side - end) for (start, end), side in zip(spans, size, strict=True)]

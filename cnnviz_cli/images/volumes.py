@@ -58,7 +58,9 @@ def fit_volume(
             f"it has {own} channel{'s' * (own > 1)} or times, and the model takes {channels}."
         )
     window = value_range or (None if as_it_is else _natural_range(volume))
-    levels = _resized(volume.values, size, lambda x: to_floats(x, window) if window else x)
+    levels = _resized(
+        volume.values, size, lambda x: to_floats(x, window) if window else x.astype(np.float32)
+    )
     if own != channels:
         levels = levels.repeat(3, 3)
     scaled = (
@@ -88,8 +90,12 @@ def _natural_range(volume: Volume) -> ValueRange:
     )
 
 
-def _resized(values: NDArray[Any], size: Size, scale: Callable[[Floats], Floats]) -> Floats:
+def _resized(values: NDArray[Any], size: Size, scale: Callable[[NDArray[Any]], Floats]) -> Floats:
     """Scales values and resizes them trilinearly, as PyTorch's `interpolate` does."""
+    if values.flags.f_contiguous and not values.flags.c_contiguous:
+        # NIfTI's last axis is its slowest, and the work is far quicker in that order.
+        turned = _resized(values.transpose(2, 1, 0, 3).copy(), Size(*size[::-1]), scale)
+        return np.ascontiguousarray(turned.transpose(2, 1, 0, 3))
     positions = []
     for axis, (old, new) in enumerate(zip(values.shape, size[::-1], strict=False)):
         at = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
@@ -99,7 +105,7 @@ def _resized(values: NDArray[Any], size: Size, scale: Callable[[Floats], Floats]
         positions.append(np.searchsorted(needed, np.floor(at)) + at % 1)
     if not np.isfinite(values).all():
         raise ImageError("it holds NaN or infinity. Replace them, as --transform can.")
-    levels = scale(values.astype(np.float32, order="C"))
+    levels = scale(values)
     for axis, at in enumerate(positions):
         if not np.array_equal(at, range(levels.shape[axis])):
             levels = interpolated(levels, at, axis)

@@ -28,7 +28,8 @@ class Normalization:
         return Normalization(self.meaning, self.mean[::-1], self.std[::-1], not self.bgr)
 
     def apply(self, pixels: Floats) -> Floats:
-        scaled = (_rows(pixels) - _tiled(self.mean, pixels)) / _tiled(self.std, pixels)
+        scaled = _rows(pixels) - _tiled(self.mean, pixels)
+        scaled /= _tiled(self.std, pixels)
         return np.ascontiguousarray(self._in_order(scaled.reshape(pixels.shape)), np.float32)
 
     def undo(self, values: Floats) -> Bytes | None:

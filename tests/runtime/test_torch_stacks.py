@@ -110,7 +110,8 @@ def test_finite_differences_raise_a_channel_in_every_frame():
 @pytest.mark.parametrize("is_exported", [False, True])
 def test_smoothgrad_is_the_mean_gradient_under_noise(is_exported):
     model, values, fed = case(Volumes)
-    noise = np.random.default_rng(0).standard_normal((16, *values.shape), np.float32)
+    stream = np.random.default_rng(0).standard_normal(values.size + 15 * 10_007, np.float32)
+    noise = np.array([stream[n * 10_007 :][: values.size].reshape(values.shape) for n in range(16)])
     noisy = (fed + 0.1 * torch.tensor(noise).movedim(-1, 1)).requires_grad_()
     gradient = torch.autograd.grad(model(noisy)[:, 1].sum(), noisy)[0].mean(0).numpy()
     around = ndimage.gaussian_filter(
