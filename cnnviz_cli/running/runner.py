@@ -133,9 +133,8 @@ class Job:
     def published(self) -> tuple[list[Record], Any]:
         """Writes its files, and returns its records and its result."""
         records = self.command.session.publish(self.command.name, self.file, self.outcome)
-        return [
-            x | {"frame": self.video[1]} for x in records
-        ] if self.video else records, self.result
+        frame = {"frame": self.video[1]} if self.video else {}
+        return [record | frame for record in records], self.result
 
 
 @dataclass(frozen=True)

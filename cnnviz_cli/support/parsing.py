@@ -22,7 +22,7 @@ def parse_size(text: str) -> tuple[int, ...]:
             f"--input-size '{text}' is not N, WxH or AxBxC, such as 224, 320x240 or 128x128x64, "
             f"with sides from 1 to {LARGEST_SIDE}."
         )
-    if math.prod(sides) > MOST_VOXELS:
+    if len(sides) == 3 and math.prod(sides) > MOST_VOXELS:
         raise CnnvizError(f"--input-size {text} is past the limit of {MOST_VOXELS:,} voxels.")
     return sides if len(sides) > 1 else sides * 2
 

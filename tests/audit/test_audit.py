@@ -230,7 +230,7 @@ def test_shards_under_gnu_parallel_merge_into_the_same_audit(val, records, monke
     shard = shlex.join(map(str, [*COMMAND, "audit", "val", *MARKED]))
     subprocess.run(["parallel", f"{shard} --shard {{}}/3", ":::", "1", "2", "3"], check=True)
     assert not list(Path("cnnviz-out").glob("*.html"))
-    monkeypatch.setattr("cnnviz_cli.store.scores.file_digest", None)  # never needed
+    monkeypatch.setattr("cnnviz_cli.store.scores.sample_digest", None)  # never needed
     (merged,) = records("audit", "val", *MARKED, "--skip-existing")
     for field in ("images", "accuracy", "classes", "confusions", "shortcuts", "findings"):
         assert merged[field] == whole[field]

@@ -235,6 +235,7 @@ def test_index_lists(spans, count):
 def test_pairs_of_numbers(a, b):
     assert parse_size(f"{a}x{b}") == (a, b)
     assert parse_size(str(a)) == (a, a)
+    assert parse_size(f"{a}x2x{b % 1000 + 1}") == (a, 2, b % 1000 + 1)
     assert parse_shard(f"{a}/{a + b}") == (a, a + b)
     assert parse_range(f"-{a},{b}.5") == (-a, b + 0.5)
 
