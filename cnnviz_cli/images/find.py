@@ -152,11 +152,11 @@ def _stacks(folder: str, files: list[InputFile]) -> tuple[list[InputFile], set[I
 
 
 def is_stack(path: Path) -> bool:
-    """Whether a file or folder holds a volume, a clip or an array, and not one picture."""
+    """Whether a file holds a volume, a clip or an array, and not one picture."""
     from cnnviz_cli.images import array_files, dicom, series
 
     suffix = path.suffix.lower()
-    if NO_PHOTOS.search(path.name) or path.is_dir() or suffix == ".gif":
+    if NO_PHOTOS.search(path.name) or suffix == ".gif":
         return True
     if suffix in (".tif", ".tiff"):
         return array_files.tiff_depth(path) > 1

@@ -9,7 +9,7 @@ from PIL import Image
 from cnnviz_cli.images.arrays import preview_of
 from cnnviz_cli.images.decode import decode
 from cnnviz_cli.images.depth import ValueRange, to_levels
-from cnnviz_cli.images.find import NO_PHOTOS, VIDEO, Takes, files_of
+from cnnviz_cli.images.find import NO_PHOTOS, Takes, files_of
 from cnnviz_cli.support.arrays import Bytes
 from cnnviz_cli.support.files import digest_of, file_digest
 
@@ -24,7 +24,7 @@ def preview(path: Path, value_range: ValueRange | None, takes: Takes) -> Image.I
         return decode(path, value_range)
     from cnnviz_cli.images import clips, stacks, volumes
 
-    if (found := None if VIDEO.search(path.name) else volumes.read_volume(path)) is None:
+    if (found := volumes.read_volume(path)) is None:
         reel = clips.open_reel(path, value_range)
         return preview_of(next(reel.read([reel.count // 2])))
     if isinstance(found, stacks.Volume):
@@ -43,7 +43,7 @@ def fingerprint(path: Path, side: int) -> Bytes:
     """
     from cnnviz_cli.images import volumes
 
-    if (found := None if VIDEO.search(path.name) else volumes.read_volume(path)) is None:
+    if (found := volumes.read_volume(path)) is None:
         digest = digest_of(sorted(map(file_digest, files_of(path))))
     else:
         digest = sha256(np.ascontiguousarray(found.values, np.float32).data).hexdigest()

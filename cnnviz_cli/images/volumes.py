@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cnnviz_cli.images.array_files import Stored, read_array, with_channels_last
 from cnnviz_cli.images.depth import ValueRange, to_floats
 from cnnviz_cli.images.dicom import is_dicom
-from cnnviz_cli.images.find import NIFTI, files_of
+from cnnviz_cli.images.find import NIFTI, VIDEO, files_of
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement
 from cnnviz_cli.images.nifti import read_nifti
@@ -27,6 +27,8 @@ SLACK = 1.5  # voxels by which that may miss, and the result still count as the 
 
 def read_volume(path: Path) -> Volume | Stored | None:
     """A scan, or the bare array of a `.npy` or TIFF file. None if it is neither."""
+    if VIDEO.search(path.name):
+        return None
     if NIFTI.search(path.name):
         return read_nifti(path)
     if slices := [file for file in files_of(path) if is_dicom(file)]:

@@ -11,7 +11,6 @@ from PIL import Image
 from cnnviz_cli.images.arrays import flats_of
 from cnnviz_cli.images.decode import decode_exactly, require_file, require_sample
 from cnnviz_cli.images.depth import Bands, Flat, ValueRange
-from cnnviz_cli.images.find import VIDEO
 from cnnviz_cli.images.fit import LUMA, Framing, Photo, fit_photo
 from cnnviz_cli.images.loaders import PIPELINES, load_photo
 from cnnviz_cli.models.model import Model
@@ -158,7 +157,7 @@ class Reader:
         from cnnviz_cli.images.stacks import Volume
 
         require_sample(path)
-        if VIDEO.search(path.name) or (found := volumes.read_volume(path)) is None:
+        if (found := volumes.read_volume(path)) is None:
             return self._of_reel(clips.open_reel(path, self.value_range))
         if not isinstance(found, Volume):
             return self.of_array(found)
