@@ -285,9 +285,8 @@ class Baseline:
         index = model.labels.resolve(f"index:{result['class']['index']}")
         rival = result.get("versus")
         versus = model.labels.resolve(f"index:{rival['index']}") if rival else None
-        # A detector's box is found again by its place.
-        place = result.get("region") or (result.get("detection") or {}).get("box")
-        target = Target(index, versus, region=on_input(place, photo))
+        asked = Target(index, versus, region=on_input(result.get("region"), photo))
+        target = subject.probe.task.found_again(subject.forward.raw, asked, result, photo)
         settings = {
             "integrate_from": "black",
             **result["settings"],

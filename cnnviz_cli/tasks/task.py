@@ -182,6 +182,12 @@ class Task:
             classes = [index for index in ranked if index != selection.versus][: selection.top or 1]
         return [Target(index, selection.versus, region=selection.region) for index in classes]
 
+    def found_again(
+        self, raw: Floats, asked: Target, record: dict[str, Any], photo: Photo
+    ) -> Target:
+        """The target in today's output that a stored map's record is about."""
+        return asked
+
     def prediction(self, raw: Floats, target: Target) -> Prediction:
         """The target's class, with the model's score for it."""
         return prediction(self.model, self.logits(raw[None])[0], target.index)

@@ -258,6 +258,23 @@ def test_an_estimated_map_does_not_fail_its_own_model(cli, wide, monkeypatch, ve
     assert (result.code, "earlier cnnviz" in result.out + result.err) == (code, code == 0)
 
 
+@pytest.mark.parametrize("top", [0, 7])
+def test_a_baseline_finds_boxes_that_lie_in_the_padding(wide, top):
+    """The letterbox has 16 rows above the picture. One box is wholly in them, or mostly."""
+
+    class Haunted(detectors.Export):
+        def forward(self, images):
+            table = super().forward(images)
+            ghost = table.amax(2, keepdim=True) * 0.9
+            ghost[:, :4, 0], ghost[:, 5:] = torch.tensor([48, top + 5, 20, 10]), 0
+            return torch.cat([table, ghost], 2)
+
+    lens = cnnviz.load(Haunted("scores"), preprocess="unit", input_size=SIDE)
+    box = lens.gradcam(wide, box=len(SQUARES) + 1, out="maps").record["detection"]["box"]
+    assert box[1::2] == pytest.approx([0, 2 * bool(top)], abs=0.1)
+    assert lens.check(wide, baseline="maps").failures == ()
+
+
 def test_a_box_is_chosen_by_its_rank(cli, records, files, wide):
     run = ("gradcam", wide, "-m", files(), *UNIT)
     (record,) = records(*run, "--box", 2)

@@ -16,6 +16,7 @@ from cnnviz_cli.support.arrays import Floats, sigmoid
 from cnnviz_cli.support.errors import CnnvizError, ImageError
 from cnnviz_cli.support.text import counted
 from cnnviz_cli.tasks.boxes.candidates import (
+    SAME_PLACE,
     Candidate,
     Fate,
     best_in,
@@ -24,7 +25,7 @@ from cnnviz_cli.tasks.boxes.candidates import (
     picked,
     stands_for,
 )
-from cnnviz_cli.tasks.task import TOP, Selection, Task
+from cnnviz_cli.tasks.task import TOP, Selection, Task, on_input, overlaps
 
 if TYPE_CHECKING:
     from cnnviz_cli.tasks.evaluation import Evaluation
@@ -59,9 +60,9 @@ class OneBox:
 
         Its probability is the highest product of a candidate's own and its overlap with the box.
         """
-        overlaps = overlap(raw[..., :4], np.array(self.box))
-        near = overlaps.any(axis=0)
-        products = sigmoid(raw[:, near, FIRST_SCORE:]) * overlaps[:, near, None]
+        shared = overlap(raw[..., :4], np.array(self.box))
+        near = shared.any(axis=0)
+        products = sigmoid(raw[:, near, FIRST_SCORE:]) * shared[:, near, None]
         chances = products.max(axis=1, initial=0).clip(np.exp(NO_SCORE), SUREST)
         return np.asarray(np.log(chances) - np.log1p(-chances), np.float32)
 
@@ -175,6 +176,21 @@ class Boxes(Task):
             )
             return OneBox(raw.shape, None, None, notice)
         return OneBox(raw.shape, target.candidate, Box(*raw[target.candidate, :4].tolist()), notice)
+
+    def found_again(
+        self, raw: Floats, asked: Target, record: dict[str, Any], photo: Photo
+    ) -> Target:
+        if asked.region or not record.get("detection"):
+            return asked
+        # Records cut a box off at the picture's edge, so one in the padding is left with no area.
+        then, wider = record["detection"]["box"], np.array([-1, -1, 1, 1])
+        rows = [box.row for box in self._picked(raw) if box.label == asked.index]
+        shared = overlap(self._on_picture(raw[rows, :4], photo) + wider, then + wider)
+        if shared.max(initial=0) > SAME_PLACE:
+            return replace(asked, candidate=rows[shared.argmax()])
+        if overlaps(Box(*then), Box.around(photo.size)):
+            return replace(asked, region=on_input(then, photo))
+        return replace(asked, candidate=NO_BOX)
 
     def prediction(self, raw: Floats, target: Target) -> Prediction:
         return prediction(self.model, self.focus(raw, target).scores(raw[None])[0], target.index)
