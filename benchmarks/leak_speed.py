@@ -8,6 +8,7 @@ or, with --split, a split of them all.
 """
 
 import argparse
+import os
 import resource
 import tempfile
 import time
@@ -70,13 +71,24 @@ def main():
     with ThreadPoolExecutor(machine.cores()) as pool:
         training = list(pool.map(lambda n: write("train", n), range(options.training)))
         held_out = list(pool.map(lambda n: write("val", n), range(options.training // 10)))
-        sources.clear()
-        both = [*training, *held_out]
-        _, decoding = timed("decoding", lambda: list(pool.map(lambda f: decode(f.path).size, both)))
+    sources.clear()
+    both = [image.path for image in (*training, *held_out)]
+
+    def decoded():
+        with ThreadPoolExecutor(machine.cores()) as pool:
+            return timed("decoding", lambda: list(pool.map(lambda x: decode(x).size, both)))[1]
+
+    def report(spent):
+        """A shared machine drifts, so decoding is timed on both sides."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        wall, cpu = 2 * spent / (before + decoded())
+        print(f"{wall:.2f} times decoding ({cpu:.2f} in CPU time), and {peak:.2f} GB at most.")
+
+    os.sync()  # or writing the pictures would slow their first reading
+    before = decoded()
     if options.split:
         with tempfile.TemporaryDirectory() as out:
-            _, splitting = timed("splitting", lambda: cnnviz.split([x.path for x in both], out))
-        return report(splitting / decoding)
+            return report(timed("splitting", lambda: cnnviz.split(both, out))[1])
     cache = PictureCache(NoModel.of(None, print))
     stacks, reading = timed(
         "fingerprinting",
@@ -87,14 +99,7 @@ def main():
     print(
         f"{len(right)} of {len(held_out[::100])} copies found, {len(matches) - len(right)} others."
     )
-    return report((reading + searching) / decoding)
-
-
-def report(ratios):
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(
-        "{:.2f} times decoding ({:.2f} in CPU time), and {:.2f} GB at most.".format(*ratios, peak)
-    )
+    return report(reading + searching)
 
 
 if __name__ == "__main__":

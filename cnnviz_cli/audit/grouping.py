@@ -97,6 +97,7 @@ def proposed_groups(
         except ImageError:
             return None
 
+    @cache
     def label(image: InputFile) -> Hashable:
         return frozenset(getattr(dataset.truths.get(image), "classes", ()))
 
@@ -130,6 +131,7 @@ def _spelt_alike(names: Mapping[InputFile, str]) -> dict[InputFile, str]:
     """`7`, `007` and `7.0` are one group, as are `p7` and `P7`. Each takes its first spelling."""
     first: dict[str | int, str] = {}
 
+    @cache
     def spelling(name: str) -> str:
         number = whole_number(name)
         return first.setdefault(name.casefold() if number is None else number, name)

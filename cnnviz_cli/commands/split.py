@@ -232,7 +232,7 @@ def _copies_of_held_out(cache: PictureCache, thumbnails: Described, places: np.n
     held_out, training, pairs = np.flatnonzero(places > 0), np.flatnonzero(places == 0), Pairs()
     queries = thumbnails.subset(held_out)
     for rows, library in (
-        (training, thumbnails.subset(training, is_library=True)),
+        (training, thumbnails.subset(training, scales=1)),
         (held_out, None),
     ):
         matches = search(cache, queries, library)

@@ -23,8 +23,8 @@ def find_coco(images: Sequence[InputFile]) -> Annotations | None:
     """Reads the files that lie where exports put them, which may be one for each folder."""
     by_folder, by_file = defaultdict(list), defaultdict[Path, list[InputFile]](list)
     for image in images:
-        by_folder[Path(os.path.abspath(image.path)).parent].append(image)
-    for folder, own in by_folder.items():
+        by_folder[os.path.dirname(os.path.abspath(image.file or image.given))].append(image)
+    for folder, own in zip(map(Path, by_folder), by_folder.values(), strict=True):
         name = f"instances_{folder.name}.json"
         above = (parent / "annotations" / name for parent in folder.parents[:2])
         files = sorted([*folder.glob("*annotations*.json"), *filter(os.path.lexists, above)])

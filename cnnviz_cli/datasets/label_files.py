@@ -43,8 +43,20 @@ def find_label_files(
     images: Sequence[InputFile], kind: Kind, folder: Path | None
 ) -> tuple[dict[InputFile, Path], list[Problem]]:
     """Looks in the folder or, without one, where such files usually lie."""
+
+    @cache
+    def may_have_any(pictures: str) -> bool:
+        """Most folders have no such file, and looking for each picture's own takes long."""
+        *apart, own = label_places(Path(os.path.abspath(pictures)))
+        try:
+            is_beside = any(name.lower().endswith(kind.suffix) for name in os.listdir(own))
+        except OSError:
+            return True
+        return is_beside or any(map(os.path.lexists, apart))
+
     if not folder:
-        files = {image: path for image in images if (path := _label_file(image, kind))}
+        near = [x for x in images if may_have_any(os.path.dirname(x.file or x.given))]
+        files = {image: path for image in near if (path := _label_file(image, kind))}
         return files, list(_without_pictures(images, files, kind)) if files else []
     found = [file for file in files_under(str(folder)) if file.path.suffix == kind.suffix]
     if not any(kind.fits(file.path) for file in found):

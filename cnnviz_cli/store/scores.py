@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from cnnviz_cli.options.model import is_library_arch
 from cnnviz_cli.running.session import Session
 from cnnviz_cli.runtime.cache import Cache
 from cnnviz_cli.store.folder import path_id, write_file
+from cnnviz_cli.support.arrays import parts
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
 from cnnviz_cli.support.files import digest_of
 
@@ -104,7 +106,10 @@ class PictureCache:
                 return fingerprint(image.path, THUMBNAIL_SIDE)
             return np.asarray(thumbnail(image.path, THUMBNAIL_SIDE, "L", limits))
 
-        return self._compute(Store(folder, is_optional=True), images, shrink, "fingerprinting")
+        # A photo takes so little time that handing each to a thread would add a fifth.
+        at_once = min(len(images) // 1000 + 1, 32) if takes == "photos" else 1
+        store = Store(folder, is_optional=True)
+        return self._compute(store, images, shrink, "fingerprinting", at_once=at_once)
 
     def _compute(
         self,
@@ -114,6 +119,7 @@ class PictureCache:
         label: str,
         reuse: bool = True,
         verify: bool = False,
+        at_once: int = 1,
     ) -> Computed:
         """With `verify`, a stored part is used only once some of its rows have come out the same.
 
@@ -151,8 +157,9 @@ class PictureCache:
         kept, digests, problems = list[InputFile](), [], []
         values: NDArray[Any] = np.empty((0, 0), np.float32)
         with store.saving():
-            results = self.session.map(label, work, images, len(images))
-            for image, result in zip(images, results, strict=True):
+            batches = parts(images, at_once)
+            results = self.session.map(label, lambda x: list(map(work, x)), batches, len(images))
+            for image, result in zip(images, chain.from_iterable(results), strict=True):
                 if isinstance(result, str):
                     problems.append(Problem("unreadable", image, result))
                     continue

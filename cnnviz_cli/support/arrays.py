@@ -12,6 +12,7 @@ Mask = NDArray[np.bool_]
 
 
 Number = TypeVar("Number", int, float)
+Rows = TypeVar("Rows", NDArray[Any], Sequence[Any])
 
 
 class Coordinates(tuple[Number, ...]):
@@ -68,6 +69,11 @@ class Size(Coordinates[int]):
         return "×".join(map(str, self.as_typed))
 
 
+def parts(rows: Rows, size: int) -> list[Rows]:
+    """Cuts an array or a list into runs of this many rows. The last may be shorter."""
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
 def sigmoid(logits: Floats) -> Floats:
     """Turns log-odds into probabilities, without overflow."""
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
@@ -95,6 +101,12 @@ def tied_ranks(values: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Returns, for each value, how many values are lower and how many are equal to it."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts)[which], counts[which]
+
+
+def rank_shares(values: Floats) -> Floats:
+    """Returns each value's rank, from 0 to 1. Tied values share their mean rank."""
+    lower, tied = tied_ranks(values)
+    return np.asarray((lower + tied / 2) / values.size, np.float32)
 
 
 def blurred(values: Floats, sigma: float, rank: int = 2) -> Floats:

@@ -67,6 +67,12 @@ def test_each_kind_of_copy_is_traced_to_its_original(library, edit):
     assert sorted(match[:2] for match in found) == [(row, row) for row in range(12)]
 
 
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_kind_of_copy_is_found_within_one_set(library, edit):
+    found = find_copies(thumbnails([*library, *map(EDITS[edit], library[:12])]))
+    assert {tuple(sorted(match[:2])) for match in found} == {(n, n + 62) for n in range(12)}
+
+
 def test_a_shared_logo_plain_shapes_and_blank_pictures_are_no_copies():
     rng, pictures = np.random.default_rng(0), [Image.new("L", (96, 96), n) for n in (0, 9, 255)]
     for seed in range(20):

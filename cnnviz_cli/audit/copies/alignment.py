@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from cnnviz_cli.audit.copies.keypoints import blurred, sampled
-from cnnviz_cli.support.arrays import Bytes, Floats, Mask
+from cnnviz_cli.support.arrays import Bytes, Floats, Mask, parts
 
 # The rounds at half size: the steps of each, and the correlation that a pair needs to go on.
 COARSE_ROUNDS = ((3, 0.45), (3, 0.7))
@@ -18,6 +18,7 @@ IN_PLACE, MOST_IF_MOVED = 0.01, 0.8
 MARGIN = 1.5  # pixels at a thumbnail's edge that are not compared
 FLOOR = 0.02  # of a picture's mean energy. Weaker detail is not brought up to full contrast
 NOISE = 1.0  # in grey levels. Fainter detail may be the work of compression
+PAIRS_AT_ONCE = 64  # so that they stay in the processor's cache
 
 
 def compare(firsts: Bytes, seconds: Bytes, warps: Floats) -> tuple[Floats, Floats]:
@@ -32,29 +33,36 @@ def compare(firsts: Bytes, seconds: Bytes, warps: Floats) -> tuple[Floats, Float
         warps: For each pair, a 3 × 3 matrix that takes a point of the first thumbnail roughly to
             its place in the second. Points run from -1 to 1 across a thumbnail.
     """
-    correlation, evidence = np.zeros((2, len(firsts)), np.float32)
-    first, second = firsts.astype(np.float32), seconds.astype(np.float32)
-    small_first, small_second = (blurred(stack, COARSE_BLUR, 2) for stack in (first, second))
-    rows = np.arange(len(firsts))
+    correlation, evidence, agreement = np.zeros((3, len(firsts)), np.float32)
+    rows, warps = np.arange(len(firsts)), warps.copy()
     for steps, least in COARSE_ROUNDS:
-        details = _details(small_first[rows], small_second[rows], warps, COARSE_SIGMA)
-        change, agreement = _align(*details, steps)
-        warps = warps @ change
-        kept = (agreement >= least) & _is_mild(warps)
-        rows, warps = rows[kept], warps[kept]
-        if not len(rows):
-            return correlation, evidence
-    first, second = (blurred(stack[rows], FINE_BLUR) for stack in (first, second))
+        for part in parts(rows, PAIRS_AT_ONCE):
+            warps[part], agreement[part] = _coarse(firsts[part], seconds[part], warps[part], steps)
+        rows = rows[(agreement[rows] >= least) & _is_mild(warps[rows])]
+    for part in parts(rows, PAIRS_AT_ONCE // 2):
+        correlation[part], evidence[part] = _fine(firsts[part], seconds[part], warps[part])
+    return correlation, evidence
+
+
+def _coarse(firsts: Bytes, seconds: Bytes, warps: Floats, steps: int) -> tuple[Floats, Floats]:
+    """Return better warps, found at half size, and the correlations there."""
+    first, second = (blurred(x.astype(np.float32), COARSE_BLUR, 2) for x in (firsts, seconds))
+    change, agreement = _align(*_details(first, second, warps, COARSE_SIGMA), steps)
+    return warps @ change, agreement
+
+
+def _fine(firsts: Bytes, seconds: Bytes, warps: Floats) -> tuple[Floats, Floats]:
+    """Return the correlation and the evidence of pairs that are almost aligned."""
+    first, second = (blurred(stack.astype(np.float32), FINE_BLUR) for stack in (firsts, seconds))
     warps = warps @ _align(*_details(first, second, warps, FINE_SIGMA), FINE_STEPS)[0]
     ours, theirs, shared = _details(first, second, warps, FINE_SIGMA)
     overlap = shared.mean((1, 2)) * np.maximum(np.abs(np.linalg.det(warps)), 1)
-    correlation[rows] = np.where(overlap >= LEAST_OVERLAP, _correlation(ours, theirs), 0)
+    correlation = np.where(overlap >= LEAST_OVERLAP, _correlation(ours, theirs), 0)
     # Any two plain discs match after shifting and scaling, so a pair that had to be moved needs
     # more detail to count as a copy.
     is_in_place = np.abs(warps - warps.round()).max((1, 2)) < IN_PLACE
-    counted = np.minimum(correlation[rows], np.where(is_in_place, 0.9999, MOST_IF_MOVED))
-    evidence[rows] = -np.minimum(_amount(ours), _amount(theirs)) / 2 * np.log1p(-(counted**2))
-    return correlation, evidence
+    counted = np.minimum(correlation, np.where(is_in_place, 0.9999, MOST_IF_MOVED))
+    return correlation, -np.minimum(_amount(ours), _amount(theirs)) / 2 * np.log1p(-(counted**2))
 
 
 def _details(

@@ -17,12 +17,12 @@ from cnnviz_cli.images.previews import is_photo, preview
 from cnnviz_cli.render import exhibits
 from cnnviz_cli.render.exhibits import Thumbnail
 from cnnviz_cli.store.scores import PictureCache
-from cnnviz_cli.support.arrays import Bytes, Floats
+from cnnviz_cli.support.arrays import Bytes, Floats, parts
 from cnnviz_cli.support.errors import ImageError
 
 Indices = NDArray[np.intp]
 
-DIMENSIONS, PROBES, ROUNDS = 32, 4, 3
+DIMENSIONS, ROUNDS = 32, 3
 MOST_SAMPLES, ROWS_AT_ONCE = 40_000, 512
 
 
@@ -47,21 +47,24 @@ class PatchIndex:
         spread = np.sqrt(variances[-DIMENSIONS:].clip(0) + 0.002 + 1 / len(sample))
         self._whitening = (axes[:, -DIMENSIONS:] / spread).astype(np.float32)
         self._centres = _cluster(self._whitened(sample), math.isqrt(2 * len(patches)))
-        vectors = np.concatenate([self._whitened(part) for part in _parts(patches)])
+        vectors = np.concatenate([self._whitened(part) for part in parts(patches, ROWS_AT_ONCE)])
         cells = _nearest(vectors, self._centres)
         self._order = np.argsort(cells, kind="stable")
         self._vectors, self._owners = vectors[self._order], owners[self._order]
         self._starts = np.searchsorted(cells[self._order], np.arange(len(self._centres) + 1))
 
-    def search(self, patches: Floats, owners: Indices) -> tuple[Indices, Floats]:
+    def search(self, patches: Floats, owners: Indices, probes: int) -> tuple[Indices, Floats]:
         """Return the best patch in each of a query's nearest clusters, and its cosine similarity.
 
         Args:
             patches: The queries, one in each row.
             owners: For each query, a picture whose patches are passed over, or -1.
+            probes: How many clusters each query visits.
         """
         vectors = self._whitened(patches)
-        cells = np.concatenate([self._probed(part) for part in _parts(vectors)]).ravel()
+        cells = np.concatenate(
+            [self._probed(part, probes) for part in parts(vectors, ROWS_AT_ONCE)]
+        ).ravel()
         found, similarity = np.zeros(len(cells), np.intp), np.full(len(cells), -1, np.float32)
         order = np.argsort(cells, kind="stable")
         visited, firsts = np.unique(cells[order], return_index=True)
@@ -69,8 +72,8 @@ class PatchIndex:
             members = slice(*self._starts[cell : cell + 2])
             if members.start == members.stop:
                 continue
-            for part in _parts(visits):
-                queries = part // PROBES
+            for part in parts(visits, ROWS_AT_ONCE):
+                queries = part // probes
                 cosines = vectors[queries] @ self._vectors[members].T
                 best, theirs = cosines.argmax(1), self._owners[members]
                 # Few queries find their own picture, so only those are searched again.
@@ -79,12 +82,12 @@ class PatchIndex:
                     best[own] = cosines[own].argmax(1)
                 found[part] = self._order[members.start + best]
                 similarity[part] = cosines[np.arange(len(part)), best]
-        return found.reshape(-1, PROBES), similarity.reshape(-1, PROBES)
+        return found.reshape(-1, probes), similarity.reshape(-1, probes)
 
-    def _probed(self, vectors: Floats) -> Indices:
+    def _probed(self, vectors: Floats, probes: int) -> Indices:
         cosines, rows = vectors @ self._centres.T, np.arange(len(vectors))
-        cells = np.empty((len(vectors), PROBES), np.intp)
-        for probe in range(PROBES):
+        cells = np.empty((len(vectors), probes), np.intp)
+        for probe in range(probes):
             cells[:, probe] = cosines.argmax(1)
             cosines[rows, cells[:, probe]] = -2
         return cells
@@ -106,25 +109,32 @@ def _cluster(vectors: Floats, count: int) -> Floats:
 
 
 def _nearest(vectors: Floats, centres: Floats) -> Indices:
-    return np.concatenate([(part @ centres.T).argmax(1) for part in _parts(vectors)])
+    return np.concatenate([(part @ centres.T).argmax(1) for part in parts(vectors, ROWS_AT_ONCE)])
 
 
 def _unit(vectors: Floats) -> Floats:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6))
 
 
-def _parts(rows: NDArray[Any]) -> list[NDArray[Any]]:
-    return [rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE)]
+class Effort(NamedTuple):
+    """How hard each query is searched for."""
+
+    scales: tuple[float, ...]  # of its patches
+    probes: int  # the clusters that each patch visits
+    sure_candidates: int  # a further one is compared only if the one before could be aligned
 
 
 KEYPOINTS, QUERY_SCALES = 8, (1.0, 0.82, 1.22)
+IN_A_LIBRARY = Effort(QUERY_SCALES, 4, 3)
+# Among the queries, each pair has two chances, and one's zoom in is the other's zoom out.
+AMONG_THEMSELVES = Effort(QUERY_SCALES[:2], 2, 1)
 CANDIDATES, LEAST_PATCH_SIMILARITY = 3, 0.7
 # Two photographs of one leaf, or neighbouring slices of one head, reach about 0.8.
 LEAST_CORRELATION = 0.8
 # Pictures with little detail, such as handwritten digits, can agree by chance. Such agreement gets
 # e times rarer with every 12 nats of evidence, so the bar rises with the number of pairs.
 LEAST_EVIDENCE, EVIDENCE_PER_LOG_PAIR = 60, 12
-PICTURES_AT_ONCE, QUERIES_AT_ONCE, PAIRS_AT_ONCE = 64, 1000, 48
+PICTURES_AT_ONCE, QUERIES_AT_ONCE = 64, 1000
 
 # Calls a function on each item, perhaps on several threads, and gives the results in order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -145,9 +155,9 @@ class Described(NamedTuple):
     patches: Floats
     frames: Floats
 
-    def subset(self, rows: Indices | slice, is_library: bool = False) -> "Described":
-        """A library needs the keypoints of only the first scale."""
-        kept = slice(KEYPOINTS if is_library else None)
+    def subset(self, rows: Indices | slice, scales: int | None = None) -> "Described":
+        """Keep these pictures, with the keypoints of only so many scales."""
+        kept = slice(scales and scales * KEYPOINTS)
         return Described(self.pictures[rows], self.patches[rows, kept], self.frames[rows, kept])
 
 
@@ -155,7 +165,7 @@ def described(
     pictures: Bytes | Described, each: Mapper, scales: Sequence[float] = QUERY_SCALES
 ) -> Described:
     if isinstance(pictures, Described):
-        return pictures
+        return pictures.subset(slice(None), len(scales))
     shape = len(pictures), len(scales) * KEYPOINTS
     patches, frames = (
         np.empty((*shape, len(PATCH_X)), np.float16),
@@ -184,9 +194,9 @@ def find_copies(
         library: The thumbnails to search. By default the queries are searched for one another.
         each: Runs the batches of work.
     """
-    asked = described(queries, each)
-    searched = asked if library is None else described(library, each, QUERY_SCALES[:1])
-    searched = searched.subset(slice(None), is_library=True)
+    effort = AMONG_THEMSELVES if library is None else IN_A_LIBRARY
+    asked = described(queries, each, effort.scales)
+    searched = described(asked if library is None else library, each, QUERY_SCALES[:1])
     count, size = len(asked.pictures), len(searched.pictures)
     if not count or not size:
         return []
@@ -195,16 +205,19 @@ def find_copies(
     needed = LEAST_EVIDENCE + EVIDENCE_PER_LOG_PAIR * math.log(count * size)
 
     def match(rows: slice) -> list[Match]:
-        firsts, seconds, warps = _propose(asked, rows, index, frames, library is None)
-        found: list[Match] = []
-        for part in _slices(0, len(firsts), PAIRS_AT_ONCE):
-            ours, theirs = firsts[part], seconds[part]
+        firsts, seconds, warps = _propose(asked, rows, index, frames, effort, library is None)
+        ranks = np.arange(len(firsts)) - np.searchsorted(firsts, firsts)
+        found, due = list[Match](), np.flatnonzero(ranks < effort.sure_candidates)
+        while len(due):
+            ours, theirs = firsts[due], seconds[due]
             correlation, evidence = compare(
-                asked.pictures[ours], searched.pictures[theirs], warps[part]
+                asked.pictures[ours], searched.pictures[theirs], warps[due]
             )
             same = (correlation >= LEAST_CORRELATION) & (evidence >= needed)
             columns = (column[same].tolist() for column in (ours, theirs, correlation))
             found += map(Match, *columns)
+            following = due[correlation > 0] + 1
+            due = np.intersect1d(following, np.flatnonzero(ranks >= effort.sure_candidates))
         return found
 
     batches = each(match, _slices(0, count, QUERIES_AT_ONCE))
@@ -230,18 +243,25 @@ def copy_groups(count: int, matches: Sequence[tuple[int, int]]) -> list[list[int
 
 
 def _propose(
-    queries: Described, rows: slice, index: PatchIndex, frames: Floats, skip_own: bool
+    queries: Described,
+    rows: slice,
+    index: PatchIndex,
+    frames: Floats,
+    effort: Effort,
+    skip_own: bool,
 ) -> tuple[Indices, Indices, Floats]:
-    """Return the likeliest pairs of a query and a library picture, each with a rough warp."""
+    """Return each query's likeliest library pictures, best first, with a rough warp for each."""
     patches, own_frames = queries.patches[rows].astype(np.float32), queries.frames[rows]
     patches = np.stack([patches, patches[..., MIRRORED]], 2)
     owners = np.arange(rows.start, rows.stop).repeat(patches.shape[1] * 2)
     nearest, similarity = index.search(
-        patches.reshape(len(owners), -1), owners if skip_own else np.full_like(owners, -1)
+        patches.reshape(len(owners), -1),
+        owners if skip_own else np.full_like(owners, -1),
+        effort.probes,
     )
     hits = np.flatnonzero(similarity >= LEAST_PATCH_SIMILARITY)
     hits = hits[np.argsort(-similarity.flat[hits], kind="stable")]
-    asked, answered = hits // PROBES, nearest.flat[hits]
+    asked, answered = hits // effort.probes, nearest.flat[hits]
     # Each pair of pictures gets the votes of its patches, and the warp of its best patch.
     pairs, best, members = np.unique(
         owners[asked] * len(frames) + answered // KEYPOINTS, return_index=True, return_inverse=True
