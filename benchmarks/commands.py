@@ -42,8 +42,8 @@ def jobs(photo, large, folder):
         "predict": predict,
         **{
             name: explaining(name, photo)
-            for name in METHODS
-            if name not in ("rollout", "libra", "odam", "drise")
+            for name, method in METHODS.items()
+            if not {"attention", "boxes"} & set(method.needs)
         },
         "gradcam, 12 megapixels": explaining(None, large),
         "activations": (

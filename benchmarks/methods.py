@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from statistics import mean, stdev
 
+import numpy as np
 from fills import FILLS, gains
 from timing import CNNVIZ, hardware, photos_in, run
 
@@ -46,7 +47,11 @@ def main():
         row("the centre", [record["faithfulness"] for record in by_method["gradcam"]], "centre_")
         print(f"\n| Map | {' | '.join(FILLS)} |\n|---|---|---|", flush=True)
         for name, label in (("gradcam", "Grad-CAM, plainly enlarged"), ("refined", "`refined`")):
-            found = gains([{**r, "path": Path(r["image"])} for r in by_method[name]])
+            maps = [
+                (Path(r["image"]), r["class"]["index"], np.load(r["outputs"][-1]))
+                for r in by_method[name]
+            ]
+            found = gains("resnet50", maps)
             print(f"| {label} | {' | '.join(f'{gain:.3f}' for gain in found.mean(axis=0))} |")
 
 

@@ -51,6 +51,7 @@ TITLES = {
     "refined": "Refined Grad-CAM",
     "rollout": "Attention rollout",
     "libra": "Libra",
+    "libra-refined": "Refined Libra",
     "odam": "ODAM",
     "drise": "D-RISE",
 }

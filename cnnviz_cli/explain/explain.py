@@ -122,7 +122,7 @@ def default_method(
 
 def whole_method(model: Model, layers: Sequence[LayerInfo]) -> str | None:
     """The default method, if it is one that reads no layer."""
-    description, names = model.description, ["libra", "rollout"]
+    description, names = model.description, ["libra-refined", "libra", "rollout"]
     if description.rank == 3:
         # A volume's last map is too coarse to place a lesion. A clip model takes colour, or frames.
         is_of_clips = description.reads_frames or description.channels == 3

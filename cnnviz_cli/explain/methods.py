@@ -57,8 +57,14 @@ METHODS = {
     "refined": Method(
         "refined:refined", "grid", 124, ("plane", "map", "pixel gradient", "layer gradient")
     ),
-    "rollout": Method("gradients:rollout", "tokens", 1, ("pixel gradient", "attention")),
-    "libra": Method("gradients:libra", "tokens", 1, ("attention", "held gradient")),
+    "rollout": Method("transformers:rollout", "tokens", 1, ("pixel gradient", "attention")),
+    "libra": Method("transformers:libra", "tokens", 1, ("attention", "held gradient")),
+    "libra-refined": Method(
+        "transformers:libra_refined",
+        "grid",
+        4,
+        ("attention", "held gradient", "plane", "pixel gradient"),
+    ),
     "odam": Method("boxes:odam", needs=("boxes", "map", "box gradient")),
     "drise": Method("boxes:drise", "grid", DRISE_MASKS, ("boxes",)),
 }

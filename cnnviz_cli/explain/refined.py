@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cnnviz_cli.explain.cams import gradcam
 from cnnviz_cli.explain.question import Question, Subject, summed
 from cnnviz_cli.models.targets import Target
-from cnnviz_cli.support.arrays import Floats, blurred, tied_ranks
+from cnnviz_cli.support.arrays import Floats, blurred, rank_shares
 
 STEPS, RATE, MOMENTUM, DECAY = 60, 0.12, 0.8, 0.15
 # Added to Adam's second moment, or an empty background would move as fast as the object.
@@ -37,7 +37,7 @@ def refined(question: Question) -> Floats:
     start = _steady_gradcam(question)
     if start.max() <= 0:
         return start
-    heat, ranks = np.maximum(start, 0) / start.max(), _ranks(start)
+    heat, ranks = np.maximum(start, 0) / start.max(), rank_shares(start)
     freedom, peak = LEAST_FREEDOM + (1 - LEAST_FREEDOM) * ranks, PEAK * heat**2
     down, across = map(_bumps, start.shape)
     correction, mean, square = np.zeros((3, down.shape[1], across.shape[1]), np.float32)
@@ -66,7 +66,7 @@ def refined(question: Question) -> Floats:
         rate = RATE * min(1, 3 * (1 - step / STEPS))
         correction += rate * mean / np.sqrt(square + ADAM_FLOOR * square.mean() + 1e-30)
         correction *= 1 - DECAY * rate
-    final = _ranks(priority())
+    final = rank_shares(priority())
     levels = np.sort(heat, None)[(final * (final.size - 1)).astype(int)]
     return np.asarray(levels**CONTRAST + FAINT * final**2)
 
@@ -134,9 +134,3 @@ def _bumps(length: int) -> Floats:
     distance = np.subtract.outer((np.arange(length) + 0.5) * count / length, np.arange(count) + 0.5)
     weights = np.exp(-(distance**2) / 2)
     return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
-
-
-def _ranks(values: Floats) -> Floats:
-    """Returns each value's rank, from 0 to 1. Tied values share their mean rank."""
-    lower, tied = tied_ranks(values)
-    return np.asarray((lower + tied / 2) / values.size, np.float32)

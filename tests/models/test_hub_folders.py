@@ -234,7 +234,7 @@ def test_a_sharded_transformers_folder_gives_its_own_probabilities(records, prob
 def test_every_command_works(cli, records, saved, name):
     model = ["-m", saved[0] / name]
     (record,) = records("gradcam", BOTH, "--score", *model)
-    assert record["method"] == ("libra" if name == "vit" else "gradcam")
+    assert record["method"] == ("libra-refined" if name == "vit" else "gradcam")
     assert records("check", BOTH, "--baseline", "cnnviz-out", *model)[0]["passed"]
     assert records("activations", BOTH, *model)
     for subject in (["--filters", "0"], ["--class", "bee", "--method", "pixel"]):

@@ -69,7 +69,7 @@ def test_transformers_models_match_their_library(name):
 @pytest.mark.parametrize("name", [SMALL_VIT, pytest.param(VIT, marks=pytest.mark.slow)])
 def test_a_vit_finds_the_cat_on_the_left_and_the_coffee_on_the_right(name):
     subject = subject_of(name, SAMPLES / "cat_and_coffee.png")
-    for index, half in ((285, slice(7)), (967, slice(7, None))):
+    for index, half in ((285, slice(112)), (967, slice(112, None))):
         values = explain(Question(subject, Target(index))).values
         assert values[:, half].max() == 1
         assert values[:, half].sum() > 0.7 * values.sum()

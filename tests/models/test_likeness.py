@@ -130,7 +130,7 @@ def test_phrases_give_the_library_s_own_logits(cli, records, family):
     (record,) = records("predict", *command)
     assert by_index(record, "logit") == pytest.approx(expected.tolist(), abs=1e-4)
     assert by_index(record) == pytest.approx(expected.softmax(0).tolist(), abs=1e-4)
-    assert records("gradcam", *command)[0]["method"] == "libra"
+    assert records("gradcam", *command)[0]["method"] == "libra-refined"
     assert cli("predict", *command, "--prompt", "a a a a a").refused("6 tokens")
     if family == "CLIP":  # a repeat needs neither tower in PyTorch
         for _ in range(2):  # the second call compiles

@@ -24,7 +24,7 @@ from cnnviz_cli.cli.app import make_app
 from cnnviz_cli.explain.methods import METHODS
 
 CLASSES = ["--class", 0, "--class", 1]
-CONVOLUTIONAL = set(METHODS) - {"rollout", "libra", "odam", "drise"}
+CONVOLUTIONAL = set(METHODS) - {"rollout", "libra", "libra-refined", "odam", "drise"}
 
 
 @dataclass(frozen=True)

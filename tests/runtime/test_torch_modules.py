@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from scipy import ndimage, special, stats
 
 import cnnviz_cli as cnnviz
 from cnnviz_cli.explain.explain import default_method, explain, usable_methods
@@ -140,6 +141,7 @@ def test_a_module_that_stays_random_is_refused():
 
 
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+REFINED = "libra-refined"
 SWIN = {"img_size": 32, "patch_size": 2, "embed_dim": 8, "window_size": 4}
 SWIN |= {"depths": (2, 2), "num_heads": (1, 2)}
 
@@ -147,9 +149,9 @@ SWIN |= {"depths": (2, 2), "num_heads": (1, 2)}
 @pytest.mark.parametrize(
     ("name", "options", "layer", "side", "set_aside", "method"),
     [
-        ("vit_tiny_patch16_224", VIT | {"reg_tokens": 3}, "blocks.1.norm1", 4, (4, 0), "libra"),
-        ("deit_tiny_distilled_patch16_224", VIT, "blocks.1.norm1", 4, (2, 0), "libra"),
-        ("vit_tiny_patch16_224", VIT | {"global_pool": "avg"}, "blocks", 4, (1, 0), "libra"),
+        ("vit_tiny_patch16_224", VIT | {"reg_tokens": 3}, "blocks.1.norm1", 4, (4, 0), REFINED),
+        ("deit_tiny_distilled_patch16_224", VIT, "blocks.1.norm1", 4, (2, 0), REFINED),
+        ("vit_tiny_patch16_224", VIT | {"global_pool": "avg"}, "blocks", 4, (1, 0), REFINED),
         ("swin_tiny_patch4_window7_224", SWIN, "norm", 8, None, "gradcam"),
     ],
 )
@@ -159,7 +161,7 @@ def test_timms_layouts(name, options, layer, side, set_aside, method):
     assert (info.name, info.shape, info.set_aside) == (layer, (side, side, 16), set_aside)
     np.testing.assert_allclose(info.placement.affine, (1, 0, 0, 0, 1, 0), atol=1e-4)
     assert default_method(model, [info]) == method
-    assert ("rollout" in usable_methods(model, [info])) == (method == "libra")
+    assert ("rollout" in usable_methods(model, [info])) == (method == REFINED)
 
 
 def test_rollout_is_the_same_whoever_computes_the_attention():
@@ -193,6 +195,34 @@ def test_with_its_gates_held_a_transformer_s_logit_is_input_times_gradient():
     np.testing.assert_allclose(blocks[-1][1:], 0)
     first = module._pos_embed(module.patch_embed(BATCH))[0].norm(dim=1).detach()
     np.testing.assert_allclose(lengths[1], first, rtol=1e-4)
+
+
+def test_refined_libra_is_its_formula_in_autograd_and_scipy():
+    module = timm.create_model("vit_tiny_patch16_224", num_classes=3, **VIT).eval()
+    for weight in module.parameters():
+        weight.data.normal_(0, 0.3)
+    question = Question(subject_of(opened(module)), Target(1))
+    start = torch.tensor(explain(question, "libra").values)[None, None]
+    heat = nn.functional.interpolate(start, 32, mode="bilinear")[0, 0].numpy()
+
+    def ranks(values):
+        return (stats.rankdata(values.round(6)).reshape(32, 32) - 0.5) / 32**2
+
+    def blur(values, sigma):
+        reach = {"radius": int(3 * sigma / 7), "mode": "nearest", "axes": (0, 1)}
+        return ndimage.gaussian_filter(values, sigma / 7, **reach)  # the side is a seventh of 224
+
+    blank, order = blur(PIXELS, 10), heat / heat.std()
+    for sign, share in ((1, 0.25), (-1, 0.15), (1, 0.15)):
+        mask = special.expit(sign * (ranks(order) - 1 + share) / 0.1)
+        mask = torch.tensor(mask[..., None], requires_grad=True)
+        shown = torch.lerp(torch.tensor(blank), torch.tensor(PIXELS), mask.float()) / 255
+        module(shown.permute(2, 0, 1)[None])[0, 1].backward()
+        slope = stats.zscore(blur(mask.grad.numpy()[..., 0], 4), axis=None)
+        order = order + 0.4 * (0.3 + 0.7 * ranks(heat)) * slope
+    expected = np.quantile(heat, ranks(order)) / heat.max()
+    assert np.abs(expected - heat / heat.max()).mean() > 0.03
+    assert np.abs(explain(question).values - expected).mean() < 0.002
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
@@ -236,7 +266,7 @@ def test_pytorch_s_own_encoder_gets_rollout_in_either_order_of_axes():
             head=nn.Linear(16, 3),
         )
         subject = subject_of(probe := opened(module))
-        assert default_method(probe.model, subject.forward.layers) == "libra"
+        assert default_method(probe.model, subject.forward.layers) == REFINED
         question = Question(subject, Target(1))
         maps.append(
             [explain(question, method).values for method in ("rollout", "libra", "hirescam")]

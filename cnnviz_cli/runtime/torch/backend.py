@@ -19,6 +19,7 @@ import numpy as np
 from cnnviz_cli.images.fit import Levels
 from cnnviz_cli.models import hub
 from cnnviz_cli.models.description import Description
+from cnnviz_cli.models.heads import Head
 from cnnviz_cli.models.normalization import Normalization
 from cnnviz_cli.models.source import Source
 from cnnviz_cli.runtime.backend import Backend
@@ -290,11 +291,17 @@ class TorchBackend(Backend):
 
     def _is_usual(self, job: Job) -> bool:
         """Whether to export this job: `predict` or a default map, if that avoids PyTorch."""
-        if isinstance(job, PixelGradient) or not job.head or job.head.grid:
+        head = job.of if isinstance(job, PixelGradient) else job.head
+        if not isinstance(head, Head) or head.grid:
             return False
-        is_default = isinstance(job, AttentionGradient) or job.layers == job.head.default_layers
+        if isinstance(job, PixelGradient):
+            is_default = bool(head.attending) and job == PixelGradient(
+                head, self.description.input_size
+            )
+        else:
+            is_default = isinstance(job, AttentionGradient) or job.layers == head.default_layers
         # A gradient's file holds two more copies of the weights after the layer: here, most.
-        copies = 3 if job.head.attending or job.head.keeps_places else 1
+        copies = 3 if head.attending or head.keeps_places else 1
         is_small = copies * self.description.weight_bytes < LARGEST_EXPORT
         can_run = machine.is_own_process and self.device == "cpu" and find_spec("onnxruntime")
         return bool(is_default and is_small and can_run and find_spec("onnxscript"))

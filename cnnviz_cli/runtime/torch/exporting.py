@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from cnnviz_cli.runtime.jobs import AttentionGradient, Forward, Job, LayerGradient
+from cnnviz_cli.models.heads import Head
+from cnnviz_cli.runtime.jobs import Forward, Job, LayerGradient, PixelGradient
 from cnnviz_cli.runtime.onnx.program import INPUT, OnnxJob, simplified
+from cnnviz_cli.runtime.torch.functions import Watched
 from cnnviz_cli.runtime.torch.programs import Programs
 from cnnviz_cli.support.arrays import Floats
 
@@ -25,7 +28,7 @@ def as_onnx(programs: Programs, job: Job, images: Sequence[Floats]) -> bytes:
 
     Args:
         programs: Runs jobs on the live model.
-        job: A forward pass, or the gradient at a layer or at the attention.
+        job: A forward pass, or the gradient at a layer, the attention or the pixels.
         images: Scaled batches of one.
     """
     samples = [_inputs(programs, job, image) for image in images]
@@ -33,7 +36,9 @@ def as_onnx(programs: Programs, job: Job, images: Sequence[Floats]) -> bytes:
     names = [f"{INPUT}{number}" for number in range(len(inputs))]
 
     def compute(*values: Tensor) -> list[Tensor]:
-        with torch.set_grad_enabled(not isinstance(job, Forward)), _PoolingAsMean():
+        # ONNX lacks the backward pass of fused attention.
+        unfused = Watched(spell_attention=True) if isinstance(job, PixelGradient) else nullcontext()
+        with torch.set_grad_enabled(not isinstance(job, Forward)), _PoolingAsMean(), unfused:
             return programs.outputs(job, *map(torch.clone, values))
 
     with warnings.catch_warnings():
@@ -57,9 +62,10 @@ def _inputs(programs: Programs, job: Job, image: Floats) -> list[Floats]:
     """The job's inputs for an image, with random weights on the classes."""
     if isinstance(job, Forward):
         return [image]
-    assert isinstance(job, LayerGradient | AttentionGradient)
+    head = job.of if isinstance(job, PixelGradient) else job.head
+    assert isinstance(head, Head)
     layers = job.layers if isinstance(job, LayerGradient) else ()
-    *maps, logits = programs.run(Forward(job.head, layers), [image])
+    *maps, logits = programs.run(Forward(head, layers), [image])
     return [image, np.random.default_rng(0).standard_normal(logits.shape, np.float32), *maps]
 
 
