@@ -80,7 +80,7 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
         units = _units(len(images), copies + together, {row for rows in conflicts for row in rows})
         units.sort(key=lambda unit: min(found.digests[row] for row in unit))
         places = assign(units, strata, shares / shares.sum(), options.seed, places)
-        # A picture with many copies is paired with only a few, so the sides are searched again.
+        # The audit looks harder than the first search did, so its own searches end each round.
         new = _copies_of_held_out(cache, thumbnails, places)
         copies += new
         truths = [dataset.truths.get(image) for image in images]
@@ -228,15 +228,13 @@ def _units(count: int, pairs: Pairs, without: set[int]) -> list[list[int]]:
 
 
 def _copies_of_held_out(cache: PictureCache, thumbnails: Described, places: np.ndarray) -> Pairs:
-    """The pairs that the checks `leaks` and `duplicates` would find."""
-    held_out, training, pairs = np.flatnonzero(places > 0), np.flatnonzero(places == 0), Pairs()
-    queries = thumbnails.subset(held_out)
-    for rows, library in (
-        (training, thumbnails.subset(training, scales=1)),
-        (held_out, None),
-    ):
-        matches = search(cache, queries, library)
-        pairs += [(int(held_out[match.query]), int(rows[match.original])) for match in matches]
+    """The pairs that `leaks` would find between any two parts, and `duplicates` in the held-out."""
+    training, val, test = (np.flatnonzero(places == at) for at in range(len(PARTS)))
+    held_out, pairs = np.flatnonzero(places > 0), Pairs()
+    for asked, searched in ((val, training), (test, training), (test, val), (held_out, held_out)):
+        library = None if searched is asked else thumbnails.subset(searched, scales=1)
+        matches = search(cache, thumbnails.subset(asked), library)
+        pairs += [(int(asked[match.query]), int(searched[match.original])) for match in matches]
     return pairs
 
 

@@ -92,6 +92,20 @@ def test_copies_of_copies_make_one_group():
     assert copy_groups(6, pairs) == [[0, 2, 4], [1, 5]]
 
 
+def test_a_picture_s_closest_copies_do_not_hide_its_others(library):
+    family = [edit(library[5]) for edit in (cropped, recompressed, EDITS["turned"])] * 5
+    pairs = [match[:2] for match in find_copies(thumbnails([*family, *library[6:]]))]
+    assert copy_groups(71, pairs) == [list(range(15))]
+
+
+def test_the_order_of_a_library_does_not_change_what_is_found(library):
+    queries, pictures = thumbnails(map(EDITS["turned"], library)), thumbnails(library)
+    forwards, backwards = (sorted(find_copies(queries, pictures[::step])) for step in (1, -1))
+    assert len(forwards) > 50
+    turned_back = [(query, 61 - row, correlation) for query, row, correlation in backwards]
+    np.testing.assert_allclose(turned_back, forwards, atol=1e-6)
+
+
 def test_sampling_is_scipy_s():
     rng = np.random.default_rng(0)
     pictures, (x, y) = rng.random((3, 9, 9), "f"), rng.uniform(-2, 11, (2, 3, 50)).astype("f")

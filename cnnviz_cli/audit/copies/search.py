@@ -4,6 +4,7 @@ An index of patches proposes likely pairs, and each pair is then aligned and com
 """
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,13 +34,17 @@ class PatchIndex:
     or a skull, counts for little.
 
     Args:
-        patches: One in each row.
-        owners: For each patch, the number of its picture.
+        library: The pictures, with one scale of keypoints. Their order does not change the index,
+            so `split` finds the same copies as a later audit of its parts.
+        each: Runs the batches of work.
     """
 
-    def __init__(self, patches: Floats, owners: Indices) -> None:
-        rng = np.random.default_rng(0)
-        sample = patches[rng.permutation(len(patches))[:MOST_SAMPLES]].astype(np.float32)
+    def __init__(self, library: "Described", each: "Mapper") -> None:
+        patches = library.patches.reshape(-1, len(PATCH_X))
+        by_content = np.argsort([zlib.crc32(picture.tobytes()) for picture in library.pictures])
+        drawn = np.random.default_rng(0).permutation(len(patches))[:MOST_SAMPLES]
+        sample = library.patches[by_content[drawn // KEYPOINTS], drawn % KEYPOINTS]
+        sample = sample.astype(np.float32)
         # Estimates from a few patches are noisy, so they are shrunk towards no whitening.
         self._mean = sample.sum(0) / (len(sample) + 100)
         centred = sample - self._mean
@@ -47,19 +52,27 @@ class PatchIndex:
         spread = np.sqrt(variances[-DIMENSIONS:].clip(0) + 0.002 + 1 / len(sample))
         self._whitening = (axes[:, -DIMENSIONS:] / spread).astype(np.float32)
         self._centres = _cluster(self._whitened(sample), math.isqrt(2 * len(patches)))
-        vectors = np.concatenate([self._whitened(part) for part in parts(patches, ROWS_AT_ONCE)])
-        cells = _nearest(vectors, self._centres)
+
+        def placed(part: Floats) -> tuple[Floats, Indices]:
+            vectors = self._whitened(part)
+            return vectors, _nearest(vectors, self._centres)
+
+        found = each(placed, parts(patches, KEYPOINTS * QUERIES_AT_ONCE))
+        vectors, cells = map(np.concatenate, zip(*found, strict=True))
         self._order = np.argsort(cells, kind="stable")
-        self._vectors, self._owners = vectors[self._order], owners[self._order]
+        self._vectors, self._owners = vectors[self._order], self._order // KEYPOINTS
         self._starts = np.searchsorted(cells[self._order], np.arange(len(self._centres) + 1))
 
-    def search(self, patches: Floats, owners: Indices, probes: int) -> tuple[Indices, Floats]:
+    def search(
+        self, patches: Floats, probes: int, passed_over: Indices, groups: Indices
+    ) -> tuple[Indices, Floats]:
         """Return the best patch in each of a query's nearest clusters, and its cosine similarity.
 
         Args:
             patches: The queries, one in each row.
-            owners: For each query, a picture whose patches are passed over, or -1.
             probes: How many clusters each query visits.
+            passed_over: For each query, a group whose patches do not count, or -1.
+            groups: The group of each picture in the library.
         """
         vectors = self._whitened(patches)
         cells = np.concatenate(
@@ -75,10 +88,12 @@ class PatchIndex:
             for part in parts(visits, ROWS_AT_ONCE):
                 queries = part // probes
                 cosines = vectors[queries] @ self._vectors[members].T
-                best, theirs = cosines.argmax(1), self._owners[members]
-                # Few queries find their own picture, so only those are searched again.
-                if len(own := np.flatnonzero(theirs[best] == owners[queries])):
-                    cosines[own] = np.where(owners[queries[own], None] == theirs, -1, cosines[own])
+                best, theirs = cosines.argmax(1), groups[self._owners[members]]
+                # Few queries find their own group, so only those are searched again.
+                if len(own := np.flatnonzero(theirs[best] == passed_over[queries])):
+                    cosines[own] = np.where(
+                        passed_over[queries[own], None] == theirs, -1, cosines[own]
+                    )
                     best[own] = cosines[own].argmax(1)
                 found[part] = self._order[members.start + best]
                 similarity[part] = cosines[np.arange(len(part)), best]
@@ -187,7 +202,8 @@ def find_copies(
 ) -> list[Match]:
     """Return the pairs of thumbnails that show the same picture, the most alike first.
 
-    A picture with many copies is paired with a few of them, and not with all.
+    A picture with many copies is paired with a few of them, and not with all. Among the queries,
+    those pairs are enough to join them all into one group.
 
     Args:
         queries: A stack of grey thumbnails, `SIDE` pixels square.
@@ -200,16 +216,20 @@ def find_copies(
     count, size = len(asked.pictures), len(searched.pictures)
     if not count or not size:
         return []
-    owners, frames = np.arange(size).repeat(KEYPOINTS), np.ascontiguousarray(searched.frames)
-    index = PatchIndex(searched.patches.reshape(len(owners), -1), owners)
+    index, frames = PatchIndex(searched, each), np.ascontiguousarray(searched.frames)
     needed = LEAST_EVIDENCE + EVIDENCE_PER_LOG_PAIR * math.log(count * size)
+    groups = np.arange(size)
 
-    def match(rows: slice) -> list[Match]:
-        firsts, seconds, warps = _propose(asked, rows, index, frames, effort, library is None)
+    def match(rows: Indices) -> list[Match]:
+        own = groups[rows] if library is None else np.full_like(rows, -1)
+        patches = asked.patches[rows].astype(np.float32)
+        patches = np.stack([patches, patches[..., MIRRORED]], 2).reshape(-1, len(PATCH_X))
+        hits = index.search(patches, effort.probes, own.repeat(len(patches) // len(rows)), groups)
+        firsts, seconds, warps = _propose(*hits, asked.frames[rows], frames)
         ranks = np.arange(len(firsts)) - np.searchsorted(firsts, firsts)
         found, due = list[Match](), np.flatnonzero(ranks < effort.sure_candidates)
         while len(due):
-            ours, theirs = firsts[due], seconds[due]
+            ours, theirs = rows[firsts[due]], seconds[due]
             correlation, evidence = compare(
                 asked.pictures[ours], searched.pictures[theirs], warps[due]
             )
@@ -220,8 +240,17 @@ def find_copies(
             due = np.intersect1d(following, np.flatnonzero(ranks >= effort.sure_candidates))
         return found
 
-    batches = each(match, _slices(0, count, QUERIES_AT_ONCE))
-    return sorted((pair for batch in batches for pair in batch), key=lambda pair: -pair.correlation)
+    matches, rows = list[Match](), np.arange(count)
+    while len(rows):
+        new = [pair for batch in each(match, parts(rows, QUERIES_AT_ONCE)) for pair in batch]
+        matches += new
+        if library is not None or not new:
+            break
+        # A picture's closest copies hide its others, so it is asked again without them.
+        for group in copy_groups(count, [pair[:2] for pair in matches]):
+            groups[group] = group[0]
+        rows = np.unique([pair.query for pair in new])
+    return sorted(matches, key=lambda pair: -pair.correlation)
 
 
 def copy_groups(count: int, matches: Sequence[tuple[int, int]]) -> list[list[int]]:
@@ -243,25 +272,20 @@ def copy_groups(count: int, matches: Sequence[tuple[int, int]]) -> list[list[int
 
 
 def _propose(
-    queries: Described,
-    rows: slice,
-    index: PatchIndex,
-    frames: Floats,
-    effort: Effort,
-    skip_own: bool,
+    nearest: Indices, similarity: Floats, own_frames: Floats, frames: Floats
 ) -> tuple[Indices, Indices, Floats]:
-    """Return each query's likeliest library pictures, best first, with a rough warp for each."""
-    patches, own_frames = queries.patches[rows].astype(np.float32), queries.frames[rows]
-    patches = np.stack([patches, patches[..., MIRRORED]], 2)
-    owners = np.arange(rows.start, rows.stop).repeat(patches.shape[1] * 2)
-    nearest, similarity = index.search(
-        patches.reshape(len(owners), -1),
-        owners if skip_own else np.full_like(owners, -1),
-        effort.probes,
-    )
+    """Return each query's likeliest library pictures, best first, with a rough warp for each.
+
+    Args:
+        nearest: The library's patches that were found for each patch, and for its mirror image.
+        similarity: How alike those are.
+        own_frames: The keypoints of the queries.
+        frames: Those of the library.
+    """
+    owners = np.arange(len(own_frames)).repeat(own_frames.shape[1] * 2)
     hits = np.flatnonzero(similarity >= LEAST_PATCH_SIMILARITY)
     hits = hits[np.argsort(-similarity.flat[hits], kind="stable")]
-    asked, answered = hits // effort.probes, nearest.flat[hits]
+    asked, answered = hits // nearest.shape[1], nearest.flat[hits]
     # Each pair of pictures gets the votes of its patches, and the warp of its best patch.
     pairs, best, members = np.unique(
         owners[asked] * len(frames) + answered // KEYPOINTS, return_index=True, return_inverse=True
