@@ -231,10 +231,11 @@ def _copies_of_held_out(cache: PictureCache, thumbnails: Described, places: np.n
     """The pairs that `leaks` would find between any two parts, and `duplicates` in the held-out."""
     training, val, test = (np.flatnonzero(places == at) for at in range(len(PARTS)))
     held_out, pairs = np.flatnonzero(places > 0), Pairs()
-    for asked, searched in ((val, training), (test, training), (test, val), (held_out, held_out)):
-        library = None if searched is asked else thumbnails.subset(searched, scales=1)
-        matches = search(cache, thumbnails.subset(asked), library)
-        pairs += [(int(asked[match.query]), int(searched[match.original])) for match in matches]
+    for searched, askers in ((training, (val, test)), (val, (test,)), (held_out, (held_out,))):
+        library = None if searched is held_out else thumbnails.subset(searched, scales=1)
+        for asked in askers:
+            matches = search(cache, thumbnails.subset(asked), library)
+            pairs += [(int(asked[x.query]), int(searched[x.original])) for x in matches]
     return pairs
 
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 from scipy import ndimage
 from support import FORMS, SAMPLES
 
+from cnnviz_cli.audit.copies.index import PatchIndex
 from cnnviz_cli.audit.copies.keypoints import SIDE, sampled
 from cnnviz_cli.audit.copies.search import copy_groups, find_copies
 from cnnviz_cli.images.decode import thumbnail
@@ -93,17 +94,20 @@ def test_copies_of_copies_make_one_group():
 
 
 def test_a_picture_s_closest_copies_do_not_hide_its_others(library):
-    family = [edit(library[5]) for edit in (cropped, recompressed, EDITS["turned"])] * 5
-    pairs = [match[:2] for match in find_copies(thumbnails([*family, *library[6:]]))]
-    assert copy_groups(71, pairs) == [list(range(15))]
+    family = [cropped(library[7]), EDITS["turned"](library[7])] * 40
+    pairs = [match[:2] for match in find_copies(thumbnails([*family, *library[8:]]))]
+    assert copy_groups(134, pairs) == [list(range(80))]
 
 
-def test_the_order_of_a_library_does_not_change_what_is_found(library):
-    queries, pictures = thumbnails(map(EDITS["turned"], library)), thumbnails(library)
-    forwards, backwards = (sorted(find_copies(queries, pictures[::step])) for step in (1, -1))
-    assert len(forwards) > 50
-    turned_back = [(query, 61 - row, correlation) for query, row, correlation in backwards]
-    np.testing.assert_allclose(turned_back, forwards, atol=1e-6)
+def test_the_order_of_a_library_does_not_change_what_its_index_finds():
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    patches, queries = rng.standard_normal((200, 1, 40), "f"), rng.standard_normal((50, 40), "f")
+    forwards, backwards = (
+        PatchIndex(patches[::step], rows[::step], map).search(queries, 1, np.full(50, -1), rows)[0]
+        for step in (1, -1)
+    )
+    assert len(np.unique(forwards)) > 25
+    np.testing.assert_array_equal(199 - backwards, forwards)
 
 
 def test_sampling_is_scipy_s():

@@ -5,13 +5,13 @@ An index of patches proposes likely pairs, and each pair is then aligned and com
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cnnviz_cli.audit.copies.alignment import compare
+from cnnviz_cli.audit.copies.index import Indices, Mapper, PatchIndex
 from cnnviz_cli.audit.copies.keypoints import MIRRORED, PATCH_X, SIDE, find_keypoints
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.previews import is_photo, preview
@@ -20,115 +20,6 @@ from cnnviz_cli.render.exhibits import Thumbnail
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.arrays import Bytes, Floats, parts
 from cnnviz_cli.support.errors import ImageError
-
-Indices = NDArray[np.intp]
-
-DIMENSIONS, ROUNDS = 32, 3
-MOST_SAMPLES, ROWS_AT_ONCE = 40_000, 512
-
-
-class PatchIndex:
-    """An inverted file (Sivic and Zisserman, 2003): a query visits only its nearest clusters.
-
-    Patches are whitened first, so what all pictures of a set share, such as the outline of a leaf
-    or a skull, counts for little.
-
-    Args:
-        library: The pictures, with one scale of keypoints. Their order does not change the index,
-            so `split` finds the same copies as a later audit of its parts.
-        each: Runs the batches of work.
-    """
-
-    def __init__(self, library: "Described", each: "Mapper") -> None:
-        patches = library.patches.reshape(-1, len(PATCH_X))
-        by_content = np.argsort([zlib.crc32(picture.tobytes()) for picture in library.pictures])
-        drawn = np.random.default_rng(0).permutation(len(patches))[:MOST_SAMPLES]
-        sample = library.patches[by_content[drawn // KEYPOINTS], drawn % KEYPOINTS]
-        sample = sample.astype(np.float32)
-        # Estimates from a few patches are noisy, so they are shrunk towards no whitening.
-        self._mean = sample.sum(0) / (len(sample) + 100)
-        centred = sample - self._mean
-        variances, axes = np.linalg.eigh(centred.T @ centred / len(sample))
-        spread = np.sqrt(variances[-DIMENSIONS:].clip(0) + 0.002 + 1 / len(sample))
-        self._whitening = (axes[:, -DIMENSIONS:] / spread).astype(np.float32)
-        self._centres = _cluster(self._whitened(sample), math.isqrt(2 * len(patches)))
-
-        def placed(part: Floats) -> tuple[Floats, Indices]:
-            vectors = self._whitened(part)
-            return vectors, _nearest(vectors, self._centres)
-
-        found = each(placed, parts(patches, KEYPOINTS * QUERIES_AT_ONCE))
-        vectors, cells = map(np.concatenate, zip(*found, strict=True))
-        self._order = np.argsort(cells, kind="stable")
-        self._vectors, self._owners = vectors[self._order], self._order // KEYPOINTS
-        self._starts = np.searchsorted(cells[self._order], np.arange(len(self._centres) + 1))
-
-    def search(
-        self, patches: Floats, probes: int, passed_over: Indices, groups: Indices
-    ) -> tuple[Indices, Floats]:
-        """Return the best patch in each of a query's nearest clusters, and its cosine similarity.
-
-        Args:
-            patches: The queries, one in each row.
-            probes: How many clusters each query visits.
-            passed_over: For each query, a group whose patches do not count, or -1.
-            groups: The group of each picture in the library.
-        """
-        vectors = self._whitened(patches)
-        cells = np.concatenate(
-            [self._probed(part, probes) for part in parts(vectors, ROWS_AT_ONCE)]
-        ).ravel()
-        found, similarity = np.zeros(len(cells), np.intp), np.full(len(cells), -1, np.float32)
-        order = np.argsort(cells, kind="stable")
-        visited, firsts = np.unique(cells[order], return_index=True)
-        for cell, visits in zip(visited, np.split(order, firsts[1:]), strict=True):
-            members = slice(*self._starts[cell : cell + 2])
-            if members.start == members.stop:
-                continue
-            for part in parts(visits, ROWS_AT_ONCE):
-                queries = part // probes
-                cosines = vectors[queries] @ self._vectors[members].T
-                best, theirs = cosines.argmax(1), groups[self._owners[members]]
-                # Few queries find their own group, so only those are searched again.
-                if len(own := np.flatnonzero(theirs[best] == passed_over[queries])):
-                    cosines[own] = np.where(
-                        passed_over[queries[own], None] == theirs, -1, cosines[own]
-                    )
-                    best[own] = cosines[own].argmax(1)
-                found[part] = self._order[members.start + best]
-                similarity[part] = cosines[np.arange(len(part)), best]
-        return found.reshape(-1, probes), similarity.reshape(-1, probes)
-
-    def _probed(self, vectors: Floats, probes: int) -> Indices:
-        cosines, rows = vectors @ self._centres.T, np.arange(len(vectors))
-        cells = np.empty((len(vectors), probes), np.intp)
-        for probe in range(probes):
-            cells[:, probe] = cosines.argmax(1)
-            cosines[rows, cells[:, probe]] = -2
-        return cells
-
-    def _whitened(self, patches: Floats) -> Floats:
-        """Return whitened unit vectors. A blank patch stays zero, and so matches nothing."""
-        vectors = _unit((patches.astype(np.float32) - self._mean) @ self._whitening)
-        return np.asarray(vectors * patches.any(1, keepdims=True))
-
-
-def _cluster(vectors: Floats, count: int) -> Floats:
-    """Return the centres of spherical k-means. The vectors are in random order."""
-    centres = vectors[:count]
-    for _ in range(ROUNDS):
-        sums = centres.copy()
-        np.add.at(sums, _nearest(vectors, centres), vectors)
-        centres = _unit(sums)
-    return centres
-
-
-def _nearest(vectors: Floats, centres: Floats) -> Indices:
-    return np.concatenate([(part @ centres.T).argmax(1) for part in parts(vectors, ROWS_AT_ONCE)])
-
-
-def _unit(vectors: Floats) -> Floats:
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6))
 
 
 class Effort(NamedTuple):
@@ -149,10 +40,9 @@ LEAST_CORRELATION = 0.8
 # Pictures with little detail, such as handwritten digits, can agree by chance. Such agreement gets
 # e times rarer with every 12 nats of evidence, so the bar rises with the number of pairs.
 LEAST_EVIDENCE, EVIDENCE_PER_LOG_PAIR = 60, 12
-PICTURES_AT_ONCE, QUERIES_AT_ONCE = 64, 1000
-
-# Calls a function on each item, perhaps on several threads, and gives the results in order.
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+PICTURES_AT_ONCE = 128
+# A batch of queries passes once over the index, so a large set takes them in large batches.
+BATCHES, QUERIES_AT_ONCE = 24, (500, 4000)
 
 
 class Match(NamedTuple):
@@ -187,13 +77,12 @@ def described(
         np.empty((*shape, 4), np.float32),
     )
 
-    def work(rows: slice) -> None:
-        for part in _slices(rows.start, rows.stop, PICTURES_AT_ONCE):
-            found = [find_keypoints(pictures[part], KEYPOINTS, scale) for scale in scales]
-            patches[part] = np.hstack([own.patches for own in found])
-            frames[part] = np.hstack([own.frames for own in found])
+    def work(rows: Indices) -> None:
+        found = [find_keypoints(pictures[rows], KEYPOINTS, scale) for scale in scales]
+        patches[rows] = np.hstack([own.patches for own in found])
+        frames[rows] = np.hstack([own.frames for own in found])
 
-    list(each(work, _slices(0, len(pictures), QUERIES_AT_ONCE)))
+    list(each(work, parts(np.arange(len(pictures)), PICTURES_AT_ONCE)))
     return Described(pictures, patches, frames)
 
 
@@ -216,7 +105,8 @@ def find_copies(
     count, size = len(asked.pictures), len(searched.pictures)
     if not count or not size:
         return []
-    index, frames = PatchIndex(searched, each), np.ascontiguousarray(searched.frames)
+    keys = [zlib.crc32(picture.tobytes()) for picture in searched.pictures]
+    index, frames = PatchIndex(searched.patches, keys, each), np.ascontiguousarray(searched.frames)
     needed = LEAST_EVIDENCE + EVIDENCE_PER_LOG_PAIR * math.log(count * size)
     groups = np.arange(size)
 
@@ -242,7 +132,8 @@ def find_copies(
 
     matches, rows = list[Match](), np.arange(count)
     while len(rows):
-        new = [pair for batch in each(match, parts(rows, QUERIES_AT_ONCE)) for pair in batch]
+        batches = parts(rows, int(np.clip(len(rows) // BATCHES + 1, *QUERIES_AT_ONCE)))
+        new = [pair for batch in each(match, batches) for pair in batch]
         matches += new
         if library is not None or not new:
             break
@@ -308,10 +199,6 @@ def _from_patch(frames: Floats) -> Floats:
     x, y = ((value + 0.5) * 2 / SIDE - 1 for value in (x, y))
     zero, unit = np.zeros_like(x), np.ones_like(x)
     return np.array([[cos, -sin, x], [sin, cos, y], [zero, zero, unit]]).transpose(2, 0, 1)
-
-
-def _slices(start: int, stop: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 EDITS = "resized, recompressed, flipped, turned, cropped or brightened"
