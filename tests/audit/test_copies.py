@@ -94,9 +94,9 @@ def test_copies_of_copies_make_one_group():
 
 
 def test_a_picture_s_closest_copies_do_not_hide_its_others(library):
-    family = [cropped(library[7]), EDITS["turned"](library[7])] * 40
-    pairs = [match[:2] for match in find_copies(thumbnails([*family, *library[8:]]))]
-    assert copy_groups(134, pairs) == [list(range(80))]
+    edited = [edit(picture) for picture in library[2:4] for edit in (cropped, EDITS["turned"])]
+    pairs = [match[:2] for match in find_copies(thumbnails(edited).repeat(60, 0))]
+    assert copy_groups(240, pairs) == [list(range(120)), list(range(120, 240))]
 
 
 def test_the_order_of_a_library_does_not_change_what_its_index_finds():
