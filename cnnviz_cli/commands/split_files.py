@@ -12,7 +12,7 @@ from pathlib import Path
 from cnnviz_cli.datasets.dataset import Dataset, Truth
 from cnnviz_cli.datasets.split_table import HEADINGS
 from cnnviz_cli.datasets.splits import SET_ASIDE
-from cnnviz_cli.images.find import InputFile, files_of
+from cnnviz_cli.images.find import InputFile, files_of, name_parts
 from cnnviz_cli.options.review import SplitOptions
 from cnnviz_cli.store.folder import relative_to, write_file
 from cnnviz_cli.store.records import Record
@@ -83,12 +83,6 @@ def _csv(rows: Sequence[Sequence[str]]) -> bytes:
     return buffer.getvalue().encode()
 
 
-def _name_parts(path: Path) -> tuple[str, str]:
-    """A file's stem and its suffix, of which `.nii.gz` is one."""
-    suffix = "".join(path.suffixes[-2:]) if path.suffix.lower() == ".gz" else path.suffix
-    return path.name.removesuffix(suffix), suffix
-
-
 def copies_of(
     dataset: Dataset, parts: Mapping[InputFile, str], options: SplitOptions
 ) -> dict[Path, Path | bytes]:
@@ -103,7 +97,7 @@ def copies_of(
             continue
         label = label_of(dataset, image)
         folder = Path(part, "images" if has_files else class_folder(label) * by_class)
-        first, suffix = _name_parts(image.path)
+        first, suffix = name_parts(image.path)
         stem, number = first, 1
         while str(folder / stem).casefold() in taken:  # a label file goes by the stem alone
             stem = f"{first}-{(number := number + 1)}"
@@ -113,7 +107,7 @@ def copies_of(
         files |= {folder / place / x.relative_to(image.path): x for x in files_of(image.path)}
         if file := getattr(dataset.truths.get(image), "file", None):
             truth = dataset.truths[image]
-            files[Path(part, truth.folder, stem + _name_parts(file)[1])] = file
+            files[Path(part, truth.folder, stem + name_parts(file)[1])] = file
             files |= {Path(part, name): key for name, key in truth.keys.items()}
     for part, own in listed.items():
         if has_files and not any(truth.file for truth in truths):

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from cnnviz_cli.datasets.dataset import Problem
 from cnnviz_cli.datasets.splits import side_of
 from cnnviz_cli.datasets.table import listed
-from cnnviz_cli.images.find import EXTENSIONS, InputFile
+from cnnviz_cli.images.find import EXTENSIONS, InputFile, name_parts
 from cnnviz_cli.support.errors import CnnvizError
 from cnnviz_cli.support.tables import words
 
@@ -23,10 +23,6 @@ Name = tuple[str, ...]
 
 def says_label(path: str) -> bool:
     return any(map(SAYS_LABEL.fullmatch, _words(path)))
-
-
-def _stem(file: InputFile) -> str:
-    return PurePath(file.path.name.removesuffix(".gz")).stem
 
 
 def _words(name: str) -> list[str]:
@@ -53,14 +49,14 @@ def paired(
     """
     named: dict[object, list[InputFile]] = defaultdict(list)
     for file in files:
-        stem, folders = _stem(file), _folders(file.relative)
+        stem, folders = name_parts(file.path)[0], _folders(file.relative)
         names = [stem, _bare(stem), _bare(re.sub(r"[ _.-]+[^\W\d_]+$", "", stem))]
         for looseness, name in enumerate(names):
             named[looseness, folders, name].append(file)
         named[0, folders, file.path.name].append(file)
     claims: dict[InputFile, dict[tuple[int, int], list[InputFile]]] = defaultdict(dict)
     for image in images:
-        stem, folders = _stem(image), _folders(os.path.abspath(image.given))
+        stem, folders = name_parts(image.path)[0], _folders(os.path.abspath(image.given))
         ways = [(0, image.path.name), (0, stem), (1, _bare(stem)), (2, _bare(stem))]
         found = (
             ((looseness, -depth), own)

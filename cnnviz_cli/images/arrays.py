@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 
 from cnnviz_cli.images.decode import on_white
 from cnnviz_cli.images.depth import (
+    ROUNDING,
     Bands,
     Flat,
     ValueRange,
@@ -20,7 +21,6 @@ from cnnviz_cli.support.errors import ImageError, brief
 CHANNELS = (1, 3, 4)
 # Floats that pass 1 but stay under this may be a dark 0–255 picture, or a standardised one.
 SURELY_LEVELS = 16
-ROUNDING = 1e-3  # resizing can take floats slightly out of their range
 
 
 def from_pillow(image: Image.Image, value_range: ValueRange | None) -> Flat:

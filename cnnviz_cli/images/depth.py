@@ -16,6 +16,7 @@ from cnnviz_cli.images.formats import PACKED
 from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.errors import ImageError
 
+ROUNDING = 1e-3  # resizing can take floats slightly out of their range
 FULL_RANGE = 65535
 SENSOR_DEPTHS = (8, 10, 12, 14)
 STRAY_SHARE = 0.01  # the largest share of non-black samples that may be hot pixels

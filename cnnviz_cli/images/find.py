@@ -83,6 +83,12 @@ def find_images(
     return found
 
 
+def name_parts(path: Path) -> tuple[str, str]:
+    """A file's stem and its suffix, of which `.nii.gz` is one."""
+    suffix = "".join(path.suffixes[-2:]) if path.suffix.lower() == ".gz" else path.suffix
+    return path.name.removesuffix(suffix), suffix
+
+
 def files_of(path: Path) -> list[Path]:
     """The files of one sample: a file itself, or the slices or frames in a folder."""
     if not path.is_dir():

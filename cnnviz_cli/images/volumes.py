@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnviz_cli.images.array_files import Stored, read_array, with_channels_last
-from cnnviz_cli.images.depth import ValueRange, to_floats
+from cnnviz_cli.images.depth import ROUNDING, ValueRange, to_floats
 from cnnviz_cli.images.dicom import is_dicom
 from cnnviz_cli.images.find import NIFTI, VIDEO, files_of
 from cnnviz_cli.images.fit import Photo
@@ -20,7 +20,6 @@ from cnnviz_cli.images.stacks import Volume
 from cnnviz_cli.support.arrays import Floats, Size, interpolated
 from cnnviz_cli.support.errors import ImageError
 
-ROUNDING = 1e-3
 MARKED = 0.4  # the share of each side that is marked, to see where a transform puts it
 SLACK = 1.5  # voxels by which that may miss, and the result still count as the whole volume
 
