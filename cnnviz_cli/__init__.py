@@ -4,7 +4,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "Activations",
     "Audit",
