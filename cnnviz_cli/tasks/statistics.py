@@ -16,6 +16,8 @@ CALIBRATION_BINS = 10
 
 def wilson_interval(hits: float, count: float, alpha: float = SIGNIFICANCE) -> tuple[float, float]:
     """Wilson, 1927: an interval for a share, which stays sound near 0 and 1. By default 95%."""
+    if not count:
+        return 0.0, 1.0
     z = float(scipy.special.ndtri(1 - alpha / 2))
     centre = (hits + z**2 / 2) / (count + z**2)
     reach = z * math.sqrt(hits * max(count - hits, 0) / count + z**2 / 4) / (count + z**2)

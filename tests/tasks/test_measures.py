@@ -70,6 +70,7 @@ def test_several_label_measures_are_scikit_learns(seed):
 def test_intervals_tests_and_calibration_by_hand():
     assert wilson_interval(8, 10) == approx((0.4902, 0.9433), abs=1e-4)
     assert wilson_interval(0, 20) == approx((0, 0.1611), abs=1e-4)
+    assert wilson_interval(0, 0) == (0, 1)
     first = np.array([True] * 8 + [False] * 2 + [True] * 5)
     second = np.array([False] * 8 + [True] * 7)
     assert mcnemar(first, second) == approx(2 * (1 + 10 + 45) / 1024)
