@@ -198,7 +198,7 @@ def test_the_caller_s_settings_are_left_alone(requests, own_cache):
     environment, random = dict(os.environ), torch.get_rng_state()
     bars = transformers.logging.is_progress_bar_enabled()
     with torch.inference_mode():
-        assert cnnviz.load("own/vit").gradcam(BOTH).heatmap.shape == (4, 4)
+        assert cnnviz.load("own/vit").gradcam(BOTH).heatmap.shape == (32, 32)
     assert dict(os.environ) == environment
     assert not constants.HF_HUB_DISABLE_TELEMETRY
     assert transformers.logging.is_progress_bar_enabled() == bars
