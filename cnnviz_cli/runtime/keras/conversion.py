@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from cnnviz_cli.support.errors import brief
 # gradients more than values. A wrong gradient rule is off by 10% or more.
 VALUE_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 2e-2
+HEAVY_BYTES = 20_000_000  # of weights
 PASSING_FAILURE = re.compile(
     "MemoryError|OSError|KeyboardInterrupt|ResourceExhausted|bad_alloc|No space left"
     "|[Oo]ut of memory|annot allocate|[Ff]ailed to allocate"
@@ -46,15 +47,18 @@ def convert(tracer: JobTracer, job: Job, preprocess: Preprocessing) -> bytes:
         job: What to compute.
         preprocess: Turns 0–255 pixels into the model's input.
     """
+    # Each release takes a tenth of a second or more, and a light model leaves little behind.
+    is_heavy = tracer.description.weight_bytes > HEAVY_BYTES
+    release = machine.release_memory if is_heavy else lambda: None
     live = tracer.program(job)
     trials = [(inputs, live.run(inputs)) for inputs in _samples(tracer, job, preprocess)]
     try:
         with in_two_dimensions():
             function = tracer.trace(job, 1, PORTABLE)
         del live
-        machine.release_memory()
-        flatbuffer = _converted(function, job)
-        machine.release_memory()
+        release()
+        flatbuffer = _converted(function, job, release)
+        release()
         compiled = CompiledProgram(flatbuffer, machine.cores)
         results = [compiled.run(inputs) for inputs, _ in trials]
     except (OSError, MemoryError):
@@ -99,14 +103,14 @@ def _causes(error: BaseException | None) -> Iterator[str]:
         error = error.__cause__ or error.__context__
 
 
-def _converted(function: Any, job: Job) -> bytes:
+def _converted(function: Any, job: Job, release: Callable[[], None]) -> bytes:
     """Return a traced function as a LiteRT file. The function's own graph is altered."""
     inputs = function.inputs[: len(function.inputs) - len(function.graph.captures)]
     # The way back to the pixels has every kernel a second time.
     fed, kernels, stand_ins = take_out(function) if isinstance(job, PixelGradient) else ([], [], {})
     definition = _frozen(function, stand_ins, not isinstance(job, Forward))
     flatbuffer = bytes(convert_graphdef(definition, [*inputs, *fed], function.outputs))
-    machine.release_memory()
+    release()
     return put_back(flatbuffer, kernels)
 
 
