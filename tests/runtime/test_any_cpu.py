@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BOTH, STRIPES, run_process
+from support import BOTH, STRIPES, conversion_failures, run_process
 
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.targets import Target
@@ -72,6 +72,32 @@ def test_any_convolution_and_its_gradient(sides, strides, dilation, groups, padd
     np.testing.assert_allclose(output[0], np.tensordot(matrix, maps[0], 3), atol=1e-4)
     expected = np.tensordot(weights[0], matrix, 3).transpose(2, 0, 1)
     np.testing.assert_allclose(gradient[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("runtime", ["auto", "tensorflow"])
+@pytest.mark.parametrize(
+    ("sides", "strides"), [((2, 2, 2), (2, 2, 2)), ((3, 3, 3), (2, 2, 2)), ((2, 2, 1), (2, 2, 1))]
+)
+def test_a_volume_s_tied_maxima_give_the_first_their_gradient(own_cache, runtime, sides, strides):
+    kinds, shape = keras.layers, (4, 6, 8)
+    steps = [
+        kinds.Conv3D(1, 1, kernel_initializer="ones", name="same"),
+        kinds.MaxPool3D(sides, strides, "same"),
+        kinds.Flatten(),
+        kinds.Dense(2, kernel_initializer="ones"),
+    ]
+    keras.Sequential([keras.Input((*shape, 1)), *steps]).save("m.keras")
+    volume, expected = np.random.default_rng(0).integers(0, 3, shape), np.zeros(shape)
+    for cell in np.ndindex(*np.floor_divide(shape, strides)):
+        corner = np.multiply(cell, strides)
+        window = volume[tuple(map(slice, corner, corner + sides))]
+        expected[tuple(corner + np.unravel_index(window.argmax(), window.shape))] += 1
+    probe = open_probe("m.keras", runtime=runtime, output="logits", preprocess="raw")
+    probe.backend.compiles_at_once = True
+    forward = probe.forward(np.float32(volume[..., None]), cam_layers(probe.model, "same"))
+    (gradient,) = probe.layer_gradients(forward, Target(1))
+    np.testing.assert_allclose(gradient[..., 0], expected, atol=1e-6)
+    assert not conversion_failures()
 
 
 def awkward_model(library, layout):

@@ -24,7 +24,11 @@ def volume_parts():
         layers.BatchNormalization(),
         layers.Conv3D(5, (2, 3, 3), (2, 1, 1), "same", activation="relu", name="features"),
     ]
-    pools = [layers.AveragePooling3D(2, padding="same"), layers.MaxPool3D(2, padding="same")]
+    pools = [
+        layers.AveragePooling3D(2, padding="same"),
+        layers.MaxPool3D(2, padding="same"),
+        layers.AveragePooling3D((1, 1, 2), padding="same"),
+    ]
     return stem, [*pools, layers.GlobalAveragePooling3D()]
 
 

@@ -40,6 +40,16 @@ STAND_INS: ContextVar[Mapping[str, Callable[..., Any]]] = ContextVar("stand_ins"
 PER_AXIS_ARGUMENTS = ("strides", "dilations", "ksize", "input_sizes")
 
 
+@contextmanager
+def standing_in(forms: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Make this thread's trace use other forms of some operations. Those of an outer call win."""
+    token = STAND_INS.set({**forms, **STAND_INS.get({})})
+    try:
+        yield
+    finally:
+        STAND_INS.reset(token)
+
+
 def _portable(kind: str) -> Callable[..., Any]:
     """Return a stand-in for the function that makes this type of operation."""
     module, name, maps = OPERATIONS[kind]
@@ -116,6 +126,26 @@ def _transposed_convolution(**arguments: Any) -> Any:
     swapped = tf.transpose(by_group, (0, 1, 4, 3, 2))
     flipped = tf.reverse(tf.reshape(swapped, (height, width, outputs // groups, -1)), (0, 1))
     return tf.nn.conv2d(framed, flipped, 1, "VALID", dilations=dilations)
+
+
+def first_maximum(input: Any, ksize: Any, strides: Any, padding: Any, **_: Any) -> Any:
+    """A 3-D max pooling as two 2-D ones, which give a window's gradient to its first maximum.
+
+    TensorFlow's own does that only with oneDNN. Without, each tied cell gets the whole gradient.
+    """
+    padding = tf.compat.as_str(padding)
+    depth, *plane, channels = _sides(input)[1:]
+    slices = tf.reshape(input, (-1, *plane, channels))
+    slices = tf.nn.max_pool2d(slices, ksize[2:4], strides[2:4], padding)
+    rows, columns = _sides(slices)[1:3]
+    cells = tf.reshape(slices, (-1, depth, rows * columns, channels))
+    cells = tf.nn.max_pool2d(cells, (ksize[1], 1), (strides[1], 1), padding)
+    return tf.reshape(cells, (-1, _sides(cells)[1], rows, columns, channels))
+
+
+def _sides(tensor: Any) -> list[Any]:
+    """A tensor's shape, as numbers where they are known without running anything."""
+    return [side or tf.shape(tensor)[axis] for axis, side in enumerate(tensor.shape)]
 
 
 def _channel_count(sizes: Any) -> int | None:

@@ -5,19 +5,17 @@ batch's axis, where its usual kernels and our gradient rules work on them.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from cnnviz_cli.runtime.keras.convolutions import STAND_INS
-from cnnviz_cli.runtime.keras.programs import is_positive
+from cnnviz_cli.runtime.keras.convolutions import standing_in
 
 LOWEST = -1e30
-TIED = 1e-5  # TensorFlow takes a value this near to the maximum as equal to it
 
 
 def _sample(slices: Any) -> Any:
@@ -67,58 +65,30 @@ def _pooled(
     **_: Any,
 ) -> Any:
     """Each slice is pooled by itself, and then neighbouring slices are."""
-    pool = tf.nn.max_pool2d if is_maximum else tf.nn.avg_pool2d
-    slices = tf.reshape(input, input.shape[1:])
-    maps = _sample(pool(slices, ksize[2:4], strides[2:4], tf.compat.as_str(padding)))
-    taps = _taps(maps, ksize[1], strides[1], 1, padding, LOWEST if is_maximum else 0)
+    along_depth = partial(_along_depth, is_maximum, padding)
+    if strides[2] == strides[3]:
+        pool = tf.nn.max_pool2d if is_maximum else tf.nn.avg_pool2d
+        slices = tf.reshape(input, input.shape[1:])
+        maps = _sample(pool(slices, ksize[2:4], strides[2:4], tf.compat.as_str(padding)))
+    else:  # our 2-D gradients need one stride, so each axis takes its turn as the depth
+        maps = input
+        for axis, swap in ((3, (0, 3, 2, 1, 4)), (2, (0, 2, 1, 3, 4))):
+            pooled = along_depth(tf.transpose(maps, swap), ksize[axis], strides[axis])
+            maps = tf.transpose(pooled, swap)
+    return along_depth(maps, ksize[1], strides[1])
+
+
+def _along_depth(is_maximum: bool, padding: Any, maps: Any, side: int, stride: int) -> Any:
+    taps = _taps(maps, side, stride, 1, padding, LOWEST if is_maximum else 0)
     if is_maximum:
         return _sample(reduce(tf.maximum, taps))
     with tf.init_scope():  # padding does not count towards the mean
         ones = np.ones((1, maps.shape[1], 1, 1, 1), np.float32)
-        counts = sum(x.numpy() for x in _taps(ones, ksize[1], strides[1], 1, padding, 0))
+        counts = sum(x.numpy() for x in _taps(ones, side, stride, 1, padding, 0))
     return _sample(sum(taps[1:], taps[0]) / counts)
 
 
-def _max_pooling(input: Any, ksize: Sequence[int], strides: Sequence[int], **more: Any) -> Any:
-    """Unlike its 2-D pooling, TensorFlow's gives a window's gradient to all of its maxima."""
-    if list(ksize) != list(strides):  # the check against the live model finds any such ties
-        return _pooled(True, input, ksize, strides, **more)
-
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def pooling(maps: Any) -> Any:
-        maxima = _pooled(True, maps, ksize, strides, **more)
-
-        def backwards(gradient: Any) -> Any:
-            slices, sides = tf.reshape(maps, maps.shape[1:]), ksize[1:4]
-            is_below = is_positive(
-                tf.nn.relu(_repeated(maxima, sides, maps, more["padding"]) - slices - TIED)
-            )
-            return _sample(_repeated(gradient, sides, maps, more["padding"]) * (1 - is_below))
-
-        return maxima, backwards
-
-    return pooling(input)
-
-
-def _repeated(pooled: Any, sides: Sequence[int], like: Any, padding: Any) -> Any:
-    """Gives each cell of `like` the value of the window that holds it, as a batch of slices."""
-    _, depth, rows, columns, channels = pooled.shape
-    whole = np.multiply((depth, rows, columns), sides).tolist()
-    wide = tf.image.resize(tf.reshape(pooled, pooled.shape[1:]), whole[1:], "nearest")
-    deep = tf.reshape(tf.concat([wide] * sides[0], 1), (*whole, channels))
-    spare = np.subtract(whole, like.shape[1:4])
-    if tf.compat.as_str(padding) == "SAME":
-        return tf.slice(deep, (*spare // 2, 0), like.shape[1:])
-    return tf.pad(deep, [*((0, -cells) for cells in spare), (0, 0)])
-
-
-@contextmanager
-def in_two_dimensions() -> Iterator[None]:
+def in_two_dimensions() -> AbstractContextManager[None]:
     """Makes this thread's trace of one sample use the forms above."""
-    pools = {"MaxPool3D": _max_pooling, "AvgPool3D": partial(_pooled, False)}
-    forms: dict[str, Any] = {"Conv3D": _convolution, **pools}
-    token = STAND_INS.set(forms)
-    try:
-        yield
-    finally:
-        STAND_INS.reset(token)
+    pools = {"MaxPool3D": partial(_pooled, True), "AvgPool3D": partial(_pooled, False)}
+    return standing_in({"Conv3D": _convolution, **pools})

@@ -100,7 +100,7 @@ class KerasNetwork:
             keep: Whether to keep every layer's output, which can take hundreds of megabytes.
         """
         run = Run()
-        is_unrolled = len(self.input.size) == 3 and bool(STAND_INS.get({}))
+        is_unrolled = len(self.input.size) == 3 and "Conv3D" in STAND_INS.get({})
         path: list[str] = []
         calls: Counter[str] = Counter()
 

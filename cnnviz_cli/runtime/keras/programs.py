@@ -22,7 +22,7 @@ from cnnviz_cli.runtime.jobs import (
     PixelGradient,
     UnsupportedSizeError,
 )
-from cnnviz_cli.runtime.keras.convolutions import portable_convolutions
+from cnnviz_cli.runtime.keras.convolutions import first_maximum, portable_convolutions, standing_in
 from cnnviz_cli.runtime.keras.graph import COPIES, RESHAPES, before, sources, upstream
 from cnnviz_cli.runtime.keras.network import KerasNetwork, Run, full_precision, placed
 from cnnviz_cli.runtime.scores import (
@@ -223,6 +223,7 @@ class JobTracer:
                 return self._forward(job, *inputs)
             with (
                 portable_convolutions,
+                standing_in({"MaxPool3D": first_maximum}),
                 tf.compat.v1.get_default_graph().gradient_override_map(dict(rules)),
                 tf.GradientTape(watch_accessed_variables=False) as tape,
             ):
