@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-import scipy  # which loads each part when it is first used
 from PIL import Image
 
 from cnnviz_cli.audit.checks import background, properties
 from cnnviz_cli.audit.marks import regions
-from cnnviz_cli.audit.marks.regions import SEARCH_SIDE, as_bytes
-from cnnviz_cli.audit.marks.search import NO_PLACE, erased, pasted
+from cnnviz_cli.audit.marks.regions import SEARCH_SIDE, Spectra, as_bytes
+from cnnviz_cli.audit.marks.search import NO_PLACE, pasted
+from cnnviz_cli.explain.erasing import erased
 from cnnviz_cli.images.decode import decode, open_picture
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
@@ -28,6 +28,7 @@ from cnnviz_cli.support.errors import CnnvizError, ImageError
 Random = np.random.Generator
 DONORS_EACH, MOST_DONORS, LEAST_SIDE = 40, 600, 512
 MARK_SCALES, SAME_MARK = (1, 0.8, 1.25, 0.64, 1.55), 36  # the second is a gap in levels of 255
+SQUARE = SEARCH_SIDE, SEARCH_SIDE
 UNCHANGED = 0.2  # of the pictures in a training pipeline, so that the model sees real ones too
 
 
@@ -114,10 +115,13 @@ class Backgrounds:
         return background.composite(own.pixels, kept, backdrop)
 
 
-class Mark:
-    """Pastes a mark on every class, and erases it. The record's template only finds the mark."""
+def _spectra(example: Example) -> Spectra:
+    small = Image.fromarray(example.pixels).resize(SQUARE)
+    return regions.spectra_of(np.asarray(small, np.float32)[None])
 
-    name = "mark"
+
+class Mark:
+    """Finds and pastes one mark. The record's template only finds it, and is never pasted."""
 
     def __init__(self, donors: Sequence[Example], record: Record, each: "Mapper") -> None:
         if "template" not in record:
@@ -126,8 +130,8 @@ class Mark:
         self._corner = record["template"]["left"], record["template"]["top"]
         with Image.open(io.BytesIO(base64.b64decode(record["template"]["png"]))) as template:
             self._template = template.convert("RGBA")
-        own = [donor for donor in donors if self._is_own(donor)]
-        found = zip(own, each(lambda donor: self._located(donor.pixels), own), strict=True)
+        own = [donor for donor in donors if self.is_own(donor)]
+        found = zip(own, each(lambda donor: self._located(_spectra(donor)), own), strict=True)
         ranked = sorted(((at, donor) for donor, at in found if at), key=lambda pair: pair[0][0])
         # A mark in one place may be see-through, so the nearer half is taken, however near.
         kept = ranked[: (len(ranked) + 1) // 2] if self._is_fixed else ranked
@@ -135,27 +139,28 @@ class Mark:
         if not self._carriers:
             raise CnnvizError(f"The mark of {self._label} was not found in these pictures.")
 
-    def _is_own(self, example: Example) -> bool:
+    def is_own(self, example: Example) -> bool:
         return isinstance(example.label, tuple) and self._label in example.label
 
-    def _located(self, pixels: Bytes) -> tuple[float, Mask] | None:
+    def _located(self, spectra: Spectra) -> tuple[float, Mask] | None:
         """How far the best match is from the template, and its mask at the search's size."""
-        small = np.asarray(Image.fromarray(pixels).resize((SEARCH_SIDE,) * 2), np.float32)
         matches = []
         for scale in MARK_SCALES[: 1 if self._is_fixed else None]:
             sides = [min(SEARCH_SIDE, max(1, round(side * scale))) for side in self._template.size]
             layers = np.asarray(self._template.resize((sides[0], sides[1]), 0), np.float32)
-            colours, mask = layers[..., :3], (layers[..., 3:] > 127) * np.ones(3)
-            squares = scipy.signal.correlate(small**2, mask, "valid") + (colours**2 * mask).sum()
-            squares -= 2 * scipy.signal.correlate(small, colours * mask, "valid")
-            gaps = np.sqrt(squares[..., 0].clip(0) / max(mask.sum(), 1))
-            top, left = divmod(int(gaps.argmin()), gaps.shape[1])
+            mask = layers[..., 3] > 127
+            (squares,) = regions.patch_distances(spectra, SQUARE, layers[..., :3], mask)
+            top, left = divmod(int(squares.argmin()), squares.shape[1])
             left, top = self._corner if self._is_fixed else (left, top)
-            whole = np.zeros(small.shape[:2], bool)
-            whole[top : top + sides[1], left : left + sides[0]] = mask[..., 0]
-            matches.append((float(gaps[top, left]), regions.dilated(whole, 1)))
-        best = min(matches, key=lambda match: match[0])
-        return best if self._is_fixed or best[0] < SAME_MARK else None
+            whole = np.zeros(SQUARE, bool)
+            whole[top : top + sides[1], left : left + sides[0]] = mask
+            matches.append((float(squares[top, left].clip(0) ** 0.5), whole))
+        gap, whole = min(matches, key=lambda match: match[0])
+        return (gap, regions.dilated(whole, 1)) if self._is_fixed or gap < SAME_MARK else None
+
+    def region(self, spectra: Spectra, random: Random) -> Mask:
+        """A picture without the mark gets the same smudge, or the smudge would be a mark too."""
+        return np.asarray((self._located(spectra) or _any(self._carriers, random))[1])
 
     def pasted(self, own: Example, random: Random, elsewhere: bool = False) -> Floats:
         donor, mask = _any(self._carriers, random)
@@ -165,21 +170,43 @@ class Mark:
             donor, mask = (np.roll(values, shift, (0, 1)) for values in (donor, mask))
         return pasted(own.pixels, donor, mask)
 
-    def _erased(self, own: Example, random: Random) -> Floats:
-        """A picture without the mark gets the same smudge, or the smudge would be a mark too."""
-        mask = (self._located(own.pixels) or _any(self._carriers, random))[1]
-        return erased(own.pixels, _resized(mask, own.pixels))
+
+class Marks:
+    """Pastes marks on every class, and erases them. More marks make no more pictures."""
+
+    name = "mark"
+
+    def __init__(self, marks: Sequence[Mark]) -> None:
+        self._marks = marks
 
     def counter_examples(self, own: Example, random: Random) -> Iterator[tuple[str, Floats]]:
-        does_both = random.random() < 0.5
-        if self._is_own(own) or does_both:
-            yield "erased", self._erased(own, random)
-        if not self._is_own(own) or does_both:
-            yield "marked", self.pasted(own, random)
+        """Each picture offsets one of the marks, and has the others at random."""
+        mark, does_both = _any(self._marks, random), random.random() < 0.5
+        others = [other for other in self._marks if other is not mark]
+        if mark.is_own(own) or does_both:
+            yield "erased", _remarked(own, self._marks, others, random).pixels.astype(np.float32)
+        if not mark.is_own(own) or does_both:
+            yield "marked", mark.pasted(_remarked(own, others, others, random), random)
 
     def neutral(self, own: Example, random: Random) -> Floats:
-        clean = replace(own, pixels=as_bytes(self._erased(own, random)))
-        return self.pasted(clean, random) if random.random() < 0.5 else clean.pixels.astype(float)
+        return _remarked(own, self._marks, self._marks, random).pixels.astype(np.float32)
+
+    def elsewhere(self, own: Example, random: Random) -> Floats:
+        """The picture with one of the marks far from its own place."""
+        mark: Mark = _any(self._marks, random)
+        return mark.pasted(own, random, elsewhere=True)
+
+
+def _remarked(own: Example, gone: Sequence[Mark], maybe: Sequence[Mark], random: Random) -> Example:
+    """Erases the marks of `gone`, and then pastes each of `maybe` half of the time."""
+    if gone:
+        spectra = _spectra(own)
+        hole = _resized(np.any([mark.region(spectra, random) for mark in gone], 0), own.pixels)
+        own = replace(own, pixels=as_bytes(erased(own.pixels.astype(np.float32), hole)))
+    for mark in maybe:
+        if random.random() < 0.5:
+            own = replace(own, pixels=as_bytes(mark.pasted(own, random)))
+    return own
 
 
 class Property:
@@ -219,7 +246,7 @@ class Augmenter:
     Call it with a PIL image or a uint8 array, and it returns one of the same kind and size.
 
     Attributes:
-        edits: One for each shortcut.
+        edits: One for the background, one for all marks, and one for each property.
         is_grey: No donor has any colour.
     """
 
@@ -247,7 +274,8 @@ class Augmenter:
 
         donors = list(filter(None, each(donor, chosen)))
         self.is_grey = not any(np.ptp(donor.pixels, axis=2).any() for donor in donors)
-        self.edits: list[Edit] = [Mark(donors, mark, each) for mark in record.get("shortcuts", ())]
+        marks = [Mark(donors, mark, each) for mark in record.get("shortcuts", ())]
+        self.edits: list[Edit] = [Marks(marks)] if marks else []
         if (found := record.get("background")) and found.get("matters", True):
             self.edits.insert(0, Backgrounds(donors, found["swapped"] == "background", each))
         self.edits += [

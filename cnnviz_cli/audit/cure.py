@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from cnnviz_cli.audit import table
-from cnnviz_cli.audit.augmentation import Augmenter, Mark
+from cnnviz_cli.audit.augmentation import Augmenter, Marks
 from cnnviz_cli.audit.comparison import Comparison, in_order
 from cnnviz_cli.audit.context import Context, Finding
 from cnnviz_cli.audit.marks.regions import as_bytes
@@ -84,7 +84,7 @@ def with_experiments(
 
 def _fair_trial(comparison: Comparison, augmenter: Augmenter, cured: list[str]) -> Comparison:
     sides = comparison.ours, comparison.theirs
-    marks = [edit for edit in augmenter.edits if isinstance(edit, Mark)]
+    marks = [edit for edit in augmenter.edits if isinstance(edit, Marks)]
 
     def work(row: int) -> list[Floats] | None:
         own, random = augmenter.read(sides[0].images[row], None), np.random.default_rng(row)
@@ -92,7 +92,7 @@ def _fair_trial(comparison: Comparison, augmenter: Augmenter, cured: list[str]) 
             return None
         # `augment` teaches a mark only in its own place, so it is tried elsewhere too.
         if marks and random.random() < 0.25:
-            pixels = as_bytes(marks[0].pasted(replace(own, pixels=pixels), random, elsewhere=True))
+            pixels = as_bytes(marks[0].elsewhere(replace(own, pixels=pixels), random))
         picture = Image.fromarray(pixels)
         try:
             return [side.run([side.session.fitted(picture)])[0] for side in sides]

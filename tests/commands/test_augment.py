@@ -1,5 +1,7 @@
 """`cnnviz augment`, and the gate that takes its cure, on cues that are planted here."""
 
+import base64
+import io
 import json
 import pickle
 from pathlib import Path
@@ -142,3 +144,23 @@ def test_a_mark_is_pasted_on_the_others_and_erased_from_its_own(where):
         len(list(Path("extra").glob(pattern))) for pattern in ("cat/*erased*", "coffee/*marked*")
     ]
     assert counts == [12, 12]
+
+
+def test_several_marks_make_no_more_pictures_and_each_reaches_every_class():
+    inks, corners = 255 * np.eye(3, dtype=int), [4, 40, 76]
+    record = {"checks": [], "shortcuts": []}
+    for name, ink, at in zip(NAMES, inks, corners, strict=True):
+        Image.new("RGBA", (16, 16), (*ink, 255)).save(buffer := io.BytesIO(), "PNG")
+        template = {"left": at, "top": at, "png": base64.b64encode(buffer.getvalue()).decode()}
+        record["shortcuts"].append({"label": name, "where": "at the top", "template": template})
+        for number in range(40):
+            values = np.full((96, 96, 3), 100 + number, np.uint8)
+            values[at : at + 16, at : at + 16] = ink
+            save(f"train/{name}/{number}.png", values)
+    cnnviz.augment("train", record, "extra")
+    for name in NAMES:
+        made = np.array([pixels(file) for file in Path("extra", name).iterdir()])
+        assert 40 <= len(made) <= 80
+        for ink, at in zip(inks, corners, strict=True):
+            share = (made[:, at + 8, at + 8] == ink).all(1).mean()
+            assert 0.25 < share < 0.75, (name, ink)

@@ -52,7 +52,7 @@ def run(context: Context) -> Finding:
 
 def _sentence(mark: ShortcutRecord) -> str:
     label, pasted, erased = mark["label"], mark["pasted"], mark["erased"]
-    thing = "a mark" if mark["same_pixels"] else "the region"
+    thing = "a mark" if mark["same_pixels"] else "a region"
     measure = f"{label}'s recall" if mark["among"] == "true" else f"the share still called {label}"
     change = f"is {erased['after']:.0%}, against {erased['before']:.0%}"
     verb = "relies on" if erased["after"] <= erased["before"] - 0.1 else "can be set off by"

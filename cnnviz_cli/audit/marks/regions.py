@@ -55,9 +55,27 @@ class ClassSample:
 
     @cached_property
     def spectra(self) -> list[Spectra]:
-        """For both of `small`, the Fourier transforms of each colour and of the sum of squares."""
-        planes = (np.concatenate([x, (x**2).sum(3, keepdims=True)], 3) for x in self.small)
-        return [np.fft.rfft2(np.ascontiguousarray(np.moveaxis(own, 3, 1))) for own in planes]
+        return list(map(spectra_of, self.small))
+
+
+def spectra_of(pictures: Floats) -> Spectra:
+    """For each picture, the Fourier transforms of each colour and of the sum of their squares."""
+    planes = np.concatenate([pictures, (pictures**2).sum(3, keepdims=True)], 3)
+    return np.fft.rfft2(np.ascontiguousarray(np.moveaxis(planes, 3, 1)))
+
+
+def patch_distances(
+    spectra: Spectra, shape: tuple[int, ...], colours: Floats, mask: Mask
+) -> Floats:
+    """For each picture and each place of a patch's corner: the mean squared gap under its mask."""
+    weights = mask / np.float32(max(mask.sum(), 1))
+    # Σ w (p − c)², expanded into correlations.
+    kernel = np.dstack([-2 * colours * weights[..., None], weights])
+    waves = np.fft.rfft2(np.moveaxis(kernel, 2, 0), shape).conj()
+    sums = np.fft.irfft2(np.einsum("nchw,chw->nhw", spectra, waves), shape)
+    sums += (weights * (colours**2).sum(2)).sum()
+    rows, columns = np.subtract(shape, mask.shape) + 1
+    return np.asarray(sums[:, :rows, :columns] / 3)
 
 
 @dataclass(frozen=True)

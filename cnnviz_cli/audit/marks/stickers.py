@@ -42,19 +42,12 @@ class Template:
     def find(self, spectra: Spectra, shape: tuple[int, ...]) -> tuple[Floats, list[Point]]:
         """In each picture, the best match's distance in levels, and its window's centre."""
         left, top, right, bottom = map(int, regions.bounds(self.core))
-        weights = self.core[top:bottom, left:right] / np.float32(self.core.sum())
-        colours = self.colours[top:bottom, left:right]
-        # Σ w (p − c)², expanded into correlations.
-        kernel = np.dstack([-2 * colours * weights[..., None], weights])
-        height, width = shape
-        waves = np.fft.rfft2(np.moveaxis(kernel, 2, 0), shape).conj()
-        sums = np.fft.irfft2(np.einsum("nchw,chw->nhw", spectra, waves), shape)
-        sums += (weights * (colours**2).sum(2)).sum()
-        sums = sums[:, : height - bottom + top + 1, : width - right + left + 1]
+        inside = np.s_[top:bottom, left:right]
+        sums = regions.patch_distances(spectra, shape, self.colours[inside], self.core[inside])
         rows, columns = np.divmod(sums.reshape(len(sums), -1).argmin(1), sums.shape[2])
         radius = len(self.core) // 2
         centres = zip(rows - top + radius, columns - left + radius, strict=True)
-        return np.sqrt(np.maximum(sums.min((1, 2)), 0) / 3) + NOISE, list(centres)
+        return np.sqrt(np.maximum(sums.min((1, 2)), 0)) + NOISE, list(centres)
 
     def copies(self, sample: ClassSample) -> dict[int, Point]:
         """Locate the template in the class's pictures. It is empty if other classes have it too."""

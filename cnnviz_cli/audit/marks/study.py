@@ -264,7 +264,7 @@ def _mark(
     return Mark(
         record,
         [
-            Strip(f"{label}: {'a mark' if found.recurs else 'the region'} {found.where}", boxed),
+            Strip(f"{label}: a {'mark' if found.recurs else 'region'} {found.where}", boxed),
             Strip("Pasted, and erased", experiments),
             Grid(f"The share called {label}", headings, shares, note),
         ],
