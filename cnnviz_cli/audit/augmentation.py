@@ -127,6 +127,7 @@ class Mark:
         if "template" not in record:
             raise CnnvizError("This record does not hold the shape of its marks. Audit again.")
         self._label, self._is_fixed = record["label"], record["where"] != NO_PLACE
+        self._is_region = not record.get("same_pixels", True)
         self._corner = record["template"]["left"], record["template"]["top"]
         with Image.open(io.BytesIO(base64.b64decode(record["template"]["png"]))) as template:
             self._template = template.convert("RGBA")
@@ -165,6 +166,9 @@ class Mark:
     def pasted(self, own: Example, random: Random, elsewhere: bool = False) -> Floats:
         donor, mask = _any(self._carriers, random)
         donor, mask = _resized(donor, own.pixels), _resized(mask, own.pixels)
+        if self._is_region:  # it is a sample of a backdrop, which the model may read on any side
+            axes = tuple(axis for axis in (0, 1) if random.random() < 0.5)
+            donor, mask = np.flip(donor, axes), np.flip(mask, axes)
         if elsewhere:
             shift = np.array(mask.shape) // 2
             donor, mask = (np.roll(values, shift, (0, 1)) for values in (donor, mask))

@@ -164,3 +164,21 @@ def test_several_marks_make_no_more_pictures_and_each_reaches_every_class():
         for ink, at in zip(inks, corners, strict=True):
             share = (made[:, at + 8, at + 8] == ink).all(1).mean()
             assert 0.25 < share < 0.75, (name, ink)
+
+
+@pytest.mark.parametrize(("is_mark", "reached"), [(True, [1, 0, 0, 0]), (False, [1, 1, 1, 1])])
+def test_a_region_is_pasted_on_every_side_and_a_mark_in_its_own_place(is_mark, reached):
+    ink = (255, 0, 0)
+    Image.new("RGBA", (16, 16), (*ink, 255)).save(buffer := io.BytesIO(), "PNG")
+    template = {"left": 4, "top": 4, "png": base64.b64encode(buffer.getvalue()).decode()}
+    found = {"label": NAMES[0], "where": "at the top", "template": template, "same_pixels": is_mark}
+    for name in NAMES:
+        for number in range(40):
+            values = np.full((96, 96, 3), 100 + number, np.uint8)
+            if name == NAMES[0]:
+                values[4:20, 4:20] = ink
+            save(f"train/{name}/{number}.png", values)
+    cnnviz.augment("train", {"checks": [], "shortcuts": [found]}, "extra")
+    made = np.array([pixels(file) for file in Path("extra", NAMES[1]).iterdir()])
+    corners = made[:, [12, 12, -13, -13], [12, -13, 12, -13]]
+    assert (corners == ink).all(2).any(0).tolist() == reached
