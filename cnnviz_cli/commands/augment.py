@@ -18,11 +18,11 @@ from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import AugmentOptions
 from cnnviz_cli.render.sheets import Tile, sheet
 from cnnviz_cli.running.session import Session, find_inputs
-from cnnviz_cli.store.folder import OutputFolder, write_file
+from cnnviz_cli.store.folder import OutputFolder, make_class_folders, write_file
 from cnnviz_cli.store.records import Record, png_bytes
 from cnnviz_cli.support.errors import CnnvizError, ImageError, brief
 from cnnviz_cli.support.files import digest_of
-from cnnviz_cli.support.text import class_folder, counted, file_name_part
+from cnnviz_cli.support.text import class_folder, counted, file_name_part, joined_by_and
 
 TILE, COLUMNS, MOST_TILES = 160, 8, 64
 Made = list[tuple[str, bytes, Image.Image]]  # each edit's word, its file and its tile
@@ -140,6 +140,10 @@ def augment(session: Session, paths: Sequence[str], options: AugmentOptions) -> 
     notices = [f"{counted(unedited, 'picture')} could not be edited, and gave no new one."] * bool(
         unedited
     )
+    names = {label for (label,) in labels.values()}
+    make_class_folders(out, names)
+    if lacking := sorted(names - set(counts)):
+        notices.append(f"There is no new picture of {joined_by_and(lacking)}.")
     for notice in notices:
         session.say_once(notice)
     classes = [{"label": label, "count": counts[label]} for label in sorted(counts)]

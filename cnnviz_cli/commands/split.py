@@ -16,6 +16,7 @@ from cnnviz_cli.commands.split_files import (
     TABLE,
     class_names,
     copies_of,
+    fits_class_folders,
     label_of,
     table_of,
     write_split,
@@ -26,7 +27,7 @@ from cnnviz_cli.datasets.without_model import read_without_model
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.options.review import SplitOptions
 from cnnviz_cli.running.session import NoModel, Session
-from cnnviz_cli.store.folder import OutputFolder
+from cnnviz_cli.store.folder import OutputFolder, make_class_folders
 from cnnviz_cli.store.records import Record
 from cnnviz_cli.store.scores import PictureCache
 from cnnviz_cli.support.errors import CnnvizError
@@ -107,6 +108,10 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
         session.say_once(notice)
     files = copies_of(dataset, parts, options) if options.copy else {}
     write_split(out, table_of(dataset, parts, groups, options), files)
+    folders = sorted({out / path.parts[0] for path in files})
+    if fits_class_folders(dataset):
+        for folder in folders:
+            make_class_folders(folder, (row["label"] for row in counts))
     aside = [
         {
             "image": images[row].given,
@@ -123,7 +128,7 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
         "classes": counts,
         "set_aside": aside + [{"image": p.image.given, "reason": p.message} for p in problems],
         "notices": notices,
-        "outputs": [str(out / TABLE), *sorted({str(out / path.parts[0]) for path in files})],
+        "outputs": [str(path) for path in (out / TABLE, *folders)],
     }
 
 

@@ -83,13 +83,18 @@ def _csv(rows: Sequence[Sequence[str]]) -> bytes:
     return buffer.getvalue().encode()
 
 
+def fits_class_folders(dataset: Dataset) -> bool:
+    truths = dataset.truths.values()
+    return all(isinstance(x, Truth) and len(x.classes) == 1 and not x.uncertain for x in truths)
+
+
 def copies_of(
     dataset: Dataset, parts: Mapping[InputFile, str], options: SplitOptions
 ) -> dict[Path, Path | bytes]:
     """Returns the files of --copy, by their places under the output folder."""
     truths = list(dataset.truths.values())
     has_files = not all(isinstance(truth, Truth) for truth in truths)
-    by_class = not has_files and all(len(x.classes) == 1 and not x.uncertain for x in truths)
+    by_class = fits_class_folders(dataset)
     files: dict[Path, Path | bytes] = {}
     taken, listed = set[str](), defaultdict[str, dict[InputFile, str]](dict)
     for image, part in parts.items():

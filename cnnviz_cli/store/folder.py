@@ -10,7 +10,7 @@ from pathlib import Path
 from cnnviz_cli.store.records import Record, read_record
 from cnnviz_cli.support.errors import CnnvizError, brief
 from cnnviz_cli.support.files import digest_of, write_atomically
-from cnnviz_cli.support.text import file_name_part
+from cnnviz_cli.support.text import class_folder, file_name_part
 
 STEM_BYTES, WORD_BYTES = 70, 32  # with five words and the digest, under 255
 SUFFIXES = {"npy": ".npy", "nifti": ".nii.gz", "animation": ".gif", "video": ".mp4"}
@@ -116,6 +116,15 @@ def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
             f"Cannot write {path}: {brief(error)}. Files written so far are whole; "
             "free some space, or choose another place."
         ) from error
+
+
+def make_class_folders(root: Path, labels: Iterable[str]) -> None:
+    """Makes a folder for each class, since training numbers the classes by their folders."""
+    for folder in (root / class_folder(label) for label in labels):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CnnvizError(f"Cannot write {folder}: {brief(error)}.") from error
 
 
 def append_text(path: Path, text: str, unless_it_is: Iterable[Path] = ()) -> None:

@@ -118,6 +118,18 @@ def test_a_class_with_too_few_groups_is_named(cli):
     assert cli("split", "data", "--group", "(1)", "-o", "o").refused("no group to 15 pictures")
 
 
+def test_a_part_without_a_class_numbers_the_others_as_training_does(records):
+    for name, count in zip(colours.NAMES, (1, 10, 10), strict=True):
+        colours.folder(f"data/{name}", name, count)
+    for _ in range(2):
+        records("split", "data", "--copy", "-o", "out")
+    for part in PARTS:
+        assert sorted(folder.name for folder in Path("out", part).iterdir()) == [*colours.NAMES]
+    assert not any(Path("out/test/cat").iterdir())
+    colours.model("m.onnx")
+    assert cnnviz.load("m.onnx", preprocess="unit").audit("out/test").record["accuracy"] == 1
+
+
 def test_odd_names_come_back_from_the_table(records):
     for name in ("=sum", 'a,"b"'):
         colours.folder(name, "cat" if name[0] == "=" else "dog", 4)
