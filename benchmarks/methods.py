@@ -33,7 +33,11 @@ def main():
     options = parser.parse_args()
     photos = photos_in(options.photos)[:: options.every]
     with tempfile.TemporaryDirectory() as out:
-        methods = [name for name, method in METHODS.items() if "attention" not in method.needs]
+        methods = [
+            name
+            for name, method in METHODS.items()
+            if {"attention", "boxes"}.isdisjoint(method.needs)
+        ]
         options = ["--score", "--save", "npy", *(f"--method={name}" for name in methods)]
         records = run(*CNNVIZ, "gradcam", *photos, "-o", out, "--json", *options).records
         by_method = {

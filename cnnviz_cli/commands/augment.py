@@ -141,7 +141,9 @@ def augment(session: Session, paths: Sequence[str], options: AugmentOptions) -> 
         unedited
     )
     names = {label for (label,) in labels.values()}
-    make_class_folders(out, names)
+    roots = {x.path.parent.parent for x, own in labels.items() if (x.path.parent.name,) == own}
+    empty = {x.name for root in roots for x in root.glob("[!.]*/") if not any(x.iterdir())}
+    make_class_folders(out, names | empty)  # Keras counts an empty folder as a class
     if lacking := sorted(names - set(counts)):
         notices.append(f"There is no new picture of {joined_by_and(lacking)}.")
     for notice in notices:

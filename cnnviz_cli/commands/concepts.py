@@ -122,9 +122,6 @@ class ConceptFinder:
         """
         session, publisher = self._session, self._publisher(out) if out else None
         images = [*self._pictures]
-        images = [
-            images[at] for at in np.random.default_rng(self._options.seed).permutation(len(images))
-        ]
         self._failed = {x: ImageError(x.error) for x in images if x.error}
         scores = self._scores(images) if self._unlabelled else {}
         reported, drawn = 0, 0
@@ -210,7 +207,8 @@ class ConceptFinder:
             logits = subject.forward.logits
             return Member(image, photo.shrunk(KEPT_SIDE), photo.levels, target, logits, evidence)
 
-        images = images[: self._options.sample]
+        order = np.random.default_rng(self._options.seed).permutation(len(images))
+        images = [images[at] for at in order[: self._options.sample]]
         results = list(self._session.map("reading evidence", work, images, len(images)))
         self._failed |= {
             i: x for i, x in zip(images, results, strict=True) if not isinstance(x, Member)

@@ -31,6 +31,7 @@ from cnnviz_cli.support.arrays import Floats
 from cnnviz_cli.support.choices import Product
 from cnnviz_cli.support.errors import CnnvizError, require_choice
 from cnnviz_cli.support.extras import require_extra
+from cnnviz_cli.support.text import joined_by_and
 from cnnviz_cli.tasks.task import TOP, Selection, on_input
 
 PRODUCTS: tuple[Product, ...] = (
@@ -63,6 +64,8 @@ def choose_layers(
             listed = " and ".join(layer.name for layer in layers)
         what = f"layer {listed}" if len(layers) == 1 else f"the sum of layers {listed}"
         session.notify(f"Explaining {what}; choose another with --layer.")
+    if typed and (unmoved := [name for name in methods if "map" not in METHODS[name].needs]):
+        session.say_once(f"--layer does not change the map of {joined_by_and(unmoved)}.")
     if head.keeps_places and not (methods or whole):
         session.say_once("The head weighs each place differently, so the method is hirescam.")
     return layers

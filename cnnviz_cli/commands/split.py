@@ -1,6 +1,7 @@
 """`cnnviz split`: a split with no copy and no group on two sides. It needs no model."""
 
-from collections import Counter, defaultdict
+import os
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +48,10 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
             raise CnnvizError(f"-o {out} lies inside {path}, so the copies would join the data.")
     if options.stacks:
         session = replace(cast(NoModel, session), assumed="stacks")
-    dataset = read_without_model(session.find(paths), options, options.labels, pools_splits=True)
+    given = session.find(paths)
+    if missing := [x.given for x in given if x.given in paths and not os.path.lexists(x.path)]:
+        raise CnnvizError(f"{missing[0]} does not exist, and a split without it would be wrong.")
+    dataset = read_without_model(given, options, options.labels, pools_splits=True)
     problems = [problem for problem in dataset.problems if problem.cause != "not asked for"]
     unusable, cache = {problem.image for problem in problems}, PictureCache(session)
     found = cache.thumbnails([image for image in dataset.images if image not in unusable])
@@ -111,7 +115,7 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
     folders = sorted({out / path.parts[0] for path in files})
     if fits_class_folders(dataset):
         for folder in folders:
-            make_class_folders(folder, (row["label"] for row in counts))
+            make_class_folders(folder, (row["label"] for row in counts if row["groups"]))
     aside = [
         {
             "image": images[row].given,
@@ -267,7 +271,7 @@ def _counts(
     units: Sequence[Sequence[int]],
     places: np.ndarray,
 ) -> list[Record]:
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    counts = {name: Counter[str]() for x in images for name in class_names(dataset, x)}
     for unit in units:
         own = [(name, places[row]) for row in unit for name in class_names(dataset, images[row])]
         for name, place in own:

@@ -160,9 +160,7 @@ def write_split(out: Path, table: bytes, files: Mapping[Path, Path | bytes]) -> 
     """Writes into a folder that has no other split, since two splits in one folder would leak."""
     try:
         if os.path.lexists(out / TABLE) and (out / TABLE).read_bytes() != table:
-            raise CnnvizError(
-                f"{out / TABLE} holds another split. Remove it, or choose another -o."
-            )
+            raise CnnvizError(f"{out / TABLE} holds another split. Choose an empty folder with -o.")
         for path in (
             x for part in PARTS if files for x in (out / part).rglob("*") if not x.is_dir()
         ):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -172,7 +171,7 @@ class Answer:
             Card(
                 mapped(picture, heat, photo.seen, photo.size),
                 _scored(predicted),
-                EMPTY * heat.empty,
+                [EMPTY] * heat.empty,
             )
             for predicted, heat in self.maps
         ]
@@ -189,7 +188,7 @@ class Answer:
             Card(
                 x.picture,
                 f"{x.truth.label if x.truth else 'No label'}, {x.similarity:.2f}",
-                shortened(x.image.path.name, 20),
+                [shortened(x.image.path.name, 20)],
             )
             for x in self.neighbours
         ]
@@ -334,7 +333,10 @@ class Questioner(PictureCommand[Answer]):
     ) -> Iterator[str]:
         """Yields the few sentences of the terminal."""
         explained, by_name = predicted[0], {edit.name: edit for edit in edits}
-        outcome = partial(_outcome, explained=explained)
+
+        def outcome(edit: Edit) -> str:
+            return ", ".join(_outcome(edit, explained))
+
         whole = [edit for edit in edits if not edit.name.endswith(("-erased", "-alone"))]
         if self._is_regression:
             yield f"The model gives {joined_by_and([*map(_scored, predicted)])}."
@@ -371,11 +373,11 @@ def _scored(predicted: Prediction) -> str:
     return f"{predicted.label} ({score_text(predicted.probability, predicted.logit)})"
 
 
-def _outcome(edit: Edit, explained: Prediction) -> str:
+def _outcome(edit: Edit, explained: Prediction) -> list[str]:
     """Names the top class after an edit, and then the explained one if that is another."""
     if edit.predicted.index == explained.index:
-        return _scored(edit.explained)
-    return f"{_scored(edit.predicted)}, not {_scored(edit.explained)}"
+        return [_scored(edit.explained)]
+    return [_scored(edit.predicted), f"not {_scored(edit.explained)}"]
 
 
 class WhyWriter:

@@ -9,7 +9,6 @@ from cnnviz_cli.models.model import Model
 from cnnviz_cli.support.errors import CnnvizError
 
 NAME_THEM = "Name the classes with --labels."
-PLACEHOLDER = re.compile(r"(class |output |LABEL_)\d+")
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Classes:
 
 def has_names(model: Model) -> bool:
     """Whether the classes have real names, from the user or the model's own files."""
-    return not all(map(PLACEHOLDER.fullmatch, model.labels.names))
+    return not model.labels.are_placeholders
 
 
 def is_regression(model: Model) -> bool:

@@ -47,11 +47,14 @@ class Evidence:
     size: Size  # of the picture
 
     def crop(self, cell: int) -> tuple[int, int, int, int]:
-        """Returns a square around a cell, moved inside the picture."""
+        """Returns a square around a cell, cut off at the picture's edge.
+
+        Moved inside, it would show the subject for a cell that lies on the background.
+        """
         placement, shape = self.placement.inside(self.seen), self.cells.shape
         side = min(max(placement.cell_size(shape).max(), CROP * min(self.size)), *self.size)
-        corner = placement.points(shape).reshape(2, -1)[:, cell] - side / 2
-        left, top = np.clip(corner, 0, np.subtract(self.size, side)).tolist()
+        centre = placement.points(shape).reshape(2, -1)[:, cell].clip(0, self.size)
+        left, top = (centre - side / 2).tolist()
         return Box(left, top, left + side, top + side).pixels_within(self.size)
 
 

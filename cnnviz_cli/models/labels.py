@@ -11,6 +11,7 @@ from cnnviz_cli.models.label_formats import parse_labels
 from cnnviz_cli.support.errors import CnnvizError, brief, did_you_mean
 
 MAX_LABELS_BYTES = 16 << 20
+PLACEHOLDER = re.compile(r"(class |output |LABEL_)\d+")
 SPLIT = re.compile(
     r"(?i)(seg_)?((train|test)(ing)?|val(id(ation)?)?|dev|eval|holdout|fold|split)[ _-]?(set|\d*)"
 )
@@ -25,12 +26,21 @@ class Labels:
     synonyms: tuple[tuple[str, ...], ...] = ()
     file: Path | None = None
 
+    @property
+    def are_placeholders(self) -> bool:
+        return all(map(PLACEHOLDER.fullmatch, self.names))
+
     def resolve(self, typed: str) -> int:
         """Returns the class that an index, a label or a WordNet id means."""
         text = typed.strip()
         if forced := re.fullmatch(r"index:([0-9]{1,9})", text):
             return self._in_range(int(forced[1]))
         if not re.fullmatch(r"[-+]?[0-9]{1,9}", text):
+            if self.find(text.removeprefix("label:")) is None and self.are_placeholders:
+                raise CnnvizError(
+                    f"Unknown class '{text}': the model's classes have no names. "
+                    "Give an index, or name them with --labels."
+                )
             return self.by_name(text if text in self.names else text.removeprefix("label:"))
         index = int(text)
         if text not in self.names:

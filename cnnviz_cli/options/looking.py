@@ -117,7 +117,12 @@ class WhyOptions(TruthOptions):
     train: Annotated[Path | None, Option("Show the most similar of these pictures.", "DIR")] = None
     region: Annotated[
         tuple[float, ...] | None,
-        Option("What if this were gone?", "L,T,R,B", convert=values.region, own_meaning=True),
+        Option(
+            "What if this box of pixels were gone?",
+            "L,T,R,B",
+            convert=values.region,
+            own_meaning=True,
+        ),
     ] = None
     method: Annotated[str | None, Option("Of the maps, as in gradcam.", "M", own_meaning=True)] = (
         None

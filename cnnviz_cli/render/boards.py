@@ -20,11 +20,11 @@ TALLEST = 340
 
 @dataclass(frozen=True)
 class Card:
-    """A picture with up to two lines under it. `stands_out` draws the first in red."""
+    """A picture with a caption and lines of detail. `stands_out` draws the caption in red."""
 
     picture: Image.Image
     caption: str = ""
-    detail: str = ""
+    details: Sequence[str] = ()
     stands_out: bool = False
 
 
@@ -67,7 +67,7 @@ def _strip(section: Section) -> Image.Image:
     room = (width + GAP) // section.columns - GAP
     pictures = [_scaled(card.picture, Size(room, min(room, TALLEST))) for card in section.cards]
     height = max((picture.height for picture in pictures), default=0)
-    lines = max((2 if card.detail else bool(card.caption) for card in section.cards), default=0)
+    lines = max((bool(card.caption) + len(card.details) for card in section.cards), default=0)
     top, down = HEADING + (LINE + 2) * bool(section.remark), height + lines * LINE + GAP
     strip = Image.new("RGB", (width, top + down * -(-len(pictures) // section.columns)), "white")
     write(strip, (0, 10), section.heading, 18, width)
@@ -79,7 +79,8 @@ def _strip(section: Section) -> Image.Image:
         write(
             strip, (left, bottom + 3), card.caption, 14, room, WARNING if card.stands_out else INK
         )
-        write(strip, (left, bottom + 3 + LINE), card.detail, 13, room, MUTED)
+        for line, detail in enumerate(card.details, 1):
+            write(strip, (left, bottom + 3 + line * LINE), detail, 13, room, MUTED)
     return strip
 
 

@@ -57,7 +57,8 @@ def parse_region(text: str) -> tuple[float, ...]:
     edge = r"\s*([0-9]{1,9}(?:\.[0-9]*)?)\s*"
     match = re.fullmatch(",".join([edge] * 4), text.strip().strip("[]()"))
     edges = tuple(map(float, match.groups())) if match else (0.0,) * 4
-    if edges[0] >= edges[2] or edges[1] >= edges[3]:
+    # Edges from 0 to 1 are meant as shares of the picture, and would select just its first pixel.
+    if edges[0] >= edges[2] or edges[1] >= edges[3] or max(edges) <= 1:
         raise CnnvizError(
             f"--region '{text}' is not LEFT,TOP,RIGHT,BOTTOM in pixels, such as 10,20,90,80."
         )

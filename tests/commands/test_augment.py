@@ -65,8 +65,9 @@ def test_backgrounds_are_swapped_and_made_plain_from_training_pictures_alone(cli
 
 def test_a_class_without_a_new_picture_keeps_its_folder_and_its_number(records, audited):
     save("data/train/ant/0.png", np.full((32, 32, 3), 90, np.uint8))  # it has no subject
+    Path("data/train/bee").mkdir()
     (record,) = records("augment", "data/train", "--audit", audited, "-o", "extra")
-    assert sorted(x.name for x in Path("extra").iterdir() if x.is_dir()) == ["ant", *NAMES]
+    assert sorted(x.name for x in Path("extra").iterdir() if x.is_dir()) == ["ant", "bee", *NAMES]
     assert "There is no new picture of ant." in record["notices"]
 
 

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from support import EXAMPLE, LOGO, stored
 
 import cnnviz
+from cnnviz_cli.explain.concepts import Evidence
 from cnnviz_cli.explain.erasing import elsewhere, erased, hottest
+from cnnviz_cli.images.geometry import Box, Placement
+from cnnviz_cli.support.arrays import Size
 
 # cat counts red three times as much as blue, and dog counts green.
 WEIGHTS = [[300, 0], [0, 100], [100, 0]]
@@ -51,6 +54,24 @@ def test_each_class_s_evidence_is_split_as_its_weights_say(records, command):
             assert crop.any(axis=(0, 1)).tolist() == (np.arange(3) == channel).tolist()
     assert stored(cat["outputs"][0])["concepts"] == cat["concepts"]
     assert records("report", "cnnviz-out")[0]["results"] == 2
+
+
+def test_a_class_s_result_does_not_depend_on_the_other_classes_pictures(records, command):
+    options = [*command[2:], "--class", "dog", "--sample", 6]
+    among, alone = (records("concepts", folder, *options)[0] for folder in ("set", "set/dog"))
+    assert among["concepts"] == alone["concepts"]
+
+
+def test_a_crop_at_the_edge_is_cut_off_and_not_moved_onto_the_subject():
+    size = Size(120, 120)
+    seen = Placement.over(Box.around(size))
+    evidence = Evidence(np.ones((36, 1)), np.ones((6, 6)), Placement(), seen, size)
+    assert evidence.crop(2 * 6 + 2) == (30, 30, 70, 70)
+    assert evidence.crop(2 * 6 + 5) == (90, 30, 120, 70)
+
+
+def test_a_class_named_to_a_model_without_names_asks_for_labels(cli, command):
+    assert cli("why", "set/cat/0.png", *command[2:6], "--class", "cat").refused("--labels")
 
 
 def test_the_same_seed_gives_the_same_file_in_python_too(records, command):

@@ -130,6 +130,15 @@ def test_a_part_without_a_class_numbers_the_others_as_training_does(records):
     assert cnnviz.load("m.onnx", preprocess="unit").audit("out/test").record["accuracy"] == 1
 
 
+def test_no_class_is_lost_without_a_word(cli):
+    colours.folders("data", 6)
+    assert cli("split", "data/cat", "data/dogs", "data/fox", "-o", "out").refused("data/dogs")
+    assert not Path("out").exists()
+    Path("data/zebra").mkdir()
+    shutil.copy("data/cat/0.png", "data/zebra")
+    assert "zebra has too few groups to split (0)" in cli("split", "data", "-o", "out").err
+
+
 def test_odd_names_come_back_from_the_table(records):
     for name in ("=sum", 'a,"b"'):
         colours.folder(name, "cat" if name[0] == "=" else "dog", 4)

@@ -53,6 +53,7 @@ def test_a_region_may_have_fractions_and_is_filled_from_around_it(cli, records, 
         cat_probability(100, 120, 100), abs=1e-3
     )
     assert cli(*halves, "--region", "40,40,50,50").refused("outside")
+    assert cli(*halves, "--region", "0.2,0.2,0.6,0.6").refused("in pixels")
 
 
 def test_the_nearest_training_pictures_of_both_classes_are_read_once(records, halves, monkeypatch):

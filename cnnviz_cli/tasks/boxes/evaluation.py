@@ -10,13 +10,13 @@ import numpy as np
 import scipy  # which loads each part when it is first used
 
 from cnnviz_cli.datasets.boxes import read_objects
-from cnnviz_cli.datasets.classes import PLACEHOLDER
 from cnnviz_cli.datasets.dataset import Dataset, Problem
 from cnnviz_cli.datasets.objects import Objects
 from cnnviz_cli.explain.explain import default_method
 from cnnviz_cli.images.find import InputFile
 from cnnviz_cli.images.fit import Photo
 from cnnviz_cli.images.geometry import Box, Placement, overlap
+from cnnviz_cli.models.labels import PLACEHOLDER
 from cnnviz_cli.models.layers import cam_layers
 from cnnviz_cli.models.model import Model
 from cnnviz_cli.models.targets import Target
