@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from cnnviz_cli.audit.augmentation import Augmenter
 from cnnviz_cli.datasets.dataset import Problem, Truth
+from cnnviz_cli.datasets.folders import classes_on_disk
 from cnnviz_cli.datasets.splits import side_of
 from cnnviz_cli.datasets.without_model import read_without_model
 from cnnviz_cli.images.find import InputFile
@@ -141,9 +142,8 @@ def augment(session: Session, paths: Sequence[str], options: AugmentOptions) -> 
         unedited
     )
     names = {label for (label,) in labels.values()}
-    roots = {x.path.parent.parent for x, own in labels.items() if (x.path.parent.name,) == own}
-    empty = {x.name for root in roots for x in root.glob("[!.]*/") if not any(x.iterdir())}
-    make_class_folders(out, names | empty)  # Keras counts an empty folder as a class
+    in_folders = (x for x, own in labels.items() if (Path(x.relative).parent.name,) == own)
+    make_class_folders(out, names | classes_on_disk({x.path.parents[1] for x in in_folders}))
     if lacking := sorted(names - set(counts)):
         notices.append(f"There is no new picture of {joined_by_and(lacking)}.")
     for notice in notices:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -89,6 +89,15 @@ def passed_over(images: Sequence[InputFile]) -> list[InputFile]:
     ]
 
 
+def classes_on_disk(roots: Iterable[Path]) -> set[str]:
+    """The class folders in these folders. Keras and torchvision count an empty one too."""
+    names = set[str]()
+    for root in roots:
+        with suppress(CnnvizError):
+            names.update(read_labels(root).names)
+    return names
+
+
 def _parent(image: InputFile) -> str:
     """The name of the folder that directly holds the picture."""
     return os.path.basename(os.path.dirname(os.path.abspath(image.given)))
@@ -98,10 +107,8 @@ def _folders_as_labels(pictures: Sequence[InputFile], classes: Classes) -> Label
     """Returns the folders' names, sorted as Keras and torchvision do, if their count fits."""
     if not classes.names_wanted:
         return None
-    used, on_disk = _top_folders({tuple(folders_of(image)[1:]) for image in pictures}), set[str]()
-    for root in {image.root for image in pictures}:
-        with suppress(CnnvizError):  # both libraries count an empty folder too
-            on_disk.update(read_labels(Path(root)).names)
+    used = _top_folders({tuple(folders_of(image)[1:]) for image in pictures})
+    on_disk = classes_on_disk(map(Path, {image.root for image in pictures}))
     namings = [used, on_disk if used and used <= on_disk else set(), set(map(_parent, pictures))]
     usable = (names for names in namings if len(names) > 1 and not are_splits(names))
     return next(filter(None, (classes.as_labels(sorted(names)) for names in usable)), None)

@@ -69,6 +69,8 @@ def test_a_class_without_a_new_picture_keeps_its_folder_and_its_number(records, 
     (record,) = records("augment", "data/train", "--audit", audited, "-o", "extra")
     assert sorted(x.name for x in Path("extra").iterdir() if x.is_dir()) == ["ant", "bee", *NAMES]
     assert "There is no new picture of ant." in record["notices"]
+    records("augment", *(f"data/train/{x}" for x in NAMES), "--audit", audited, "-o", "named")
+    assert sorted(x.name for x in Path("named").iterdir() if x.is_dir()) == [*NAMES]
 
 
 def test_the_callable_makes_the_background_say_nothing(audited):
