@@ -48,8 +48,8 @@ def split(session: Session, paths: Sequence[str], options: SplitOptions) -> Iter
             raise CnnvizError(f"-o {out} lies inside {path}, so the copies would join the data.")
     if options.stacks:
         session = replace(cast(NoModel, session), assumed="stacks")
-    given = session.find(paths)
-    if missing := [x.given for x in given if x.given in paths and not os.path.lexists(x.path)]:
+    given, typed = session.find(paths), set(paths)
+    if missing := [x.given for x in given if x.given in typed and not os.path.lexists(x.path)]:
         raise CnnvizError(f"{missing[0]} does not exist, and a split without it would be wrong.")
     dataset = read_without_model(given, options, options.labels, pools_splits=True)
     problems = [problem for problem in dataset.problems if problem.cause != "not asked for"]

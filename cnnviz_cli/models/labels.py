@@ -36,12 +36,13 @@ class Labels:
         if forced := re.fullmatch(r"index:([0-9]{1,9})", text):
             return self._in_range(int(forced[1]))
         if not re.fullmatch(r"[-+]?[0-9]{1,9}", text):
-            if self.find(text.removeprefix("label:")) is None and self.are_placeholders:
+            name = text if text in self.names else text.removeprefix("label:")
+            if self.are_placeholders and self.find(name) is None:
                 raise CnnvizError(
                     f"Unknown class '{text}': the model's classes have no names. "
                     "Give an index, or name them with --labels."
                 )
-            return self.by_name(text if text in self.names else text.removeprefix("label:"))
+            return self.by_name(name)
         index = int(text)
         if text not in self.names:
             return self._in_range(index)
